@@ -7,12 +7,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from bayes_wreg import basis, kernels
-from bayes_wreg._distribution import Distribution
 from bayes_wreg._errors import FitWarning, InputError
 from bayes_wreg._model import Model
-from bayes_wreg._noise import Noise
-from bayes_wreg._posterior import Posterior
-from bayes_wreg._priors import (
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import (
     Auto,
     Exponential,
     Flat,
@@ -24,6 +22,8 @@ from bayes_wreg._priors import (
     LogNormal,
     Normal,
 )
+from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._stats import SufficientStats
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from bayes_wreg import pymc as pymc
     from bayes_wreg import sklearn as sklearn
     from bayes_wreg import testing as testing
-    from bayes_wreg._diagnostics.check import Check
+    from bayes_wreg._results.check import Check
 
 __version__ = "0.1.0"
 
@@ -75,7 +75,7 @@ def __getattr__(name: str) -> Any:
     if name in _ON_DEMAND:
         return importlib.import_module(f"{__name__}.{name}")
     if name == "Check":
-        return importlib.import_module(f"{__name__}._diagnostics.check").Check
+        return importlib.import_module(f"{__name__}._results.check").Check
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

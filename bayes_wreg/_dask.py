@@ -17,10 +17,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from bayes_wreg._common import slices
+from bayes_wreg._data.noise import SPELLINGS, warn_of_lookalikes
+from bayes_wreg._data.records import Design
 from bayes_wreg._errors import InputError
 from bayes_wreg._fitting import is_lazy
-from bayes_wreg._inputs.noise import SPELLINGS, warn_of_lookalikes
-from bayes_wreg._inputs.records import Design
 from bayes_wreg._progress import Progress
 from bayes_wreg._stats import SufficientStats
 
@@ -135,7 +135,7 @@ def _rehearse(model: Model, missing: str, design: Design | None, empty: dict[str
     model._summarize(X, y, empty, missing, design=design)
     if model.formula is None:
         return None
-    from bayes_wreg._inputs.tables import _key
+    from bayes_wreg._data.tables import _key
 
     source: Any = model._source(X, y, in_pieces=True) if design is None else design.source(X, y, response=True)
     source.build(None)

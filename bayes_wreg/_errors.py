@@ -6,35 +6,101 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 _SHOWN = 8
 
 
-class InputError(ValueError):
-    """Bad input. The message names the argument, the rows or columns, and the cure."""
+@dataclass(frozen=True)
+class Argument:
+    """A mention of an argument in a message. `text` is how Python spells it there, if not by its bare name."""
+
+    name: str
+    text: str | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.text is None else self.text
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A mention of rows in a message, given as a mask or as positions."""
+
+    positions: Any
+
+    def __post_init__(self) -> None:
+        rows = np.atleast_1d(self.positions)
+        object.__setattr__(self, "positions", np.flatnonzero(rows) if rows.dtype == bool else rows)
+
+    def __str__(self) -> str:
+        return f"{'row' if len(self.positions) == 1 else 'rows'} {listed(self.positions)} (counting from 0)"
+
+
+Piece: TypeAlias = str | Argument | Rows
+Pieces: TypeAlias = Piece | tuple[Piece, ...]
+
+
+class _Message(Exception):
+    """A fault and its cure, kept in pieces so that each front end can spell arguments and rows in its own way."""
+
+    def __init__(self, *fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
+        self._fault, self._cure = fault, cure if isinstance(cure, tuple) else (cure,)
+        self._argument = argument
+        super().__init__(self._worded(str))
+
+    def _worded(self, spell: Callable[[Piece], str]) -> str:
+        return " ".join(filter(None, ("".join(map(spell, part)) for part in (self._fault, self._cure))))
+
+    @property
+    def argument(self) -> str | None:
+        """The name of the argument at fault, or None if no one argument is."""
+        return self._argument or next((piece.name for piece in self._fault if isinstance(piece, Argument)), None)
+
+    @property
+    def rows(self) -> list[int]:
+        """The positions in the input, from 0, of all the rows at fault. The message shows only the first few."""
+        return sorted({int(row) for piece in self._fault if isinstance(piece, Rows) for row in piece.positions})
+
+    @property
+    def cure(self) -> str:
+        """What to do about it: the end of the message."""
+        return "".join(map(str, self._cure))
+
+
+class InputError(_Message, ValueError):
+    """Bad input. The message names the argument, the rows and the cure, and so do its attributes.
+
+    Examples
+    --------
+    >>> try:
+    ...     bw.Model().fit([1, 2, 3], [2, 4, 6], noise_sd=[1, -1, 1])
+    ... except bw.InputError as error:
+    ...     print(error.argument, error.rows)
+    noise_sd [1]
+    """
 
     __module__ = "bayes_wreg"
 
 
-class FitWarning(UserWarning):
-    """A result that was computed, but should be doubted."""
+class FitWarning(_Message, UserWarning):
+    """A result that was computed, but should be doubted. It has the attributes of `InputError`."""
 
     __module__ = "bayes_wreg"
 
 
-def warn(message: str) -> None:
+def warn(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
     """Issue a FitWarning that points at the caller's own line."""
     inside = (os.path.dirname(__file__) + os.sep, os.path.join(os.path.dirname(os.__file__), "functools.py"))
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(inside):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FitWarning, stacklevel=level)
+    warnings.warn(FitWarning(*fault, cure=cure, argument=argument), stacklevel=level)
 
 
 def listed(items: Iterable[Any], limit: int = _SHOWN) -> str:
@@ -46,9 +112,7 @@ def listed(items: Iterable[Any], limit: int = _SHOWN) -> str:
 
 def name_rows(rows: Any) -> str:
     """Name rows, given as a mask or as positions."""
-    rows = np.atleast_1d(rows)
-    positions = np.flatnonzero(rows) if rows.dtype == bool else rows
-    return f"{'row' if len(positions) == 1 else 'rows'} {listed(positions)} (counting from 0)"
+    return str(Rows(rows))
 
 
 def near_miss(name: Any, known: Iterable[Any]) -> str:

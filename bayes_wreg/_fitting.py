@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayes_wreg._common import Array, Seed, choice, count, generator
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError, listed, warn
 from bayes_wreg._inference.learn import Run, learn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.problem import Problem
 from bayes_wreg._inference.summaries import Summaries
-from bayes_wreg._inputs.records import Observations
 from bayes_wreg._linalg.gram import weighted_gram
-from bayes_wreg._priors import is_learned
+from bayes_wreg._parts.priors import is_learned
 from bayes_wreg._solvers.base import COEFFICIENTS, Solution
 from bayes_wreg._solvers.coefficients import CoefficientSolution, overruled
 from bayes_wreg._solvers.kernel import KernelSolution

@@ -10,21 +10,20 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Seed
+from bayes_wreg._data.arrays import ArraySource
+from bayes_wreg._data.noise import noise_arguments
+from bayes_wreg._data.observe import NoRowsError, observe
+from bayes_wreg._data.records import Design, Observations, Source
 from bayes_wreg._errors import InputError
 from bayes_wreg._fitting import Options, fit_data, is_lazy
 from bayes_wreg._inference.problem import Problem, choose_form
 from bayes_wreg._inference.summaries import Summaries, only_scale_varies, summarize_rows
-from bayes_wreg._inputs import auto
-from bayes_wreg._inputs.arrays import ArraySource
-from bayes_wreg._inputs.matrices import require_kernel
-from bayes_wreg._inputs.noise import noise_arguments
-from bayes_wreg._inputs.observe import NoRowsError, observe
-from bayes_wreg._inputs.prior import CoefPrior, checked_argument, lay_out
-from bayes_wreg._inputs.records import Design, Observations, Source
-from bayes_wreg._inputs.specification import Specification
-from bayes_wreg._noise import Noise
+from bayes_wreg._parts import auto
+from bayes_wreg._parts.coefficients import CoefPrior, checked_argument, lay_out
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import Prior
+from bayes_wreg._parts.specification import Specification
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._priors import Prior
 from bayes_wreg._solvers.base import RangeError
 from bayes_wreg._stats import SufficientStats
 from bayes_wreg.basis import KernelColumns
@@ -98,7 +97,7 @@ class Model:
             raise InputError(f'formula must be text, such as "y ~ x", not {self.formula!r}. Name other arguments.')
         if self.basis is not None:
             raise InputError("formula and basis were given together. Write the basis in the formula, or use arrays.")
-        from bayes_wreg._inputs.formula import check_formula
+        from bayes_wreg._data.formula import check_formula
 
         check_formula(self.formula)
         for leaf in [] if self.kernel is None else _as_kernel(self.kernel)._leaves():
@@ -227,7 +226,7 @@ class Model:
             return ArraySource(X, y, self.basis, self._is_linear)
         if y is not None:
             raise InputError("A model with a formula takes one table, which holds the response too. Leave y out.")
-        from bayes_wreg._inputs.formula import TableSource
+        from bayes_wreg._data.formula import TableSource
 
         by_name = self._prior if isinstance(self._prior, Mapping) else {}
         shared = frozenset(key for key, entry in by_name.items() if isinstance(entry, Prior))
@@ -258,7 +257,7 @@ class Model:
         if self.kernel is not None:
             assert isinstance(data, Observations)
             kernel = _as_kernel(self.kernel)._located(data.design.kernel_names)
-            require_kernel(kernel, data.kernel_inputs)
+            kernel._require_valid(data.kernel_inputs)
         stated = data.noise
         return Specification(self._layout(data.design), self._noise, kernel, stated.labels, stated.covariate_names)
 

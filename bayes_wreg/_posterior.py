@@ -11,26 +11,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayes_wreg._common import Array, Seed, frozen, require_memory
-from bayes_wreg._diagnostics import report
-from bayes_wreg._diagnostics.evidence import log_evidence
-from bayes_wreg._diagnostics.goodness import GoodnessOfFit
-from bayes_wreg._distribution import Distribution
+from bayes_wreg._data.noise import noise_arguments
+from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_new
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError
 from bayes_wreg._fitting import Options, fit_data, is_lazy
-from bayes_wreg._hyper import Integrated, hyper_distributions
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.mixture import Mixture
 from bayes_wreg._inference.problem import Problem, choose_form
-from bayes_wreg._inputs.noise import noise_arguments
-from bayes_wreg._inputs.observe import NoRowsError, concatenate, observe, observe_new
-from bayes_wreg._inputs.prior import ByName
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._predictive import Predictive, draw_errors
+from bayes_wreg._parts.coefficients import ByName
+from bayes_wreg._results import report
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.evidence import log_evidence
+from bayes_wreg._results.goodness import GoodnessOfFit
+from bayes_wreg._results.hyper import Integrated, hyper_distributions
+from bayes_wreg._results.predictive import Predictive, draw_errors
 from bayes_wreg._stats import SufficientStats
 
 if TYPE_CHECKING:
-    from bayes_wreg._diagnostics.check import Check
     from bayes_wreg._model import Model
+    from bayes_wreg._results.check import Check
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -155,19 +155,19 @@ class Posterior:
 
         `groups` picks from posterior, log_likelihood, posterior_predictive, observed_data and prior.
         """
-        from bayes_wreg._diagnostics.export import to_datatree
+        from bayes_wreg._results.export import to_datatree
 
         return to_datatree(self, draws, chains, rng, groups)
 
     def check(self, *, trace: Any = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
         """Set the primal, the dual, the MAP and PyMC's draws side by side. Without `trace`, PyMC is run afresh."""
-        from bayes_wreg._diagnostics.check import check
+        from bayes_wreg._results.check import check
 
         return check(self, trace=trace, draws=draws, chains=chains, rng=rng)
 
     def loo(self) -> Any:
         """Leave-one-out cross-validation as ArviZ's ELPD result, which `az.compare` takes. Exact for fixed values."""
-        from bayes_wreg._diagnostics.loo import loo
+        from bayes_wreg._results.loo import loo
 
         return loo(self._gaussian("loo"))
 
@@ -187,7 +187,7 @@ class Posterior:
         noise_group: Any = None,
     ) -> Distribution:
         """The distribution of the x behind each new reading `y`, under a flat prior within `bounds`."""
-        from bayes_wreg._diagnostics.invert import invert
+        from bayes_wreg._results.invert import invert
 
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
         return invert(self._mixture, self.model.formula is not None, y, bounds, noise)

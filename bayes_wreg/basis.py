@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg import kernels
-from bayes_wreg._common import Array, count, number
+from bayes_wreg._common import Array, count, number, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._numbers import as_columns, floats
 
@@ -37,8 +37,7 @@ class Polynomial:
     def __call__(self, x: Any) -> Array:
         return _one_input(x, self)[:, None] ** np.arange(self.degree + 1)
 
-    @property
-    def _names(self) -> tuple[str, ...]:
+    def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         return tuple({0: "1", 1: "x"}.get(power, f"x^{power}") for power in range(self.degree + 1))
 
 
@@ -69,8 +68,7 @@ class Gaussian:
             )
         return kernels.RBF(self.width)(inputs, centers)
 
-    @property
-    def _names(self) -> tuple[str, ...]:
+    def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(f"bump{index}" for index in range(len(self.centers)))
 
 
@@ -93,8 +91,7 @@ class Fourier:
         design[:, 1::2], design[:, 2::2] = np.sin(angles), np.cos(angles)
         return design
 
-    @property
-    def _names(self) -> tuple[str, ...]:
+    def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         return ("1", *(f"{wave}{k}" for k in range(1, self.order + 1) for wave in ("sin", "cos")))
 
 
@@ -118,10 +115,29 @@ class KernelColumns:
         """k(x, centers). A fit passes its training inputs as `centers`; by default they are x itself."""
         return kernels._as_kernel(self.kernel)(x, x if centers is None else centers)
 
+    def _centers(self, inputs: Any, names: tuple[str, ...]) -> Array:
+        """The training inputs, once the kernel has been checked on them."""
+        centers = np.array(inputs, dtype=np.float64)
+        kernels._as_kernel(self.kernel)._located(names)._require_valid(centers)
+        return centers
+
+    def _against(self, inputs: Any, centers: Array, names: tuple[str, ...]) -> Array:
+        require_memory(
+            3.0 * len(inputs) * len(centers),
+            f"KernelColumns on {len(inputs):,} × {len(centers):,} rows",
+            "Use a finite basis, such as bw.basis.Gaussian with a few hundred centres.",
+        )
+        return kernels._as_kernel(self.kernel)._located(names)(inputs, centers)
+
 
 @dataclass(frozen=True)
 class _WithIntercept:
     """A column of ones, then the inputs. As in a formula, a single prior for all columns leaves that one flat."""
+
+    _intercept = 0
+
+    def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        return ("Intercept", *inputs)
 
     def __call__(self, x: Array) -> Array:
         return np.column_stack([np.ones(len(x)), x])

@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, count
+from bayes_wreg._data.matrices import require_semidefinite
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats
-from bayes_wreg._priors import Parameter, is_learned, is_list, positive_parameter
+from bayes_wreg._parts.priors import Parameter, is_learned, is_list, positive_parameter
 
 __all__ = ["RBF", "Constant", "Linear", "Matern12", "Matern32", "Matern52", "Periodic", "Polynomial"]
 
@@ -81,6 +82,13 @@ class _Kernel:
             for argument in ("period", "lengthscale", "offset", "amplitude"):
                 if hasattr(leaf, argument):
                     yield f"{prefix}.{argument}", index, argument, getattr(leaf, argument)
+
+    def _require_valid(self, inputs: Array) -> None:
+        """Check each callable of the user's: on all rows, or on 1,000 spread evenly through them."""
+        for leaf in self._leaves():
+            if isinstance(leaf, _Custom):
+                spots = inputs[np.linspace(0, len(inputs) - 1, min(len(inputs), 1000)).astype(int)]
+                require_semidefinite(leaf._matrix(spots, spots, np), "The kernel's matrix")
 
     def _learned(self) -> list[str]:
         return [name for name, _, _, value in self._arguments() if is_learned(value)]

@@ -10,9 +10,9 @@ import pandas as pd
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
 from bayes_wreg._model import Model
-from bayes_wreg._noise import Noise
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import is_learned
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._priors import is_learned
 from bayes_wreg.basis import _WithIntercept
 
 try:

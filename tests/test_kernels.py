@@ -149,7 +149,7 @@ def test_the_gradient_matches_differences():
     kernel = k.Matern52([prior, 2], prior) * k.Periodic(prior, prior, columns=[0]) + k.Polynomial(2, prior, prior)
     noise = bw.Noise(scale=prior, extra_sd=prior, scale_slope=bw.Normal(0, 1))
     model = bw.Model(basis=lambda x: x, prior_sd={"x1": prior}, kernel=kernel, noise=noise)
-    from bayes_wreg._inputs.observe import observe
+    from bayes_wreg._data.observe import observe
 
     data = observe(model._source(X, Y), noise, {"noise_sd": SD, "noise_covariates": X[:, 0]})
     density = Marginal(model._problem(data, "auto"), True, Progress("", False))

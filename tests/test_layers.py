@@ -12,21 +12,20 @@ import bayes_wreg as bw
 PACKAGE = Path(bw.__file__).parent
 LAYERS = [
     "_errors _common _numbers _progress",
-    "_priors _noise kernels basis",
-    "_inputs",
     "_linalg",
+    "_data _parts kernels basis",
     "_solvers",
     "_inference",
     "pymc",
-    "_distribution _predictive _hyper _stats _fitting _diagnostics _posterior _model",
+    "_stats _fitting _results _posterior _model",
     "__init__ __main__ datasets testing plots _storage sklearn _dask _demo _cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 # `post.save` and `fit` on a Dask collection hand over to an edge, which they import only then.
 HANDOVERS = {("_posterior", "_storage"), ("_model", "_dask")}
 FORBIDDEN = {
-    "_linalg": {"_inputs", "_priors", "_noise", "kernels", "pandas"},
-    "_solvers": {"_inputs", "_priors", "pandas", "pymc (library)"},
+    "_linalg": {"_data", "_parts", "kernels", "pandas"},
+    "_solvers": {"pandas", "pymc (library)"},
     "_inference": {"pymc (library)", "xarray", "matplotlib"},
     "pymc": {"_linalg", "_solvers", "_inference"},
     "_model": {"_linalg"},

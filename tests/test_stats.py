@@ -317,7 +317,7 @@ def test_large_hard_pieces_keep_ten_digits(kind):
 
 
 def test_a_nan_in_a_large_unread_matrix_is_named(monkeypatch):
-    monkeypatch.setattr("bayes_wreg._inputs.records.LARGE_BYTES", 1000)
+    monkeypatch.setattr("bayes_wreg._data.records.LARGE_BYTES", 1000)
     X = np.random.default_rng(0).standard_normal((20_000, 2))
     for row in (0, 12_345):
         gappy = X.copy()

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 
 import pandas as pd
 
+from bayes_wreg._data.tables import looks_numeric
 from bayes_wreg._errors import InputError, listed, name_rows, warn
-from bayes_wreg._inputs.tables import looks_numeric
 
 _EMPTY = ("", "nan", "NaN", "NAN", "#N/A", "<NA>", "null", "NULL")
 _PERHAPS_EMPTY = ("NA", "N/A", "n/a")

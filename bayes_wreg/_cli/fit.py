@@ -10,12 +10,12 @@ from bayes_wreg._cli import parquet, report
 from bayes_wreg._cli.cells import typed
 from bayes_wreg._cli.messages import rows_numbered
 from bayes_wreg._cli.text_file import column_key, read_cells, refuse_total
+from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
-from bayes_wreg._inputs.formula_syntax import parse
 from bayes_wreg._model import Model
-from bayes_wreg._noise import Noise
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import Auto
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._priors import Auto
 
 _SEED = 0
 """The same command prints the same numbers, also where draws are needed."""

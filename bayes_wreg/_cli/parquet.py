@@ -13,8 +13,8 @@ import pyarrow
 import pyarrow.dataset
 
 from bayes_wreg._common import require_memory
+from bayes_wreg._data.formula import TableSource
 from bayes_wreg._errors import InputError, listed, near_miss
-from bayes_wreg._inputs.formula import TableSource
 
 
 def is_parquet(path: Path) -> bool:

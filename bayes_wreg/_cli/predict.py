@@ -12,7 +12,7 @@ from bayes_wreg._cli import parquet
 from bayes_wreg._cli.cells import harmless, typed
 from bayes_wreg._cli.messages import rows_numbered
 from bayes_wreg._cli.text_file import column_key, read_cells, refuse_total
-from bayes_wreg._inputs.formula import FormulaDesign
+from bayes_wreg._data.formula import FormulaDesign
 from bayes_wreg._storage import load
 
 _RESULTS = ("mean", "sd", "lower", "upper")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._cli.messages import printable
-from bayes_wreg._diagnostics import report
-from bayes_wreg._distribution import Distribution
 from bayes_wreg._errors import InputError, warn
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._results import report
+from bayes_wreg._results.distribution import Distribution
 
 
 def show(post: Posterior, check: Any, *, as_json: bool) -> None:

@@ -11,8 +11,8 @@ from bayes_wreg._common import EPS, Array
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._inference.problem import Problem
 from bayes_wreg._inference.summaries import Summaries
-from bayes_wreg._inputs.specification import Specification
-from bayes_wreg._priors import Flat, Gamma, InverseGamma, LogFlat, LogNormal, Prior, is_learned
+from bayes_wreg._parts.priors import Flat, Gamma, InverseGamma, LogFlat, LogNormal, Prior, is_learned
+from bayes_wreg._parts.specification import Specification
 
 CURE = 'Give it a proper prior, such as bw.Auto() or bw.HalfNormal(...), or use method="optimize".'
 _ROUNDING = 20 * EPS

@@ -9,7 +9,7 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, climb
 from bayes_wreg._inference.problem import Problem
-from bayes_wreg._priors import Flat
+from bayes_wreg._parts.priors import Flat
 
 
 def _only_their_sum_counts(problem: Problem) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, choice, require_memory
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._inference.summaries import Summaries, only_scale_varies, row_precision, summarize_rows
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._inputs.specification import Specification
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
+from bayes_wreg._parts.specification import Specification
 from bayes_wreg._solvers.base import RowSolution, Solution, matrix_doubts
 from bayes_wreg._solvers.dual import Dual
 from bayes_wreg._solvers.kernel import KernelSolution, require_kernel_memory, split_kernel

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_wreg._common import Array, slices
+from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._inference.frame import Frame, cholesky_each
 from bayes_wreg._inference.problem import Problem
 from bayes_wreg._inference.summaries import Summaries, by_cell
-from bayes_wreg._inputs.records import StatedNoise
 from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Diagonal
 from bayes_wreg._linalg.threads import share

@@ -7,10 +7,10 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._inference.problem import Problem
 from bayes_wreg._inference.summaries import Summaries
-from bayes_wreg._inputs.auto import coefficient_size, input_spread, unit_sd
-from bayes_wreg._inputs.prior import LearnedTerm
-from bayes_wreg._inputs.specification import Unknown
-from bayes_wreg._priors import Prior
+from bayes_wreg._parts.auto import coefficient_size, input_spread, unit_sd
+from bayes_wreg._parts.coefficients import LearnedTerm
+from bayes_wreg._parts.priors import Prior
+from bayes_wreg._parts.specification import Unknown
 from bayes_wreg.kernels import _Leaf
 
 

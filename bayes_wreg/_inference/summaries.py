@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._inputs.noise import sorted_labels, warn_of_lookalikes
-from bayes_wreg._inputs.records import Design, Observations, RowSubset, StatedNoise
-from bayes_wreg._inputs.specification import Specification
+from bayes_wreg._data.noise import sorted_labels, warn_of_lookalikes
+from bayes_wreg._data.records import Design, Observations, RowSubset, StatedNoise
 from bayes_wreg._linalg.compensated import Double
-from bayes_wreg._noise import Noise
-from bayes_wreg._priors import is_learned
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._parts.specification import Specification
 from bayes_wreg._solvers.sufficient import Summary, summarize
 
 

@@ -10,7 +10,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._inference.improper import CURE
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._priors import Flat, InverseGamma, LogNormal
+from bayes_wreg._parts.priors import Flat, InverseGamma, LogNormal
 
 MARGIN = 0.02
 """A tail's power is measured, so it must pass an order by this much for that moment to count as existing."""

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.arrays import ArrayDesign
+from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.problem import Problem
-from bayes_wreg._inputs.arrays import ArrayDesign
-from bayes_wreg._inputs.prior import CoefPrior
-from bayes_wreg._inputs.records import Observations
 from bayes_wreg._linalg.compensated import Double, times
+from bayes_wreg._parts.coefficients import CoefPrior
 from bayes_wreg._solvers.base import CANCELLED, Query, squares
 
 

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg import __version__
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, InputError
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._inputs.records import Observations
 from bayes_wreg._model import Model
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._predictive import Predictive
+from bayes_wreg._results.predictive import Predictive
 from bayes_wreg._storage import netcdf, rows
 from bayes_wreg._storage.values import decode, encode
 

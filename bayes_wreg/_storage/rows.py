@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_wreg._data.arrays import ArrayDesign
+from bayes_wreg._data.formula import FormulaDesign
+from bayes_wreg._data.noise import SPELLINGS
+from bayes_wreg._data.records import Design, Observations, StatedNoise
 from bayes_wreg._inference.summaries import Summaries, stored_summary
-from bayes_wreg._inputs.arrays import ArrayDesign
-from bayes_wreg._inputs.formula import FormulaDesign
-from bayes_wreg._inputs.noise import SPELLINGS
-from bayes_wreg._inputs.records import Design, Observations, StatedNoise
 from bayes_wreg._storage.netcdf import Arrays
 from bayes_wreg._storage.values import decode, encode
 

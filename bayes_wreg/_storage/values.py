@@ -13,9 +13,9 @@ import pandas as pd
 
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
-from bayes_wreg._inputs.prior import ByName
-from bayes_wreg._noise import Noise
-from bayes_wreg._priors import PRIORS
+from bayes_wreg._parts.coefficients import ByName
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import PRIORS
 from bayes_wreg._storage.netcdf import Arrays
 
 # The names are part of the format, and so are these classes' argument names.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from bayes_wreg._diagnostics.check import Check
 from bayes_wreg._errors import InputError
+from bayes_wreg._results.check import Check
 from bayes_wreg.plots._drawing import axes, caption, plain
 
 _MOST_ROWS = 20

@@ -10,9 +10,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from bayes_wreg._common import Array, probability, slices
-from bayes_wreg._diagnostics.goodness import noise_is_learned
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.goodness import noise_is_learned
 from bayes_wreg.plots._drawing import MOST_POINTS, axes, bin_means, caption, density, marker_size, plain
 from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Categories, Inputs
 

@@ -14,8 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError, listed, near_miss
-from bayes_wreg._inputs.formula_syntax import parse
 from bayes_wreg._posterior import Posterior
 from bayes_wreg.plots._drawing import plain
 

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from bayes_wreg._common import Array
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._inputs.specification import Specification
-from bayes_wreg._priors import is_learned
+from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._parts.specification import Specification
 
 _CLEAR = 1e-5
 

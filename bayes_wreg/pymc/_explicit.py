@@ -12,9 +12,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._inputs.prior import CoefPrior
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._inputs.specification import Specification, Values
+from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.coefficients import CoefPrior
+from bayes_wreg._parts.specification import Specification, Values
 from bayes_wreg.pymc._centring import pinned_by_data
 from bayes_wreg.pymc._process import process
 from bayes_wreg.pymc._unknowns import empty_model, learned_values, tensor

@@ -6,9 +6,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._common import require_memory
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._inputs.specification import Specification
+from bayes_wreg._parts.specification import Specification
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import empty_model, learned_values, tensor
 from bayes_wreg.pymc._variable import marginal_variable, prior_root

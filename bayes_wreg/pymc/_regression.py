@@ -12,12 +12,12 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import EPS, Array
+from bayes_wreg._data.arrays import ArrayDesign, ArraySource, pandas_index
+from bayes_wreg._data.noise import GivenNoise
+from bayes_wreg._data.observe import _refuse, _require_same_index
 from bayes_wreg._errors import InputError, listed
-from bayes_wreg._inputs.arrays import ArrayDesign, ArraySource, pandas_index
-from bayes_wreg._inputs.noise import GivenNoise
-from bayes_wreg._inputs.observe import _refuse, _require_same_index
-from bayes_wreg._inputs.prior import checked_argument, lay_out
-from bayes_wreg._priors import Prior
+from bayes_wreg._parts.coefficients import checked_argument, lay_out
+from bayes_wreg._parts.priors import Prior
 from bayes_wreg.pymc._compile import at_some_point
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import tensor

@@ -9,9 +9,9 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._inputs.specification import Specification, Unknown, Values
-from bayes_wreg._priors import Flat, LogFlat, Prior
+from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.priors import Flat, LogFlat, Prior
+from bayes_wreg._parts.specification import Specification, Unknown, Values
 
 
 def tensor(value: Any) -> Any:

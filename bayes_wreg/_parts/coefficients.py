@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, frozen
+from bayes_wreg._data.matrices import require_positive_definite, symmetric
+from bayes_wreg._data.records import Design
 from bayes_wreg._errors import InputError, listed, near_miss
-from bayes_wreg._inputs.matrices import require_positive_definite, symmetric
-from bayes_wreg._inputs.records import Design
 from bayes_wreg._numbers import floats
-from bayes_wreg._priors import Prior, positive_parameter
+from bayes_wreg._parts.priors import Prior, positive_parameter
 
 _DIMENSIONS = {"prior_precision": (0, 1, 2), "prior_sd": (0, 1), "prior_cov": (2,), "prior_mean": (0, 1)}
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayes_wreg._common import EPS, Array, Seed, count, generator
-from bayes_wreg._diagnostics import traces
-from bayes_wreg._diagnostics.agreement import Agreement, Moments, compare, limit
 from bayes_wreg._errors import FitWarning, InputError, listed
+from bayes_wreg._results import traces
+from bayes_wreg._results.agreement import Agreement, Moments, compare, limit
 
 if TYPE_CHECKING:
-    from bayes_wreg._distribution import Distribution
     from bayes_wreg._posterior import Posterior
+    from bayes_wreg._results.distribution import Distribution
 
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.linalg import lapack
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._errors import InputError, name_rows
-from bayes_wreg.kernels import _as_kernel, _Custom
-
-_SPOT_ROWS = 1000
 
 
 def symmetric(matrix: Array, argument: str) -> Array:
@@ -53,11 +48,3 @@ def require_semidefinite(matrix: Array, argument: str) -> None:
             f"{argument} is not positive semi-definite: its most negative eigenvalue is {eigenvalues[0]:.4g}, beside "
             f"a largest of {eigenvalues[-1]:.4g}. It cannot be a covariance; check its formula."
         )
-
-
-def require_kernel(kernel: Any, inputs: Array) -> None:
-    """Check each callable of the user's within `kernel`: on all rows, or on 1,000 spread evenly through them."""
-    for leaf in _as_kernel(kernel)._leaves():
-        if isinstance(leaf, _Custom):
-            spots = inputs[np.linspace(0, len(inputs) - 1, min(len(inputs), _SPOT_ROWS)).astype(int)]
-            require_semidefinite(leaf._matrix(spots, spots, np), "The kernel's matrix")

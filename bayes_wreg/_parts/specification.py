@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import InputError
-from bayes_wreg._inputs.prior import CoefPrior
-from bayes_wreg._inputs.records import StatedNoise
-from bayes_wreg._noise import Noise, full_covariance, row_variance
-from bayes_wreg._priors import Prior, is_learned
+from bayes_wreg._parts.coefficients import CoefPrior
+from bayes_wreg._parts.noise import Noise, full_covariance, row_variance
+from bayes_wreg._parts.priors import Prior, is_learned
 from bayes_wreg.kernels import _Kernel
 
 Values = Mapping[str, Any]

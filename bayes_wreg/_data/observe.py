@@ -10,11 +10,11 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, choice
+from bayes_wreg._data.noise import GivenNoise, sorted_labels, warn_of_lookalikes
+from bayes_wreg._data.records import Observations, Source, StatedNoise
 from bayes_wreg._errors import InputError, listed, name_rows
-from bayes_wreg._inputs.noise import GivenNoise, sorted_labels, warn_of_lookalikes
-from bayes_wreg._inputs.records import Observations, Source, StatedNoise
-from bayes_wreg._noise import Noise
-from bayes_wreg._priors import is_learned
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import is_learned
 
 
 class NoRowsError(InputError):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bayes_wreg._common import number
-from bayes_wreg._priors import Parameter, Prior, is_list, positive_parameter
+from bayes_wreg._parts.priors import Parameter, Prior, is_list, positive_parameter
 
 
 @dataclass(frozen=True, kw_only=True)

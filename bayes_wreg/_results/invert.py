@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, number
-from bayes_wreg._diagnostics.loo import log_normal
-from bayes_wreg._distribution import Distribution, Tabulated
+from bayes_wreg._data.arrays import ArraySource
+from bayes_wreg._data.observe import observe_new
+from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import InputError, listed, name_rows, warn
 from bayes_wreg._inference.mixture import Mixture
-from bayes_wreg._inputs.arrays import ArraySource
-from bayes_wreg._inputs.observe import observe_new
-from bayes_wreg._inputs.records import StatedNoise
 from bayes_wreg._numbers import floats
-from bayes_wreg._predictive import Predictive
+from bayes_wreg._results.distribution import Distribution, Tabulated
+from bayes_wreg._results.loo import log_normal
+from bayes_wreg._results.predictive import Predictive
 
 _START = 513
 _FINE = 0.01

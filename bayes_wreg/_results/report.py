@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayes_wreg._common import probability
-from bayes_wreg._diagnostics.goodness import noise_is_learned
 from bayes_wreg._errors import InputError
+from bayes_wreg._results.goodness import noise_is_learned
 
 if TYPE_CHECKING:
     from bayes_wreg._posterior import Posterior

@@ -51,6 +51,9 @@ class Design(Protocol):
     def matrix(self, inputs: Any, rows: Array | None = None) -> Any:
         """The finite N×D design matrix. `rows` are the positions by which an error names these rows."""
 
+    def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
+        """The known part of each row's mean, (N,), or 0.0 where there is none."""
+
     def kernel_inputs(self, inputs: Any) -> Array:
         """The N×P float64 inputs of the kernel."""
 

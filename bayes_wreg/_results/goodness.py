@@ -9,11 +9,11 @@ import numpy as np
 from scipy.special import chdtrc
 
 from bayes_wreg._common import Array, frozen
-from bayes_wreg._diagnostics.loo import leave_each_out
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError, name_rows, warn
 from bayes_wreg._inference.mixture import Mixture
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._priors import is_learned
+from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._results.loo import leave_each_out
 
 FLAGGED = 0.01
 """A χ² in either tail of this size is flagged."""

@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, require_memory, slices
+from bayes_wreg._common import Array, slices
+from bayes_wreg._data.records import RowSubset, is_large
 from bayes_wreg._errors import InputError, listed, name_rows, near_miss
-from bayes_wreg._inputs.matrices import require_kernel
-from bayes_wreg._inputs.records import RowSubset, is_large
 from bayes_wreg._numbers import as_columns, floats, real_array
-from bayes_wreg.basis import KernelColumns, _WithIntercept
 
 
 def pandas_index(value: Any) -> Any:
@@ -66,7 +64,7 @@ class ArrayDesign:
 
     @property
     def intercept(self) -> int | None:
-        return 0 if isinstance(self.basis, _WithIntercept) else None
+        return getattr(self.basis, "_intercept", None)
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
@@ -81,22 +79,11 @@ class ArrayDesign:
 
     def expand(self, inputs: Any) -> Any:
         """What the basis returns, unchecked."""
-        if isinstance(self.basis, KernelColumns):
-            assert self.centers is not None
-            require_memory(
-                3.0 * len(inputs) * len(self.centers),
-                f"KernelColumns on {len(inputs):,} × {len(self.centers):,} rows",
-                "Use a finite basis, such as bw.basis.Gaussian with a few hundred centres.",
-            )
-            return self._located_basis(inputs, self.centers)
+        if self.centers is not None:
+            return self.basis._against(inputs, self.centers, self.input_names)
         given = np.array(inputs, dtype=np.float64)
         with np.errstate(all="ignore"):
             return self.basis(given[:, 0] if self.flat_input else given)
-
-    @property
-    def _located_basis(self) -> KernelColumns:
-        kernel = self.basis.kernel
-        return KernelColumns(kernel._located(self.input_names)) if hasattr(kernel, "_located") else self.basis
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Any:
         if self.basis is None:
@@ -114,6 +101,9 @@ class ArrayDesign:
                 "Rescale X, or remove the rows outside the basis's domain."
             )
         return matrix
+
+    def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
+        return 0.0
 
     def kernel_inputs(self, inputs: Any) -> Array:
         return np.asarray(inputs, dtype=np.float64)
@@ -216,14 +206,11 @@ class ArraySource:
         )
         if self.basis is None:
             return design
-        if isinstance(self.basis, KernelColumns):
-            centers = np.array(inputs, dtype=np.float64)
-            require_kernel(design._located_basis.kernel, centers)
+        if hasattr(self.basis, "_centers"):
+            centers = self.basis._centers(inputs, design.input_names)
             return replace(design, centers=centers, coef_names=tuple(f"u{index}" for index in range(len(centers))))
-        if isinstance(self.basis, _WithIntercept):
-            return replace(design, coef_names=("Intercept", *design.coef_names))
-        if hasattr(self.basis, "_names"):
-            return replace(design, coef_names=self.basis._names)
+        if hasattr(self.basis, "_coef_names"):
+            return replace(design, coef_names=self.basis._coef_names(design.coef_names))
         result = design.expand(inputs)
         width = as_columns(real_array(result, "The basis's result"), "The basis's result").shape[1]
         if width == 0:

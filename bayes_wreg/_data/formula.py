@@ -14,12 +14,11 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._errors import InputError, listed
-from bayes_wreg._inputs.formula_safety import Call, Column
-from bayes_wreg._inputs.formula_syntax import Formula, Term, parse
-from bayes_wreg._inputs.formula_terms import TermColumns, blocks, find_term, term_name
-from bayes_wreg._inputs.formula_values import Coded, Evaluator
-from bayes_wreg._inputs.tables import (
+from bayes_wreg._data.formula_safety import Call, Column
+from bayes_wreg._data.formula_syntax import Formula, Term, parse
+from bayes_wreg._data.formula_terms import TermColumns, blocks, find_term, term_name
+from bayes_wreg._data.formula_values import Coded, Evaluator
+from bayes_wreg._data.tables import (
     Table,
     as_floats,
     as_labels,
@@ -27,6 +26,7 @@ from bayes_wreg._inputs.tables import (
     holds_labels,
     looks_numeric,
 )
+from bayes_wreg._errors import InputError, listed
 
 
 def check_formula(formula: Any) -> None:
@@ -139,6 +139,9 @@ class FormulaDesign:
                         column *= factor.column(pick)
                     evaluator.require_finite(name, column)
         return matrix
+
+    def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
+        return 0.0
 
     def kernel_inputs(self, inputs: Any) -> Array:
         return np.ascontiguousarray(inputs[list(self.kernel_names)].to_numpy(dtype=np.float64))

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, slices
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError, warn
-from bayes_wreg._inputs.prior import ByName, CoefPrior, LearnedTerm
-from bayes_wreg._inputs.records import Observations
-from bayes_wreg._noise import Noise
-from bayes_wreg._priors import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior
+from bayes_wreg._parts.coefficients import ByName, CoefPrior, LearnedTerm
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior
 from bayes_wreg.kernels import Linear, Periodic, Polynomial, _Combination, _Kernel, _Leaf, _Product
 
 

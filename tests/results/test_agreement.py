@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from bayes_wreg._diagnostics.agreement import Moments, compare, limit
+from bayes_wreg._results.agreement import Moments, compare, limit
 
 K = 150
 

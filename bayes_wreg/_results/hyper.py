@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._distribution import Distribution, Estimate, Tabulated, weighted_covariance
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.tails import MARGIN
-from bayes_wreg._inputs.specification import Specification, Unknown
+from bayes_wreg._parts.specification import Specification, Unknown
+from bayes_wreg._results.distribution import Distribution, Estimate, Tabulated, weighted_covariance
 
 
 def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> Array:

@@ -9,16 +9,16 @@ import numpy as np
 import xarray as xr
 
 from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory
-from bayes_wreg._diagnostics.loo import log_normal
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError
 from bayes_wreg._fitting import Options, infer
-from bayes_wreg._hyper import values_at
 from bayes_wreg._inference.augmented import log_student
 from bayes_wreg._inference.mixture import Mixture
 from bayes_wreg._inference.problem import Problem
-from bayes_wreg._inputs.records import Observations
 from bayes_wreg._linalg.compensated import Double, times
-from bayes_wreg._predictive import draw_noise
+from bayes_wreg._results.hyper import values_at
+from bayes_wreg._results.loo import log_normal
+from bayes_wreg._results.predictive import draw_noise
 from bayes_wreg._solvers.base import COEFFICIENTS, Query
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from functools import lru_cache
 import formulaic
 import pandas as pd
 
+from bayes_wreg._data.formula_safety import Call, Column, Expression
+from bayes_wreg._data.formula_syntax import Formula, Term, parse
 from bayes_wreg._errors import InputError
-from bayes_wreg._inputs.formula_safety import Call, Column, Expression
-from bayes_wreg._inputs.formula_syntax import Formula, Term, parse
 
 Block = tuple[tuple[str, bool], ...]
 """Columns made by multiplying factors. With each factor comes whether it leaves out a baseline."""

@@ -10,10 +10,10 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from bayes_wreg._data.formula import TableSource, check_formula
+from bayes_wreg._data.observe import observe, observe_new
 from bayes_wreg._errors import FitWarning, InputError
-from bayes_wreg._inputs.formula import TableSource, check_formula
-from bayes_wreg._inputs.observe import observe, observe_new
-from bayes_wreg._noise import Noise
+from bayes_wreg._parts.noise import Noise
 
 
 def read(formula, table, missing="raise", **options):

@@ -18,8 +18,8 @@ import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
+from bayes_wreg._data.formula_safety import Column, Constant, Expression, Translator, column_uses
 from bayes_wreg._errors import InputError
-from bayes_wreg._inputs.formula_safety import Column, Constant, Expression, Translator, column_uses
 
 Term = tuple[str, ...]
 """The names of the factors that multiply each other. The intercept has none."""

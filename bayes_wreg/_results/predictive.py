@@ -10,12 +10,12 @@ import numpy as np
 from scipy.special import gammaincinv, ndtr, ndtri
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._distribution import Distribution, weighted_covariance
+from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._inference.mixture import Mixture
 from bayes_wreg._inference.tails import MARGIN, PROBE_GAP
-from bayes_wreg._inputs.records import Observations, StatedNoise
-from bayes_wreg._inputs.specification import Specification
-from bayes_wreg._priors import is_learned
+from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._parts.specification import Specification
+from bayes_wreg._results.distribution import Distribution, weighted_covariance
 from bayes_wreg._solvers.base import COEFFICIENTS, Query
 
 _MOST_MOMENTS = 2**23

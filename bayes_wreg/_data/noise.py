@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.arrays import pandas_index
+from bayes_wreg._data.matrices import require_positive_definite, require_semidefinite, symmetric
+from bayes_wreg._data.records import Source, StatedNoise
 from bayes_wreg._errors import InputError, listed, name_rows, warn
-from bayes_wreg._inputs.arrays import pandas_index
-from bayes_wreg._inputs.matrices import require_positive_definite, require_semidefinite, symmetric
-from bayes_wreg._inputs.records import Source, StatedNoise
 from bayes_wreg._numbers import as_columns, floats, is_missing
 
 SPELLINGS = ("noise_sd", "noise_var", "noise_precision", "noise_cov")

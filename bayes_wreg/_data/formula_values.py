@@ -13,8 +13,7 @@ from formulaic.transforms import TRANSFORMS as FORMULAIC
 from formulaic.transforms import ContrastsRegistry
 
 from bayes_wreg._common import Array, count, require_memory
-from bayes_wreg._errors import InputError, listed, name_rows, near_miss
-from bayes_wreg._inputs.formula_safety import (
+from bayes_wreg._data.formula_safety import (
     ARITHMETIC,
     ELEMENTWISE,
     TESTS,
@@ -25,7 +24,8 @@ from bayes_wreg._inputs.formula_safety import (
     Expression,
     compares_labels,
 )
-from bayes_wreg._inputs.noise import warn_of_lookalikes
+from bayes_wreg._data.noise import warn_of_lookalikes
+from bayes_wreg._errors import InputError, listed, name_rows, near_miss
 
 _SPLINES = ("bs", "cr", "cs", "cc")
 
