@@ -19,7 +19,7 @@ from dask.task_spec import Task, TaskRef
 from bayes_wreg._common import slices
 from bayes_wreg._data.noise import SPELLINGS, warn_of_lookalikes
 from bayes_wreg._data.records import Design
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._fitting import is_lazy
 from bayes_wreg._progress import Progress
 from bayes_wreg._stats import SufficientStats
@@ -91,8 +91,9 @@ def _is_per_row(name: str, value: Any) -> bool:
     if is_lazy(value):
         if not hasattr(type(value), "ndim") or value.ndim == 0:
             raise InputError(
-                f"{name} must be a Dask array or frame with a row per measurement, not {type(value).__name__}. "
-                "Compute a single value first; for delayed pieces, use dask.dataframe.from_delayed."
+                Argument(name),
+                f" must be a Dask array or frame with a row per measurement, not {type(value).__name__}.",
+                cure="Compute a single value first; for delayed pieces, use dask.dataframe.from_delayed.",
             )
         return True
     if name == "noise_covariates" and isinstance(value, list | tuple) and all(isinstance(v, str) for v in value):
@@ -105,14 +106,17 @@ def _require_partitionable(per_row: dict[str, Any]) -> None:
         value = per_row[name]
         if name == "noise_cov" or (value.shape if is_lazy(value) else np.shape(value))[1:] not in ((), (1,)):
             raise InputError(
-                f"A full matrix as {name} ties rows together, so they cannot be fitted partition by partition. "
-                "Give one error per row, or fit all the rows in memory."
+                "A full matrix as ",
+                Argument(name),
+                " ties rows together, so they cannot be fitted partition by partition.",
+                cure="Give one error per row, or fit all the rows in memory.",
             )
 
 
 def _require_length(name: str, length: int, n_rows: int) -> None:
     if length != n_rows:
-        raise InputError(f"{name} has {length:,} rows, but X has {n_rows:,}. Check that both come from the same rows.")
+        fault = f" has {length:,} rows, but X has {n_rows:,}."
+        raise InputError(Argument(name), fault, cure="Check that both come from the same rows.")
 
 
 def _rows(value: Any, start: int, stop: int) -> Any:
@@ -174,9 +178,11 @@ def _split(per_row: dict[str, Any], graph: _Graph) -> list[dict[str, Any]]:
             columns[name] = [graph.add(_rows, whole, *edge) for edge in pairwise(stops)]
         if len(columns[name]) != len(columns["X"]):
             raise InputError(
-                f"{name} has {len(columns[name])} partitions and X has {len(columns['X'])}, and their sizes are "
-                "unknown, so their rows cannot be matched. Take both from one frame, or make the sizes known with "
-                "compute_chunk_sizes() or to_dask_array(lengths=True)."
+                Argument(name),
+                f" has {len(columns[name])} partitions and X has {len(columns['X'])}, and their sizes are "
+                "unknown, so their rows cannot be matched.",
+                cure="Take both from one frame, or make the sizes known with compute_chunk_sizes() or "
+                "to_dask_array(lengths=True).",
             )
     return [dict(zip(columns, piece, strict=True)) for piece in zip(*columns.values(), strict=True)]
 
@@ -190,7 +196,7 @@ def _summarize_partition(
     try:
         return model._summarize(X, y, noise, missing, design=design)
     except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        raise InputError(f"{where}: ", *error._fault, cure=error._cure, argument=error.argument) from None
     except Exception as error:
         error.add_note(f"{where}.")
         raise

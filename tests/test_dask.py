@@ -164,6 +164,9 @@ def test_an_error_names_its_partition(table):
     frame = dd.from_pandas(gappy, 6)
     with pytest.raises(bw.InputError, match=r"partition 4 .*'y' has missing values \(NaN\) in row 7 "):
         model.fit(frame, noise_sd="sd")
+    with pytest.raises(bw.InputError, match="partition 4 ") as caught:
+        bw.Model("y ~ log(a)").fit(dd.from_pandas(table.assign(a=table.index != 207), 6), noise_sd="sd")
+    assert (caught.value.argument, caught.value.rows) == ("formula", [7]) and "remove those rows" in caught.value.cure
     options = {"noise_sd": "sd", "missing": "drop"}
     assert repr(model.fit(frame, **options)) == repr(model.fit(gappy, **options))
     with pytest.raises(ZeroDivisionError, match="partition 1 "):

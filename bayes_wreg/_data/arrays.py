@@ -12,8 +12,10 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import RowSubset, is_large
-from bayes_wreg._errors import InputError, listed, name_rows, near_miss
+from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats, real_array
+
+_X, _BASIS, _RESULT = Argument("X"), Argument("basis"), Argument("basis", "The basis's result")
 
 
 def pandas_index(value: Any) -> Any:
@@ -88,18 +90,18 @@ class ArrayDesign:
     def matrix(self, inputs: Any, rows: Array | None = None) -> Any:
         if self.basis is None:
             return inputs if self.linear else np.empty((len(inputs), 0))
-        matrix = as_columns(floats(self.expand(inputs), "The basis's result"), "The basis's result")
+        matrix = as_columns(floats(self.expand(inputs), _RESULT), _RESULT)
         if matrix.shape != (len(inputs), len(self.coef_names)):
             raise InputError(
-                f"basis returned shape {matrix.shape} for {len(inputs)} rows. It must return a row for each row of X, "
-                f"and the same columns each time: {(len(inputs), len(self.coef_names))}."
+                _BASIS,
+                f" returned shape {matrix.shape} for {len(inputs)} rows.",
+                cure="It must return a row for each row of X, and the same columns each time: "
+                f"{(len(inputs), len(self.coef_names))}.",
             )
         if not np.isfinite(matrix).all():
             bad = ~np.isfinite(matrix).all(axis=1)
-            raise InputError(
-                f"basis makes NaN or infinity from X in {name_rows(bad if rows is None else rows[bad])}. "
-                "Rescale X, or remove the rows outside the basis's domain."
-            )
+            fault = (" makes NaN or infinity from X in ", Rows(bad if rows is None else rows[bad]), ".")
+            raise InputError(_BASIS, *fault, cure="Rescale X, or remove the rows outside the basis's domain.")
         return matrix
 
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
@@ -120,7 +122,9 @@ class ArraySource:
     ) -> None:
         if X is None or (response and y is None):
             raise InputError(
-                "A model without a formula needs both X and y: fit(X, y, ...). To fit a table, give Model a formula."
+                "A model without a formula needs both X and y: fit(X, y, ...).",
+                cure="To fit a table, give Model a formula.",
+                argument="X" if X is None else "y",
             )
         self.basis, self.linear, self.design, self.given = basis, linear, design, X
         self.indexes = {
@@ -128,7 +132,9 @@ class ArraySource:
         }
         self.names = _column_names(X)
         if repeated := [name for name, times in Counter(self.names or ()).items() if times > 1]:
-            raise InputError(f"X has more than one column called {listed(repeated)}. Give each its own name.")
+            raise InputError(
+                _X, f" has more than one column called {listed(repeated)}.", cure="Give each its own name."
+            )
         array = real_array(X if design is None else self._training_columns(X, design), "X")
         self.flat_input = array.ndim < 2
         self.X = as_columns(array, "X")
@@ -136,10 +142,12 @@ class ArraySource:
             self.X = np.array(self.X, dtype=np.float64)
         self.n_rows = len(self.X)
         if self.X.shape[1] == 0:
-            raise InputError("X has no columns. For a plain average, give one column of ones.")
+            raise InputError(_X, " has no columns.", cure="For a plain average, give one column of ones.")
         if design is not None and self.X.shape[1] != len(design.input_names):
-            hint = " A 1-D X is one input; write one row as [[...]]." if self.flat_input else ""
-            raise InputError(f"X has {self.X.shape[1]} columns, but the fit had {len(design.input_names)}.{hint}")
+            cure = "A 1-D X is one input; write one row as [[...]]." if self.flat_input else "Give the same columns."
+            raise InputError(
+                _X, f" has {self.X.shape[1]} columns, but the fit had {len(design.input_names)}.", cure=cure
+            )
         self.y = self._response(y) if response else None
         self.y_name, self.x_name = getattr(y, "name", None), getattr(X, "name", None)
 
@@ -148,8 +156,9 @@ class ArraySource:
             return X
         if absent := [name for name in design.input_names if name not in self.names]:
             raise InputError(
-                f"X lacks the columns {listed(absent)}, which the fit had. It has {listed(self.names)}."
-                + near_miss(absent[0], self.names)
+                _X,
+                f" lacks the columns {listed(absent)}, which the fit had. It has {listed(self.names)}.",
+                cure=near_miss(absent[0], self.names).strip() or "Add or rename them.",
             )
         return X[[list(X.columns)[self.names.index(name)] for name in design.input_names]]
 
@@ -159,8 +168,9 @@ class ArraySource:
             values = values[:, 0]
         if values.shape != (self.n_rows,):
             raise InputError(
-                f"y must hold one value for each of the {self.n_rows} rows of X, but has shape {values.shape}. "
-                "Check that both come from the same rows, and fit one response at a time."
+                Argument("y"),
+                f" must hold one value for each of the {self.n_rows} rows of X, but has shape {values.shape}.",
+                cure="Check that both come from the same rows, and fit one response at a time.",
             )
         return values
 
@@ -171,8 +181,9 @@ class ArraySource:
         if argument == "noise_covariates" and name in (self.names or ()):
             return self.given[name]
         raise InputError(
-            f"{argument}={name!r} names a column, which needs a model with a formula: without one, every column of X "
-            f"is an input. Pass the values themselves, such as {argument}=table[{name!r}]."
+            Argument(argument, f"{argument}={name!r}"),
+            " names a column, which needs a model with a formula: without one, every column of X is an input.",
+            cure=f"Pass the values themselves, such as {argument}=table[{name!r}].",
         )
 
     def faults(self, thorough: bool) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -212,7 +223,7 @@ class ArraySource:
         if hasattr(self.basis, "_coef_names"):
             return replace(design, coef_names=self.basis._coef_names(design.coef_names))
         result = design.expand(inputs)
-        width = as_columns(real_array(result, "The basis's result"), "The basis's result").shape[1]
+        width = as_columns(real_array(result, _RESULT), _RESULT).shape[1]
         if width == 0:
-            raise InputError("basis returned no columns. It must return an N×D design matrix.")
+            raise InputError(_BASIS, " returned no columns.", cure="It must return an N×D design matrix.")
         return replace(design, coef_names=_column_names(result) or _numbered(width))

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._data.formula_safety import Call, Column
+from bayes_wreg._data.formula_safety import Call, Column, formula_error
 from bayes_wreg._data.formula_syntax import Formula, Term, parse
 from bayes_wreg._data.formula_terms import TermColumns, blocks, find_term, term_name
 from bayes_wreg._data.formula_values import Coded, Evaluator
@@ -23,18 +23,20 @@ from bayes_wreg._data.tables import (
     as_floats,
     as_labels,
     as_numbers,
+    column_error,
     holds_labels,
     looks_numeric,
 )
-from bayes_wreg._errors import InputError, listed
+from bayes_wreg._errors import Argument, InputError, listed
 
 
 def check_formula(formula: Any) -> None:
     """Raise unless `formula` has one response, and only the documented syntax and functions."""
     if not isinstance(formula, str):
         raise InputError(
-            f"formula must be text such as 'y ~ x', not {type(formula).__name__}. "
-            "Give Model's other arguments by name, and the data to fit."
+            Argument("formula"),
+            f" must be text such as 'y ~ x', not {type(formula).__name__}.",
+            cure="Give Model's other arguments by name, and the data to fit.",
         )
     parse(formula)
 
@@ -117,7 +119,7 @@ class FormulaDesign:
 
     def source(self, X: Any, y: Any = None, *, response: bool) -> TableSource:
         if y is not None:
-            raise InputError("A model with a formula takes y from the table. Pass the table alone.")
+            raise InputError("A model with a formula takes y from the table.", cure="Pass it alone.", argument="y")
         return TableSource(self.formula, X, kernel_columns=self.kernel_names, design=self, response=response)
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Array:
@@ -183,23 +185,22 @@ class TableSource:
 
     def _read(self, name: str, uses: set[str]) -> pd.Series:
         """A column as numbers, or as a categorical."""
-        column = self.table.column(name, "The kernel" if name in self.blank.kernel_names else "The formula")
+        asker = "kernel" if name in self.blank.kernel_names else "formula"
+        column = self.table.column(name, asker)
         if self.design is not None:
             labels = self.design.kinds.get(name, "number") != "number"
         elif "number" in uses and column.dtype == "category" and "any" in uses:
-            raise InputError(
-                f"Column {name!r} is categorical, but is also used as a number. Make it numeric, and write C({name}) "
-                "where its levels are meant."
-            )
+            cure = f"Make it numeric, and write C({name}) where its levels are meant."
+            raise column_error(name, asker, "is categorical, but is also used as a number.", cure=cure)
         else:
             labels = "number" not in uses and holds_labels(column)
             if labels and "any" in uses and looks_numeric(column):
                 quoted = name if name.isidentifier() else f"`{name}`"
-                return as_numbers(column, name, f" If its values are categories, write C({quoted}).")
+                return as_numbers(column, name, cure=f" If its values are categories, write C({quoted}).")
         return as_labels(column, name) if labels else as_numbers(column, name)
 
     def numbers(self, name: str, argument: str) -> Array:
-        return as_floats(as_numbers(self.table.column(name, argument), name))
+        return as_floats(as_numbers(self.table.column(name, argument), name, argument))
 
     def labels(self, name: str, argument: str) -> Any:
         return self.table.column(name, argument)
@@ -233,9 +234,11 @@ class TableSource:
             if isinstance(factor, Call) or (isinstance(factor, Column) and kinds[factor.name] != "number"):
                 evaluator.factor(name, factor)
         if repeated := [name for name, times in Counter(design.coef_names).items() if times > 1]:
-            raise InputError(f"The formula makes two coefficients called {listed(repeated)}. Rename the column.")
+            raise formula_error(
+                f"The formula makes two coefficients called {listed(repeated)}.", cure="Rename the column."
+            )
         if not design.coef_names and not design.kernel_names:
-            raise InputError(f"The formula {design.formula!r} has no coefficients. For a plain average, write 'y ~ 1'.")
+            raise formula_error("The formula has no coefficients.", cure="For a plain average, write 'y ~ 1'.")
         return design
 
 

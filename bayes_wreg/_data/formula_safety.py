@@ -5,11 +5,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from bayes_wreg._errors import InputError, near_miss
+
+formula_error = partial(InputError, argument="formula")
 
 ELEMENTWISE: dict[str, Any] = {
     name: getattr(np, name)
@@ -69,6 +72,7 @@ _CONTRASTS = {
 }
 _CONSTANTS = {"np.pi": np.pi, "np.e": np.e}
 _REDUCTIONS = ("mean", "median", "std", "var", "min", "max", "sum", "len", "quantile", "cumsum", "diff", "lag")
+_AS_COLUMN = "Compute anything else as a column of the table."
 
 
 @dataclass(frozen=True)
@@ -126,14 +130,14 @@ class Translator:
     def text(self, node: ast.AST) -> str:
         return str(self.spell(ast.unparse(node)))
 
-    def refuse(self, node: ast.AST, why: str) -> InputError:
-        return InputError(f"The formula cannot hold {self.text(node)}: {why}")
+    def refuse(self, node: ast.AST, why: str, cure: str) -> InputError:
+        return formula_error(f"The formula cannot hold {self.text(node)}: {why}.", cure=cure)
 
     def factor(self, node: ast.expr) -> Expression:
         """A whole factor of a term."""
         expression = self.expression(node, outermost=True)
         if not any(column_uses(expression, "any")):
-            raise self.refuse(node, "it reads no column. For a constant, use the intercept, 1.")
+            raise self.refuse(node, "it reads no column", "For a constant, use the intercept, 1.")
         return expression
 
     def expression(self, node: ast.expr, *, outermost: bool = False) -> Expression:
@@ -143,7 +147,7 @@ class Translator:
             return self.masked.get(name) or Column(self.spell(name))
         if isinstance(node, ast.Constant) and isinstance(node.value, int | float):
             if not node.value < 1e308:
-                raise self.refuse(node, "it is too large for float64.")
+                raise self.refuse(node, "it is too large for float64", "Change the units.")
             return Constant(node.value)
         if isinstance(node, ast.Call):
             return self._call(node, outermost)
@@ -155,10 +159,13 @@ class Translator:
         elif isinstance(node, ast.Compare) and len(node.ops) == 1:
             operator, operands = node.ops[0], [node.left, *node.comparators]
         else:
-            raise self.refuse(node, "it takes columns, numbers, arithmetic, comparisons and the documented functions.")
+            why = "it takes columns, numbers, arithmetic, comparisons and the documented functions"
+            raise self.refuse(node, why, _AS_COLUMN)
         function = type(operator).__name__
         if function not in ARITHMETIC and function not in TESTS:
-            raise self.refuse(node, "write a power as **." if function == "BitXor" else "its operator is not offered.")
+            raise self.refuse(
+                node, "its operator is not offered", "Write a power as **." if function == "BitXor" else _AS_COLUMN
+            )
         return self._applied(node, function, operands)
 
     def _applied(self, node: ast.expr, function: str, operands: list[ast.expr]) -> Call:
@@ -166,7 +173,7 @@ class Translator:
         with_column = any(isinstance(argument, Column) for argument in call.arguments)
         if compares_labels(call) and not (function in ("Eq", "NotEq") and with_column):
             raise self.refuse(
-                node, "text can only be compared with a column, by == or !=. Quote a name in `backticks`."
+                node, "text can only be compared with a column, by == or !=", "Quote a name in `backticks`."
             )
         return call
 
@@ -181,18 +188,20 @@ class Translator:
             if name.rpartition(".")[2] in _REDUCTIONS:
                 raise self.refuse(
                     node,
-                    "it depends on the other rows, so it would change from the fit to a prediction. "
+                    "it depends on the other rows, so it would change from the fit to a prediction",
                     "Use center(x) or scale(x), write the number itself, or add a column to the table.",
                 )
             known = ["I", "Q", *TRANSFORMS, *ELEMENTWISE]
             raise self.refuse(
                 node,
-                f"a formula calls only {', '.join(known)}.{near_miss(name, known)} Compute anything else as a column "
-                "of the table, and put a column's name in `backticks` if it has brackets.",
+                f"a formula calls only {', '.join(known)}",
+                f"{near_miss(name, known)} {_AS_COLUMN} Put a column's name in `backticks` if it has brackets.".strip(),
             )
         wanted = _N_ARGUMENTS.get(name) or ELEMENTWISE[name].nin
         if len(node.args) != wanted or node.keywords:
-            raise self.refuse(node, f"{name} takes {wanted} argument{'s' * (wanted > 1)}, by position.")
+            raise self.refuse(
+                node, f"{name} takes {wanted} argument{'s' * (wanted > 1)}", "Give just that, by position."
+            )
         if name == "I":
             return self._applied(node, name, node.args).arguments[0]
         return self._applied(node, name, node.args)
@@ -202,12 +211,15 @@ class Translator:
         given = [*zip(known, node.args[1:], strict=False), *((word.arg or "", word.value) for word in node.keywords)]
         names = [option for option, _ in given]
         if not 1 <= len(node.args) <= 1 + len(known) or len(set(names) & set(known)) != len(names):
-            raise self.refuse(node, f"write it as {name}({', '.join(['x', *(f'{option}=…' for option in known)])}).")
+            usage = ", ".join(["x", *(f"{option}=…" for option in known)])
+            raise self.refuse(
+                node, f"those are not the arguments of {name}", f"To call it, write it as {name}({usage})."
+            )
         if not outermost and name not in ("center", "scale", "standardize"):
-            raise self.refuse(node, f"{name} makes several columns, so it cannot stand inside another expression.")
+            raise self.refuse(node, f"{name} makes several columns", "Make it a term, outside any other expression.")
         argument = self.expression(node.args[0])
         if not any(column_uses(argument, "any")):
-            raise self.refuse(node, f"{name} needs a column as its first argument.")
+            raise self.refuse(node, "it reads no column", f"Give {name} a column as its first argument.")
         options = {key: self._contrasts(value) if key == "contrasts" else self._constant(value) for key, value in given}
         return Call(name, (argument,), options, self.text(node))
 
@@ -217,7 +229,9 @@ class Translator:
         name = _CONTRASTS.get(_dotted(call.func) or "")
         base = [*call.args, *(word.value for word in call.keywords if word.arg in ("reference", "base"))]
         if name is None or len(base) != len(call.args) + len(call.keywords) or len(base) > (name == "treatment"):
-            raise self.refuse(node, "the codings are Treatment, Treatment(baseline), Sum, Helmert, Diff and Poly.")
+            raise self.refuse(
+                node, "it is no coding", "Use Treatment, Treatment(baseline), Sum, Helmert, Diff or Poly."
+            )
         return (name, *map(self._constant, base))
 
     def _constant(self, node: ast.expr) -> Any:
@@ -232,7 +246,9 @@ class Translator:
         if isinstance(expression, Constant):
             return expression.value
         if isinstance(expression, Column) or expression.function not in ARITHMETIC | ELEMENTWISE:
-            raise self.refuse(node, "an option is a number, quoted text or a list of them, written out in the formula.")
+            raise self.refuse(
+                node, "an option is a number, quoted text or a list of them", "Write it out in the formula."
+            )
         values = [float(self._folded(argument, node)) for argument in expression.arguments]
         with np.errstate(all="ignore"):
             result = float((ARITHMETIC | ELEMENTWISE)[expression.function](*values))

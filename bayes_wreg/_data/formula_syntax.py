@@ -18,7 +18,7 @@ import formulaic
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
-from bayes_wreg._data.formula_safety import Column, Constant, Expression, Translator, column_uses
+from bayes_wreg._data.formula_safety import Column, Constant, Expression, Translator, column_uses, formula_error
 from bayes_wreg._errors import InputError
 
 Term = tuple[str, ...]
@@ -90,19 +90,25 @@ def _skeleton(text: str) -> tuple[str, dict[str, Expression]]:
             expression = translator.factor(node)
             name = expression.name if kind == "name" and isinstance(expression, Column) else translator.text(node)
             if isinstance(factors.setdefault(name, expression), Column) != isinstance(expression, Column):
-                raise InputError(f"The formula has both a column and an expression called {name}. Rename the column.")
+                raise formula_error(
+                    f"The formula has both a column and an expression called {name}.", cure="Rename the column."
+                )
             word = f"f{list(factors).index(name)}"
         elif word == ".":
-            raise InputError("A formula cannot use '.', which would make the errors an input too. Name the columns.")
+            raise formula_error(
+                "A formula cannot use '.', which would make the errors an input too.", cure="Name the columns."
+            )
         elif "|" in word:
-            raise InputError(
-                "A formula has no '|'. For a random effect such as (1 | lab), write + C(lab) and give Model "
-                "prior_sd={'lab': bw.HalfNormal(1)}; for a random slope, + C(lab):x and the key 'lab:x'."
+            raise formula_error(
+                "A formula has no '|'.",
+                cure="For a random effect such as (1 | lab), write + C(lab) and give Model "
+                "prior_sd={'lab': bw.HalfNormal(1)}; for a random slope, + C(lab):x and the key 'lab:x'.",
             )
         elif word in ("^", "**") and words and words[-1].startswith("f"):
             base = list(factors)[int(words[-1][1:])]
-            raise InputError(
-                f"In a formula, {word} crosses terms, so {base}{word}2 is just {base}. For a power, write I({base}**2)."
+            raise formula_error(
+                f"In a formula, {word} crosses terms, so {base}{word}2 is just {base}.",
+                cure=f"For a power, write I({base}**2).",
             )
         words.append("%in%" if word == "in" else word)
     return " ".join(words), factors
@@ -117,29 +123,37 @@ def parse(text: str) -> Formula:
         names = list(factors)
         left, _, right = skeleton.partition("~")
         if not left.strip() or not right.strip() or "~" in right:
-            raise InputError(f"The formula {text!r} needs one response, a ~, and then the terms, as in 'y ~ x'.")
+            raise formula_error(
+                f"The formula {text!r} needs one response, a ~, and then the terms.", cure="Write it like 'y ~ x'."
+            )
         parsed = formulaic.Formula(skeleton)
     except InputError:
         raise
     except (FormulaicError, SyntaxError, ValueError, TypeError, IndexError, RecursionError, MemoryError) as error:
         why = str(getattr(error, "msg", error)).partition("\n")[0].rstrip(".")
         why = re.sub(r"`f(\d+)`", lambda match: repr(names[int(match[1])]) if names else match[0], why)
-        raise InputError(f"The formula {text!r} cannot be read: {why}. {_BACKTICKS}") from None
+        raise formula_error(f"The formula {text!r} cannot be read: {why}.", cure=_BACKTICKS) from None
 
     def term(given: formulaic.parser.types.Term) -> Term:
         written = [factor.expr for factor in given.factors if factor.expr != "1"]
         if numbers := [word for word in written if not word.startswith("f")]:
-            raise InputError(f"The formula {text!r} has the number {numbers[0]} in a term. Put arithmetic inside I(…).")
+            raise formula_error(
+                f"The formula {text!r} has the number {numbers[0]} in a term.", cure="Put arithmetic inside I(…)."
+            )
         return tuple(names[int(word[1:])] for word in written)
 
     if not re.fullmatch(r"[( ]*f\d+[) ]*", left):
-        raise InputError(
-            f"The formula {text!r} must have one response before the ~. Fit one at a time, and put arithmetic "
-            f"inside I(…), as in 'I(a - b) ~ x'. {_BACKTICKS}"
+        raise formula_error(
+            f"The formula {text!r} must have one response before the ~.",
+            cure=f"Fit one at a time, and put arithmetic inside I(…), as in 'I(a - b) ~ x'. {_BACKTICKS}",
         )
     response, terms = names[0], tuple(map(term, parsed.rhs))
     if getattr(factors[response], "function", None) in ("C", "poly", "bs", "cr", "cs", "cc"):
-        raise InputError(f"The response must be one column of numbers, but {response} is not.")
+        raise formula_error(
+            f"The response must be one column of numbers, but {response} is not.", cure="Name a column."
+        )
     if any(response in factors_of_term for factors_of_term in terms):
-        raise InputError(f"The formula {text!r} has {response} on both sides of the ~. Remove it from the right.")
+        raise formula_error(
+            f"The formula {text!r} has {response} on both sides of the ~.", cure="Remove it from the right."
+        )
     return Formula(response, terms, factors)

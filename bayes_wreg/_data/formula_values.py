@@ -23,9 +23,10 @@ from bayes_wreg._data.formula_safety import (
     Constant,
     Expression,
     compares_labels,
+    formula_error,
 )
 from bayes_wreg._data.noise import warn_of_lookalikes
-from bayes_wreg._errors import InputError, listed, name_rows, near_miss
+from bayes_wreg._errors import InputError, Rows, listed, near_miss
 
 _SPLINES = ("bs", "cr", "cs", "cc")
 
@@ -136,13 +137,15 @@ class Evaluator:
 
     def require_finite(self, name: str, values: Array) -> None:
         if not np.isfinite(values).all():
-            raise InputError(
-                f"{name} is NaN or infinite in {self._named(~np.isfinite(values))}, as the log of a negative number "
-                "or a division by zero is. Change the formula, or remove those rows."
+            raise formula_error(
+                f"{name} is NaN or infinite in ",
+                self._named(~np.isfinite(values)),
+                ", as the log of a negative number or a division by zero is.",
+                cure="Change the formula, or remove those rows.",
             )
 
-    def _named(self, mask: Array) -> str:
-        return name_rows(mask if self.rows is None else self.rows[mask])
+    def _named(self, mask: Array) -> Rows:
+        return Rows(mask if self.rows is None else self.rows[mask])
 
     def _floats(self, expression: Expression) -> Array:
         return np.asarray(self._value(expression), dtype=np.float64)
@@ -168,7 +171,7 @@ class Evaluator:
     def _compared(self, call: Call) -> Array:
         labels, text = map(self._value, sorted(call.arguments, key=lambda part: isinstance(part, Constant)))
         if len(labels) and not isinstance(labels[0], str):
-            raise InputError(f"{call.text} compares numbers with text. Leave the quotes out.")
+            raise formula_error(f"{call.text} compares numbers with text.", cure="Leave the quotes out.")
         return np.asarray(labels == text) == (call.function == "Eq")
 
     def _transformed(self, call: Call) -> Any:
@@ -176,8 +179,8 @@ class Evaluator:
         x = self.finite(getattr(argument, "text", call.text), argument)
         learning = call.text not in self.state
         if learning and self.in_pieces and (cure := _cure_for_pieces(call)):
-            raise InputError(
-                f"{call.text} depends on the data, which no single piece of them can settle. Write {cure}."
+            raise formula_error(
+                f"{call.text} depends on the data, which no single piece of them can settle.", cure=f"Write {cure}."
             )
         state, options = dict(self.state.get(call.text, {})), dict(call.options)
         if isinstance(state.get("constraints"), list):
@@ -200,23 +203,27 @@ class Evaluator:
     def _require_support(self, call: Call, x: Array, state: dict[str, Any]) -> None:
         """Refuse what formulaic would turn into meaningless columns."""
         if "alpha" in state and len(pd.unique(x)) <= len(state["alpha"]):
-            raise InputError(f"{call.text} needs more distinct values than its degree. Lower the degree.")
+            raise formula_error(f"{call.text} needs more distinct values than its degree.", cure="Lower the degree.")
         if isinstance(state.get("scale"), np.floating) and np.ptp(x) == 0:
-            raise InputError(f"{call.text} divides by an sd of zero, since every row has one value. Remove the term.")
+            raise formula_error(
+                f"{call.text} divides by an sd of zero, since every row has one value.", cure="Remove the term."
+            )
         if "knots" in state and (np.any(np.diff(state["knots"]) < 0) or state["lower_bound"] >= state["upper_bound"]):
-            raise InputError(
+            raise formula_error(
                 f"{call.text} needs its knots inside a range, which here is {state['lower_bound']:g} to "
-                f"{state['upper_bound']:g}. Move the knots, or give lower_bound and upper_bound."
+                f"{state['upper_bound']:g}.",
+                cure="Move the knots, or give lower_bound and upper_bound.",
             )
 
     def _failure(self, call: Call, x: Array, state: dict[str, Any], error: Exception) -> InputError:
         if "extend beyond" not in str(error):
-            return InputError(f"{call.text} cannot be computed: {error}")
+            return formula_error(f"{call.text} cannot be computed: {error}", cure="Change its options.")
         low, high = state["lower_bound"], state["upper_bound"]
-        return InputError(
-            f"{call.text} is defined from {low:g} to {high:g}, but its input is outside that in "
-            f"{self._named((x < low) | (x > high))}. Fit with a wider lower_bound and upper_bound, or with "
-            "extrapolation='extend' or 'clip'."
+        return formula_error(
+            f"{call.text} is defined from {low:g} to {high:g}, but its input is outside that in ",
+            self._named((x < low) | (x > high)),
+            ".",
+            cure="Fit with a wider lower_bound and upper_bound, or with extrapolation='extend' or 'clip'.",
         )
 
     def _categories(self, name: str, expression: Expression, options: Any) -> Categories:
@@ -236,20 +243,27 @@ class Evaluator:
             strangers = [found[code] for code in np.unique(labels.codes[unseen])]
             origin = "the fit never saw" if options.get("levels") is None else "is not among its levels"
             raise InputError(
-                f"{name} has {listed(strangers)} in {self._named(unseen)}, which {origin}. The levels are "
-                f"{listed(levels, 20)}.{near_miss(strangers[0], levels)} Correct or remove those rows, or fit with "
-                "every level listed, as in C(x, levels=[…]), and a proper prior."
+                f"{name} has {listed(strangers)} in ",
+                self._named(unseen),
+                f", which {origin}. The levels are {listed(levels, 20)}.{near_miss(strangers[0], levels)}",
+                cure="Correct or remove those rows, or fit with every level listed, as in C(x, levels=[…]), and a "
+                "proper prior.",
+                argument="X",
             )
         coding, *base = options.get("contrasts", ("treatment",))
         if base and base[0] not in levels:
-            raise InputError(f"The baseline of {name} is not among its levels, which are {listed(levels, 20)}.")
+            raise formula_error(
+                f"The baseline of {name} is not among its levels.", cure=f"Name one of {listed(levels, 20)}."
+            )
         return Categories(name, codes, levels, getattr(ContrastsRegistry, coding)(*base))
 
     def _levels(self, name: str, expression: Expression, values: Any, labels: pd.Categorical, given: Any) -> list[Any]:
         if given is not None:
             usable = isinstance(given, list) and given and all(isinstance(one, str | int | float) for one in given)
             if not usable or len(set(given)) < len(given):
-                raise InputError(f"The levels of {name} must be a list of distinct labels, such as ['a', 'b'].")
+                raise formula_error(
+                    f"The levels of {name} must be a list of distinct labels.", cure="Write them like ['a', 'b']."
+                )
             levels = list(given)
         elif not self.in_pieces:
             levels = labels.categories[np.bincount(labels.codes, minlength=len(labels.categories)) > 0].tolist()
@@ -258,10 +272,10 @@ class Evaluator:
         else:
             column = expression.name if isinstance(expression, Column) else "x"
             if values is not labels or column in self.unlisted or not len(labels.categories):
-                raise InputError(
-                    f"The levels of {name} cannot be learned from one piece of the data, which may lack some. List "
-                    f"them, as in C({column}, levels=[…]), or give the column a categorical type that does: "
-                    "pandas.CategoricalDtype([…]) or polars.Enum([…])."
+                raise formula_error(
+                    f"The levels of {name} cannot be learned from one piece of the data, which may lack some.",
+                    cure=f"List them, as in C({column}, levels=[…]), or give the column a categorical type that does: "
+                    "pandas.CategoricalDtype([…]) or polars.Enum([…]).",
                 )
             levels = labels.categories.tolist()
         warn_of_lookalikes(levels, name)

@@ -12,17 +12,23 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, listed, name_rows, near_miss
+from bayes_wreg._errors import Argument, InputError, Piece, Rows, listed, near_miss
 from bayes_wreg._numbers import real_array
 
 _NUMERAL = re.compile(r"[-+−–(<>≤≥=~≈$€£'\s]*[.,]?\d[\d.,'’\s]*([eEdD][-+−]?\d+)?[-%$€£*)\s]*")
 _DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?:\d\d)([T :].*)?")
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
+_OF_MODEL = ("formula", "kernel")
 
 
 def _key(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name))
+
+
+def column_error(name: str, asker: str, *fault: Piece, cure: str) -> InputError:
+    """A fault of the column `name`. It lies with the table, X, unless a noise argument asked for the column."""
+    return InputError(f"Column {name!r} ", *fault, cure=cure, argument="X" if asker in _OF_MODEL else asker)
 
 
 def _is_polars(value: Any) -> bool:
@@ -37,8 +43,9 @@ class Table:
         if not is_frame and not isinstance(table, Mapping):
             example = ", ".join(f"{name!r}: […]" for name in list(wanted)[:3])
             raise InputError(
-                "A model with a formula takes a table: a pandas or polars DataFrame, or a dict of columns such as "
-                f"{{{example}}}. It was given {type(table).__name__}."
+                f"A model with a formula takes a table, but was given {type(table).__name__}.",
+                cure=f"Pass a pandas or polars DataFrame, or a dict of columns such as {{{example}}}.",
+                argument="X",
             )
         self._table = table
         self._names: dict[str, list[Any]] = defaultdict(list)
@@ -48,24 +55,27 @@ class Table:
         if is_frame:
             self.n_rows = len(table)
         else:
-            columns = [self._given(name, "The formula") for name in wanted] or table.values()
+            columns = [self._given(name, "formula") for name in wanted] or table.values()
             self.n_rows = next((len(column) for column in columns if _is_column(column)), 1 if table else 0)
 
     def _given(self, name: str, asker: str) -> Any:
         found = self._names.get(_key(name), [])
         if len(found) > 1:
-            raise InputError(f"The table has more than one column called {name!r}. Give each its own name.")
+            fault = f"The table has more than one column called {name!r}."
+            raise InputError(fault, cure="Give each its own name.", argument="X")
         if not found:
-            hint = " For the constant, write np.pi." if name == "pi" else near_miss(name, self._names)
+            hint = "For the constant, write np.pi." if name == "pi" else near_miss(name, self._names).strip()
             raise InputError(
-                f"{asker} needs the column {name!r}, which the table lacks. It has {listed(self._names, 20) or 'none'}."
-                + hint
+                f"The {asker}" if asker in _OF_MODEL else Argument(asker),
+                f" needs the column {name!r}, which the table lacks. It has {listed(self._names, 20) or 'none'}.",
+                cure=hint or "Add it, or correct the name.",
+                argument=asker,
             )
         return self._table[found[0]]
 
     def has_levels(self, name: str) -> bool:
         """Whether the column's type lists its categories, whichever rows are present."""
-        dtype = getattr(self._given(name, "The formula"), "dtype", None)
+        dtype = getattr(self._given(name, "formula"), "dtype", None)
         if isinstance(dtype, pd.CategoricalDtype):
             return "__UNKNOWN_CATEGORIES__" not in dtype.categories  # Dask's mark
         return type(dtype).__name__ == "Enum"
@@ -82,15 +92,13 @@ class Table:
         elif not _is_column(given):
             column = pd.Series([given.item() if isinstance(given, np.ndarray) else given] * self.n_rows)
         elif getattr(given, "ndim", 1) > 1 or isinstance(given, Mapping | set | frozenset):
-            raise InputError(f"Column {name!r} must be a list or 1-D array, with one value for each row.")
+            raise column_error(name, asker, "must be a list or 1-D array.", cure="Give one value for each row.")
         else:
             is_bytes = isinstance(given, np.ndarray) and given.dtype.kind == "S"  # pandas has no such dtype
             column = pd.Series(np.char.decode(given, "utf-8") if is_bytes else given, copy=False)
         if len(column) != self.n_rows:
-            raise InputError(
-                f"Column {name!r} has {len(column)} values, but the table has {self.n_rows} rows. "
-                "Give every column one value for each row."
-            )
+            fault = f"has {len(column)} values, but the table has {self.n_rows} rows."
+            raise column_error(name, asker, fault, cure="Give every column one value for each row.")
         return column.reset_index(drop=True)
 
 
@@ -103,36 +111,31 @@ def holds_labels(column: pd.Series) -> bool:
     return pd.api.types.infer_dtype(column) not in (*_NUMBERS, "complex", "integer-na")
 
 
-def as_numbers(column: pd.Series, name: str, cure: str = "") -> pd.Series:
+def as_numbers(column: pd.Series, name: str, asker: str = "formula", cure: str = "") -> pd.Series:
     """The column in a numeric dtype. Integers and booleans stay so, since they may serve as labels."""
     if column.dtype.kind in "iubf":
         return column
     what = pd.api.types.infer_dtype(column)
     if what in _TIMES:
         origin = "" if what.startswith("timedelta") else " - pandas.Timestamp('2020-01-01')"
-        raise InputError(
-            f"Column {name!r} holds dates, times or durations. Make it a number first, such as "
-            f"(table[{name!r}]{origin}) / pandas.Timedelta(days=1) for days, and do the same for predictions."
-        )
+        days = f"(table[{name!r}]{origin}) / pandas.Timedelta(days=1)"
+        advice = f"Make it a number first, such as {days} for days, and do the same for predictions."
+        raise column_error(name, asker, "holds dates, times or durations.", cure=advice)
     cells = column.to_numpy(dtype=None if column.dtype.kind == "c" else object)
     is_text = np.array([isinstance(cell, str) for cell in cells], dtype=bool)
     if not is_text.any():
-        return pd.Series(real_array(cells, f"Column {name!r}"))
+        return pd.Series(real_array(cells, Argument("X", f"Column {name!r}")))
     stray = is_text & pd.to_numeric(pd.Series(np.where(is_text, cells, 0)), errors="coerce").isna().to_numpy()
     if not stray.any():
-        raise InputError(
-            f"Column {name!r} holds numbers as text in {name_rows(is_text)}, such as {cells[is_text][0]!r}. "
-            f"Convert it with pandas.to_numeric.{cure}"
-        )
+        fault = ("holds numbers as text in ", Rows(is_text), f", such as {cells[is_text][0]!r}.")
+        raise column_error(name, asker, *fault, cure=f"Convert it with pandas.to_numeric.{cure}")
     examples = pd.unique(cells[stray])
     if _DATE.fullmatch(examples[0]):
         advice = "Make dates and times a number first, such as the days since a fixed date."
     else:
         advice = "Correct those cells to plain numbers with a decimal point, or leave them empty if they are missing."
-    raise InputError(
-        f"Column {name!r} should hold numbers, but has text in {name_rows(stray)}: {listed(examples, 4)}. "
-        f"{advice}{cure}"
-    )
+    fault = ("should hold numbers, but has text in ", Rows(stray), f": {listed(examples, 4)}.")
+    raise column_error(name, asker, *fault, cure=advice + cure)
 
 
 def as_floats(column: pd.Series) -> Array:
@@ -145,12 +148,14 @@ def as_labels(column: pd.Series, name: str) -> pd.Series:
     try:
         labels = column.astype("category")
     except TypeError:
-        raise InputError(f"Column {name!r} must hold one number or one label in each row.") from None
+        fault = "must hold one number or one label in each row."
+        raise column_error(name, "formula", fault, cure="Give each part its own column.") from None
     found = labels.cat.categories.tolist()
     plain = [label if isinstance(label, str | int | float) else str(label) for label in found]
     if len({isinstance(label, str) for label in plain}) > 1:
         examples = {isinstance(label, str): label for label in plain}.values()
-        raise InputError(f"Column {name!r} mixes text and numbers, such as {listed(examples)}. Make them all one kind.")
+        fault = f"mixes text and numbers, such as {listed(examples)}."
+        raise column_error(name, "formula", fault, cure="Make them all one kind.")
     return labels if plain == found else labels.cat.rename_categories(plain)
 
 

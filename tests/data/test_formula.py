@@ -134,8 +134,9 @@ def test_awkward_column_names(name):
     ],
 )
 def test_refused_formulas(formula, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as caught:
         check_formula(formula)
+    assert caught.value.argument == "formula" and caught.value.cure
 
 
 def test_a_formula_runs_no_code(tmp_path):
@@ -213,6 +214,26 @@ def test_a_transform_that_makes_nan_names_the_input_row(term):
 def test_faulty_columns(column, message):
     with pytest.raises(InputError, match=message):
         read("y ~ x", {"y": [1, 2, 3, 4], "x": column})
+
+
+@pytest.mark.parametrize(
+    ("formula", "noise_sd", "argument", "rows"),
+    [
+        ("y ~ log(x)", 1, "formula", [1, 3]),
+        ("y ~ bs(x, lower_bound=0, upper_bound=9)", 1, "formula", [1, 3]),
+        ("y ~ C(x, levels=[1, 2, -1])", 1, "X", [3]),
+        ("y ~ text", 1, "X", [2]),
+        ("y ~ x", "text", "noise_sd", [2]),
+        ("y ~ x", "absent", "noise_sd", []),
+        ("y ~ absent", 1, "formula", []),
+    ],
+)
+def test_an_error_carries_its_argument_rows_and_cure(formula, noise_sd, argument, rows):
+    table = {"y": [np.nan, 1, 2, 3], "x": [1, -1, 2, -2], "text": ["1", "2", "<3", "4"]}
+    with pytest.raises(InputError) as caught:
+        observe(TableSource(formula, table), Noise(), {"noise_sd": noise_sd}, "drop")
+    assert (caught.value.argument, caught.value.rows) == (argument, rows)
+    assert caught.value.cure and str(caught.value).endswith(caught.value.cure)
 
 
 def test_labels(table):
