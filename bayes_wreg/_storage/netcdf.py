@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import io
 import json
 import os
+import stat
 import uuid
 from pathlib import Path
 from typing import Any
@@ -12,7 +16,7 @@ import numpy as np
 import xarray as xr
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 
 FORMAT = "bayes_wreg posterior"
 VERSION = 1
@@ -46,23 +50,40 @@ class Arrays:
 
 def write(path: Path, description: dict[str, Any], arrays: Arrays) -> None:
     """Write the file under another name, then rename it, so that `path` never holds a part of one."""
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"path must name a file in a folder that exists, but is {str(path)!r}.")
-    attrs = {"format": FORMAT, "format_version": VERSION, "description": json.dumps(description, allow_nan=False)}
     target = path.resolve()
+    old = target.stat() if target.exists() else None
+    if not target.parent.is_dir() or (old and not stat.S_ISREG(old.st_mode)):
+        raise InputError(Argument("path"), f" must name a file in a folder that exists, but is {str(path)!r}.")
+    if old and not (old.st_mode & 0o222 and os.access(target, os.W_OK)):  # A rename would not ask.
+        raise PermissionError(errno.EACCES, "The file is read-only. Make it writable, or choose another", str(path))
+    attrs = {"format": FORMAT, "format_version": VERSION, "description": json.dumps(description, allow_nan=False)}
+    image = io.BytesIO()  # HDF5 crashes the process after a write of its own fails, so it never sees the disk.
+    xr.Dataset(arrays.variables, attrs=attrs).to_netcdf(image, engine="h5netcdf")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        xr.Dataset(arrays.variables, attrs=attrs).to_netcdf(partial, engine="h5netcdf")
-        with partial.open("rb+") as file:
+        partial.touch(0o600 if old else 0o666)
+        with partial.open("wb") as file:
+            file.write(image.getbuffer())
+            file.flush()
             os.fsync(file.fileno())
+        if old:
+            with contextlib.suppress(AttributeError, OSError):  # Windows has no owners, and only root gives files away.
+                os.chown(partial, -1 if os.geteuid() else old.st_uid, old.st_gid)
+            partial.chmod(stat.S_IMODE(old.st_mode))
         partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
 def read(path: Path) -> tuple[dict[str, Any], Arrays]:
     """The description and the arrays, all in memory."""
-    foreign = InputError(f"{path} is not a saved fit. Give a file from Posterior.save or 'bayes-wreg fit --save'.")
+    foreign = InputError(
+        f"{path} is not a saved fit.",
+        cure="Give a file from Posterior.save or 'bayes-wreg fit --save'.",
+        argument="path",
+    )
     with path.open("rb") as file:
         if file.read(4) != b"\x89HDF":
             raise foreign
@@ -74,7 +95,9 @@ def read(path: Path) -> tuple[dict[str, Any], Arrays]:
             if (version := int(attrs["format_version"])) > VERSION:
                 raise InputError(
                     f"{path} has format version {version}, which is newer than the {VERSION} that this bayes-wreg "
-                    "reads. Upgrade it: pip install --upgrade bayes-wreg."
+                    "reads.",
+                    cure="Upgrade it: pip install --upgrade bayes-wreg.",
+                    argument="path",
                 )
             return json.loads(attrs["description"]), Arrays(dict(dataset.load().variables))
     except InputError:
@@ -86,4 +109,8 @@ def read(path: Path) -> tuple[dict[str, Any], Arrays]:
 def damaged(path: Path, error: Exception) -> InputError:
     """The error for a file of ours that cannot be used."""
     detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-    return InputError(f"{path} is truncated, damaged or altered ({detail}). Copy it again, or fit and save again.")
+    return InputError(
+        f"{path} is truncated, damaged or altered ({detail}).",
+        cure="Copy it again, or fit and save again.",
+        argument="path",
+    )
