@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
+from bayes_wreg._common import Array, Seed
+from bayes_wreg._errors import Argument, InputError, Rows
 from bayes_wreg._model import Model
 from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._parts.priors import Prior, is_learned
 from bayes_wreg._posterior import Posterior
 from bayes_wreg.basis import _WithIntercept
 
 try:
-    from sklearn.base import BaseEstimator, RegressorMixin
-    from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+    from sklearn.base import BaseEstimator, RegressorMixin, clone
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
         'bayes_wreg.sklearn needs scikit-learn 1.6 or later. In the project\'s folder, run: pip install ".[sklearn]"'
@@ -25,56 +27,100 @@ except ImportError as error:
 
 __all__ = ["BayesianWeightedRegressor"]
 
+_WEIGHT = Argument("sample_weight")
+
 
 class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
     """Bayesian linear regression in which `sample_weight` is each row's noise precision, 1/sd².
 
     With `prior_precision=a` and the default noise, the mean equals `Ridge(alpha=a)` under the same `sample_weight`.
 
-    Args:
-        prior_precision: Of the coefficients: a number, a vector or matrix over the features, a dict by feature name,
-            or a prior object, which learns one value for all. The intercept's prior is flat.
-        fit_intercept: Whether to add an intercept.
-        noise: A `bw.Noise`, saying how the sds 1/√sample_weight become variances.
-        random_state: A seed, for models that need draws.
+    Parameters
+    ----------
+    prior_precision : float, array_like, dict, prior or None, default 1.0
+        Of the coefficients: a number, a vector or matrix over the features, a dict by feature name, or a prior object,
+        which learns one value for all. The intercept's prior is flat.
+    fit_intercept : bool, default True
+        Whether to add an intercept.
+    noise : Noise, optional
+        How the sds 1/√sample_weight become variances.
+    random_state : int, Generator or RandomState, optional
+        A seed, for models that need draws.
 
-    Attributes:
-        coef_: (n_features,) posterior means.
-        intercept_: Its posterior mean, or 0.0.
-        posterior_: The `Posterior`. Its features are x0, x1, … unless X names them.
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,)
+        The posterior means.
+    intercept_ : float
+        Its posterior mean, or 0.0.
+    posterior_ : Posterior
+        The whole fit. Its features are x0, x1, … unless X names them.
+
+    Examples
+    --------
+    >>> X, y, sd = np.arange(5.0)[:, None], [1, 3, 2, 6, 7], np.ones(5)
+    >>> fitted = bw.sklearn.BayesianWeightedRegressor(0.0).fit(X, y, sample_weight=1 / sd**2)
+    >>> np.round(fitted.predict([[2.0]], return_std=True), 3).ravel()
+    array([3.8  , 0.447])
     """
 
     posterior_: Posterior
 
     def __init__(
         self,
-        prior_precision: Any = 1.0,
+        prior_precision: ArrayLike | Prior | Mapping[str, float | Prior] | None = 1.0,
         *,
         fit_intercept: bool = True,
         noise: Noise | None = None,
-        random_state: Any = None,
+        random_state: Seed | np.random.RandomState = None,
     ) -> None:
         self.prior_precision = prior_precision
         self.fit_intercept = fit_intercept
         self.noise = noise
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit X (n_samples, n_features) and y (n_samples,). Without `sample_weight`, every precision is 1."""
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit these rows, and forget any earlier ones.
+
+        Parameters
+        ----------
+        X : array_like of shape (n_samples, n_features)
+        y : array_like of shape (n_samples,)
+        sample_weight : float or array_like of shape (n_samples,), optional
+            Each row's 1/sd², in the units of y. The default is 1, and a row with 0 counts for nothing.
+
+        Returns
+        -------
+        self
+        """
         if self.__sklearn_is_fitted__():
             del self.posterior_  # If this fit fails, the old one no longer matches the features.
         data, precision = self._rows(X, y, sample_weight, reset=True)
+        if not precision.any():
+            raise InputError(_WEIGHT, " is zero in every row.", cure="Give at least one row a positive weight.")
         posterior = self._model().fit(*data, noise_precision=precision, rng=self._rng())
         return self._keep(posterior, weighted=sample_weight is not None)
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Add rows to those already seen. The priors stay those of the first call.
 
         Only a summary of the rows is kept, unless the noise needs them: a learned `extra_sd`, or `dof`.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As in `fit`. A batch whose weights are all zero changes nothing.
+
+        Returns
+        -------
+        self
         """
-        if not self.__sklearn_is_fitted__():
+        is_first = not self.__sklearn_is_fitted__()
+        data, precision = (clone(self) if is_first else self)._rows(X, y, sample_weight, reset=is_first)
+        if not precision.any():
+            return self
+        if is_first:
             return self.fit(X, y, sample_weight)
-        data, precision = self._rows(X, y, sample_weight, reset=False)
         model = self.posterior_.model
         try:
             model._require_summable()
@@ -84,15 +130,32 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
             posterior = self.posterior_.update(model.summarize(*data, noise_precision=precision), rng=self._rng())
         return self._keep(posterior, weighted=self._weighted and sample_weight is not None)
 
-    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
-        """The curve's mean and, if asked, its sd: the intercept's uncertainty included, measurement noise not."""
+    def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
+        """The curve at new inputs.
+
+        Parameters
+        ----------
+        X : array_like of shape (n_samples, n_features)
+        return_std : bool, default False
+            Whether to give the curve's sd too: the intercept's uncertainty included, measurement noise not.
+
+        Returns
+        -------
+        mean, or (mean, sd) : ndarray of shape (n_samples,)
+
+        Raises
+        ------
+        InputError
+            If `return_std` is asked of a fit whose noise was neither stated nor learned.
+        """
         check_is_fitted(self)
         X = validate_data(self, X, dtype=np.float64, reset=False)
         noise = self.posterior_.model._noise
         if return_std and not (self._weighted or is_learned(noise.scale) or is_learned(noise.extra_sd)):
             raise InputError(
-                "return_std needs the size of the noise, and the fit only assumed an sd of 1. Fit every row with "
-                "sample_weight=1 / sd**2, or learn it with noise=bw.Noise(scale=bw.Auto())."
+                Argument("return_std"),
+                " needs the size of the noise, and the fit only assumed an sd of 1.",
+                cure="Fit every row with sample_weight=1 / sd**2, or learn it with noise=bw.Noise(scale=bw.Auto()).",
             )
         curve = self.posterior_.predict(X)
         return (np.array(curve.mean), np.array(curve.sd)) if return_std else np.array(curve.mean)
@@ -103,13 +166,19 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
     def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[tuple[Any, Array], Array]:
         """(X, y) and the precisions. X keeps its feature names, unless one of them is the intercept's."""
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, reset=reset)
-        precision = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+        weight = 1.0 if sample_weight is None else sample_weight
+        weight = np.full(len(y), weight) if np.isscalar(weight) else weight
+        precision = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+        if precision.shape != y.shape:
+            raise InputError(_WEIGHT, f" must have shape {y.shape}, one weight per row, not {precision.shape}.")
+        if (precision < 0).any():
+            raise InputError(_WEIGHT, " is negative in ", Rows(precision < 0), ".", cure="Give each row's 1/sd².")
         names = list(getattr(self, "feature_names_in_", ()))
         return (pd.DataFrame(X, columns=names, copy=False) if names and "Intercept" not in names else X, y), precision
 
     def _model(self) -> Model:
         if not isinstance(self.fit_intercept, bool | np.bool_):
-            raise InputError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
+            raise InputError(Argument("fit_intercept"), f" must be True or False, not {self.fit_intercept!r}.")
         prior = Model(prior_precision=self.prior_precision).prior_precision
         if isinstance(prior, float):
             # As a vector it is taken as meant: a search over strong penalties does not warn at each.
@@ -117,8 +186,9 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         if isinstance(prior, np.ndarray):
             if len(prior) != self.n_features_in_:
                 raise InputError(
-                    f"prior_precision is for {len(prior)} coefficients, but X has {self.n_features_in_} features. "
-                    "Give an entry for each feature, and none for the intercept."
+                    Argument("prior_precision"),
+                    f" is for {len(prior)} coefficients, but X has {self.n_features_in_} features.",
+                    cure="Give an entry for each feature, and none for the intercept.",
                 )
             prior = np.pad(prior, (int(self.fit_intercept), 0))
         return Model(basis=_WithIntercept() if self.fit_intercept else None, prior_precision=prior, noise=self.noise)

@@ -153,6 +153,32 @@ def test_a_refused_batch_changes_nothing(data):
     assert fitted.posterior_.n_rows == 90
 
 
+def test_a_batch_without_weight_changes_nothing(data):
+    X, y, weight = data
+    pieces = Regressor().partial_fit(X, y, 0 * weight)
+    assert vars(pieces) == vars(Regressor())
+    before = pieces.partial_fit(X, y, weight).posterior_
+    assert pieces.partial_fit(X, y + 100, 0 * weight).posterior_ is before
+    assert_allclose(pieces.coef_, Ridge().fit(X, y, weight).coef_, rtol=1e-10)
+    with pytest.raises(ValueError, match="features"):
+        pieces.partial_fit(X[:, :2], y, 0 * weight)
+
+
+@pytest.mark.parametrize(
+    ("weight", "message", "rows"),
+    [([1, -1, 1], "negative", [1]), ([0, 0, 0], "zero in every row", []), ([1, 1], "one weight per row", [])],
+)
+def test_bad_weights(weight, message, rows):
+    with pytest.raises(bw.InputError, match=message) as caught:
+        Regressor().fit([[0], [1], [2]], [1, 2, 4], weight)
+    assert (caught.value.argument, caught.value.rows) == ("sample_weight", rows)
+
+
+def test_one_weight_stands_for_all(data):
+    X, y, _ = data
+    assert_allclose(Regressor().fit(X, y, 0.01).coef_, Ridge(100).fit(X, y).coef_, rtol=1e-10)
+
+
 def test_the_seed_fixes_the_draws(data):
     X, y, weight = data
     first, again, other = (
