@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -12,13 +11,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError, Pieces
 
 Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.Generator | None
 
 EPS = float(np.finfo(np.float64).eps)
 LOG_2PI = float(np.log(2 * np.pi))
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def number(value: Any, argument: str, *, above: float | None = None, at_least: float | None = None) -> float:
@@ -26,19 +26,19 @@ def number(value: Any, argument: str, *, above: float | None = None, at_least: f
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
-        raise InputError(f"{argument} must be one finite number, not {value!r}.")
+        raise InputError(Argument(argument), f" must be one finite number, not {value!r}.")
     result = float(value)
     if above is not None and result <= above:
-        raise InputError(f"{argument} must be above {above:g}, not {result:g}.")
+        raise InputError(Argument(argument), f" must be above {above:g}, not {result:g}.")
     if at_least is not None and result < at_least:
-        raise InputError(f"{argument} must be at least {at_least:g}, not {result:g}.")
+        raise InputError(Argument(argument), f" must be at least {at_least:g}, not {result:g}.")
     return result
 
 
 def count(value: Any, argument: str, at_least: int = 1) -> int:
     """`value` as a whole number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
-        raise InputError(f"{argument} must be a whole number of at least {at_least}, not {value!r}.")
+        raise InputError(Argument(argument), f" must be a whole number of at least {at_least}, not {value!r}.")
     return int(value)
 
 
@@ -46,14 +46,14 @@ def probability(value: Any) -> float:
     """The `prob` of an interval."""
     prob = number(value, "prob")
     if not 0 < prob < 1:
-        raise InputError(f"prob must lie between 0 and 1, such as 0.95, not {prob:g}.")
+        raise InputError(Argument("prob"), f" must lie between 0 and 1, such as 0.95, not {prob:g}.")
     return prob
 
 
 def choice(value: Any, argument: str, options: tuple[str, ...]) -> str:
     """`value`, if it is one of `options`."""
     if not isinstance(value, str) or value not in options:
-        raise InputError(f"{argument} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+        raise InputError(Argument(argument), f" must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return value
 
 
@@ -62,7 +62,9 @@ def generator(rng: Any) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
-        raise InputError(f"rng must be a non-negative integer seed or a numpy Generator, not {rng!r}.") from error
+        raise InputError(
+            Argument("rng"), f" must be a non-negative integer seed or a numpy Generator, not {rng!r}."
+        ) from error
 
 
 def frozen(array: Any) -> Array:
@@ -82,17 +84,17 @@ def slices(length: int, step: int) -> Iterator[slice]:
 @cache
 def memory_limit() -> float:
     """The bytes of memory that this process may use."""
-    limit = float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")) if hasattr(os, "sysconf") else 2.0**34
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (text := container.read_text().strip()).isdigit():
-        return min(limit, float(text))
-    return limit
+    import psutil
+
+    container = (text for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit())
+    return float(min([psutil.virtual_memory().total, *map(int, container)]))
 
 
-def require_memory(floats: float, what: str, alternative: str) -> None:
+def require_memory(floats: float, what: str, alternative: Pieces) -> None:
     """Refuse at once a request whose working arrays hold `floats` numbers, if they cannot fit."""
-    if 8.0 * floats > 0.8 * memory_limit():
+    if floats > 2**20 and 8.0 * floats > 0.8 * memory_limit():  # A small fit does not wait for psutil to load.
         raise InputError(
             f"{what} needs about {8.0 * floats / 1e9:,.1f} GB of memory, and this machine has "
-            f"{memory_limit() / 1e9:,.1f} GB. {alternative}"
+            f"{memory_limit() / 1e9:,.1f} GB.",
+            cure=alternative,
         )

@@ -41,7 +41,8 @@ def imports(file):
             names = [f"bayes_wreg.{a.name}" for a in node.names] if node.module == "bayes_wreg" else [node.module]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for top, *rest in (name.split(".") for name in names):
+        # Every layer shares the one limit on BLAS's threads.
+        for top, *rest in (name.split(".") for name in names if name != "bayes_wreg._linalg.threads"):
             if top == "bayes_wreg":
                 yield rest[0] if rest and rest[0] in LEVEL else "__init__"
             else:

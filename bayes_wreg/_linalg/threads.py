@@ -2,47 +2,59 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+_LIMITS = ("VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def _workers(blas_threads: list[int]) -> int:
+    """One per core, within the user's limits: BLAS's own, or the environment's where it cannot be asked (Apple's)."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    stated = [int(text) for name in _LIMITS if (text := os.environ.get(name, "").partition(",")[0]).isdecimal()]
+    return min([cores, *filter(None, blas_threads or stated)])
+
 
 class _BlasLimit:
-    """BLAS's thread count is global, so the first fit to enter lowers it and the last to leave restores it."""
+    """BLAS's thread count is global, so one caller at a time lowers it, and those who come meanwhile leave it alone.
+
+    That caller restores it, not the last to leave: threadpoolctl 3.8 ignores a change from any other thread.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
-        self._allowed = 1
+        self._allowed = 0  # Zero while nobody holds the limit.
         self._libraries: Any = None
-        self._limit: Any = None
 
     @contextmanager
     def __call__(self) -> Iterator[int]:
         """Yields how many threads the user's own limits allow."""
-        with self._lock:
-            if self._libraries is None:
-                from threadpoolctl import ThreadpoolController
-
-                self._libraries = ThreadpoolController().select(user_api="blas")
-            if not self._users:
-                self._allowed = min((library.num_threads for library in self._libraries.lib_controllers), default=1)
-                self._limit = self._libraries.limit(limits=1)
-            self._users += 1
+        held = ExitStack()
         try:
-            yield self._allowed
+            with self._lock:
+                if self._libraries is None:
+                    from threadpoolctl import ThreadpoolController
+
+                    self._libraries = ThreadpoolController().select(user_api="blas")
+                if not self._allowed:
+                    held.callback(setattr, self, "_allowed", 0)
+                    self._allowed = _workers([library.num_threads for library in self._libraries.lib_controllers])
+                    held.enter_context(self._libraries.limit(limits=1))
+                allowed = self._allowed
+            yield allowed
         finally:
             with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limit.restore_original_limits()
+                held.close()
 
 
 one_blas_thread = _BlasLimit()
+"""The package's only limit on BLAS. A second one, in another thread, would restore this one's count for good."""
 
 
 def share(work: Callable[[list[slice]], Result], blocks: list[slice]) -> list[Result]:

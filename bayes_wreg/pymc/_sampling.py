@@ -9,8 +9,8 @@ import nutpie
 import pymc as pm
 import xarray as xr
 from arviz_base import convert_to_datatree
-from threadpoolctl import threadpool_limits
 
+from bayes_wreg._linalg.threads import one_blas_thread
 from bayes_wreg.pymc._compile import PYMC_5, interpreted
 
 # nutpie renamed this setting between the releases that go with PyMC 5 and 6.
@@ -25,8 +25,15 @@ def compiled(model: pm.Model) -> Any:
 
 def run(program: Any, **settings: Any) -> xr.DataTree:
     """One nutpie run of a compiled model."""
-    with threadpool_limits(1):
-        return convert_to_datatree(nutpie.sample(program, save_warmup=False, **settings))
+    with one_blas_thread():
+        # Left to block, nutpie would swallow Ctrl-C and return the draws so far.
+        sampler = nutpie.sample(program, save_warmup=False, blocking=False, **settings)
+        try:
+            trace = sampler.wait()
+        except BaseException:
+            sampler.cancel()
+            raise
+    return convert_to_datatree(trace)
 
 
 def sample(model: pm.Model, *, draws: int, chains: int, rng: np.random.Generator, progress: bool) -> xr.DataTree:
