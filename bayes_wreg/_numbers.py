@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError, Rows, listed
+
+_PLAIN = (np.ndarray, np.generic, numbers.Number, Sequence, dict)
 
 
 def is_missing(value: Any) -> bool:
@@ -23,6 +26,36 @@ def _named(argument: str | Argument) -> Argument:
     return Argument(argument) if isinstance(argument, str) else argument
 
 
+def foreign(value: Any, argument: str | Argument) -> Any:
+    """narwhals' view of a frame or column of polars, Arrow or the like. None for all else, pandas included."""
+    if isinstance(value, _PLAIN) or hasattr(value, "iloc"):
+        return None
+    import narwhals as nw
+
+    try:
+        view = nw.from_native(value, eager_only=True, allow_series=True, pass_through=True)
+        if not isinstance(view, nw.DataFrame | nw.Series) and hasattr(value, "__arrow_c_array__"):
+            import pyarrow as pa  # narwhals knows Arrow's tables and chunked arrays, but not a single chunk.
+
+            whole = pa.table(value) if hasattr(value, "column_names") else pa.chunked_array([pa.array(value)])
+            view = nw.from_native(whole, eager_only=True, allow_series=True)
+    except nw.exceptions.DuplicateError:
+        raise InputError(_named(argument), " has two columns of one name.", cure="Give each its own name.") from None
+    if isinstance(view, nw.DataFrame):  # Arrow keeps a pandas index as a column.
+        index = [name for name in view.columns if name.startswith("__index_level_")]
+        return view.drop(index) if index else view
+    return view if isinstance(view, nw.Series) else None
+
+
+def _stacked(rows: Sequence[Any], name: Argument) -> Any:
+    """A list whose entries have masks or labels, which NumPy would drop."""
+    labels = [row.index for row in rows if hasattr(row, "iloc")]
+    if not all(labels[0].equals(other) for other in labels):
+        fault = " is a list of pandas Series whose labels differ, or are in another order."
+        raise InputError(name, fault, cure="Make one pandas.DataFrame of them, which matches the labels.")
+    return [real_array(row, name) if isinstance(row, np.ma.MaskedArray) else row for row in rows]
+
+
 def real_array(value: Any, argument: str | Argument) -> Array:
     """`value` as an array of a real dtype, with NaN for what is missing. It may share the caller's memory."""
     name = _named(argument)
@@ -30,19 +63,29 @@ def real_array(value: Any, argument: str | Argument) -> Array:
         raise InputError(name, " is a sparse matrix.", cure=f"Pass {name}.toarray().")
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.nan, real_array(value.data, argument))
+    dated = False
+    if isinstance(value, list | tuple):
+        if any(issubclass(kind, np.ma.MaskedArray) or hasattr(kind, "iloc") for kind in set(map(type, value))):
+            value = _stacked(value, name)
+    elif (view := foreign(value, name)) is not None:
+        # Beside a column of numbers, polars would turn dates into numbers; Arrow's to_numpy fills a dictionary's gaps.
+        dtypes = view.schema.dtypes() if hasattr(view, "schema") else [view.dtype]
+        dated = any(dtype.is_temporal() for dtype in dtypes)
+        direct = dtypes and "Categorical" not in map(str, dtypes)
+        value = () if dated else view.to_numpy() if direct else view.to_native().to_pandas()
     try:
         array = np.asarray(value)
     except ValueError as error:
         fault = " must be a rectangular array of numbers: its rows differ in length."
         raise InputError(name, fault, cure="Give every row the same columns.") from error
     kind = array.dtype.kind
-    if kind in "fiub":
+    if kind in "fiub" and not dated:
         return array
     if kind == "c":
         raise InputError(
             name, " holds complex numbers.", cure="Fit the real and imaginary parts as real columns or rows."
         )
-    if kind in "mM":
+    if kind in "mM" or dated:
         cure = "Make them numbers first, such as (t - t.min()) / numpy.timedelta64(1, 'D') for days."
         raise InputError(name, " holds dates or durations.", cure=cure)
     cells = np.asarray(value, dtype=object)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,39 @@ import numpy as np
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import RowSubset, is_large
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
-from bayes_wreg._numbers import as_columns, floats, real_array
+from bayes_wreg._numbers import as_columns, floats, foreign, real_array
 
 _X, _BASIS, _RESULT = Argument("X"), Argument("basis"), Argument("basis", "The basis's result")
 
 
 def pandas_index(value: Any) -> Any:
-    """The index of a pandas Series or DataFrame, else None."""
-    return value.index if hasattr(value, "iloc") else None
+    """The labels of the rows of a pandas Series or DataFrame, or of a DataArray that is no square matrix; else None."""
+    if hasattr(value, "iloc"):
+        return value.index
+    labelled = hasattr(value, "indexes") and hasattr(value, "shape") and value.shape[:1] != value.shape[1:]
+    return value.indexes.get(value.dims[0]) if labelled else None
 
 
-def _column_names(value: Any) -> tuple[str, ...] | None:
-    """A frame's column names, unless they are only pandas' default numbers."""
-    if not hasattr(value, "columns") or list(value.columns) == list(range(len(value.columns))):
-        return None
-    return tuple(map(str, value.columns))
+def column_labels(value: Any, argument: str | Argument) -> list[Any] | None:
+    """The labels of a frame's columns, of whatever library; None for all else."""
+    labels = getattr(value if hasattr(value, "iloc") else foreign(value, argument), "columns", None)
+    return None if labels is None else list(labels)
+
+
+def _names(labels: list[Any] | None) -> tuple[str, ...] | None:
+    """Column labels as names, unless they are only pandas' default numbers."""
+    return None if labels is None or labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def _by_label(frame: Any, labels: list[Any], wanted: tuple[str, ...], argument: Argument) -> Any:
+    """The columns of `frame` that the fit had, in its order."""
+    found = {str(label): label for label in labels}
+    if absent := [name for name in wanted if name not in found]:
+        fault = f" lacks the columns {listed(absent)}, which the fit had. It has {listed(found)}."
+        raise InputError(argument, fault, cure=near_miss(absent[0], found).strip() or "Add or rename them.")
+    if tuple(found) == wanted:
+        return frame
+    return (frame if hasattr(frame, "iloc") else foreign(frame, argument))[[found[name] for name in wanted]]
 
 
 @lru_cache(maxsize=4)
@@ -46,7 +65,8 @@ class ArrayDesign:
 
     Attributes:
         linear: False for a kernel with no linear part.
-        named: Whether `input_names` came from a frame's columns, so that new frames are matched by name.
+        named: Whether `input_names` came from a frame's columns, so that new frames are matched by name. None
+            for a frame with pandas' default numbers, by which a new frame with numbers is matched.
         flat_input: Whether X was 1-D, which is how a callable basis then receives it.
         centers: The training inputs of a `KernelColumns` basis.
     """
@@ -54,7 +74,7 @@ class ArrayDesign:
     basis: Any
     linear: bool
     input_names: tuple[str, ...]
-    named: bool
+    named: bool | None
     flat_input: bool
     response_name: str
     coef_names: tuple[str, ...] = ()
@@ -90,7 +110,11 @@ class ArrayDesign:
     def matrix(self, inputs: Any, rows: Array | None = None) -> Any:
         if self.basis is None:
             return inputs if self.linear else np.empty((len(inputs), 0))
-        matrix = as_columns(floats(self.expand(inputs), _RESULT), _RESULT)
+        result = self.expand(inputs)
+        labels = column_labels(result, _RESULT) or []
+        if len(labels) == len(self.coef_names) and (_names(labels) or _numbered(len(labels))) != self.coef_names:
+            result = _by_label(result, labels, self.coef_names, _RESULT)
+        matrix = as_columns(floats(result, _RESULT), _RESULT)
         if matrix.shape != (len(inputs), len(self.coef_names)):
             raise InputError(
                 _BASIS,
@@ -130,7 +154,8 @@ class ArraySource:
         self.indexes = {
             name: index for name, value in (("X", X), ("y", y)) if (index := pandas_index(value)) is not None
         }
-        self.names = _column_names(X)
+        self.labels_of_X = column_labels(X, _X)
+        self.names = _names(self.labels_of_X)
         if repeated := [name for name, times in Counter(self.names or ()).items() if times > 1]:
             raise InputError(
                 _X, f" has more than one column called {listed(repeated)}.", cure="Give each its own name."
@@ -152,15 +177,14 @@ class ArraySource:
         self.y_name, self.x_name = getattr(y, "name", None), getattr(X, "name", None)
 
     def _training_columns(self, X: Any, design: ArrayDesign) -> Any:
-        if not design.named or self.names is None or self.names == design.input_names:
+        labels, wanted = self.labels_of_X, design.input_names
+        if labels is None:
             return X
-        if absent := [name for name in design.input_names if name not in self.names]:
-            raise InputError(
-                _X,
-                f" lacks the columns {listed(absent)}, which the fit had. It has {listed(self.names)}.",
-                cure=near_miss(absent[0], self.names).strip() or "Add or rename them.",
-            )
-        return X[[list(X.columns)[self.names.index(name)] for name in design.input_names]]
+        if design.named is None and self.names and all(isinstance(label, Real) for label in labels):
+            numbers = [f"{label:g}" for label in labels]  # False and 0.0 are pandas' column 0 too.
+            return _by_label(X.set_axis(numbers, axis=1), numbers, tuple(map(str, range(len(wanted)))), _X)
+        by_label = design.named and (self.names or set(wanted) <= set(map(str, labels)))
+        return _by_label(X, labels, wanted, _X) if by_label else X
 
     def _response(self, y: Any) -> Array:
         values = floats(y, "y")
@@ -210,7 +234,7 @@ class ArraySource:
             self.basis,
             self.linear,
             input_names=self.names or (single if self.flat_input else numbered),
-            named=self.names is not None,
+            named=None if self.labels_of_X and not self.names else self.names is not None,
             flat_input=self.flat_input,
             response_name=self.y_name if isinstance(self.y_name, str) and self.y_name else "y",
             coef_names=(self.names or numbered) if self.linear else (),
@@ -226,4 +250,4 @@ class ArraySource:
         width = as_columns(real_array(result, _RESULT), _RESULT).shape[1]
         if width == 0:
             raise InputError(_BASIS, " returned no columns.", cure="It must return an N×D design matrix.")
-        return replace(design, coef_names=_column_names(result) or _numbered(width))
+        return replace(design, coef_names=_names(column_labels(result, _RESULT)) or _numbered(width))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,8 +15,10 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._data.formula_safety import Call, Column, formula_error
-from bayes_wreg._data.formula_syntax import Formula, Term, parse
+from bayes_wreg._data.formula_library import Term
+from bayes_wreg._data.formula_rounding import is_rounding
+from bayes_wreg._data.formula_safety import BASES, TESTS, Call, Column, formula_error
+from bayes_wreg._data.formula_syntax import Formula, parse
 from bayes_wreg._data.formula_terms import TermColumns, blocks, find_term, term_name
 from bayes_wreg._data.formula_values import Coded, Evaluator
 from bayes_wreg._data.tables import (
@@ -27,7 +30,16 @@ from bayes_wreg._data.tables import (
     holds_labels,
     looks_numeric,
 )
-from bayes_wreg._errors import Argument, InputError, listed
+from bayes_wreg._errors import Argument, InputError, listed, warn
+
+_WARNS = ContextVar("warns", default=True)
+
+
+def without_doubts(task: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    """Run `task` with no warning about its formula. Unlike a filter of warnings, this touches no other thread."""
+    context = copy_context()
+    context.run(_WARNS.set, False)
+    return context.run(task, *arguments, **named)
 
 
 def check_formula(formula: Any) -> None:
@@ -115,7 +127,8 @@ class FormulaDesign:
     @property
     def signature(self) -> str:
         """Equal for two designs exactly when they make the same response and the same columns."""
-        return json.dumps([self.response_name, self.coef_names, self.kernel_names, self.state], sort_keys=True)
+        made = [self.response_name, self.coef_names, self._parsed.offsets, self.kernel_names, self.state]
+        return json.dumps(made, sort_keys=True)
 
     def source(self, X: Any, y: Any = None, *, response: bool) -> TableSource:
         if y is not None:
@@ -143,7 +156,7 @@ class FormulaDesign:
         return matrix
 
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
-        return 0.0
+        return _offset(self._parsed, Evaluator(inputs, rows, self.state))
 
     def kernel_inputs(self, inputs: Any) -> Array:
         return np.ascontiguousarray(inputs[list(self.kernel_names)].to_numpy(dtype=np.float64))
@@ -153,6 +166,18 @@ class FormulaDesign:
         return pd.concat([old, new], ignore_index=True).astype(dict.fromkeys(labels, "category"))
 
 
+def _offset(formula: Formula, evaluator: Evaluator) -> Array | float:
+    """The sum of the offsets: one finite number per row, or 0.0 if there is none."""
+    if not formula.offsets:
+        return 0.0
+    total = np.zeros(len(evaluator.inputs))
+    for name in formula.offsets:
+        with np.errstate(over="ignore"):
+            total += evaluator.floats(formula.factors[name])
+        evaluator.require_finite(name, total)
+    return total
+
+
 class TableSource:
     """A table as given, with the columns that a formula and its kernel read.
 
@@ -160,6 +185,7 @@ class TableSource:
         every_level: Keys of the terms that get a column for every level.
         in_pieces: Whether this is one piece of the data, from whose rows nothing may be learned.
         design: The design of an earlier fit, to be reused.
+        has_prior: Whether a prior was given, which may hold the coefficient of a column that says nothing.
     """
 
     def __init__(
@@ -172,7 +198,9 @@ class TableSource:
         in_pieces: bool = False,
         design: FormulaDesign | None = None,
         response: bool = True,
+        has_prior: bool = False,
     ) -> None:
+        self.has_prior = has_prior
         self.parsed, self.design, self.response, self.in_pieces = parse(formula), design, response, in_pieces
         self.blank = FormulaDesign(formula, tuple(sorted(every_level)), tuple(kernel_columns), {}, {})
         self.input_names = list(dict.fromkeys([*self.parsed.uses(response=False), *kernel_columns]))
@@ -228,7 +256,8 @@ class TableSource:
         kinds = {name: _kind(used[name]) for name in self.input_names}
         design = replace(self.blank, kinds=kinds, state={})
         unknown = {name for name, kind in kinds.items() if kind != "number" and not self.table.has_levels(name)}
-        evaluator = Evaluator(used, rows, design.state, self.in_pieces, unknown)
+        evaluator = Evaluator(used, rows, design.state, self.in_pieces, unknown, warns=_WARNS.get())
+        _offset(self.parsed, evaluator)
         for name in self.parsed.predictors:
             factor = self.parsed.factors[name]
             if isinstance(factor, Call) or (isinstance(factor, Column) and kinds[factor.name] != "number"):
@@ -239,7 +268,27 @@ class TableSource:
             )
         if not design.coef_names and not design.kernel_names:
             raise formula_error("The formula has no coefficients.", cure="For a plain average, write 'y ~ 1'.")
+        if evaluator.warns:
+            self._doubt(design, used)
         return design
+
+    def _doubt(self, design: FormulaDesign, used: pd.DataFrame) -> None:
+        """Report what the formula may not have been meant to say. Only a first fit comes here."""
+        numeric = set()
+        for name in self.parsed.predictors:
+            factor = self.parsed.factors[name]
+            if isinstance(factor, Column) and used[factor.name].dtype.kind in "iuf":
+                numeric.add(name)
+            elif isinstance(factor, Call) and factor.function != "C":
+                numeric |= set() if factor.function in (*BASES, *TESTS) else {name}
+                if not self.in_pieces and is_rounding(factor, used, design.state):
+                    fault = f"{name} is only rounding error: with exact numbers, it would be the same on every row."
+                    cure = "Remove the term, or add rows on which it varies."
+                    if not self.has_prior:
+                        raise formula_error(fault, cure=cure)
+                    warn(fault, cure=cure, argument="formula")
+        for doubt in [doubt for doubt in self.parsed.doubts if doubt.if_numbers <= numeric][:5]:
+            warn(f"In the formula, {doubt.fault}", cure=doubt.cure, argument="formula")
 
 
 def _taken(column: pd.Series, rows: Array | None) -> Any:

@@ -6,10 +6,11 @@ import ast
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from bayes_wreg._data.tables import brief
 from bayes_wreg._errors import InputError, near_miss
 
 formula_error = partial(InputError, argument="formula")
@@ -26,7 +27,7 @@ ELEMENTWISE: dict[str, Any] = {
     "clip": lambda x, low, high: np.clip(x, low, high),
     "where": lambda test, yes, no: np.where(np.isnan(test), np.nan, np.where(test, yes, no)),
 }
-_N_ARGUMENTS = {"exp10": 1, "clip": 3, "where": 3, "I": 1}
+_N_ARGUMENTS = {"exp10": 1, "clip": 3, "where": 3, "I": 1, "offset": 1}
 
 ARITHMETIC: dict[str, Any] = {
     "Add": np.add,
@@ -65,6 +66,9 @@ TRANSFORMS = {
 }
 """The functions that keep training state, with their options in order. Each takes one value per row first."""
 
+BASES = ("poly", "bs", "cr", "cs", "cc")
+"""The transforms that make several columns of numbers."""
+
 _CONTRASTS = {
     spelling: name.lower()
     for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")
@@ -98,6 +102,18 @@ class Call:
 Expression: TypeAlias = Column | Constant | Call
 
 
+class Doubt(NamedTuple):
+    """What a formula may not have been meant to say. It holds only if the factors `if_numbers` are all numbers."""
+
+    fault: str
+    cure: str
+    if_numbers: frozenset[str] = frozenset()
+
+
+def is_offset(expression: Expression) -> bool:
+    return isinstance(expression, Call) and expression.function == "offset"
+
+
 def column_uses(expression: Expression, use: str) -> Iterator[tuple[str, str]]:
     """Each column that is read, with what it must hold: "number" or "label", or `use` where it stands alone."""
     if isinstance(expression, Column):
@@ -126,17 +142,18 @@ class Translator:
 
     def __init__(self, masked: Mapping[str, Column | Constant], spell: Any) -> None:
         self.masked, self.spell = masked, spell
+        self.doubts: list[Doubt] = []
 
     def text(self, node: ast.AST) -> str:
         return str(self.spell(ast.unparse(node)))
 
     def refuse(self, node: ast.AST, why: str, cure: str) -> InputError:
-        return formula_error(f"The formula cannot hold {self.text(node)}: {why}.", cure=cure)
+        return formula_error(f"The formula cannot hold {brief(self.text(node))}: {why}.", cure=cure)
 
     def factor(self, node: ast.expr) -> Expression:
         """A whole factor of a term."""
         expression = self.expression(node, outermost=True)
-        if not any(column_uses(expression, "any")):
+        if not any(column_uses(expression, "any")) and not is_offset(expression):
             raise self.refuse(node, "it reads no column", "For a constant, use the intercept, 1.")
         return expression
 
@@ -175,6 +192,9 @@ class Translator:
             raise self.refuse(
                 node, "text can only be compared with a column, by == or !=", "Quote a name in `backticks`."
             )
+        if function in ("BitAnd", "BitOr") and any(isinstance(argument, Constant) for argument in call.arguments):
+            fault = f"{call.text} is worked out before any comparison beside it."
+            self.doubts.append(Doubt(fault, "Bracket each comparison, as in (x > 3) & flag."))
         return call
 
     def _call(self, node: ast.Call, outermost: bool) -> Expression:
@@ -184,14 +204,14 @@ class Translator:
             return self._transform(node, written, outermost)
         if written == "Q" and len(node.args) == 1 and not node.keywords:
             return Column(str(self._constant(node.args[0])))
-        if name not in ELEMENTWISE and written != "I":
+        if name not in ELEMENTWISE and written not in ("I", "offset"):
             if name.rpartition(".")[2] in _REDUCTIONS:
                 raise self.refuse(
                     node,
                     "it depends on the other rows, so it would change from the fit to a prediction",
                     "Use center(x) or scale(x), write the number itself, or add a column to the table.",
                 )
-            known = ["I", "Q", *TRANSFORMS, *ELEMENTWISE]
+            known = ["I", "Q", "offset", *TRANSFORMS, *ELEMENTWISE]
             raise self.refuse(
                 node,
                 f"a formula calls only {', '.join(known)}",
@@ -202,6 +222,8 @@ class Translator:
             raise self.refuse(
                 node, f"{name} takes {wanted} argument{'s' * (wanted > 1)}", "Give just that, by position."
             )
+        if name == "offset" and not outermost:
+            raise self.refuse(node, "an offset is a term of its own", "Put the arithmetic inside offset(…).")
         if name == "I":
             return self._applied(node, name, node.args).arguments[0]
         return self._applied(node, name, node.args)

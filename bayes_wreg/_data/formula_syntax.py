@@ -1,6 +1,6 @@
 """From the text of a formula to its terms.
 
-formulaic's parser expands the terms, but sees only stand-in names: every expression is vetted and taken out first.
+formulaic's parser sees only stand-in names: every expression is vetted and taken out first.
 """
 
 from __future__ import annotations
@@ -14,28 +14,37 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-import formulaic
-from formulaic.errors import FormulaicError
-from formulaic.parser.algos.tokenize import tokenize
-
-from bayes_wreg._data.formula_safety import Column, Constant, Expression, Translator, column_uses, formula_error
+from bayes_wreg._data.formula_algebra import expand
+from bayes_wreg._data.formula_library import UNREADABLE, Term, tokens
+from bayes_wreg._data.formula_safety import (
+    BASES,
+    Column,
+    Constant,
+    Doubt,
+    Expression,
+    Translator,
+    column_uses,
+    formula_error,
+    is_offset,
+)
+from bayes_wreg._data.tables import brief
 from bayes_wreg._errors import InputError
-
-Term = tuple[str, ...]
-"""The names of the factors that multiply each other. The intercept has none."""
 
 _QUOTED_OR_WORD = re.compile(r"""`[^`]+`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w[\w.]*""")
 _RESERVED = frozenset(keyword.kwlist) - {"True", "False", "None", "in"}
 _BACKTICKS = "Put a column's name in backticks if it has spaces or signs, as in `mass (kg)`."
+_STAND_IN = re.compile(r"\bf\d+\b")
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A parsed formula. `factors` holds the expression behind each name in `response` and `terms`."""
+    """A parsed formula. `factors` holds the expression behind each name in `response`, `terms` and `offsets`."""
 
     response: str
     terms: tuple[Term, ...]
+    offsets: tuple[str, ...]
     factors: Mapping[str, Expression]
+    doubts: tuple[Doubt, ...]
 
     @property
     def predictors(self) -> list[str]:
@@ -44,7 +53,7 @@ class Formula:
     def uses(self, *, response: bool) -> dict[str, set[str]]:
         """What each column must hold: "number", "label", or "any" where its own type decides."""
         found = defaultdict(set)
-        wanted = [(self.response, "number")] * response + [(name, "any") for name in self.predictors]
+        wanted = [(self.response, "number")] * response + [(name, "any") for name in (*self.predictors, *self.offsets)]
         for name, alone in wanted:
             for column, use in column_uses(self.factors[name], alone):
                 found[column].add(use)
@@ -77,83 +86,102 @@ class _Mask:
         return re.sub(rf"{self.prefix}\d+_", lambda match: self.spellings[match[0]], text)
 
 
-def _skeleton(text: str) -> tuple[str, dict[str, Expression]]:
-    """The formula with `f0`, `f1`, … for its factors, and those factors by name, in that order."""
-    mask = _Mask(text)
-    translator = Translator(mask.meanings, mask.spell)
-    factors: dict[str, Expression] = {}
-    words: list[str] = []
-    for token in tokenize(mask.text):
-        word, kind = token.token, token.kind.value
-        if kind in ("name", "python"):
-            node = ast.Name(word) if kind == "name" else ast.parse(word.strip(), mode="eval").body
-            expression = translator.factor(node)
-            name = expression.name if kind == "name" and isinstance(expression, Column) else translator.text(node)
-            if isinstance(factors.setdefault(name, expression), Column) != isinstance(expression, Column):
+class _Skeleton:
+    """The stand-ins `f0`, `f1`, … for a formula's factors, with the name of each and its spelling as an operand."""
+
+    def __init__(self) -> None:
+        self.factors: dict[str, Expression] = {}
+        self.names: dict[str, str] = {}
+        self.operands: dict[str, str] = {}
+
+    def read(self, text: str) -> tuple[str, list[Doubt]]:
+        """The formula with its stand-ins, and what is doubtful inside the factors."""
+        mask = _Mask(text)
+        translator = Translator(mask.meanings, mask.spell)
+        words, stand_ins = [], dict[str, str]()
+        for word, kind in tokens(mask.text):
+            if kind in ("name", "python"):
+                node = ast.Name(word) if kind == "name" else ast.parse(word.strip(), mode="eval").body
+                expression, written = translator.factor(node), translator.text(node)
+                name = expression.name if kind == "name" and isinstance(expression, Column) else written
+                if isinstance(self.factors.setdefault(name, expression), Column) != isinstance(expression, Column):
+                    fault = f"The formula has both a column and an expression called {name}."
+                    raise formula_error(fault, cure="Rename the column.")
+                word = stand_ins.setdefault(name, f"f{len(stand_ins)}")
+                self.names[word] = name
+                self.operands[word] = written if isinstance(node, ast.Name | ast.Call) else f"({written})"
+            elif word == ".":
+                fault = "A formula cannot use '.', which would make the errors an input too."
+                raise formula_error(fault, cure="Name the columns.")
+            elif "|" in word:
                 raise formula_error(
-                    f"The formula has both a column and an expression called {name}.", cure="Rename the column."
+                    "A formula has no '|'.",
+                    cure="For a random effect such as (1 | lab), write + C(lab) and give Model "
+                    "prior_sd={'lab': bw.HalfNormal(1)}; for a random slope, + C(lab):x and the key 'lab:x'.",
                 )
-            word = f"f{list(factors).index(name)}"
-        elif word == ".":
-            raise formula_error(
-                "A formula cannot use '.', which would make the errors an input too.", cure="Name the columns."
-            )
-        elif "|" in word:
-            raise formula_error(
-                "A formula has no '|'.",
-                cure="For a random effect such as (1 | lab), write + C(lab) and give Model "
-                "prior_sd={'lab': bw.HalfNormal(1)}; for a random slope, + C(lab):x and the key 'lab:x'.",
-            )
-        elif word in ("^", "**") and words and words[-1].startswith("f"):
-            base = list(factors)[int(words[-1][1:])]
-            raise formula_error(
-                f"In a formula, {word} crosses terms, so {base}{word}2 is just {base}.",
-                cure=f"For a power, write I({base}**2).",
-            )
-        words.append("%in%" if word == "in" else word)
-    return " ".join(words), factors
+            words.append("%in%" if word == "in" else word)
+        return " ".join(words), translator.doubts
+
+    def spell(self, text: str) -> str:
+        """A text about the stand-ins, in the formula's own words."""
+        return brief(_STAND_IN.sub(lambda match: self.operands.get(match[0], match[0]), text), 200)
+
+    def has_offset(self, text: str) -> bool:
+        return any(is_offset(self.factors[self.names[word]]) for word in _STAND_IN.findall(text))
+
+
+def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[Doubt]]:
+    """The terms, made of stand-ins and numbers, and the doubts. The response is `f0`."""
+    try:
+        bare, doubts = skeleton.read(text)
+        left, _, right = bare.partition("~")
+        if not left.strip() or not right.strip() or "~" in right:
+            fault = f"The formula {brief(text)!r} needs one response, a ~, and then the terms."
+            raise formula_error(fault, cure="Write it like 'y ~ x'.")
+        if skeleton.has_offset(left):
+            raise formula_error("An offset cannot stand before the ~.", cure="Add it after, as in 'y ~ x + offset(z)'.")
+        if not re.fullmatch(r"[( ]*f0[) ]*", left):
+            arithmetic = re.sub(r"(?<![-+]) (?![-+])", "", left.strip()).replace("^", "**")
+            cure = f"Fit one at a time, or for arithmetic write I({skeleton.spell(arithmetic)}). {_BACKTICKS}"
+            raise formula_error(f"The formula {brief(text)!r} must have one response before the ~.", cure=cure)
+        if power := re.search(r"(f\d+) (\^|\*\*)(-?) ([\w.]+)?", right):
+            cure = skeleton.spell(f"For a power, write I({power[1]}**{power[3]}{power[4] or '(…)'}).")
+            raise formula_error(f"In a formula, {power[2]} crosses terms, and takes no power.", cure=cure)
+        terms, more = expand(right, skeleton.spell)
+    except InputError:
+        raise
+    except UNREADABLE as error:
+        why = str(getattr(error, "msg", error)).partition("\n")[0].rstrip(".")
+        why = brief(re.sub(r"`(f\d+)`", lambda match: repr(skeleton.names.get(match[1], match[1])), why), 200)
+        cure = f"Put arithmetic inside I(…). {_BACKTICKS}"
+        raise formula_error(f"The formula {brief(text)!r} cannot be read: {why}.", cure=cure) from None
+    if any(map(skeleton.has_offset, [*(" ".join(term) for term in terms if term[1:]), *(one.fault for one in more)])):
+        cure = "Add each offset once, with its arithmetic inside, as in 'y ~ x + offset(-2 * z)'."
+        raise formula_error("An offset has no coefficient, so it can only be added as a term of its own.", cure=cure)
+    for fault, cure, words in more:
+        doubts.append(
+            Doubt(skeleton.spell(fault), skeleton.spell(cure), frozenset(map(skeleton.names.__getitem__, words)))
+        )
+    return terms, doubts
 
 
 @lru_cache(maxsize=256)
 def parse(text: str) -> Formula:
     """The formula that `text` states. Nothing in it is evaluated."""
-    names: list[str] = []
-    try:
-        skeleton, factors = _skeleton(text)
-        names = list(factors)
-        left, _, right = skeleton.partition("~")
-        if not left.strip() or not right.strip() or "~" in right:
-            raise formula_error(
-                f"The formula {text!r} needs one response, a ~, and then the terms.", cure="Write it like 'y ~ x'."
-            )
-        parsed = formulaic.Formula(skeleton)
-    except InputError:
-        raise
-    except (FormulaicError, SyntaxError, ValueError, TypeError, IndexError, RecursionError, MemoryError) as error:
-        why = str(getattr(error, "msg", error)).partition("\n")[0].rstrip(".")
-        why = re.sub(r"`f(\d+)`", lambda match: repr(names[int(match[1])]) if names else match[0], why)
-        raise formula_error(f"The formula {text!r} cannot be read: {why}.", cure=_BACKTICKS) from None
-
-    def term(given: formulaic.parser.types.Term) -> Term:
-        written = [factor.expr for factor in given.factors if factor.expr != "1"]
-        if numbers := [word for word in written if not word.startswith("f")]:
-            raise formula_error(
-                f"The formula {text!r} has the number {numbers[0]} in a term.", cure="Put arithmetic inside I(…)."
-            )
-        return tuple(names[int(word[1:])] for word in written)
-
-    if not re.fullmatch(r"[( ]*f\d+[) ]*", left):
-        raise formula_error(
-            f"The formula {text!r} must have one response before the ~.",
-            cure=f"Fit one at a time, and put arithmetic inside I(…), as in 'I(a - b) ~ x'. {_BACKTICKS}",
-        )
-    response, terms = names[0], tuple(map(term, parsed.rhs))
-    if getattr(factors[response], "function", None) in ("C", "poly", "bs", "cr", "cs", "cc"):
-        raise formula_error(
-            f"The response must be one column of numbers, but {response} is not.", cure="Name a column."
-        )
-    if any(response in factors_of_term for factors_of_term in terms):
-        raise formula_error(
-            f"The formula {text!r} has {response} on both sides of the ~.", cure="Remove it from the right."
-        )
-    return Formula(response, terms, factors)
+    skeleton = _Skeleton()
+    expanded, doubts = _terms(text, skeleton)
+    response, factors = skeleton.names["f0"], skeleton.factors
+    numbers = [word for term in expanded for word in term if word not in skeleton.names]
+    if numbers or len(set(map(frozenset, expanded))) < len(expanded):  # x*1 is x and x:1.
+        cure = next((one.cure for one in doubts if "a number" in one.fault), "Put arithmetic inside I(…) or offset(…).")
+        raise formula_error(f"The formula has the number {brief([*numbers, '1'][0])} in a term.", cure=cure)
+    terms = [tuple(skeleton.names[word] for word in term) for term in expanded]
+    if getattr(factors[response], "function", None) in ("C", *BASES):
+        raise formula_error(f"The response must be one column of numbers, but {response} is not.", cure="Name one.")
+    if any(response in term for term in terms):
+        fault = f"The formula {brief(text)!r} has {response} on both sides of the ~."
+        raise formula_error(fault, cure="Remove it from the right.")
+    offsets = tuple(name for term in terms for name in term if is_offset(factors[name]))
+    return Formula(
+        response, tuple(term for term in terms if {*term}.isdisjoint(offsets)), offsets, factors, tuple(doubts)
+    )

@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import lru_cache
 
-import formulaic
-import pandas as pd
-
+from bayes_wreg._data.formula_library import Block, Term, full_rank
 from bayes_wreg._data.formula_safety import Call, Column, Expression
-from bayes_wreg._data.formula_syntax import Formula, Term, parse
+from bayes_wreg._data.formula_syntax import Formula, parse
 from bayes_wreg._errors import InputError
-
-Block = tuple[tuple[str, bool], ...]
-"""Columns made by multiplying factors. With each factor comes whether it leaves out a baseline."""
 
 
 def term_name(term: Term) -> str:
@@ -74,21 +68,5 @@ def blocks(terms: tuple[Term, ...], levelled: frozenset[str], random: Collection
             result[term] = [tuple((name, False) for name in term)]
         else:
             seen = [other for other in terms if other not in random or levelled.isdisjoint(other) or {*other} < {*term}]
-            result[term] = _full_rank(tuple(seen), levelled)[term]
+            result[term] = full_rank(tuple(seen), levelled)[term]
     return result
-
-
-@lru_cache(maxsize=256)
-def _full_rank(terms: tuple[Term, ...], levelled: frozenset[str]) -> dict[Term, list[Block]]:
-    """formulaic's coding without redundant columns, read off a table of two rows."""
-    alias = {name: f"f{index}" for index, name in enumerate(dict.fromkeys(name for term in terms for name in term))}
-    names = {short: name for name, short in alias.items()}
-    table = pd.DataFrame(
-        {short: pd.Categorical([0, 1]) if name in levelled else [0, 1] for name, short in alias.items()}
-    )
-    written = [":".join(alias[name] for name in term) or "1" for term in terms]
-    structure = formulaic.Formula(written, _ordering="none").get_model_matrix(table).model_spec.structure
-    return {
-        term: [tuple((names[part.factor.expr], part.reduced) for part in block.factors) for block in coded.scoped_terms]
-        for term, coded in zip(terms, structure, strict=True)
-    }

@@ -5,16 +5,18 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from math import isclose
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import TRANSFORMS as FORMULAIC
-from formulaic.transforms import ContrastsRegistry
 
-from bayes_wreg._common import Array, count, require_memory
+from bayes_wreg._common import EPS, Array, count, require_memory
+from bayes_wreg._data.formula_library import bounds, contrast_coding, transform
 from bayes_wreg._data.formula_safety import (
     ARITHMETIC,
+    BASES,
     ELEMENTWISE,
     TESTS,
     TRANSFORMS,
@@ -24,11 +26,10 @@ from bayes_wreg._data.formula_safety import (
     Expression,
     compares_labels,
     formula_error,
+    is_offset,
 )
 from bayes_wreg._data.noise import warn_of_lookalikes
-from bayes_wreg._errors import InputError, Rows, listed, near_miss
-
-_SPLINES = ("bs", "cr", "cs", "cc")
+from bayes_wreg._errors import InputError, Rows, listed, near_miss, warn
 
 
 @dataclass(frozen=True)
@@ -58,16 +59,13 @@ class Categories:
     name: str
     codes: Array
     levels: list[Any]
-    contrasts: Any
+    contrasts: tuple[Any, ...]
     levelled: bool = True
 
     def coded(self, baseline: bool) -> Coded:
         if baseline and len(self.levels) < 2:
             return Coded([], self.codes.__eq__)
-        pattern = self.contrasts.get_factor_format(self.levels, baseline)
-        fields = self.contrasts.get_coding_column_names(self.levels, baseline)
-        coding = self.contrasts.get_coding_matrix(self.levels, baseline, sparse=True).tocsc()
-        names = [pattern.format(name=self.name, field=field) for field in fields]
+        names, coding = contrast_coding(self.name, self.levels, self.contrasts, baseline)
         return Coded(names, lambda index: coding[:, index].toarray()[:, 0][self.codes])
 
 
@@ -76,21 +74,20 @@ def _composed(label: Any) -> Any:
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
-def _plain(state: Any) -> Any:
-    """A transform's state in JSON's types. formulaic keeps some lists as dicts by position."""
-    if isinstance(state, dict):
-        if all(isinstance(key, int) for key in state):
-            return [_plain(state[key]) for key in sorted(state)]
-        return {key: _plain(entry) for key, entry in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+def _warn_of_twins(levels: list[Any], name: str) -> None:
+    warn_of_lookalikes(levels, name)
+    numbers = sorted(level for level in levels if isinstance(level, float))
+    if twins := [pair for pair in pairwise(numbers) if isclose(*pair, rel_tol=4 * EPS)]:
+        fault = f"{name} has levels that differ only by rounding: {listed(twins, 3)}. They are taken as different."
+        warn(fault, cure="If they are the same, round the column.", argument="X")
 
 
-def _cure_for_pieces(call: Call) -> str | None:
+def cure_for_pieces(call: Call) -> str | None:
     """What to write instead of a transform that learns from the rows; None if it learns nothing."""
     options = call.options
     if call.function == "poly":
         return None if options.get("raw") else "poly(x, 3, raw=True), with x shifted and scaled by numbers of your own"
-    if call.function in _SPLINES:
+    if call.function in BASES:
         bounded = None not in (options.get("lower_bound"), options.get("upper_bound"))
         if bounded and options.get("df") is None and options.get("constraints") != "center":
             return None
@@ -105,7 +102,7 @@ class Evaluator:
 
     `state` holds each transform's training state by its text. What is absent is learned and added to it; under
     `in_pieces` that is refused, unless it follows from the formula or the dtypes alone. `unlisted` are the
-    label columns whose categories were only read off their rows.
+    label columns whose categories were only read off their rows. Only the first fit `warns`.
     """
 
     inputs: pd.DataFrame
@@ -113,13 +110,14 @@ class Evaluator:
     state: dict[str, Any]
     in_pieces: bool = False
     unlisted: Collection[str] = ()
+    warns: bool = False
 
     def factor(self, name: str, expression: Expression) -> Numbers | Categories:
         if isinstance(expression, Column) and self.inputs[expression.name].dtype == "category":
             return self._categories(name, expression, {})
         if isinstance(expression, Call) and expression.function == "C":
             return self._categories(name, expression.arguments[0], expression.options)
-        if not isinstance(expression, Call) or expression.function not in ("poly", *_SPLINES):
+        if not isinstance(expression, Call) or expression.function not in BASES:
             return Numbers([name], [self.finite(name, expression)])
         result = self._transformed(expression)
         raw = expression.options.get("raw")  # formulaic numbers raw powers from 0, and its names are kept.
@@ -131,7 +129,7 @@ class Evaluator:
 
     def finite(self, name: str, expression: Expression) -> Array:
         """One finite float64 number per row."""
-        values = self._floats(expression)
+        values = self.floats(expression)
         self.require_finite(name, values)
         return values
 
@@ -147,7 +145,7 @@ class Evaluator:
     def _named(self, mask: Array) -> Rows:
         return Rows(mask if self.rows is None else self.rows[mask])
 
-    def _floats(self, expression: Expression) -> Array:
+    def floats(self, expression: Expression) -> Array:
         return np.asarray(self._value(expression), dtype=np.float64)
 
     def _value(self, expression: Expression) -> Any:
@@ -157,9 +155,11 @@ class Evaluator:
             return self.inputs[expression.name].array
         if expression.function in TRANSFORMS:
             return self._transformed(expression)
+        if is_offset(expression):
+            return self._value(expression.arguments[0])
         if compares_labels(expression):
             return self._compared(expression)
-        values = [self._floats(argument) for argument in expression.arguments]
+        values = [self.floats(argument) for argument in expression.arguments]
         with np.errstate(all="ignore"):
             result = (ELEMENTWISE | ARITHMETIC | TESTS)[expression.function](*values)
         if expression.function in TESTS:
@@ -172,59 +172,39 @@ class Evaluator:
         labels, text = map(self._value, sorted(call.arguments, key=lambda part: isinstance(part, Constant)))
         if len(labels) and not isinstance(labels[0], str):
             raise formula_error(f"{call.text} compares numbers with text.", cure="Leave the quotes out.")
-        return np.asarray(labels == text) == (call.function == "Eq")
+        found = pd.Categorical(labels)
+        equal = np.array([_composed(label) == text for label in found.categories], dtype=bool)[found.codes]
+        if self.warns and not self.in_pieces and not equal.any():
+            warn(
+                f"No row has the label in {call.text}.{near_miss(text, found.categories)}",
+                cure="Check its spelling.",
+                argument="formula",
+            )
+        return equal == (call.function == "Eq")
 
     def _transformed(self, call: Call) -> Any:
         argument = call.arguments[0]
         x = self.finite(getattr(argument, "text", call.text), argument)
-        learning = call.text not in self.state
-        if learning and self.in_pieces and (cure := _cure_for_pieces(call)):
-            raise formula_error(
-                f"{call.text} depends on the data, which no single piece of them can settle.", cure=f"Write {cure}."
-            )
-        state, options = dict(self.state.get(call.text, {})), dict(call.options)
-        if isinstance(state.get("constraints"), list):
-            state["constraints"] = np.array(state["constraints"])
+        learned, options = self.state.get(call.text), call.options
+        if learned is None and self.in_pieces and (cure := cure_for_pieces(call)):
+            fault = f"{call.text} depends on the data, which no single piece of them can settle."
+            raise formula_error(fault, cure=f"Write {cure}.")
         try:
             degree = count(options.get("degree", 1), "degree", at_least=int(call.function == "poly"))
             width = degree if options.get("df") is None else max(degree, count(options["df"], "df"))
             require_memory(3.0 * width * (len(x) + width), call.text, "Use fewer columns.")
-            if options.get("knots") is not None:
-                options["knots"] = sorted(map(float, options["knots"]))
-            with np.errstate(all="ignore"):
-                result = FORMULAIC[call.function](x, **options, _state=state)
-        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-            raise self._failure(call, x, state, error) from None
-        if learning:
-            self._require_support(call, x, state)
-            self.state[call.text] = _plain(state)
-        return getattr(result, "__wrapped__", result)
-
-    def _require_support(self, call: Call, x: Array, state: dict[str, Any]) -> None:
-        """Refuse what formulaic would turn into meaningless columns."""
-        if "alpha" in state and len(pd.unique(x)) <= len(state["alpha"]):
-            raise formula_error(f"{call.text} needs more distinct values than its degree.", cure="Lower the degree.")
-        if isinstance(state.get("scale"), np.floating) and np.ptp(x) == 0:
-            raise formula_error(
-                f"{call.text} divides by an sd of zero, since every row has one value.", cure="Remove the term."
+        except (InputError, OverflowError) as error:
+            raise formula_error(f"{call.text} cannot be computed: {error}", cure="Change its options.") from None
+        result, state = transform(call, x, learned, self._named)
+        self.state.setdefault(call.text, state)
+        if learned is None and call.function == "cc" and None in map(options.get, ("lower_bound", "upper_bound")):
+            low, high = bounds(state)
+            warn(
+                f"{call.text} takes its period from the data, as {high - low:g}: {high:g} is made the same as {low:g}.",
+                cure="Give lower_bound and upper_bound one period apart, such as 0.5 and 12.5 for months.",
+                argument="formula",
             )
-        if "knots" in state and (np.any(np.diff(state["knots"]) < 0) or state["lower_bound"] >= state["upper_bound"]):
-            raise formula_error(
-                f"{call.text} needs its knots inside a range, which here is {state['lower_bound']:g} to "
-                f"{state['upper_bound']:g}.",
-                cure="Move the knots, or give lower_bound and upper_bound.",
-            )
-
-    def _failure(self, call: Call, x: Array, state: dict[str, Any], error: Exception) -> InputError:
-        if "extend beyond" not in str(error):
-            return formula_error(f"{call.text} cannot be computed: {error}", cure="Change its options.")
-        low, high = state["lower_bound"], state["upper_bound"]
-        return formula_error(
-            f"{call.text} is defined from {low:g} to {high:g}, but its input is outside that in ",
-            self._named((x < low) | (x > high)),
-            ".",
-            cure="Fit with a wider lower_bound and upper_bound, or with extrapolation='extend' or 'clip'.",
-        )
+        return result
 
     def _categories(self, name: str, expression: Expression, options: Any) -> Categories:
         values = self._value(expression)
@@ -250,12 +230,12 @@ class Evaluator:
                 "proper prior.",
                 argument="X",
             )
-        coding, *base = options.get("contrasts", ("treatment",))
-        if base and base[0] not in levels:
+        contrasts = options.get("contrasts", ("treatment",))
+        if contrasts[1:] and contrasts[1] not in levels:
             raise formula_error(
                 f"The baseline of {name} is not among its levels.", cure=f"Name one of {listed(levels, 20)}."
             )
-        return Categories(name, codes, levels, getattr(ContrastsRegistry, coding)(*base))
+        return Categories(name, codes, levels, contrasts)
 
     def _levels(self, name: str, expression: Expression, values: Any, labels: pd.Categorical, given: Any) -> list[Any]:
         if given is not None:
@@ -278,5 +258,6 @@ class Evaluator:
                     "pandas.CategoricalDtype([…]) or polars.Enum([…]).",
                 )
             levels = labels.categories.tolist()
-        warn_of_lookalikes(levels, name)
+        if self.warns:
+            _warn_of_twins(levels, name)
         return levels

@@ -1,4 +1,4 @@
-"""Reading columns from pandas and polars frames and dicts, as numbers or as labels."""
+"""Reading columns from frames, Arrow tables and dicts, as numbers or as labels."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.arrays import pandas_index
 from bayes_wreg._errors import Argument, InputError, Piece, Rows, listed, near_miss
-from bayes_wreg._numbers import real_array
+from bayes_wreg._numbers import foreign, real_array
 
 _NUMERAL = re.compile(r"[-+−–(<>≤≥=~≈$€£'\s]*[.,]?\d[\d.,'’\s]*([eEdD][-+−]?\d+)?[-%$€£*)\s]*")
 _DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?:\d\d)([T :].*)?")
@@ -31,20 +33,45 @@ def column_error(name: str, asker: str, *fault: Piece, cure: str) -> InputError:
     return InputError(f"Column {name!r} ", *fault, cure=cure, argument="X" if asker in _OF_MODEL else asker)
 
 
-def _is_polars(value: Any) -> bool:
-    return type(value).__module__.startswith("polars")
+def brief(text: str, limit: int = 80) -> str:
+    """`text` for a message, without its middle if it is long."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+
+
+def _with_gaps(present: Array, gaps: Array) -> pd.Series:
+    """Integers or booleans with some missing, never passed through floats, which would merge labels above 2⁵³."""
+    return pd.Series(pd.array(present), np.flatnonzero(~gaps)).reindex(range(len(gaps)))
+
+
+def as_series(given: Any, argument: str) -> pd.Series:
+    """A column of any library as a pandas Series. Whole numbers and booleans stay so where some are missing."""
+    if (view := foreign(given, argument)) is not None:
+        if (view.dtype.is_integer() or view.dtype.is_boolean()) and view.null_count():
+            return _with_gaps(view.drop_nulls().to_numpy(), view.is_null().to_numpy())
+        column = view.to_native().to_pandas()  # narwhals' own conversion fills the gaps of an Arrow dictionary.
+        if view.implementation.is_polars() and view.dtype == nw.Categorical:  # Its order is that of first use.
+            return column.cat.reorder_categories(sorted(column.cat.categories))
+        return column
+    if isinstance(given, np.ndarray) and given.dtype.kind == "S":  # pandas has no such dtype.
+        return pd.Series(np.char.decode(given, "utf-8"))
+    if isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "iub":
+        return _with_gaps(given.compressed(), np.ma.getmaskarray(given))
+    whole = isinstance(given, list | tuple) and pd.api.types.infer_dtype(given) == "integer" and None in given
+    return pd.Series(given, dtype=object if whole else None, copy=False)
 
 
 class Table:
     """The columns of a table by name. Only those asked for are read; `wanted` decide how many rows a dict has."""
 
     def __init__(self, table: Any, wanted: Collection[str]) -> None:
-        is_frame = isinstance(table, pd.DataFrame) or (_is_polars(table) and type(table).__name__ == "DataFrame")
+        view = foreign(table, "X")
+        table = view if isinstance(view, nw.DataFrame) else table
+        is_frame = isinstance(table, pd.DataFrame | nw.DataFrame)
         if not is_frame and not isinstance(table, Mapping):
             example = ", ".join(f"{name!r}: […]" for name in list(wanted)[:3])
             raise InputError(
                 f"A model with a formula takes a table, but was given {type(table).__name__}.",
-                cure=f"Pass a pandas or polars DataFrame, or a dict of columns such as {{{example}}}.",
+                cure=f"Pass a pandas or polars DataFrame, an Arrow table, or a dict of columns such as {{{example}}}.",
                 argument="X",
             )
         self._table = table
@@ -56,7 +83,7 @@ class Table:
             self.n_rows = len(table)
         else:
             columns = [self._given(name, "formula") for name in wanted] or table.values()
-            self.n_rows = next((len(column) for column in columns if _is_column(column)), 1 if table else 0)
+            self.n_rows = next((len(column) for column in columns if _is_column(column)), 1)
 
     def _given(self, name: str, asker: str) -> Any:
         found = self._names.get(_key(name), [])
@@ -67,35 +94,32 @@ class Table:
             hint = "For the constant, write np.pi." if name == "pi" else near_miss(name, self._names).strip()
             raise InputError(
                 f"The {asker}" if asker in _OF_MODEL else Argument(asker),
-                f" needs the column {name!r}, which the table lacks. It has {listed(self._names, 20) or 'none'}.",
-                cure=hint or "Add it, or correct the name.",
+                f" needs the column {brief(name)!r}, which the table lacks.",
+                f" It has {listed(self._names, 20) or 'none'}.",
+                cure=hint or "Add it, or correct the name. In a formula, spaces and signs need `backticks`.",
                 argument=asker,
             )
         return self._table[found[0]]
 
     def has_levels(self, name: str) -> bool:
         """Whether the column's type lists its categories, whichever rows are present."""
-        dtype = getattr(self._given(name, "formula"), "dtype", None)
+        given = self._given(name, "formula")
+        dtype = getattr(foreign(given, "X"), "dtype", getattr(given, "dtype", None))
         if isinstance(dtype, pd.CategoricalDtype):
             return "__UNKNOWN_CATEGORIES__" not in dtype.categories  # Dask's mark
-        return type(dtype).__name__ == "Enum"
+        return isinstance(dtype, nw.Enum)
 
     def column(self, name: str, asker: str) -> pd.Series:
         """One column, as it is. It may share the caller's memory. A single value in a dict stands for every row."""
         given = self._given(name, asker)
-        if isinstance(given, pd.Series) and not isinstance(self._table, pd.DataFrame):
-            self.indexes[f"column {name!r}"] = given.index
-        if _is_polars(given):
-            column = given.to_pandas()
-            if column.dtype == "category" and not self.has_levels(name):
-                column = column.cat.reorder_categories(sorted(column.cat.categories))
-        elif not _is_column(given):
+        if isinstance(self._table, Mapping) and (index := pandas_index(given)) is not None:
+            self.indexes[f"column {name!r}"] = index
+        if not _is_column(given):
             column = pd.Series([given.item() if isinstance(given, np.ndarray) else given] * self.n_rows)
-        elif getattr(given, "ndim", 1) > 1 or isinstance(given, Mapping | set | frozenset):
+        elif isinstance(given, Mapping | set | frozenset) or len(getattr(given, "shape", ())) > 1:
             raise column_error(name, asker, "must be a list or 1-D array.", cure="Give one value for each row.")
         else:
-            is_bytes = isinstance(given, np.ndarray) and given.dtype.kind == "S"  # pandas has no such dtype
-            column = pd.Series(np.char.decode(given, "utf-8") if is_bytes else given, copy=False)
+            column = as_series(given, "X")
         if len(column) != self.n_rows:
             fault = f"has {len(column)} values, but the table has {self.n_rows} rows."
             raise column_error(name, asker, fault, cure="Give every column one value for each row.")
@@ -116,6 +140,8 @@ def as_numbers(column: pd.Series, name: str, asker: str = "formula", cure: str =
     if column.dtype.kind in "iubf":
         return column
     what = pd.api.types.infer_dtype(column)
+    if what in ("integer", "boolean") and (whole := np.array(column.dropna().tolist())).dtype.kind in "iub":
+        return _with_gaps(whole, column.isna().to_numpy())
     if what in _TIMES:
         origin = "" if what.startswith("timedelta") else " - pandas.Timestamp('2020-01-01')"
         days = f"(table[{name!r}]{origin}) / pandas.Timedelta(days=1)"

@@ -7,6 +7,7 @@ import formulaic
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -67,7 +68,7 @@ def table():
         "bs(x, df=5):b",
         "bs(x, df=6, include_intercept=True)",
         "0 + bs(x, knots=[2, 3], degree=2, lower_bound=0, upper_bound=6, include_intercept=True)",
-        "cr(x, df=4, constraints='center') + cc(z, df=4)",
+        "cr(x, df=4, constraints='center') + cc(z, df=4, lower_bound=-3, upper_bound=3)",
         "`mass (kg)` + log(`mass (kg)`):a",
     ],
 )
@@ -154,6 +155,10 @@ def test_every_kind_of_table_gives_the_same_rows(table):
     others = [
         pl.from_pandas(table),
         pl.from_pandas(table).with_columns(pl.col("a").cast(pl.Categorical)),
+        pa.table(table),
+        pa.record_batch(table),
+        {name: pa.array(column) for name, column in table.items()},
+        pl.from_pandas(table).to_dict(),
         table.to_dict("list"),
         table.convert_dtypes(),
         table.convert_dtypes(dtype_backend="pyarrow"),
