@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from operator import add
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from bayes_wreg._model import Model
 
 _FAN_IN = 8
+_SHUFFLE = re.compile("diskshuffle|shuffle-transfer|hash-join-transfer")
+"""The tasks of Dask's shuffles on disk and between workers, which leave rows in the order in which they arrive."""
 
 
 def summarize_partitions(
@@ -41,10 +45,15 @@ def summarize_partitions(
     used = _rehearse(model, missing, design, {**common, **{name: _no_rows(value) for name, value in per_row.items()}})
     if used is not None and sum(map(is_lazy, given.values())) == 1:
         # Dask pushes the choice of columns into the reader. Beside other collections that would read the source twice.
-        per_row["X"] = X[used].simplify()
+        with suppress(ValueError):  # It fails to do so after `categorize`. All the columns are then read.
+            per_row["X"] = X[used].simplify()
 
     graph = _Graph()
     work = partial(_summarize_partition, model, missing, design)
+    if used is not None:
+        from bayes_wreg._data.formula import without_doubts
+
+        work = partial(without_doubts, work)  # The rehearsal has warned of them.
     leaves = [graph.add(work, index, **common, **piece) for index, piece in enumerate(_split(per_row, graph))]
     level = leaves
     while len(level) > 1:
@@ -78,6 +87,11 @@ class _Graph:
         partitions = list(delayed.flat) if _is_array(collection) else delayed
         self.sources.append(partitions[0])  # Each holds the graph of all.
         return [TaskRef(partition.key) for partition in partitions]
+
+    def last_shuffles(self) -> set[str]:
+        """The names of the shuffles behind the collection that was read last."""
+        names = {key[0] for key in self.sources[-1].dask if isinstance(key, tuple)}
+        return set(filter(_SHUFFLE.search, names))
 
     def result(self, task: Any) -> Any:
         return Delayed(task.key, HighLevelGraph.from_collections(self.name, self.tasks, self.sources), layer=self.name)
@@ -165,6 +179,7 @@ def _split(per_row: dict[str, Any], graph: _Graph) -> list[dict[str, Any]]:
     """For each partition of X, the same rows of every argument."""
     chunks = _row_chunks(per_row["X"])
     columns: dict[str, list[Any]] = {}
+    shuffles: dict[str, set[str]] = {}
     for name, value in per_row.items():
         if chunks and (not is_lazy(value) or _row_chunks(value)):
             _require_length(name, len(value), sum(chunks))
@@ -176,6 +191,14 @@ def _split(per_row: dict[str, Any], graph: _Graph) -> list[dict[str, Any]]:
             whole = graph.add(partial(_rows, value, 0, len(value)))
             stops = accumulate((graph.add(len, part) for part in columns["X"]), partial(graph.add, add), initial=0)
             columns[name] = [graph.add(_rows, whole, *edge) for edge in pairwise(stops)]
+        shuffles[name] = graph.last_shuffles() if is_lazy(value) and len(per_row) > 1 else set()
+        if shuffles[name] != shuffles["X"]:
+            raise InputError(
+                Argument(name),
+                " and X do not come out of one shuffle. Each run of a shuffle, merge or sort may order the rows "
+                "anew, so they cannot be paired.",
+                cure="Pass the frame's own columns, as in fit(frame[['x']], frame.y), or call frame.persist() first.",
+            )
         if len(columns[name]) != len(columns["X"]):
             raise InputError(
                 Argument(name),

@@ -158,6 +158,49 @@ def test_rows_that_do_not_match(table, arrays):
             MODEL.fit(lazy_X, other, noise_sd=1)
 
 
+def test_a_frame_that_was_categorized_and_then_filtered(table):
+    frame, kept = dd.from_pandas(table, 6).categorize(["crew"]), table[table.a > 0]
+    post = bw.Model("y ~ 0 + a + crew").fit(frame[frame.a > 0], noise_sd=1)
+    columns = {"a": kept.a, "crew[new]": kept.crew == "new", "crew[old]": kept.crew == "old"}
+    X = np.column_stack([columns[name] for name in post.coef_names])
+    assert_allclose(post.coef.mean, np.linalg.lstsq(X, kept.y)[0])
+
+
+REORDERINGS = {
+    "shuffle": lambda frame, method: frame.shuffle("k", shuffle_method=method),
+    "sort": lambda frame, method: frame.sort_values("k", shuffle_method=method),
+    "merge": lambda frame, method: frame.merge(
+        dd.from_pandas(pd.DataFrame({"k": range(20), "w": 1.0}), 3), on="k", shuffle_method=method, broadcast=False
+    ),
+}
+
+
+@pytest.mark.parametrize("reorder", REORDERINGS.values(), ids=REORDERINGS)
+def test_rows_from_separate_runs_of_a_shuffle_are_never_paired(table, reorder):
+    model, keyed = bw.Model(), dd.from_pandas(table.assign(k=table.index % 20), 6)
+    for frame in (reorder(keyed, "disk"), reorder(keyed, "p2p")):
+        for X, y in [(frame[["a"]].values, frame.y.values), (frame[["a"]], frame.y.values), (frame[["a"]], table.y)]:
+            with pytest.raises(bw.InputError, match=r"one shuffle.*frame\[\['x'\]\], frame.y") as caught:
+                model.fit(X, y, noise_sd=1)
+            assert caught.value.argument == "y"
+    frame, in_order = reorder(keyed, "disk"), reorder(keyed, "tasks")
+    block, kept = frame[["a", "y"]].values, frame.persist()
+    for X, y in [
+        (frame[["a"]], frame.y),
+        (block[:, :1], block[:, 1]),
+        (kept[["a"]].values, kept.y.values),
+        (in_order[["a"]].values, in_order.y.values),
+    ]:
+        assert_allclose(model.fit(X, y, noise_sd=1).coef.mean, table.a @ table.y / (table.a @ table.a))
+
+
+def test_a_doubtful_formula_warns_once_however_many_partitions(table):
+    with pytest.warns(bw.FitWarning, match=r"I\(a\*\*2\)") as caught:
+        post = bw.Model("y ~ a*a").fit(dd.from_pandas(table, 6), noise_sd=1)
+    assert len(caught) == 1
+    assert_allclose(post.coef.mean, np.polyfit(table.a, table.y, 1)[::-1])
+
+
 def test_an_error_names_its_partition(table):
     gappy, model = table.copy(), bw.Model("y ~ a")
     gappy.loc[207, "y"] = np.nan
