@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import FitWarning, InputError
-from bayes_wreg._model import Model
+from bayes_wreg._model import Model, load
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.priors import (
     Auto,
@@ -21,10 +20,15 @@ from bayes_wreg._parts.priors import (
     LogFlat,
     LogNormal,
     Normal,
+    Prior,
 )
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.check import Check
 from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.goodness import GoodnessOfFit
 from bayes_wreg._stats import SufficientStats
+from bayes_wreg._version import __version__ as __version__
+from bayes_wreg.kernels import Kernel
 
 if TYPE_CHECKING:
     from bayes_wreg import datasets as datasets
@@ -32,9 +36,6 @@ if TYPE_CHECKING:
     from bayes_wreg import pymc as pymc
     from bayes_wreg import sklearn as sklearn
     from bayes_wreg import testing as testing
-    from bayes_wreg._results.check import Check
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Auto",
@@ -44,16 +45,19 @@ __all__ = [
     "FitWarning",
     "Flat",
     "Gamma",
+    "GoodnessOfFit",
     "HalfCauchy",
     "HalfNormal",
     "InputError",
     "InverseGamma",
+    "Kernel",
     "LogFlat",
     "LogNormal",
     "Model",
     "Noise",
     "Normal",
     "Posterior",
+    "Prior",
     "SufficientStats",
     "basis",
     "kernels",
@@ -63,19 +67,10 @@ __all__ = [
 _ON_DEMAND = ("datasets", "plots", "pymc", "sklearn", "testing")
 
 
-def load(path: str | os.PathLike[str]) -> Posterior:
-    """Read a file that `Posterior.save` wrote. It never runs code from the file."""
-    from bayes_wreg._storage import load
-
-    return load(path)
-
-
 def __getattr__(name: str) -> Any:
     """Import the parts that need heavy libraries on first use."""
     if name in _ON_DEMAND:
         return importlib.import_module(f"{__name__}.{name}")
-    if name == "Check":
-        return importlib.import_module(f"{__name__}._results.check").Check
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

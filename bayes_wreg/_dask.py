@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import dask
 import numpy as np
@@ -19,37 +19,38 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from bayes_wreg._common import slices
-from bayes_wreg._data.noise import SPELLINGS, warn_of_lookalikes
-from bayes_wreg._data.records import Design
+from bayes_wreg._data.noise import SPELLINGS
+from bayes_wreg._data.records import Source, is_lazy
 from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._fitting import is_lazy
 from bayes_wreg._progress import Progress
-from bayes_wreg._stats import SufficientStats
-
-if TYPE_CHECKING:
-    from bayes_wreg._model import Model
 
 _FAN_IN = 8
 _SHUFFLE = re.compile("diskshuffle|shuffle-transfer|hash-join-transfer")
 """The tasks of Dask's shuffles on disk and between workers, which leave rows in the order in which they arrive."""
 
 
-def summarize_partitions(
-    model: Model, X: Any, y: Any, noise: dict[str, Any], missing: str, progress: bool | None, design: Design | None
-) -> SufficientStats:
-    """What `Model._summarize` gives for all the rows of a Dask array or frame. Each partition is read once."""
+class Summarize(Protocol):
+    """Makes `SufficientStats` of a piece in memory."""
+
+    def __call__(self, X: Any, y: Any, noise: dict[str, Any]) -> Any: ...
+
+    def source(self, X: Any, y: Any) -> Source: ...
+
+
+def summarize_partitions(summarize: Summarize, X: Any, y: Any, noise: dict[str, Any], progress: bool | None) -> Any:
+    """What `summarize` gives for all the rows of a Dask array or frame. Each partition is read once."""
     given = {"X": X, "y": y, **noise}
     per_row = {name: value for name, value in given.items() if _is_per_row(name, value)}
     common = {name: value for name, value in given.items() if name not in per_row}
     _require_partitionable(per_row)
-    used = _rehearse(model, missing, design, {**common, **{name: _no_rows(value) for name, value in per_row.items()}})
+    used = _rehearse(summarize, {**common, **{name: _no_rows(value) for name, value in per_row.items()}})
     if used is not None and sum(map(is_lazy, given.values())) == 1:
         # Dask pushes the choice of columns into the reader. Beside other collections that would read the source twice.
         with suppress(ValueError):  # It fails to do so after `categorize`. All the columns are then read.
             per_row["X"] = X[used].simplify()
 
     graph = _Graph()
-    work = partial(_summarize_partition, model, missing, design)
+    work = partial(_summarize_partition, summarize)
     if used is not None:
         from bayes_wreg._data.formula import without_doubts
 
@@ -63,9 +64,7 @@ def summarize_partitions(
     for name, value in per_row.items():
         if not is_lazy(value):
             _require_length(name, len(value), stats._n_given)
-    if stats._summaries is not None:  # A warning in another process reaches nobody.
-        warn_of_lookalikes(stats._summaries.noise.labels, "noise_group")
-    return SufficientStats(model, stats._summaries, stats._n_unused)
+    return stats
 
 
 class _Graph:
@@ -144,18 +143,18 @@ def _no_rows(value: Any) -> Any:
     return np.empty((0, *value.shape[1:]), value.dtype) if _is_array(value) else value._meta
 
 
-def _rehearse(model: Model, missing: str, design: Design | None, empty: dict[str, Any]) -> list[Any] | None:
+def _rehearse(summarize: Summarize, empty: dict[str, Any]) -> list[Any] | None:
     """Raise what is wrong whatever the rows hold, before any is read. Returns the columns that a formula's fit uses.
 
     Only here does an unknown categorical show: each partition's own type lists the labels that it happens to have.
     """
     X, y = empty.pop("X"), empty.pop("y")
-    model._summarize(X, y, empty, missing, design=design)
-    if model.formula is None:
+    summarize(X, y, empty)
+    source: Any = summarize.source(X, y)
+    if not hasattr(source, "columns"):
         return None
     from bayes_wreg._data.tables import _key
 
-    source: Any = model._source(X, y, in_pieces=True) if design is None else design.source(X, y, response=True)
     source.build(None)
     names = [name for value in empty.values() for name in (value if isinstance(value, list | tuple) else [value])]
     wanted = {_key(name) for name in (*source.columns, *names) if isinstance(name, str)}
@@ -210,14 +209,12 @@ def _split(per_row: dict[str, Any], graph: _Graph) -> list[dict[str, Any]]:
     return [dict(zip(columns, piece, strict=True)) for piece in zip(*columns.values(), strict=True)]
 
 
-def _summarize_partition(
-    model: Model, missing: str, design: Design | None, index: int, X: Any, y: Any, **noise: Any
-) -> SufficientStats:
+def _summarize_partition(summarize: Summarize, index: int, X: Any, y: Any, **noise: Any) -> Any:
     if np.shape(noise["noise_precision"]) == (1, 1):  # The last row of a column, not a full matrix.
         noise["noise_precision"] = np.ravel(noise["noise_precision"])
     where = f"In partition {index} (counting from 0; rows are counted within it)"
     try:
-        return model._summarize(X, y, noise, missing, design=design)
+        return summarize(X, y, noise)
     except InputError as error:
         raise InputError(f"{where}: ", *error._fault, cure=error._cure, argument=error.argument) from None
     except Exception as error:
@@ -225,11 +222,11 @@ def _summarize_partition(
         raise
 
 
-def _total(*pieces: SufficientStats) -> SufficientStats:
+def _total(*pieces: Any) -> Any:
     return reduce(add, pieces)
 
 
-def _compute(total: Any, leaves: list[Any], progress: bool | None) -> SufficientStats:
+def _compute(total: Any, leaves: list[Any], progress: bool | None) -> Any:
     """Compute `total`, with a bar that counts the tasks whose keys are `leaves`."""
     with Progress("Partitions", progress, len(leaves)) as bar:
         if not bar.wanted:

@@ -6,7 +6,9 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeAlias
@@ -93,8 +95,23 @@ class FitWarning(_Message, UserWarning):
     __module__ = "bayes_wreg"
 
 
+_QUIET = ContextVar("quiet", default=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop this thread's FitWarnings. `warnings.catch_warnings` would change the filters of every thread."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
+
+
 def warn(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
     """Issue a FitWarning that points at the caller's own line."""
+    if _QUIET.get():
+        return
     inside = (os.path.dirname(__file__) + os.sep, os.path.join(os.path.dirname(os.__file__), "functools.py"))
     frame: FrameType | None = sys._getframe()
     level = 1

@@ -1,289 +1,363 @@
-"""`Posterior`: the result of a fit. Each member delegates to the module that does the work."""
+"""`Posterior`: the result of a fit. Each member passes its question on to a file of `_results`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, Seed, frozen, require_memory
 from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_new
-from bayes_wreg._data.records import Observations
+from bayes_wreg._data.records import Observations, is_lazy
 from bayes_wreg._errors import InputError
-from bayes_wreg._fitting import Options, fit_data, is_lazy
-from bayes_wreg._inference.learned import Learned
-from bayes_wreg._inference.mixture import Mixture
-from bayes_wreg._inference.problem import Problem, choose_form
-from bayes_wreg._parts.coefficients import ByName
+from bayes_wreg._fitting import fit_data
+from bayes_wreg._infer import Options
+from bayes_wreg._parts.description import Described
+from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._results import report
+from bayes_wreg._results.check import Check, check
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.evidence import log_evidence
+from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import GoodnessOfFit
-from bayes_wreg._results.hyper import Integrated, hyper_distributions
-from bayes_wreg._results.predictive import Predictive, draw_errors
-from bayes_wreg._stats import SufficientStats
+from bayes_wreg._results.hyper import hyper_distributions
+from bayes_wreg._results.invert import invert
+from bayes_wreg._results.loo import loo
+from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._stats import SufficientStats, Summarizer, stats_of
+from bayes_wreg._types import Form, Inputs, Method, Missing, PerRow
 
 if TYPE_CHECKING:
-    from bayes_wreg._model import Model
-    from bayes_wreg._results.check import Check
+    import pandas as pd
+    import xarray as xr
+    from arviz_stats.utils import ELPDData
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
-    """The posterior of a fit: a Gaussian, or a mixture of them over the learned values. Made by `Model.fit`.
+class Posterior(Generic[Described]):
+    """The posterior of a fit: a Gaussian, or a mixture of Gaussians over the hyperparameters. Made by `Model.fit`.
 
-    Attributes:
-        model: The model, with each `Auto()` resolved.
+    Attributes
+    ----------
+    model : Model
+        The model, with each `Auto` resolved.
+
+    Examples
+    --------
+    >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+    >>> post.coef_names, post.coef.sd.round(3)
+    (['Intercept', 'x'], array([0.775, 0.316]))
     """
 
-    model: Model
-    _problem: Problem
-    _learned: Learned
-    _saw_data: bool = False
-    """Whether the priors came from `Auto()`."""
-
-    @cached_property
-    def _mixture(self) -> Mixture:
-        return Mixture(self._problem, self._learned)
+    model: Described
+    _fit: Fit
 
     @property
     def form(self) -> str:
-        """The form used: "primal" or "dual"."""
-        return self._problem.form
+        """The form of the linear algebra: "primal" or "dual"."""
+        return self._fit.solver.form
 
     @property
     def n_rows(self) -> int:
         """How many rows counted."""
-        return self._problem.data.n_rows
+        return self._fit.problem.data.n_rows
 
     @property
     def rows(self) -> Array:
         """The positions in the input of the rows that counted. Every per-row result covers just these."""
-        return frozen(self._rows("rows", verify=False).rows)
+        return frozen(self._fit.problem.require_rows("rows").rows)
 
     @property
     def coef_names(self) -> list[str]:
         """The name of each coefficient."""
-        return list(self._problem.data.design.coef_names)
+        return list(self._fit.problem.data.design.coef_names)
 
     @property
-    def noise_groups(self) -> list[Any]:
-        """The sorted labels of `noise_group`, which per-group values follow."""
-        return list(self._problem.data.noise.labels)
+    def noise_groups(self) -> list[Hashable]:
+        """The sorted labels of `noise_group`, which per-group hyperparameters follow."""
+        return list(self._fit.problem.data.noise.labels)
 
     @cached_property
     def coef(self) -> Distribution:
-        """The distribution of w."""
+        """The marginal posterior of the coefficients w, shape (D,)."""
         if not self.coef_names:
             raise NoCoefficientsError(
-                "This kernel model has no linear part, so it has no coef. Use predict for the curve, or dual_coef."
+                "This model has no linear part, so it has no coef.", cure="Use predict for the curve, or dual_coef."
             )
-        return Predictive(self._mixture)
+        return Predictive(self._fit)
 
     @cached_property
     def hyper(self) -> Mapping[str, Distribution]:
-        """The distribution of each learned value, by name."""
-        return ByName(hyper_distributions(self._problem.spec, self._learned))
+        """The marginal posterior of each hyperparameter, by name. Under "optimize" it holds the estimate alone."""
+        return ByName(hyper_distributions(self._fit))
 
     @property
     def row_weight(self) -> Array:
-        """The mean multiplier on each row's precision under Student-t noise. Under Gaussian noise it is 1."""
-        weights = self._learned.row_weight
+        """The posterior mean of the multiplier on each row's precision under Student-t noise, and otherwise ones."""
+        weights = self._fit.learned.row_weight
         return frozen(np.ones(len(self.rows)) if weights is None else weights)
 
-    def predict(self, X: Any) -> Distribution:
-        """The distribution of the curve at new inputs, without measurement noise or `extra_sd`."""
-        return Predictive(self._mixture, observe_new(self._problem.data.design.source(X, response=False)))
+    def predict(self, X: Inputs) -> Distribution:
+        """The posterior of the curve at new inputs, without measurement noise or `extra_sd`.
+
+        Parameters
+        ----------
+        X
+            M rows of inputs, in the form that `fit` took. A table needs no response.
+
+        Returns
+        -------
+        Distribution
+            Joint over the M rows.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.predict({"x": [2]}).interval().round(2)
+        array([[2.92, 4.68]])
+        """
+        return Predictive.at(self._fit, observe_new(self._fit.problem.data.design.source(X, response=False)))
 
     def predict_observed(
         self,
-        X: Any,
+        X: Inputs,
         *,
-        noise_sd: Any = None,
-        noise_var: Any = None,
-        noise_precision: Any = None,
-        noise_cov: Any = None,
-        noise_group: Any = None,
-        noise_covariates: Any = None,
+        noise_sd: PerRow = None,
+        noise_var: PerRow = None,
+        noise_precision: PerRow = None,
+        noise_cov: PerRow = None,
+        noise_group: PerRow = None,
+        noise_covariates: PerRow = None,
     ) -> Distribution:
-        """The distribution of new measurements, whose noise is stated as in `fit` and independent of the old.
+        """The posterior predictive distribution of new measurements, whose noise is independent of the old.
 
-        `noise_sd=0` leaves only `extra_sd`: a new study's true effect.
+        Parameters
+        ----------
+        X
+            As in `predict`.
+        noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates
+            The new rows' noise, in the kinds of argument that the fit had. ``noise_sd=0`` leaves only `extra_sd`: a
+            new study's true effect.
+
+        Returns
+        -------
+        Distribution
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
-        data = self._problem.data
-        return Predictive(self._mixture, observe_new(data.design.source(X, response=False), noise, data.noise), True)
+        data = self._fit.problem.data
+        return Predictive.at(self._fit, observe_new(data.design.source(X, response=False), noise, data.noise), True)
 
     @property
     def log_evidence(self) -> float:
-        """log p(y). Raises `InputError` if any prior is flat."""
-        return log_evidence(self._mixture, self._saw_data)
+        """The log marginal likelihood log p(y), with optimised values plugged in. It raises if any prior is flat."""
+        return log_evidence(self._fit)
 
     @cached_property
     def dual_coef(self) -> Array:
-        """a = G(y − Xμ), one per row. For a kernel model these are the weights u of its columns k(·, xₙ)."""
-        return frozen(self._gaussian("dual_coef").average(lambda solution: solution.dual_coef))
+        """a = G(y − Xμ), one per row. For a kernel model these are the weights of its columns k(·, xₙ)."""
+        return frozen(self._fit.average("dual_coef", lambda solution: solution.dual_coef))
 
     @cached_property
     def leverage(self) -> Array:
         """The hat matrix's diagonal: how far each fitted value follows its own measurement."""
-        return frozen(self._gaussian("leverage").average(lambda solution: solution.leverage()))
+        return frozen(self._fit.average("leverage", lambda solution: solution.leverage()))
 
     @property
     def effective_dof(self) -> float:
-        """The hat matrix's trace: how many coefficients the data determine."""
+        """The hat matrix's trace: the effective number of parameters."""
         return float(self.leverage.sum())
 
     def hat_matrix(self) -> Array:
-        """The N×N matrix X Σ Xᵀ G, which takes y − Xm₀ to the fitted values less Xm₀."""
-        require_memory(2.0 * self.n_rows**2, f"The hat matrix of {self.n_rows:,} rows", "Use leverage, its diagonal.")
-        return self._gaussian("hat_matrix").average(lambda solution: solution.hat_matrix())
+        """The matrix XΣXᵀG, which takes y − Xm₀ to the fitted values less Xm₀.
 
-    def summary(self, prob: float = 0.95) -> Any:
-        """A DataFrame of `mean`, `sd`, `lower` and `upper` for each coefficient and learned value."""
-        return report.summary(self, prob)
+        Returns
+        -------
+        numpy.ndarray
+            (N, N), averaged over the hyperparameters.
+        """
+        require_memory(2.0 * self.n_rows**2, f"The hat matrix of {self.n_rows:,} rows", "Use leverage, its diagonal.")
+        return self._fit.average("hat_matrix", lambda solution: solution.hat_matrix())
+
+    def summary(self, prob: float = 0.95) -> pd.DataFrame:
+        """Tabulate each coefficient and hyperparameter.
+
+        Parameters
+        ----------
+        prob
+            The probability that each equal-tailed credible interval holds.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns `mean`, `sd`, `lower` and `upper`. Its `attrs` hold `n_rows` and `n_dropped`.
+        """
+        return report.summary(self._fit, self._parts(), prob)
 
     def to_datatree(
         self, *, draws: int = 1000, chains: int = 4, rng: Seed = None, groups: Sequence[str] | str | None = None
-    ) -> Any:
-        """Draws as an `xarray.DataTree`, for ArviZ.
+    ) -> xr.DataTree:
+        """Export draws for ArviZ.
 
-        `groups` picks from posterior, log_likelihood, posterior_predictive, observed_data and prior.
+        Parameters
+        ----------
+        draws, chains, rng
+            The draws per chain, the number of chains, and the seed.
+        groups
+            Some of "posterior", "log_likelihood", "posterior_predictive", "observed_data" and "prior". By default,
+            all that the fit has.
+
+        Returns
+        -------
+        xarray.DataTree
         """
         from bayes_wreg._results.export import to_datatree
 
-        return to_datatree(self, draws, chains, rng, groups)
+        return to_datatree(self._fit, draws, chains, rng, groups)
 
-    def check(self, *, trace: Any = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
-        """Set the primal, the dual, the MAP and PyMC's draws side by side. Without `trace`, PyMC is run afresh."""
-        from bayes_wreg._results.check import check
+    def check(self, *, trace: xr.DataTree | None = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
+        """Set the primal, the dual, the MAP estimate and PyMC's draws side by side.
 
-        return check(self, trace=trace, draws=draws, chains=chains, rng=rng)
+        Parameters
+        ----------
+        trace
+            The result of ``pm.sample`` on the same model. Without it, NUTS is run afresh.
+        draws, chains, rng
+            For that run.
 
-    def loo(self) -> Any:
-        """Leave-one-out cross-validation as ArviZ's ELPD result, which `az.compare` takes. Exact for fixed values."""
-        from bayes_wreg._results.loo import loo
+        Returns
+        -------
+        Check
+        """
+        return check(self._fit, trace=trace, draws=draws, chains=chains, rng=rng)
 
-        return loo(self._gaussian("loo"))
+    def loo(self) -> ELPDData:
+        """Leave-one-out cross-validation, exact given the hyperparameters.
+
+        Returns
+        -------
+        arviz_stats.utils.ELPDData
+            The expected log predictive density, in all and by row. ``az.compare`` takes it.
+        """
+        return loo(self._fit)
 
     def goodness_of_fit(self) -> GoodnessOfFit:
-        """Are the error bars believable? Gives `chi2`, `dof`, `p_value`, and the leave-one-out residuals `z`."""
-        self._require_gaussian("goodness_of_fit")
-        return GoodnessOfFit.of(self._mixture)
+        """Test whether the error bars are believable.
+
+        Returns
+        -------
+        GoodnessOfFit
+            χ², its degrees of freedom and p-value, and the standardised leave-one-out residuals.
+        """
+        return GoodnessOfFit._of(self._fit)
 
     def invert(
         self,
-        y: Any,
+        y: ArrayLike,
         *,
         bounds: tuple[float, float],
-        noise_sd: Any = None,
-        noise_var: Any = None,
-        noise_precision: Any = None,
-        noise_group: Any = None,
+        noise_sd: ArrayLike | None = None,
+        noise_var: ArrayLike | None = None,
+        noise_precision: ArrayLike | None = None,
+        noise_group: ArrayLike | None = None,
     ) -> Distribution:
-        """The distribution of the x behind each new reading `y`, under a flat prior within `bounds`."""
-        from bayes_wreg._results.invert import invert
+        """Inverse prediction: the posterior of the x behind each new reading.
 
+        Parameters
+        ----------
+        y
+            One reading, or a list of them.
+        bounds
+            The range of x, within which its prior is flat.
+        noise_sd, noise_var, noise_precision, noise_group
+            The readings' noise, as in `predict_observed`.
+
+        Returns
+        -------
+        Distribution
+            Shaped as `y`. The readings are inverted one by one.
+        """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
-        return invert(self._mixture, self.model.formula is not None, y, bounds, noise)
+        return invert(self._fit, y, bounds, noise)
 
     def update(
         self,
-        X: Any,
-        y: Any = None,
+        X: Inputs | SufficientStats,
+        y: ArrayLike | None = None,
         *,
-        noise_sd: Any = None,
-        noise_var: Any = None,
-        noise_precision: Any = None,
-        noise_cov: Any = None,
-        noise_group: Any = None,
-        noise_covariates: Any = None,
-        form: str = "auto",
-        method: str | None = None,
-        missing: str = "raise",
+        noise_sd: PerRow = None,
+        noise_var: PerRow = None,
+        noise_precision: PerRow = None,
+        noise_cov: PerRow = None,
+        noise_group: PerRow = None,
+        noise_covariates: PerRow = None,
+        form: Form = "auto",
+        method: Method | None = None,
+        missing: Missing = "raise",
         rng: Seed = None,
         draws: int = 1000,
         chains: int = 4,
         progress: bool | None = None,
-    ) -> Posterior:
+    ) -> Posterior[Described]:
         """The posterior of the old and new rows together, with this fit's priors, knots and levels.
 
-        It takes the arguments of `fit`. By default, values that were optimised are optimised again.
+        Parameters
+        ----------
+        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates
+            The new rows, as in `Model.fit`.
+        form, method, missing, rng, draws, chains, progress
+            As in `Model.fit`. By default, hyperparameters that were optimised are optimised again.
+
+        Returns
+        -------
+        Posterior
         """
-        method = method or ("optimize" if self._learned.method == "optimize" else "auto")
-        options = Options.checked(form, method, rng, draws, chains, progress)
+        method = method or ("optimize" if self._fit.learned.method == "optimize" else "auto")
+        options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
-        model, old = self.model, self._problem.data
+        model, old, saw_data = self.model, self._fit.problem.data, self._fit.saw_data
         old.verify()
         if not isinstance(old, Observations) or isinstance(X, SufficientStats) or is_lazy(X):
-            before = model._reduce(old) if isinstance(old, Observations) else SufficientStats(model, old)
-            return fit_data(model, model._summaries_of(X, y, noise, missing, progress, before), options, self._saw_data)
+            total = Summarizer(model, missing, old.design).total(X, y, noise, progress, stats_of(model, old))
+            return Posterior(*fit_data(model, total, options, saw_data))
         source = old.design.source(X, y, response=True)
         try:
             both = concatenate(old, observe(source, model._noise, noise, missing))
         except NoRowsError as empty:
             both = replace(old, n_given=old.n_given + source.n_rows, n_missing=old.n_missing + empty.n_missing)
-        return fit_data(model, both, options, self._saw_data)
+        return Posterior(*fit_data(model, both, options, saw_data))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one NetCDF file, which `bw.load` reads back."""
-        from bayes_wreg._storage import save
+        """Write the posterior to one NetCDF file, which `load` reads back.
 
-        save(self, path)
+        Parameters
+        ----------
+        path
+            The file. One that is already there stays whole until the new one is complete.
+
+        Raises
+        ------
+        InputError
+            If the model holds a callable of your own, since a file holds no code.
+        """
+        from bayes_wreg._storage import write
+
+        write(self._fit, path)
+
+    def _parts(self) -> list[Distribution]:
+        """What `summary` lists."""
+        return [*([self.coef] if self.coef_names else []), *self.hyper.values()]
 
     def __repr__(self) -> str:
-        return report.text(self)
+        return report.text(self._fit, self.summary())
 
     def _repr_html_(self) -> str:
-        return report.html(self)
-
-    def _rows(self, what: str, verify: bool = True) -> Observations:
-        """The rows, for something called `what` that needs them."""
-        data = self._problem.data
-        if not isinstance(data, Observations):
-            raise InputError(f"{what} needs the rows, and a fit from summaries does not keep them. Fit rows in memory.")
-        if verify:
-            data.verify()
-        return data
-
-    def _require_gaussian(self, what: str) -> None:
-        if self._problem.spec.noise.dof is not None:
-            raise InputError(
-                f"{what} has no closed form under Student-t noise. row_weight shows which rows were discounted, and "
-                "az.loo(post.to_datatree()) estimates leave-one-out from draws."
-            )
-
-    def _gaussian(self, what: str) -> Mixture:
-        self._require_gaussian(what)
-        self._rows(what)
-        return self._mixture
-
-    def _curve(self) -> Distribution:
-        """The curve at the training inputs."""
-        return Predictive(self._mixture, self._rows("The curve at the training inputs"))
-
-    def _in_form(self, form: str) -> Posterior:
-        """The same posterior with every component solved in `form`."""
-        spec, data = self._problem.spec, self._problem.data
-        problem = Problem(spec, data, choose_form(spec, data, form))
-        other = replace(self, _problem=problem)
-        other.__dict__["_mixture"] = Mixture(problem, self._learned, exact=form == "dual")
-        return other
-
-    def _monte_carlo_error(self, distribution: Distribution) -> tuple[Array, Array]:
-        """The standard errors of one of this posterior's means and sds: zero unless the fit is made of draws."""
-        errors = (np.zeros(distribution._size),) * 2
-        if self._learned.chains and isinstance(distribution, Predictive):
-            errors = distribution._monte_carlo_error()
-        elif self._learned.chains and isinstance(distribution, Integrated):
-            points = distribution._points
-            errors = draw_errors(points, (points - distribution._mean) ** 2, distribution._sd, self._learned.chains)
-        return errors[0].reshape(distribution._shape), errors[1].reshape(distribution._shape)
+        return report.html(self._fit, self.summary())
 
 
 class NoCoefficientsError(InputError, AttributeError):

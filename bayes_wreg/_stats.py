@@ -1,25 +1,35 @@
-"""`SufficientStats`: summaries of rows that add."""
+"""`SufficientStats`, and how rows in memory, in Dask or already summarised become them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from bayes_wreg._errors import InputError, listed
-from bayes_wreg._inference.summaries import Summaries
-
-if TYPE_CHECKING:
-    from bayes_wreg._model import Model
+from bayes_wreg._data.noise import warn_of_lookalikes
+from bayes_wreg._data.observe import NoRowsError, observe
+from bayes_wreg._data.records import Design, Observations, RangeError, Source, is_lazy
+from bayes_wreg._data.summaries import Summaries
+from bayes_wreg._errors import InputError
+from bayes_wreg._parts.bind import require_summable
+from bayes_wreg._parts.description import Description
+from bayes_wreg._parts.likelihood import Gaussian
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SufficientStats:
     """All that a model needs of some rows, in a size that does not grow with their number.
 
-    Made by `model.summarize(...)`, added with `+` or `sum` in any order, and fitted by `model.fit(stats)`.
+    Made by `Model.summarize`, added with ``+`` or `sum` in any order, and fitted by `Model.fit`.
+
+    Examples
+    --------
+    >>> model = bw.Model()
+    >>> stats = model.summarize([1, 2], [2, 4], noise_sd=1) + model.summarize([3], [6], noise_sd=1)
+    >>> stats.n_rows, model.fit(stats).coef.mean
+    (3, array([2.]))
     """
 
-    _model: Model
+    _model: Description
     _summaries: Summaries | None
     """None if no row counted."""
     _n_unused: tuple[int, int] = (0, 0)
@@ -34,7 +44,7 @@ class SufficientStats:
     def _n_given(self) -> int:
         return self._n_unused[0] + (0 if self._summaries is None else self._summaries.n_given)
 
-    def __add__(self, other: Any) -> SufficientStats:
+    def __add__(self, other: SufficientStats | Literal[0]) -> SufficientStats:
         if isinstance(other, int) and other == 0:
             return self
         if not isinstance(other, SufficientStats):
@@ -42,44 +52,74 @@ class SufficientStats:
         self._require_model(other._model)
         first, second = self._summaries, other._summaries
         unused = (self._n_unused[0] + other._n_unused[0], self._n_unused[1] + other._n_unused[1])
-        if first is None or second is None:
-            return SufficientStats(self._model, first or second, unused)
-        _require_alike(first, second)
-        return SufficientStats(self._model, first + second, unused)
+        return SufficientStats(self._model, first + second if first and second else first or second, unused)
 
     __radd__ = __add__
 
-    def _require_model(self, model: Model) -> None:
+    def _require_model(self, model: Description) -> None:
         if vars(model)["_identity"] != vars(self._model)["_identity"] and model != self._model:
             raise InputError(
-                f"Summaries belong to the model that made them, and these models differ: {self._model!r} and "
-                f"{model!r}. Summarize every piece with the model that you fit."
+                "Summaries belong to the model that made them, and these models differ: "
+                f"{self._model!r} and {model!r}.",
+                cure="Summarize every piece with the model that you fit.",
             )
 
     def __repr__(self) -> str:
         return f"SufficientStats({self.n_rows:,} rows of {self._model!r})"
 
 
-def _require_alike(first: Summaries, second: Summaries) -> None:
-    """Raise unless the same position means the same thing in both."""
-    designs = first.design, second.design
-    if first.design.signature != second.design.signature:
-        raise InputError(
-            f"These summaries have different columns or levels: {listed(first.design.coef_names)} and "
-            f"{listed(second.design.coef_names)}. Give every piece the same columns and category levels, in one order."
+def stats_of(model: Description, data: Observations | Summaries) -> SufficientStats:
+    """Of checked data."""
+    require_summable(model)
+    if isinstance(data, Observations):
+        model._layout(data.design)  # A prior that does not suit the columns is refused with the first piece.
+        data = Gaussian(model._noise, data.noise, ()).summarize(data)
+    return SufficientStats(model, data)
+
+
+@dataclass(frozen=True)
+class Summarizer:
+    """Summarises pieces for one model. With `design`, their rows are expanded as an earlier fit's were."""
+
+    model: Description
+    missing: str
+    design: Design | None = None
+
+    def source(self, X: Any, y: Any) -> Source:
+        return (
+            self.model._source(X, y, in_pieces=True) if self.design is None else self.design.source(X, y, response=True)
         )
-    for what, (one, two) in (
-        ("X", [design.input_names for design in designs]),
-        ("noise_covariates", [first.noise.covariate_names, second.noise.covariate_names]),
-    ):
-        if len(one) != len(two) or (one != two and set(one) == set(two)):
+
+    def __call__(self, X: Any, y: Any, noise: dict[str, Any], progress: bool | None = None) -> SufficientStats:
+        require_summable(self.model)
+        if is_lazy(X):
+            from bayes_wreg._dask import summarize_partitions
+
+            stats = summarize_partitions(self, X, y, noise, progress)
+            if stats._summaries is not None:  # A warning in another process reaches nobody.
+                warn_of_lookalikes(stats._summaries.noise.labels, "noise_group")
+            return replace(stats, _model=self.model)
+        source = self.source(X, y)
+        try:
+            return stats_of(self.model, observe(source, self.model._noise, noise, self.missing, thorough=False))
+        except NoRowsError as empty:
+            return SufficientStats(self.model, None, (source.n_rows, empty.n_missing))
+        except RangeError:
+            observe(source, self.model._noise, noise, self.missing)
+            raise
+
+    def total(
+        self, X: Any, y: Any, noise: dict[str, Any], progress: bool | None, before: SufficientStats | None = None
+    ) -> Summaries:
+        """The summaries of whatever `fit` was given, with those from `before` added."""
+        if not isinstance(X, SufficientStats):
+            X = self(X, y, noise, progress)
+        elif y is not None or any(value is not None for value in noise.values()):
             raise InputError(
-                f"In these summaries {what} has different columns: {listed(one)} and {listed(two)}. "
-                "Give every piece the same columns, in one order."
+                "Summaries already hold y and the noise.", cure="Give those to summarize, and only stats to fit."
             )
-    for what, absent in (
-        ("a stated noise", {first.noise.argument is None, second.noise.argument is None}),
-        ("noise_group", {first.noise.groups is None, second.noise.groups is None}),
-    ):
-        if len(absent) > 1:
-            raise InputError(f"One of these summaries has {what} and the other has not. Give it for all or none.")
+        X._require_model(self.model)
+        stats = X if before is None else before + X
+        if (total := stats._summaries) is None:
+            raise InputError("There are no rows to fit: every piece was empty, or had only rows that do not count.")
+        return replace(total, n_given=stats._n_given, n_missing=total.n_missing + stats._n_unused[1])

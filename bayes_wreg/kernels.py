@@ -21,12 +21,12 @@ from bayes_wreg._common import Array, count
 from bayes_wreg._data.matrices import require_semidefinite
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats
-from bayes_wreg._parts.priors import Parameter, is_learned, is_list, positive_parameter
+from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
 
-__all__ = ["RBF", "Constant", "Linear", "Matern12", "Matern32", "Matern52", "Periodic", "Polynomial"]
+__all__ = ["RBF", "Constant", "Kernel", "Linear", "Matern12", "Matern32", "Matern52", "Periodic", "Polynomial"]
 
 
-class _Kernel:
+class Kernel:
     """What all kernels share: calling, combining, and naming their arguments."""
 
     def __call__(self, A: Any, B: Any = None) -> Array:
@@ -39,16 +39,16 @@ class _Kernel:
             raise InputError(f"A has {left.shape[1]} columns and B has {right.shape[1]}. They must be the same inputs.")
         return self._located(list(getattr(A, "columns", [None] * left.shape[1])))._matrix(left, right, np)
 
-    def __add__(self, other: Any) -> _Kernel:
+    def __add__(self, other: Any) -> Kernel:
         return _Sum((self, _as_kernel(other)))
 
-    def __radd__(self, other: Any) -> _Kernel:
+    def __radd__(self, other: Any) -> Kernel:
         return _Sum((_as_kernel(other), self))
 
-    def __mul__(self, other: Any) -> _Kernel:
+    def __mul__(self, other: Any) -> Kernel:
         return _Product((self, _as_kernel(other)))
 
-    def __rmul__(self, other: Any) -> _Kernel:
+    def __rmul__(self, other: Any) -> Kernel:
         return _Product((_as_kernel(other), self))
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
@@ -65,13 +65,13 @@ class _Kernel:
     def _features(self, A: Array) -> Array:
         raise NotImplementedError
 
-    def _summands(self) -> list[_Kernel]:
+    def _summands(self) -> list[Kernel]:
         return [self]
 
     def _leaves(self) -> list[_Leaf]:
         raise NotImplementedError
 
-    def _with_leaves(self, leaves: Iterator[_Leaf]) -> _Kernel:
+    def _with_leaves(self, leaves: Iterator[_Leaf]) -> Kernel:
         raise NotImplementedError
 
     def _arguments(self) -> Iterator[tuple[str, int, str, Any]]:
@@ -90,10 +90,29 @@ class _Kernel:
                 spots = inputs[np.linspace(0, len(inputs) - 1, min(len(inputs), 1000)).astype(int)]
                 require_semidefinite(leaf._matrix(spots, spots, np), "The kernel's matrix")
 
+    def _column_names(self) -> tuple[str, ...]:
+        """The inputs that it reads beside a formula, where each must be given by name."""
+        for leaf in self._leaves():
+            named = leaf.columns is not None and all(isinstance(column, str) for column in leaf.columns)
+            if not named and not (isinstance(leaf, Constant) and leaf.columns is None) and hasattr(leaf, "amplitude"):
+                raise InputError(
+                    f"With a formula, {leaf!r} needs its inputs by name,",
+                    cure="such as columns=['x'].",
+                    argument="kernel",
+                )
+        names = tuple(dict.fromkeys(column for leaf in self._leaves() for column in leaf.columns or ()))
+        if not names and not isinstance(self, Constant):
+            raise InputError(
+                "With a formula, a kernel needs its inputs by name:",
+                cure="bw.kernels.RBF(1, columns=['x']).",
+                argument="kernel",
+            )
+        return names
+
     def _learned(self) -> list[str]:
         return [name for name, _, _, value in self._arguments() if is_learned(value)]
 
-    def _bound(self, values: Mapping[str, Any]) -> _Kernel:
+    def _bound(self, values: Mapping[str, Any]) -> Kernel:
         """A copy with `values` put in by name. They are not checked, so that tensors may stand for numbers."""
         leaves = [copy.copy(leaf) for leaf in self._leaves()]
         for name, index, argument, _ in self._arguments():
@@ -101,7 +120,7 @@ class _Kernel:
                 object.__setattr__(leaves[index], argument, values[name])
         return self._with_leaves(iter(leaves))
 
-    def _located(self, names: Sequence[Any]) -> _Kernel:
+    def _located(self, names: Sequence[Any]) -> Kernel:
         """A copy whose `columns` are positions among the inputs called `names`."""
         leaves = [copy.copy(leaf) for leaf in self._leaves()]
         for leaf in leaves:
@@ -129,7 +148,7 @@ def _position(column: int | str, names: Sequence[Any]) -> int:
 
 
 @dataclass(frozen=True, repr=False)
-class _Leaf(_Kernel):
+class _Leaf(Kernel):
     """A kernel that is no sum or product."""
 
     columns: Any = field(default=None, kw_only=True)
@@ -155,7 +174,7 @@ class _Leaf(_Kernel):
     def _leaves(self) -> list[_Leaf]:
         return [self]
 
-    def _with_leaves(self, leaves: Iterator[_Leaf]) -> _Kernel:
+    def _with_leaves(self, leaves: Iterator[_Leaf]) -> Kernel:
         return next(leaves)
 
     def _seen(self, A: Array) -> Array:
@@ -171,7 +190,7 @@ class _Stationary(_Leaf):
     """amplitude² times a function of r/ℓ."""
 
     lengthscale: Any
-    amplitude: Parameter = 1.0
+    amplitude: float | Prior = 1.0
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         from scipy.spatial.distance import cdist
@@ -281,7 +300,7 @@ class Polynomial(_Leaf):
         return math.comb(len(self.columns or range(n_inputs)) + self.degree, self.degree)
 
     def _features(self, A: Array) -> Array:
-        base = np.column_stack([np.full(len(A), np.sqrt(self.offset)), self._seen(A)])
+        base = np.column_stack([np.sqrt(self.offset) * np.ones(len(A)), self._seen(A)])
         columns = []
         for factors in itertools.combinations_with_replacement(range(base.shape[1]), self.degree):
             ways = math.factorial(self.degree) // math.prod(map(math.factorial, Counter(factors).values()))
@@ -329,13 +348,13 @@ class _Custom(_Leaf):
 
 
 @dataclass(frozen=True, repr=False)
-class _Combination(_Kernel):
-    parts: tuple[_Kernel, ...]
+class _Combination(Kernel):
+    parts: tuple[Kernel, ...]
 
     def _leaves(self) -> list[_Leaf]:
         return [leaf for part in self.parts for leaf in part._leaves()]
 
-    def _with_leaves(self, leaves: Iterator[_Leaf]) -> _Kernel:
+    def _with_leaves(self, leaves: Iterator[_Leaf]) -> Kernel:
         return type(self)(tuple(part._with_leaves(leaves) for part in self.parts))
 
 
@@ -352,7 +371,7 @@ class _Sum(_Combination):
     def _features(self, A: Array) -> Array:
         return np.hstack([part._features(A) for part in self.parts])
 
-    def _summands(self) -> list[_Kernel]:
+    def _summands(self) -> list[Kernel]:
         return [summand for part in self.parts for summand in part._summands()]
 
 
@@ -373,8 +392,8 @@ class _Product(_Combination):
         return reduce(pairs, (part._features(A) for part in self.parts))
 
 
-def _as_kernel(kernel: Any) -> _Kernel:
-    if isinstance(kernel, _Kernel):
+def _as_kernel(kernel: Any) -> Kernel:
+    if isinstance(kernel, Kernel):
         return kernel
     if isinstance(kernel, type) or not callable(kernel):
         raise InputError(

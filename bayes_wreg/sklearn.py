@@ -13,8 +13,9 @@ from bayes_wreg._common import Array, Seed
 from bayes_wreg._errors import Argument, InputError, Rows
 from bayes_wreg._model import Model
 from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import Prior, is_learned
+from bayes_wreg._parts.priors import Prior
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._view import view
 from bayes_wreg.basis import _WithIntercept
 
 try:
@@ -121,13 +122,12 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
             return self
         if is_first:
             return self.fit(X, y, sample_weight)
-        model = self.posterior_.model
-        try:
-            model._require_summable()
-        except InputError:
-            posterior = self.posterior_.update(*data, noise_precision=precision, rng=self._rng())
+        if view(self.posterior_).is_summable:
+            posterior = self.posterior_.update(
+                self.posterior_.model.summarize(*data, noise_precision=precision), rng=self._rng()
+            )
         else:
-            posterior = self.posterior_.update(model.summarize(*data, noise_precision=precision), rng=self._rng())
+            posterior = self.posterior_.update(*data, noise_precision=precision, rng=self._rng())
         return self._keep(posterior, weighted=self._weighted and sample_weight is not None)
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
@@ -150,8 +150,7 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         """
         check_is_fitted(self)
         X = validate_data(self, X, dtype=np.float64, reset=False)
-        noise = self.posterior_.model._noise
-        if return_std and not (self._weighted or is_learned(noise.scale) or is_learned(noise.extra_sd)):
+        if return_std and not (self._weighted or view(self.posterior_).noise_is_learned):
             raise InputError(
                 Argument("return_std"),
                 " needs the size of the noise, and the fit only assumed an sd of 1.",

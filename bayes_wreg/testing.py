@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from bayes_wreg._posterior import Posterior
+from bayes_wreg._posterior import Posterior
 
 __all__ = ["assert_matches_samples"]
 

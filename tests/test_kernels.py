@@ -9,7 +9,9 @@ from sklearn import gaussian_process as gp
 import bayes_wreg as bw
 from bayes_wreg import kernels as k
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._parts.bind import bind
 from bayes_wreg._progress import Progress
+from bayes_wreg._solvers.plan import plan
 from tests.oracle import log_restricted, random_covariance
 
 RNG = np.random.default_rng(0)
@@ -152,9 +154,9 @@ def test_the_gradient_matches_differences():
     from bayes_wreg._data.observe import observe
 
     data = observe(model._source(X, Y), noise, {"noise_sd": SD, "noise_covariates": X[:, 0]})
-    density = Marginal(model._problem(data, "auto"), True, Progress("", False))
+    density = Marginal(plan(bind(model, data)), True, Progress("", False))
     u, steps = RNG.normal(0, 0.3, 10), 1e-5 * np.eye(10)
-    height, gradient = density.with_gradient(u)
+    (height,), (gradient,) = density.with_gradient(u[None])
     assert_allclose(height, density(u[None])[0])
     assert_allclose(gradient, (density(u + steps) - density(u - steps)) / 2e-5, rtol=1e-5, atol=1e-7)
 

@@ -1,7 +1,9 @@
 """Imports run one way through the layers of docs/architecture.md, and the public names are those of the reference."""
 
 import ast
+import graphlib
 import inspect
+import operator
 import re
 from pathlib import Path
 
@@ -10,54 +12,81 @@ import pytest
 import bayes_wreg as bw
 
 PACKAGE = Path(bw.__file__).parent
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 LAYERS = [
-    "_errors _common _numbers _progress",
+    "_version _errors _common _numbers _progress _types",
     "_linalg",
-    "_data _parts kernels basis",
+    "_data",
+    "_parts kernels basis",
     "_solvers",
     "_inference",
     "pymc",
-    "_stats _fitting _results _posterior _model",
-    "__init__ __main__ datasets testing plots _storage sklearn _dask _demo _cli",
+    "_infer",
+    "_results",
+    "_storage _dask",
+    "_stats _fitting _posterior _model _view",
+    "__init__ __main__ datasets testing plots sklearn _demo _cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-# `post.save` and `fit` on a Dask collection hand over to an edge, which they import only then.
-HANDOVERS = {("_posterior", "_storage"), ("_model", "_dask")}
+EDGES = [*LAYERS[-1].split(), "_dask"]
 FORBIDDEN = {
-    "_linalg": {"_data", "_parts", "kernels", "pandas"},
-    "_solvers": {"pandas", "pymc (library)"},
-    "_inference": {"pymc (library)", "xarray", "matplotlib"},
-    "pymc": {"_linalg", "_solvers", "_inference"},
-    "_model": {"_linalg"},
-    "_posterior": {"_linalg", "_solvers"},
-    **{edge: {"_solvers", "_linalg"} for edge in LAYERS[-1].split()},
+    "_linalg": ("pandas",),
+    "_solvers": ("pandas", "bayes_wreg._parts.priors", "pymc"),
+    "_inference": ("pymc", "xarray", "matplotlib", "bayes_wreg._linalg"),
+    "pymc": ("bayes_wreg._solvers", "bayes_wreg._inference"),
+    **dict.fromkeys(["_model", "_posterior", *EDGES], ("bayes_wreg._solvers", "bayes_wreg._linalg")),
 }
+FILES = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
 
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+def nodes(module):
+    return ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8")))
+
+
+def imports(module):
+    """Every module that it imports, also inside functions and for type checkers."""
+    for node in nodes(module):
         if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{file} has a relative import"
-            names = [f"bayes_wreg.{a.name}" for a in node.names] if node.module == "bayes_wreg" else [node.module]
+            assert node.level == 0, f"{module} has a relative import"
+            inner = [f"{node.module}.{alias.name}" for alias in node.names]
+            names = [name if name in FILES or f"{name}.__init__" in FILES else node.module for name in inner]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        # Every layer shares the one limit on BLAS's threads.
-        for top, *rest in (name.split(".") for name in names if name != "bayes_wreg._linalg.threads"):
-            if top == "bayes_wreg":
-                yield rest[0] if rest and rest[0] in LEVEL else "__init__"
-            else:
-                yield f"{top} (library)" if top in LEVEL else top
+        yield from (f"{name}.__init__" if f"{name}.__init__" in FILES else name for name in names)
 
 
-def test_imports_run_one_way():
-    faults = []
-    for file in PACKAGE.rglob("*.py"):
-        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for used in imports(file):
-            upward = LEVEL.get(used, 0) > LEVEL[part] and (part, used) not in HANDOVERS
-            if upward or used in FORBIDDEN.get(part, ()):
-                faults.append(f"{file.relative_to(PACKAGE)} imports {used}")
+def part(module):
+    return module.split(".")[1]
+
+
+def test_each_folder_imports_only_from_those_above_it():
+    faults = [
+        f"{module} imports {used}"
+        for module in FILES
+        for used in imports(module)
+        if (used in FILES and LEVEL[part(used)] > LEVEL[part(module)])
+        or used.startswith(FORBIDDEN.get(part(module), ()))
+    ]
     assert not faults
+
+
+def test_there_is_no_import_circle():
+    order = list(graphlib.TopologicalSorter({module: set(imports(module)) for module in FILES}).static_order())
+    assert order.index("bayes_wreg._posterior") < order.index("bayes_wreg._model")
+
+
+def test_only_a_part_and_the_plan_ask_what_kind_of_part_there_is():
+    asks = re.compile(r"(kernel|dof) is (not )?None|is_full\b|isinstance\(.*\b(Process|StudentT|Dense|Full|Diagonal)\b")
+    own = ("_linalg.", "_parts.bind", "_parts.description", "_parts.noise", "_solvers.kernel", "_solvers.plan")
+    others = [module for module in FILES if not module.removeprefix("bayes_wreg.").startswith(own)]
+    assert not [module for module in others if asks.search(FILES[module].read_text(encoding="utf-8"))]
+
+
+def test_no_edge_reads_a_private_member_of_a_posterior():
+    private = {name for name in (*vars(bw.Posterior), *bw.Posterior.__annotations__) if re.match("_[a-z]", name)}
+    assert "_fit" in private
+    for module in (module for module in FILES if part(module) in EDGES):
+        assert not private & {node.attr for node in nodes(module) if isinstance(node, ast.Attribute)}, module
 
 
 def public_names():
@@ -67,7 +96,7 @@ def public_names():
         if inspect.ismodule(thing):
             yield from thing.__all__
         elif inspect.isclass(thing) and not issubclass(thing, Exception):
-            yield from (member for member in vars(thing) if not member.startswith("_"))
+            yield from (member for member in dir(thing) if not member.startswith("_"))
 
 
 def words(file):
@@ -75,16 +104,20 @@ def words(file):
 
 
 def test_every_public_name_is_in_the_reference():
-    assert set(public_names()) <= words(Path(__file__).parents[1] / "docs" / "reference.md")
+    assert set(public_names()) <= words(REFERENCE)
 
 
-@pytest.mark.parametrize("pattern", [r"\bbw\.([\w.]*\w)", r"^\| `(\w+)(?:\(.*?\))?`.*\|$"])
-def test_every_promised_name_exists(shared, pattern):
-    text = (shared / "api.md").read_text(encoding="utf-8")
-    on_posterior = pattern.startswith("^")
-    names = re.findall(pattern, text[text.index("## Posterior") :] if on_posterior else text, re.MULTILINE)
+@pytest.mark.parametrize(("owner", "section"), [(bw.Posterior, "Posterior"), (bw.Distribution, "Distribution")])
+def test_every_member_in_the_reference_exists(owner, section):
+    table = REFERENCE.read_text(encoding="utf-8").split(f"## {section}\n")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+    names = {name for cell in cells for name in re.findall(r"`(\w+)[(`]", cell)}
+    assert len(names) > 4
+    assert names <= {*dir(owner), *owner.__annotations__}
+
+
+def test_every_name_in_the_reference_exists():
+    names = re.findall(r"\bbw\.([\w.]*\w)", REFERENCE.read_text(encoding="utf-8"))
     assert len(names) > 10
     for name in names:
-        thing = bw.Posterior if on_posterior else bw
-        for part in name.split("."):
-            thing = getattr(thing, part)
+        operator.attrgetter(name)(bw)

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_wreg as bw
-from bayes_wreg._solvers import sufficient
+from bayes_wreg._linalg import summary
 
 CUTS = [slice(0, 1), slice(1, 35), slice(35, 35), slice(35, 70), slice(70, 120)]
 
@@ -299,7 +299,7 @@ def test_large_float64_pieces_keep_ten_digits(kind, signal, monkeypatch):
     elif kind == "rare":
         X[:, 1] = np.isin(np.arange(n), [1, 15_001])
     y = X @ (signal * np.array([0.6, 0.3, 0.7, 0.0])) + rng.standard_normal(n) / np.sqrt(g)
-    monkeypatch.delattr(sufficient, "precise_gram")
+    monkeypatch.delattr(summary, "precise_gram")
     post = fit_in_pieces(bw.Model(prior_precision=np.full(4, signal**-2.0)), X, y, 2, noise_precision=g)
     mean, sd, evidence = exact_posterior(X, y, g, signal**-2.0)
     assert min(mean_and_sd_digits(post, mean, sd)) >= 10

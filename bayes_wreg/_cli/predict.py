@@ -13,7 +13,8 @@ from bayes_wreg._cli.cells import harmless, typed
 from bayes_wreg._cli.messages import rows_numbered
 from bayes_wreg._cli.text_file import column_key, read_cells, refuse_total
 from bayes_wreg._data.formula import FormulaDesign
-from bayes_wreg._storage import load
+from bayes_wreg._model import load
+from bayes_wreg._view import view
 
 _RESULTS = ("mean", "sd", "lower", "upper")
 
@@ -21,7 +22,7 @@ _RESULTS = ("mean", "sd", "lower", "upper")
 def run(options: argparse.Namespace) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
-    design = post._problem.data.design
+    design = view(post).design
     cells, inputs = _read(options, design)
     with rows_numbered(cells.index):
         curve = post.predict(inputs)

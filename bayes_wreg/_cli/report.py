@@ -13,6 +13,7 @@ from bayes_wreg._errors import InputError, warn
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._view import view
 
 
 def show(post: Posterior, check: Any, *, as_json: bool) -> None:
@@ -21,8 +22,8 @@ def show(post: Posterior, check: Any, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(_record(post, check), allow_nan=False))
     else:
-        table = report.formatted(post.summary()).rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
-        lines = [report.heading(post), table.to_string()]
+        table = report.shown(post.summary())
+        lines = [view(post).heading, table.to_string()]
         lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
     if flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale"):

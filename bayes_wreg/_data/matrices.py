@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bayes_wreg._common import EPS, Array
-from bayes_wreg._errors import InputError, name_rows
+from bayes_wreg._errors import InputError, Rows
 
 
 def symmetric(matrix: Array, argument: str) -> Array:
@@ -31,8 +31,11 @@ def require_positive_definite(matrix: Array, argument: str, rows: Array | None =
     if failed:
         raise InputError(
             f"{argument} is not positive definite: its smallest eigenvalue is {np.linalg.eigvalsh(matrix)[0]:.4g}, "
-            f"and it first fails at {name_rows(failed - 1 if rows is None else rows[failed - 1])}. "
-            "Check for a diagonal entry that is not positive, or a correlation of 1 or more in size."
+            "and it first fails at ",
+            Rows(failed - 1 if rows is None else rows[failed - 1]),
+            ".",
+            argument=argument,
+            cure="Check for a diagonal entry that is not positive, or a correlation of 1 or more in size.",
         )
 
 

@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.arrays import pandas_index
+from bayes_wreg._data.arrays import column_labels, pandas_index
 from bayes_wreg._data.matrices import require_positive_definite, require_semidefinite, symmetric
 from bayes_wreg._data.records import Source, StatedNoise
-from bayes_wreg._errors import InputError, listed, name_rows, warn
-from bayes_wreg._numbers import as_columns, floats, is_missing
+from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed, warn
+from bayes_wreg._numbers import as_columns, floats, foreign, is_missing
 
 SPELLINGS = ("noise_sd", "noise_var", "noise_precision", "noise_cov")
+EXTRA_SD = Argument("extra_sd", "bw.Noise(extra_sd=bw.Auto())")
+SCALE = Argument("scale", "bw.Noise(scale=bw.Auto())")
+"""How cures mention a learned noise."""
 
 
 def noise_arguments(*values: Any) -> dict[str, Any]:
@@ -70,7 +73,7 @@ class GivenNoise:
         self.source, self.n_rows = source, source.n_rows
         self.indexes: dict[str, Any] = {}
         self.columns: dict[str, Any] = {}
-        self.missing: dict[str, Array] = {}
+        self.missing: dict[Any, Array] = {}
         self.infinite: dict[str, Array] = {}
         self.codes: Array | None = None
         self.covariates: Array | None = None
@@ -86,14 +89,14 @@ class GivenNoise:
         if arguments.get("noise_covariates") is not None:
             self._read_covariates(arguments["noise_covariates"])
 
-    def _note(self, argument: str, value: Any) -> str:
+    def _note(self, argument: str, value: Any) -> Argument:
         """Record where an argument came from, and return how messages name it."""
         if isinstance(value, str):
             self.columns[argument] = value
-            return f"{argument} (column {value!r})"
+            return Argument(argument, f"{argument} (column {value!r})")
         if (index := pandas_index(value)) is not None:
             self.indexes[argument] = index
-        return argument
+        return Argument(argument)
 
     def _stated(self, argument: str, given: Any) -> Array:
         n = self.n_rows
@@ -125,6 +128,10 @@ class GivenNoise:
     def _read_groups(self, given: Any) -> None:
         name = self._note("noise_group", given)
         labels = self.source.labels(given, "noise_group") if isinstance(given, str) else given
+        if foreign(labels, "noise_group") is not None:
+            from bayes_wreg._data.tables import as_series
+
+            labels = as_series(labels, "noise_group")
         if np.shape(labels) != (self.n_rows,):
             raise InputError(
                 f"noise_group must hold one label for each of the {self.n_rows} rows, but has shape {np.shape(labels)}."
@@ -140,7 +147,7 @@ class GivenNoise:
         else:
             self._note("noise_covariates", given)
             values = as_columns(floats(given, "noise_covariates"), "noise_covariates")
-            names = getattr(given, "columns", range(values.shape[1]))
+            names = column_labels(given, "noise_covariates") or range(values.shape[1])
         if len(values) != self.n_rows or not values.shape[1]:
             raise InputError(
                 f"noise_covariates must have a row for each of the {self.n_rows} rows, but has shape {values.shape}."
@@ -171,14 +178,14 @@ class GivenNoise:
         return StatedNoise(self.argument, values, groups, labels, covariates, self.covariate_names, self.columns)
 
     def _check_vector(self, values: Array, rows: Array | None, zero_allowed: bool) -> None:
-        def refuse(mask: Array, fault: str, cure: str) -> None:
+        def refuse(mask: Array, fault: str, cure: Pieces) -> None:
             if mask.any():
-                raise InputError(f"{self.name} {fault} in {name_rows(mask if rows is None else rows[mask])}. {cure}")
+                raise InputError(self.name, f" {fault} in ", Rows(mask if rows is None else rows[mask]), ".", cure=cure)
 
         limit = 1e150 if self.argument == "noise_sd" else 1e300
         if 1 / limit < values.min() and values.max() < limit:
             return
-        exact = "No measurement is exact: give its real error, remove the row, or add Noise(extra_sd=...)."
+        exact = ("No measurement is exact: give its real error, remove the row, or add ", EXTRA_SD, ".")
         refuse(values < 0, "is negative", "It must be positive: check the sign, or for a missing-value code.")
         if self.argument == "noise_precision":
             refuse(np.isinf(values), "is infinite", "Give a finite precision, or state noise_sd.")
@@ -194,22 +201,25 @@ class GivenNoise:
         values = self.values[np.ix_(rows, rows)]
         if not np.isfinite(values).all():
             bad = rows[~np.isfinite(values).all(axis=1)]
-            raise InputError(f"{self.name} has infinite entries in {name_rows(bad)}. Give finite numbers.")
-        values = symmetric(values, self.name)
+            raise InputError(self.name, " has infinite entries in ", Rows(bad), ".", cure="Give finite numbers.")
+        values = symmetric(values, str(self.name))
         if zero_allowed and self.argument == "noise_cov":
-            require_semidefinite(values, self.name)
+            require_semidefinite(values, str(self.name))
             return values
-        require_positive_definite(values, self.name, rows)
+        require_positive_definite(values, str(self.name), rows)
         dropped = np.setdiff1d(np.flatnonzero(~self.weightless()), rows)
         if self.argument == "noise_precision" and len(dropped):
             # Dropping a row deletes it from the covariance, which for the precision is a Schur complement.
             if not np.isfinite(self.values).all():
                 raise InputError(
-                    f"noise_precision has NaN in {name_rows(dropped)}, and a row cannot be dropped from a precision "
-                    "matrix without its entries. Give noise_cov instead."
+                    self.name,
+                    " has NaN in ",
+                    Rows(dropped),
+                    ", and a row cannot be dropped from a precision matrix without its entries.",
+                    cure="Give noise_cov instead.",
                 )
             both = np.concatenate([rows, dropped])
-            require_positive_definite(symmetric(self.values[np.ix_(both, both)], self.name), self.name, both)
+            require_positive_definite(symmetric(self.values[np.ix_(both, both)], self.argument), self.argument, both)
             cross = self.values[np.ix_(dropped, rows)]
             values = values - cross.T @ np.linalg.solve(self.values[np.ix_(dropped, dropped)], cross)
         return values

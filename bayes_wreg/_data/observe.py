@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, choice
 from bayes_wreg._data.noise import GivenNoise, sorted_labels, warn_of_lookalikes
 from bayes_wreg._data.records import Observations, Source, StatedNoise
-from bayes_wreg._errors import InputError, listed, name_rows
-from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._errors import Argument, InputError, Piece, Pieces, Rows, listed
 
 
 class NoRowsError(InputError):
@@ -23,13 +20,24 @@ class NoRowsError(InputError):
     n_missing = 0
 
 
+class NoiseModel(Protocol):
+    """What reading asks of a noise model."""
+
+    @property
+    def _has_extra(self) -> bool:
+        """Whether it adds a variance of its own, so that a stated error may be zero."""
+
+    def _require_use(self, given: GivenNoise) -> None:
+        """Raise where the noise arguments and the noise model do not need each other."""
+
+
 def observe(
-    source: Source, noise: Noise, arguments: Mapping[str, Any], missing: str = "raise", *, thorough: bool = True
+    source: Source, noise: NoiseModel, arguments: Mapping[str, Any], missing: str = "raise", *, thorough: bool = True
 ) -> Observations:
     """The rows to fit. `arguments` holds the noise arguments by name; `thorough` is that of `Source.faults`."""
     choice(missing, "missing", ("raise", "drop"))
     given = GivenNoise(source, arguments)
-    _require_use(noise, given)
+    noise._require_use(given)
     _require_same_index({**source.indexes, **given.indexes})
     gaps, infinite = source.faults(thorough or missing == "drop")
     gaps, infinite = {**gaps, **given.missing}, {**infinite, **given.infinite}
@@ -37,7 +45,8 @@ def observe(
     counted = ~given.weightless()
     n_counted = int(np.count_nonzero(counted))
     if missing == "raise":
-        _refuse(gaps, counted, "missing values (NaN)", 'Fill them in, or pass missing="drop" to leave those rows out.')
+        cure = ("Fill them in, or pass ", Argument("missing", 'missing="drop"'), " to leave those rows out.")
+        _refuse(gaps, counted, "missing values (NaN)", cure)
     else:
         for mask in gaps.values():
             counted &= ~mask
@@ -45,7 +54,7 @@ def observe(
     kept = np.arange(source.n_rows) if counted.all() else np.flatnonzero(counted)
     if not len(kept):
         why = "every row is missing a value or has zero precision" if source.n_rows else "the data are empty"
-        error = NoRowsError(f"There are no rows to fit: {why}. Give at least one complete row.")
+        error = NoRowsError(f"There are no rows to fit: {why}.", cure="Give at least one complete row.")
         error.n_missing = n_counted
         raise error
 
@@ -54,6 +63,7 @@ def observe(
     design, inputs, y = source.build(rows)
     assert y is not None
     X = design.matrix(inputs, kept)
+    y = y - offset if np.ndim(offset := design.offset(inputs, kept)) else y
     return Observations(design, inputs, X, y, stated, kept, source.n_rows, n_counted - len(kept))
 
 
@@ -79,8 +89,10 @@ def matched_noise(new: StatedNoise, training: StatedNoise) -> StatedNoise:
     """The noise of new rows with its covariates in the fit's order. Raises unless it states what the fit stated."""
     if training.argument is not None and new.argument is None:
         raise InputError(
-            "The new rows need their own noise, as the fit had: give noise_sd, noise_var, noise_precision or "
-            "noise_cov. For the curve without measurement noise, use predict."
+            "The new rows need their own noise, as the fit had:",
+            cure="give noise_sd, noise_var, noise_precision or noise_cov. For the curve without measurement noise, "
+            "use predict.",
+            argument=training.argument,
         )
     for argument, had, has in (
         ("noise_group", training.groups, new.groups),
@@ -114,13 +126,7 @@ def concatenate(old: Observations, new: Observations) -> Observations:
     first, second = old.noise, matched_noise(new.noise, old.noise)
     if first.argument is None and second.argument is not None:
         raise InputError(f"The fit stated no noise, so its scale is in the units of y. Leave {second.argument} out.")
-    if first.is_full or second.is_full:
-        blocks = [part.variance if part.is_full else np.diag(part.variance) for part in (first, second)]
-        stated = replace(first, argument="noise_cov", values=block_diag(*blocks))
-    elif first.argument == second.argument:
-        stated = replace(first, values=np.concatenate([first.values, second.values]))
-    else:
-        stated = replace(first, argument="noise_var", values=np.concatenate([first.variance, second.variance]))
+    stated = first.followed_by(second)
     if first.groups is not None:
         labels = sorted_labels(first.labels + second.labels)
         if labels not in (first.labels, second.labels):
@@ -142,10 +148,15 @@ def concatenate(old: Observations, new: Observations) -> Observations:
     )
 
 
-def _refuse(masks: Mapping[str, Array], counted: Array, fault: str, cure: str) -> None:
-    found = [f"{name} has {fault} in {name_rows(bad)}" for name, mask in masks.items() if (bad := mask & counted).any()]
-    if found:
-        raise InputError(f"{'; '.join(found)}. {cure}")
+def _refuse(masks: Mapping[Any, Array], counted: Array, fault: str, cure: Pieces) -> None:
+    """`masks` are keyed by how a message names the input: an argument, or a column."""
+    pieces: list[Piece] = []
+    for name, mask in masks.items():
+        if (bad := mask & counted).any():
+            named = Argument(name) if isinstance(name, str) and name.isidentifier() else name
+            pieces += [named, f" has {fault} in ", Rows(bad), "; "]
+    if pieces:
+        raise InputError(*pieces[:-1], ".", cure=cure)
 
 
 def _require_same_index(indexes: Mapping[str, Any]) -> None:
@@ -156,31 +167,3 @@ def _require_same_index(indexes: Mapping[str, Any]) -> None:
                 f"{names[0]} and {name} have different pandas indexes, so their rows may not match. Align them, "
                 "for example with .loc, or pass .to_numpy() to match rows by position."
             )
-
-
-def _require_use(noise: Noise, given: GivenNoise) -> None:
-    """Raise where the noise arguments and the noise model do not need each other."""
-    if given.argument is None and not is_learned(noise.scale):
-        raise InputError(
-            "No noise was stated. Give one of noise_sd, noise_var, noise_precision or noise_cov, "
-            "or learn it with Model(noise=bw.Noise(scale=bw.Auto()))."
-        )
-    if given.codes is not None and not (is_learned(noise.scale) or is_learned(noise.extra_sd)):
-        raise InputError(
-            "noise_group was given, but nothing is learned per group. "
-            "Use bw.Noise(scale=bw.Auto()) or bw.Noise(extra_sd=bw.Auto()), or leave noise_group out."
-        )
-    if given.covariates is not None and not noise._has_slope:
-        raise InputError(
-            "noise_covariates was given, but nothing is learned for it. "
-            "Use bw.Noise(scale_slope=bw.Auto()), or leave noise_covariates out."
-        )
-    if given.covariates is None and noise._has_slope:
-        raise InputError(
-            "The model has a scale_slope, so it needs noise_covariates: the numbers the noise varies with."
-        )
-    if noise.dof is not None and given.values.ndim == 2:
-        raise InputError(
-            f"Student-t noise (dof) treats rows as independent, so it cannot take a full matrix as {given.argument}. "
-            "Give one error per row, or leave dof out."
-        )

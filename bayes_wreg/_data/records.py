@@ -8,9 +8,22 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._linalg.covariance import Covariance, Dense, Independent
+
+
+class RangeError(InputError):
+    """The products of the inputs are not finite. A large X has not been searched for NaN, which may be the cause."""
+
+    @classmethod
+    def of_products(cls) -> RangeError:
+        return cls(
+            "X, y and the noise are too large or too small together: their squares overflow or underflow float64.",
+            cure="Change the units so that the values lie between 1e-100 and 1e100.",
+        )
 
 
 class Design(Protocol):
@@ -110,21 +123,32 @@ class StatedNoise:
     covariate_names: tuple[str, ...] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
 
-    @property
-    def is_full(self) -> bool:
-        return self.values.ndim == 2
-
     @cached_property
-    def variance(self) -> Array:
-        """(N,) variances, or the (N, N) covariance."""
-        if self.argument == "noise_precision":
-            return np.linalg.inv(self.values) if self.is_full else 1 / self.values
-        return self.values**2 if self.argument == "noise_sd" else self.values
+    def covariance(self) -> Covariance:
+        values = self.values**2 if self.argument == "noise_sd" else self.values
+        return (Dense if values.ndim == 2 else Independent)(values, inverted=self.argument == "noise_precision")
 
     @property
     def row_variance(self) -> Array:
         """(N,) variances, also for a full matrix."""
-        return np.diagonal(self.variance) if self.is_full else self.variance
+        return self.covariance.diagonal
+
+    def require_independent(self, reason: str, cure: str) -> None:
+        """Refuse a full matrix, for something that takes rows one by one."""
+        if not isinstance(self.covariance, Independent):
+            raise InputError(
+                "A full matrix as ", Argument(str(self.argument)), f" ties rows together, {reason}.", cure=cure
+            )
+
+    def followed_by(self, other: StatedNoise) -> StatedNoise:
+        """The stated errors of two sets of rows that are independent of each other. Groups are left as they are."""
+        if max(self.values.ndim, other.values.ndim) == 2:
+            return replace(
+                self, argument="noise_cov", values=block_diag(self.covariance.dense(), other.covariance.dense())
+            )
+        if self.argument == other.argument:
+            return replace(self, values=np.concatenate([self.values, other.values]))
+        return replace(self, argument="noise_var", values=np.concatenate([self.row_variance, other.row_variance]))
 
     def rows_alone(self, rows: Any) -> StatedNoise:
         """Some rows, each with its own variance and without their correlations."""
@@ -176,6 +200,7 @@ class Observations:
     Attributes:
         X: The N×D design matrix; D is 0 for a kernel with no linear part. A large one may be the caller's own array,
             of any real dtype, or a `RowSubset` of it: read it in blocks of rows, or through `dense_X`.
+        y: The response less `offset`.
         rows: Each row's position among the `n_given` rows of the input.
         n_missing: How many rows `missing="drop"` removed. The others that are absent had zero precision.
     """
@@ -203,6 +228,14 @@ class Observations:
         return np.asarray(self.X, dtype=np.float64)
 
     @cached_property
+    def offset(self) -> Array | float:
+        return self.design.offset(self.inputs, self.rows)
+
+    @property
+    def response(self) -> Array:
+        return self.y + self.offset
+
+    @cached_property
     def kernel_inputs(self) -> Array:
         return self.design.kernel_inputs(self.inputs)
 
@@ -215,5 +248,12 @@ class Observations:
         if self._spots is not None and not np.array_equal(self._spots, self._read_spots(), equal_nan=True):
             raise InputError(
                 f"X has changed since the fit. An X of over {LARGE_BYTES / 1e6:.0f} MB is not copied, and this "
-                "result needs its rows. Fit again, and pass X.copy() if you go on to change it."
+                "result needs its rows.",
+                cure="Fit again, and pass X.copy() if you go on to change it.",
+                argument="X",
             )
+
+
+def is_lazy(data: Any) -> bool:
+    """Whether `data` is a Dask array or frame."""
+    return hasattr(type(data), "__dask_graph__") and not hasattr(data, "dims")

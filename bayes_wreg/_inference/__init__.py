@@ -1,1 +1,1 @@
-"""Learned values: their marginal density, then optimised, integrated or sampled into weighted Gaussians."""
+"""Optimising, integrating or sampling the marginal density of the hyperparameters."""

@@ -11,7 +11,7 @@ from bayes_wreg._common import Array
 
 @dataclass(frozen=True, eq=False)
 class Learned:
-    """B weighted points, each of K learned values. The posterior is the mixture of the Gaussians at them.
+    """B weighted points, each of K hyperparameters. The posterior is the mixture of the Gaussians at them.
 
     Attributes:
         method: "fixed", "optimize", "quadrature", "sampler", "nuts" or "gibbs".
@@ -19,14 +19,14 @@ class Learned:
         weights: (B,), summing to 1.
         centre: (K,) the mode.
         chains: How many chains the points form; 0 if they are not draws.
-        log_evidence, evidence_error: The integral over the learned values, and its Monte Carlo error.
+        log_evidence, evidence_error: The integral over the hyperparameters, and its Monte Carlo error.
         estimate: (K,) under "optimize". It is 0 or infinite at a boundary, where the point is just very near it.
         grid, cdf: (K, F) under quadrature: each value's marginal distribution function.
         orders: (K,) each value's moments exist below this order.
         probes, probe_orders: (P, 2, K) and (P,): for each tail too heavy for a second moment, two points far out in
             it, and the order below which moments exist for whatever grows along it.
-        frame, factors, row_weight: Under Student-t noise, where a point does not fix its Gaussian: the `Frame` matrix
-            (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean multiplier of each row (N,).
+        frame, factors, row_weight: Where rows have unknowns, so that a point does not fix its Gaussian: the `Frame`
+            matrix (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean weight of each row (N,).
     """
 
     method: str = "fixed"

@@ -1,4 +1,4 @@
-"""Integrating over one or two learned values.
+"""Integrating over one or two hyperparameters.
 
 The trapezoid rule converges exponentially on a smooth density that dies away. Each axis is u = mode + a·sinh(t), so a
 few nodes reach far tails. The grid grows outward from every mode while it still finds mass, and its step is halved
@@ -32,12 +32,12 @@ class _Grid:
         self.half = np.ceil(
             np.arcsinh(np.maximum(_REACH / self.width, 20 * ~density.space.positive)) / self.step
         ).astype(int)
-        self.heights = np.full(2 * self.half + 1, -np.inf)
-        self.known = np.zeros(self.heights.shape, bool)
+        self.log_densities = np.full(2 * self.half + 1, -np.inf)
+        self.known = np.zeros(self.log_densities.shape, bool)
         self.depth = 25.0 if self.size == 1 else 16.0
         # The tails must be followed as far as they matter to the highest moment, up to the second, that exists.
         up, down = (np.minimum(np.ceil(o - MARGIN) - 1, 2).clip(0) for o in (tails.orders, tails.lower_orders))
-        self.up, self.down = up * density.space.positive, down / 2 * (density.space.kinds == "prior_precision")
+        self.up, self.down = up * density.space.positive, down / 2 * (density.space.stretch < 0)
 
     def t(self, indices: Array) -> Array:
         return (indices - self.half) * self.step
@@ -47,9 +47,9 @@ class _Grid:
 
     def nodes(self) -> tuple[Array, Array, Array]:
         """The indices of the nodes with a finite density, their log weights, and their log importance."""
-        indices = np.argwhere(np.isfinite(self.heights))
+        indices = np.argwhere(np.isfinite(self.log_densities))
         t = self.t(indices)
-        log_weights = self.heights[tuple(indices.T)] + np.log(self.width * np.cosh(t) * self.step).sum(axis=1)
+        log_weights = self.log_densities[tuple(indices.T)] + np.log(self.width * np.cosh(t) * self.step).sum(axis=1)
         offset = self.u(t) - self.centre
         return indices, log_weights, log_weights + np.maximum(self.up * offset, -self.down * offset).max(axis=1).clip(0)
 
@@ -58,7 +58,7 @@ class _Grid:
         from scipy.ndimage import maximum_filter
 
         indices, log_weights, importance = self.nodes()
-        mask = np.zeros(self.heights.shape, bool)
+        mask = np.zeros(self.log_densities.shape, bool)
         if len(indices):
             mask[tuple(indices[importance > log_weights.max() - depth].T)] = True
         for mode in self.modes:
@@ -71,15 +71,15 @@ class _Grid:
         while (wanted := self.mask(self.depth) & ~self.known).any():
             if np.count_nonzero(self.known | wanted) > _MOST_NODES:
                 return False
-            self.heights[wanted] = self.density(self.u(self.t(np.argwhere(wanted))))
+            self.log_densities[wanted] = self.density(self.u(self.t(np.argwhere(wanted))))
             self.known |= wanted
         return True
 
     def halve(self) -> None:
         old = (slice(None, None, 2),) * self.size
-        heights, known = np.full(4 * self.half + 1, -np.inf), np.zeros(4 * self.half + 1, bool)
-        heights[old], known[old] = self.heights, self.known
-        self.heights, self.known, self.half, self.step = heights, known, 2 * self.half, self.step / 2
+        log_densities, known = np.full(4 * self.half + 1, -np.inf), np.zeros(4 * self.half + 1, bool)
+        log_densities[old], known[old] = self.log_densities, self.known
+        self.log_densities, self.known, self.half, self.step = log_densities, known, 2 * self.half, self.step / 2
 
     def integrals(self) -> tuple[Array, Array]:
         """The log integral and some moments, and the scale on which to judge a change in each."""
@@ -106,7 +106,7 @@ class _Grid:
 
     def is_cut_short(self) -> bool:
         """Whether mass that matters lies at the grid's edge, or beside a node that could not be computed."""
-        beyond = np.isnan(self.heights)
+        beyond = np.isnan(self.log_densities)
         for axis in range(self.size):
             np.moveaxis(beyond, axis, 0)[[0, -1]] = True
         return bool((self.mask(10.0) & beyond).any())
@@ -132,10 +132,12 @@ def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> Learned | N
     tolerance, finest = (1e-5, 1 / 12) if grid.size == 1 else (3e-3, 1 / 6)
     previous = None
     while True:
-        if grid.heights.size > 4e6 or not grid.grow():
+        if grid.log_densities.size > 4e6 or not grid.grow():
             return None
-        if previous is None and np.nanmax(grid.heights) > modes[0].height + 1:  # The search missed a better mode.
-            top = np.unravel_index(np.nanargmax(grid.heights), grid.heights.shape)
+        if (
+            previous is None and np.nanmax(grid.log_densities) > modes[0].log_density + 1
+        ):  # The search missed a better mode.
+            top = np.unravel_index(np.nanargmax(grid.log_densities), grid.log_densities.shape)
             if (better := climb(density, grid.u(grid.t(np.array(top))))) is not None:
                 density.centre_on(better.u)
                 return integrate(density, [better, *modes], tails)
@@ -148,7 +150,8 @@ def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> Learned | N
     if grid.is_cut_short():
         warn(
             f"The posterior of {listed(density.space.names)} reaches values too extreme to compute, and is cut off "
-            "there. Use a prior with lighter tails, such as bw.LogNormal or bw.Auto()."
+            "there.",
+            cure="Use a prior with lighter tails, such as bw.LogNormal or bw.Auto().",
         )
     indices, log_weights, importance = grid.nodes()
     weights = np.exp(log_weights - current[0])

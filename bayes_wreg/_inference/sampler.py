@@ -15,7 +15,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode
-from bayes_wreg._solvers.base import squares
+from bayes_wreg._solvers.solution import squares
 
 _PILOT = 600
 _MOST_THINNING = 16

@@ -8,8 +8,8 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed
-from bayes_wreg._inference.improper import CURE
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._parts.doubts import CURE
 from bayes_wreg._parts.priors import Flat, InverseGamma, LogNormal
 
 MARGIN = 0.02
@@ -17,7 +17,6 @@ MARGIN = 0.02
 
 PROBE_GAP = 2.0
 _PROBE_START = 8.0
-_SPREADS = ("scale", "extra_sd", "prior_sd", "amplitude")
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,13 @@ def measure_tails(density: Marginal, mode: Array) -> Tails:
     heavy = np.array([prior._heavy for prior in space.priors], dtype=bool)
     improper = np.array([not prior._proper for prior in space.priors], dtype=bool)
     narrow = np.array([not isinstance(prior, LogNormal | InverseGamma) for prior in space.priors], dtype=bool)
-    widening = (heavy & np.isin(space.kinds, _SPREADS)) - 2.0 * (narrow & (space.kinds == "prior_precision"))
+    widening = space.stretch * np.where(space.stretch > 0, heavy, narrow)
 
     flat = np.array([isinstance(p, Flat) for p in space.priors], dtype=bool)
     directions = [*axes[heavy], *(-axes[improper & ~(space.positive & flat)])]
     directions += list(-2 * axes[widening < 0])
     # Values that can hold out alone may still escape together: all the scales, and then all that sets a width.
-    for together in (widening * np.isin(space.kinds, ("scale", "extra_sd")), widening):
+    for together in (widening * space.of_noise, widening):
         if np.count_nonzero(together) > 1:
             directions.append(together)
     orders, lower_orders = np.full(space.size, np.inf), np.full(space.size, np.inf)
@@ -54,16 +53,18 @@ def measure_tails(density: Marginal, mode: Array) -> Tails:
     base = np.where(along > 0, np.maximum(mode, np.where(improper, mode, space.typical())), mode)
     base = np.where((along < 0) & ~improper, np.minimum(mode, space.typical()), base)
     probes = base[:, None] + along[:, None] * np.array([_PROBE_START, _PROBE_START + PROBE_GAP])[:, None]
-    heights = density(probes.reshape(-1, space.size)).reshape(-1, 2)
+    log_densities = density(probes.reshape(-1, space.size)).reshape(-1, 2)
     with np.errstate(invalid="ignore"):
-        powers = np.nan_to_num((heights[:, 0] - heights[:, 1]) / PROBE_GAP, nan=np.inf, posinf=np.inf)
+        powers = np.nan_to_num((log_densities[:, 0] - log_densities[:, 1]) / PROBE_GAP, nan=np.inf, posinf=np.inf)
     for direction, power in zip(along, powers, strict=True):
         if power < MARGIN and (direction[improper] != 0).any():
             names = [name for name, step in zip(space.names, direction, strict=True) if step]
             raise InputError(
                 f"The posterior is improper: the data do not keep {listed(names)} from "
                 f"{'growing without bound' if direction.max() > 0 else 'falling without bound'}. There are too few "
-                f"rows, in all or in that group, beside the coefficients. {CURE}"
+                "rows, in all or in that group, beside the coefficients.",
+                cure=CURE,
+                argument=names[0],
             )
         up = (direction > 0) & space.positive
         orders[up] = np.minimum(orders[up], power)

@@ -1,1 +1,1 @@
-"""Linear algebra: precisions, blocked Gram products, compensated arithmetic, and factors. No statistics."""
+"""Linear algebra: covariances, blocked Gram products, compensated arithmetic, and factors. No statistics."""

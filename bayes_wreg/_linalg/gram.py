@@ -8,7 +8,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.compensated import Double, is_ready, product, rows_of
-from bayes_wreg._linalg.precision import Full, Precision
+from bayes_wreg._linalg.precision import Diagonal, Precision
 from bayes_wreg._linalg.threads import share
 
 
@@ -19,7 +19,7 @@ def weighted_gram(A: Any, W: Precision, last: Any = None) -> Array:
     """
     n_rows, n_columns = A.shape
     width = n_columns + (last is not None)
-    if isinstance(W, Full):
+    if not isinstance(W, Diagonal):
         whole = rows_of(A, slice(None))
         white = W.root(whole if last is None else np.column_stack([whole, last]))
         return white.T @ white

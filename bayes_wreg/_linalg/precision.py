@@ -1,14 +1,16 @@
-"""A symmetric matrix M = RᵀR, diagonal or full, behind one interface. Arguments are vectors or stacks of columns."""
+"""A factored symmetric matrix M = RᵀR, behind one interface. Arguments are vectors or stacks of columns."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag, lapack, solve_triangular
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.compensated import Double
 
 
@@ -16,15 +18,97 @@ def _down(values: Array, like: Array) -> Array:
     return values if like.ndim == 1 else values[:, None]
 
 
-class Diagonal:
+class Precision(ABC):
+    """M, or after `inverse` a covariance. The defaults suit a matrix that ties all its rows together."""
+
+    is_stiff = False
+    """Whether some rows are known to be far more precise than others."""
+    least = 0.0
+    """A lower bound on the eigenvalues."""
+
+    @property
+    @abstractmethod
+    def diagonal(self) -> Array: ...
+
+    @property
+    @abstractmethod
+    def logdet(self) -> float:
+        """The log determinant of the part that is not zero."""
+
+    @abstractmethod
+    def condition(self) -> float:
+        """An estimate of the condition number after scaling to a unit diagonal."""
+
+    @abstractmethod
+    def inverse(self) -> Precision: ...
+
+    @abstractmethod
+    def dense(self) -> Array: ...
+
+    @abstractmethod
+    def root(self, A: Array) -> Array:
+        """R @ A."""
+
+    @abstractmethod
+    def root_transposed(self, A: Array) -> Array:
+        """Rᵀ @ A."""
+
+    @abstractmethod
+    def extended(self, count: int) -> Precision:
+        """M with an identity of size `count` after it."""
+
+    @property
+    def uncorrelated(self) -> Array:
+        """The mask of rows that are known to have no entry off the diagonal."""
+        return np.zeros(len(self.diagonal), bool)
+
+    def times(self, A: Array) -> Array:
+        return self.root_transposed(self.root(A))
+
+    def times_double(self, A: Double, precise: bool = True) -> Double:
+        # The factor is itself rounded, so more digits in the product would add nothing.
+        return Double(self.times(A.hi))
+
+    def add_to(self, matrix: Array) -> None:
+        matrix += self.dense()
+
+    def blocks(self, step: int) -> Iterator[tuple[slice, Precision]]:
+        """The blocks on M's diagonal, of about `step` rows where M can be cut so finely."""
+        yield slice(None), self
+
+    def rows_of_product(self, read: Callable[[Any], Array], rows: Array, step: int) -> Iterator[tuple[slice, Array]]:
+        """(MA)[rows] in parts of about `step` rows, where `read` gives any rows of A."""
+        if len(rows):
+            yield slice(None), self.times(read(slice(None)))[rows]
+
+
+class Diagonal(Precision):
     """M = diag(values). Zeros are allowed, except by `inverse`."""
 
     def __init__(self, values: Array) -> None:
-        self.diagonal = values
+        self._values = values
+
+    @property
+    def diagonal(self) -> Array:
+        return self._values
+
+    @property
+    def is_stiff(self) -> bool:  # type: ignore[override]
+        return bool(self.diagonal.max() > 1e4 * self.least)
+
+    @property
+    def least(self) -> float:  # type: ignore[override]
+        return float(self.diagonal.min())
+
+    @property
+    def uncorrelated(self) -> Array:
+        return np.ones(len(self.diagonal), bool)
+
+    def condition(self) -> float:
+        return 1.0
 
     @cached_property
     def logdet(self) -> float:
-        """The log determinant of the part that is not zero."""
         return float(np.log(self.diagonal[self.diagonal > 0]).sum())
 
     def inverse(self) -> Diagonal:
@@ -34,7 +118,6 @@ class Diagonal:
         return np.diag(self.diagonal)
 
     def root(self, A: Array) -> Array:
-        """R @ A."""
         return _down(np.sqrt(self.diagonal), A) * A
 
     root_transposed = root
@@ -46,11 +129,21 @@ class Diagonal:
         return A * _down(self.diagonal, A.hi) if precise else Double(self.times(A.hi))
 
     def extended(self, count: int) -> Diagonal:
-        """M with an identity of size `count` after it."""
         return Diagonal(np.concatenate([self.diagonal, np.ones(count)]))
 
+    def add_to(self, matrix: Array) -> None:
+        matrix[np.diag_indices(len(matrix))] += self.diagonal
 
-class Full:
+    def blocks(self, step: int) -> Iterator[tuple[slice, Precision]]:
+        return ((rows, Diagonal(self.diagonal[rows])) for rows in slices(len(self.diagonal), step))
+
+    def rows_of_product(self, read: Callable[[Any], Array], rows: Array, step: int) -> Iterator[tuple[slice, Array]]:
+        for part in slices(len(rows), step):
+            chosen = part if len(rows) == len(self.diagonal) else rows[part]
+            yield part, self.diagonal[chosen, None] * read(chosen)
+
+
+class Full(Precision):
     """M = LLᵀ for a lower-triangular L, or the inverse of that if `inverted`."""
 
     def __init__(self, lower: Array, inverted: bool = False) -> None:
@@ -78,7 +171,6 @@ class Full:
         return lapack.dtrtri(self.lower, lower=True)[0] if self.inverted else self.lower.T
 
     def condition(self) -> float:
-        """An estimate of the condition number after scaling LLᵀ to a unit diagonal."""
         sizes = np.sqrt(np.einsum("ij,ij->i", self.lower, self.lower))
         used = np.flatnonzero(sizes)
         scaled = self.lower[np.ix_(used, used)] if len(used) < len(sizes) else self.lower
@@ -99,15 +191,5 @@ class Full:
             return solve_triangular(self.lower, A, lower=True, trans="T", check_finite=False)
         return self.lower @ A
 
-    def times(self, A: Array) -> Array:
-        return self.root_transposed(self.root(A))
-
-    def times_double(self, A: Double, precise: bool = True) -> Double:
-        # The factor is itself rounded, so more digits in the product would add nothing.
-        return Double(self.times(A.hi))
-
     def extended(self, count: int) -> Full:
         return Full(block_diag(self.lower, np.eye(count)), self.inverted)
-
-
-Precision: TypeAlias = Diagonal | Full

@@ -8,24 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError, warn
-from bayes_wreg._parts.coefficients import ByName, CoefPrior, LearnedTerm
+from bayes_wreg._parts.coefficients import Coefficients
+from bayes_wreg._parts.description import Described, Description
 from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._parts.priors import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior
-from bayes_wreg.kernels import Linear, Periodic, Polynomial, _Combination, _Kernel, _Leaf, _Product
+from bayes_wreg._parts.process import input_spread, unit_sd
+from bayes_wreg.kernels import Kernel, Periodic, _as_kernel, _Combination, _Product
 
 
 def has_auto(value: Any) -> bool:
-    """Whether `Auto()` stands anywhere in an argument of Model."""
+    """Whether `Auto()` stands anywhere in a model, or in one of its arguments."""
+    if isinstance(value, Description):
+        return has_auto((value._prior, value.noise, value.kernel))
     if isinstance(value, Noise):
         return has_auto((value.scale, value.extra_sd, value.scale_slope, value.dof))
-    if isinstance(value, _Kernel):
+    if isinstance(value, Kernel):
         return any(has_auto(given) for *_, given in value._arguments())
     if isinstance(value, ByName | tuple):
         return any(map(has_auto, value.values() if isinstance(value, ByName) else value))
     return isinstance(value, Auto)
+
+
+def resolved(model: Described, data: Observations) -> Described:
+    """The model with each `Auto()` replaced by the prior that it stands for on these data."""
+    changes: dict[str, Any] = {}
+    if model._spelling and has_auto(model._prior):
+        changes[model._spelling] = resolve_prior(model._prior, model._layout(data.design), data)
+    if has_auto(model.noise):
+        changes["noise"] = resolve_noise(model._noise, data)
+    if has_auto(model.kernel):
+        changes["kernel"] = resolve_kernel(_as_kernel(model.kernel), data)
+    return replace(model, **changes) if changes else model
 
 
 def _usable(size: float, argument: str, what: str) -> float:
@@ -41,23 +57,12 @@ def _sd_y(data: Observations, argument: str) -> float:
     return _usable(float(np.std(data.y)) if np.ptp(data.y) else 0.0, argument, "the sd of y")
 
 
-def coefficient_size(term: LearnedTerm, prior: CoefPrior, data: Observations) -> float:
-    """The coefficient size at which a term's columns, together, would explain all of y."""
-    step = max(1, data.n_rows // 10_000)
-    X = np.asarray(data.X[::step], dtype=np.float64)
-    columns, left = X[:, term.columns], data.y[::step] - X @ prior.mean
-    if data.design.intercept is not None and prior.flat[data.design.intercept]:
-        columns, left = columns - columns.mean(axis=0), left - left.mean()
-    with np.errstate(all="ignore"):
-        return float(np.sqrt(np.sum(left**2) / np.sum(columns**2)))
-
-
-def resolve_prior(given: Any, prior: CoefPrior, data: Observations) -> Any:
+def resolve_prior(given: Any, prior: Coefficients, data: Observations) -> Any:
     """`prior_sd` or `prior_precision` without `Auto()`. `prior` is its layout."""
     resolved: dict[Any, Prior] = {}
     for term in prior.learned:
         if isinstance(term.prior, Auto):
-            size = _usable(coefficient_size(term, prior, data), term.name, "the size of y over that of its columns")
+            size = _usable(prior.typical_size(term, data), term.name, "the size of y over that of its columns")
             # Columns that nearly cancel need coefficients far above `size`, so both priors reach well beyond it.
             resolved[term.key] = LogNormal(math.log(size), 2.0) if term.is_sd else LogNormal(-2 * math.log(size), 4.0)
     return ByName({**given, **resolved}) if isinstance(given, ByName) else resolved.get(None, given)
@@ -74,18 +79,17 @@ def resolve_noise(noise: Noise, data: Observations) -> Noise:
     if isinstance(noise.dof, Auto):
         changes["dof"] = Gamma(2.0, 0.1)
     if has_auto(noise.scale_slope) and (z := data.noise.covariates) is not None:
-        slopes = noise.scale_slope if isinstance(noise.scale_slope, tuple) else (noise.scale_slope,) * z.shape[1]
         # A range, not an sd: a spline's column is small nearly everywhere, and its sd says little of its effect.
         changes["scale_slope"] = tuple(
             Normal(0.0, 3 / _usable(np.ptp(column), "scale_slope", "a covariate's range"))
             if isinstance(slope, Auto)
             else slope
-            for slope, column in zip(slopes, z.T, strict=True)
+            for slope, column in zip(noise._slopes(data.noise), z.T, strict=True)
         )
     return replace(noise, **changes)
 
 
-def _auto_amplitudes(kernel: _Kernel) -> int:
+def _auto_amplitudes(kernel: Kernel) -> int:
     """The most `Auto()` amplitudes that multiply each other."""
     if isinstance(kernel, _Combination):
         counts = [_auto_amplitudes(part) for part in kernel.parts]
@@ -93,21 +97,7 @@ def _auto_amplitudes(kernel: _Kernel) -> int:
     return int(isinstance(getattr(kernel, "amplitude", None), Auto))
 
 
-def input_spread(inputs: Array) -> float:
-    """The rms distance of the rows from their centre."""
-    centre = inputs.mean(axis=0)
-    return math.sqrt(sum(np.sum((inputs[rows] - centre) ** 2) for rows in slices(len(inputs), 2**14)) / len(inputs))
-
-
-def unit_sd(leaf: _Leaf, inputs: Array) -> float:
-    """The rms prior sd of a kernel's curve at amplitude 1. It is 1 unless the kernel grows with its inputs."""
-    if not isinstance(leaf, Linear | Polynomial):
-        return 1.0
-    learned = dict.fromkeys(leaf._learned(), 1.0) | {"kernel.amplitude": 1.0}
-    return float(np.sqrt(leaf._bound(learned)._diagonal(inputs[:: 1 + len(inputs) // 1000]).mean()))
-
-
-def resolve_kernel(kernel: _Kernel, data: Observations) -> _Kernel:
+def resolve_kernel(kernel: Kernel, data: Observations) -> Kernel:
     """`kernel` without `Auto()`."""
     if _auto_amplitudes(kernel) > 1:
         raise InputError("A product of kernels has Auto() for two amplitudes, but only their product counts. Fix one.")

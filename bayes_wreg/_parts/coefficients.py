@@ -1,96 +1,26 @@
-"""The prior on the coefficients: checked when a Model is made, and laid out over a design's columns at a fit."""
+"""The linear part: the Gaussian prior of the coefficients, laid out over a design's columns."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, frozen
-from bayes_wreg._data.matrices import require_positive_definite, symmetric
-from bayes_wreg._data.records import Design
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Design, Observations
+from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError, listed, near_miss
-from bayes_wreg._numbers import floats
-from bayes_wreg._parts.priors import Prior, positive_parameter
-
-_DIMENSIONS = {"prior_precision": (0, 1, 2), "prior_sd": (0, 1), "prior_cov": (2,), "prior_mean": (0, 1)}
-
-
-class ByName(Mapping[str, Any]):
-    """A dict by coefficient or term name that cannot be changed."""
-
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        self._entries = dict(entries)
-
-    def __getitem__(self, name: str) -> Any:
-        return self._entries[name]
-
-    def __iter__(self) -> Any:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __repr__(self) -> str:
-        return repr(self._entries)
-
-
-def checked_argument(value: Any, argument: str) -> Any:
-    """A prior argument of Model as a float, a read-only array, a prior object, or a `ByName` of floats and priors."""
-    if hasattr(value, "iloc") and value.ndim == 1 and all(isinstance(label, str) for label in value.index):
-        value = value.to_dict()
-    if isinstance(value, Mapping) and argument != "prior_cov":
-        entries = {str(name): _checked_value(entry, argument, f"{argument}[{name!r}]") for name, entry in value.items()}
-        if any(np.ndim(entry) > 1 for entry in entries.values()):
-            raise InputError(f"Each entry of {argument} must be a number, or a number for each column of its term.")
-        return ByName(entries)
-    checked = _checked_value(value, argument, argument)
-    if np.ndim(checked) not in _DIMENSIONS[argument]:
-        kinds = " or ".join(("a number", "a vector", "a matrix")[ndim] for ndim in _DIMENSIONS[argument])
-        raise InputError(
-            f"{argument} must be {kinds}, but has shape {np.shape(checked)}. "
-            "Use prior_sd for a number or a vector, and prior_cov for a matrix."
-        )
-    return checked
-
-
-def _checked_value(value: Any, argument: str, name: str) -> Any:
-    if isinstance(value, Prior) or (isinstance(value, type) and issubclass(value, Prior)):
-        if argument in ("prior_mean", "prior_cov"):
-            raise InputError(f"{name} cannot be learned. Give numbers; prior_sd and prior_precision take priors.")
-        return positive_parameter(value, name)
-    if isinstance(value, list | tuple) and any(isinstance(entry, Prior) for entry in value):
-        raise InputError(
-            f"{name} is a list with a prior in it. Give it by name: {argument}={{'x0': bw.HalfNormal(1)}}."
-        )
-    array = floats(value, name)
-
-    def refuse(mask: Array, fault: str) -> None:
-        if mask.any():
-            where = f" at positions {listed(np.unique(np.nonzero(mask)[0]))}" if array.ndim else ""
-            raise InputError(f"{name} is {fault}".replace("@", where))
-
-    refuse(np.isnan(array), "NaN@. Give a number.")
-    if argument != "prior_sd":
-        refuse(np.isinf(array), "infinite@. Give a finite number; prior_precision=0 or prior_sd=inf is a flat prior.")
-    if array.ndim == 2 and 2 in _DIMENSIONS[argument]:
-        if array.shape[0] != array.shape[1]:
-            raise InputError(f"{name} must be a square matrix, but has shape {array.shape}.")
-        array = symmetric(array, name)
-        proper = np.flatnonzero(array.any(axis=0)) if argument == "prior_precision" else np.arange(len(array))
-        if len(proper):
-            require_positive_definite(array[np.ix_(proper, proper)], name, proper)
-    elif argument == "prior_precision":
-        refuse(array < 0, "negative@. It must be positive, or zero for a flat prior.")
-    elif argument == "prior_sd":
-        refuse(array < 1e-150, "zero or negative@. It must be positive, or infinite for a flat prior.")
-    return frozen(array) if array.ndim else float(array)
+from bayes_wreg._linalg.precision import Diagonal, Full, Precision
+from bayes_wreg._parts.parameter import Parameter, Values, or_one
+from bayes_wreg._parts.priors import Prior
+from bayes_wreg._parts.query import Sensitivity
 
 
 @dataclass(frozen=True, eq=False)
-class LearnedTerm:
+class SharedPrior:
     """Columns that share one learned prior sd or precision.
 
     `name` is its name in `hyper`, and `key` its key in the user's dict, if there was one.
@@ -102,9 +32,12 @@ class LearnedTerm:
     prior: Prior
     is_sd: bool
 
+    def precision(self, values: Values) -> Any:
+        return values[self.name] ** -2 if self.is_sd else values[self.name]
+
 
 @dataclass(frozen=True, eq=False)
-class CoefPrior:
+class Coefficients:
     """N(mean, H⁻¹) over the D coefficients.
 
     Attributes:
@@ -116,34 +49,107 @@ class CoefPrior:
     mean: Array
     values: Array
     is_covariance: bool = False
-    learned: tuple[LearnedTerm, ...] = ()
+    learned: tuple[SharedPrior, ...] = ()
     is_scalar: bool = False
+    parameters: tuple[Parameter, ...] = ()
 
     @property
     def flat(self) -> Array:
         """The mask of coefficients with a flat prior."""
         return (self.values if self.values.ndim == 1 else np.diagonal(self.values)) == 0
 
-    def precision(self, values: Mapping[str, Any]) -> Any:
+    def diagonal(self, values: Values) -> Any:
         """H's diagonal (…, D) at learned `values` of shape (…), which may be tensors."""
         result = self.values
         for term in self.learned:
             inside = np.zeros(len(self.mean))
             inside[term.columns] = 1
-            value = values[term.name][..., None]
-            result = result * (1 - inside) + inside * (value**-2 if term.is_sd else value)
+            result = result * (1 - inside) + inside * term.precision(values)[..., None]
         return result
 
+    @cached_property
+    def fixed(self) -> Precision:
+        """H, with 1 in each learned column."""
+        return Diagonal(self.values) if self.values.ndim == 1 else Full.of(self.values, self.is_covariance)
 
-def lay_out(argument: str | None, given: Any, mean: Any, design: Design) -> CoefPrior:
+    def precision(self, values: Values) -> Precision:
+        """H at one point."""
+        return Diagonal(self.diagonal(values)) if self.learned else self.fixed
+
+    def pullback(self, values: Values, by: Sensitivity) -> dict[str, Array]:
+        return {
+            term.name: by.by_log_precision[..., term.columns].sum(axis=-1)
+            * (-2 if term.is_sd else 1)
+            / values[term.name]
+            for term in self.learned
+        }
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        """(size, D) draws from the prior, for a batch of `size` points."""
+        z = rng.standard_normal((size, len(self.mean)))
+        if not self.learned:
+            return self.mean + self.fixed.inverse().root_transposed(z.T).T
+        with np.errstate(all="ignore"):
+            return self.mean + z / np.sqrt(self.diagonal(values))
+
+    def typical_size(self, term: SharedPrior, data: Observations | Summaries) -> float:
+        """The coefficient size at which a term's columns, together, would explain all of y."""
+        if isinstance(data, Summaries):
+            diagonal = np.sum([group.gram.hi.diagonal() for group in data.groups], axis=0)
+            return float(np.sqrt(diagonal[-1] / or_one(diagonal[term.columns].sum())))
+        step = max(1, data.n_rows // 10_000)
+        X = np.asarray(data.X[::step], dtype=np.float64)
+        columns, left = X[:, term.columns], data.y[::step] - X @ self.mean
+        if data.design.intercept is not None and self.flat[data.design.intercept]:
+            columns, left = columns - columns.mean(axis=0), left - left.mean()
+        with np.errstate(all="ignore"):
+            return float(np.sqrt(np.sum(left**2) / np.sum(columns**2)))
+
+    def on(self, data: Observations | Summaries) -> Coefficients:
+        """With a parameter for each learned prior."""
+
+        def parameter(term: SharedPrior) -> Parameter:
+            stretch, is_precision = 1 if term.is_sd else -2, not term.is_sd
+            return Parameter.of(
+                term.name,
+                term.prior,
+                or_one(self.typical_size(term, data)) ** stretch,
+                stretch=stretch,
+                levels_off_at_infinity=is_precision,
+                may_be_infinite=is_precision,
+                reach=partial(_reach, data),
+            )
+
+        return replace(self, parameters=tuple(map(parameter, self.learned)))
+
+
+def _reach(data: Observations | Summaries) -> float:
+    """The log of how far coefficients may have to exceed their plain size, as columns differ in size or cancel."""
+    if isinstance(data, Summaries):
+        gram = np.sum([group.gram.hi[:-1, :-1] for group in data.groups], axis=0)
+        sizes = np.sqrt(gram.diagonal())
+        used = np.flatnonzero(sizes)
+        singular = np.sqrt(np.abs(np.linalg.eigvalsh((gram / np.outer(sizes, sizes).clip(1e-300))[np.ix_(used, used)])))
+    else:
+        X = np.asarray(data.X[:: max(1, data.n_rows // max(1000, 4 * data.X.shape[1]))], dtype=np.float64)
+        sizes = np.linalg.norm(X, axis=0)
+        used = np.flatnonzero(sizes)
+        some = used[:: max(1, len(used) // (4 * len(X)))]
+        singular = np.linalg.svd(X[:, some] / sizes[some], compute_uv=False)
+    if not len(used):
+        return 0.0
+    return float(np.log(sizes.max() / sizes[used].min() / singular[singular > 1e-13].min()))
+
+
+def lay_out(argument: str | None, given: Any, mean: Any, design: Design) -> Coefficients:
     """The prior over a design's columns, from checked arguments. `argument` names the spelling of `given`."""
     size = len(design.coef_names)
     centre = _vector(mean, "prior_mean", design, 0.0)
     if argument is None:
-        return CoefPrior(centre, np.zeros(size))
+        return Coefficients(centre, np.zeros(size))
     if isinstance(given, np.ndarray) and given.ndim == 2:
         _require_size(len(given), argument, design)
-        return CoefPrior(centre, given, is_covariance=argument == "prior_cov")
+        return Coefficients(centre, given, is_covariance=argument == "prior_cov")
 
     is_sd = argument == "prior_sd"
     learned = []
@@ -151,17 +157,17 @@ def lay_out(argument: str | None, given: Any, mean: Any, design: Design) -> Coef
         columns = np.array([index for index in range(size) if index != design.intercept], dtype=int)
         if not len(columns):
             raise InputError(f"{argument} is learned, but the only coefficient is the intercept, which it leaves flat.")
-        learned.append(LearnedTerm(argument, None, columns, given, is_sd))
+        learned.append(SharedPrior(argument, None, columns, given, is_sd))
     elif isinstance(given, Mapping):
         for key, entry in given.items():
             if isinstance(entry, Prior):
-                learned.append(LearnedTerm(f"{argument}.{key}", key, _columns(key, argument, design), entry, is_sd))
+                learned.append(SharedPrior(f"{argument}.{key}", key, _columns(key, argument, design), entry, is_sd))
     flat = np.inf if is_sd else 0.0
     values = _vector(given, argument, design, flat)
     if isinstance(given, float | Prior) and design.intercept is not None:
         values[design.intercept] = flat
     precision = values**-2.0 if is_sd else values
-    return CoefPrior(
+    return Coefficients(
         centre, precision, learned=tuple(learned), is_scalar=isinstance(given, float) and bool(precision.any())
     )
 

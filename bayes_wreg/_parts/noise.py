@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bayes_wreg._common import number
-from bayes_wreg._parts.priors import Parameter, Prior, is_list, positive_parameter
+from bayes_wreg._data.noise import EXTRA_SD, SCALE, GivenNoise
+from bayes_wreg._data.records import StatedNoise
+from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +26,16 @@ class Noise:
         dof: Makes the noise Student-t, with the variance above as its squared scale.
     """
 
-    scale: Parameter = 1.0
-    extra_sd: Parameter = 0.0
-    scale_slope: Any = 0.0
-    dof: Parameter | None = None
+    scale: float | Prior = 1.0
+    extra_sd: float | Prior = 0.0
+    scale_slope: float | Prior | Sequence[float | Prior] = 0.0
+    dof: float | Prior | None = None
 
     def __post_init__(self) -> None:
-        def slope(value: Any) -> Parameter:
+        def slope(value: Any) -> float | Prior:
             return value if isinstance(value, Prior) else number(value, "scale_slope")
 
-        given = self.scale_slope
+        given: Any = self.scale_slope
         object.__setattr__(self, "scale_slope", tuple(map(slope, given)) if is_list(given) else slope(given))
         object.__setattr__(self, "scale", positive_parameter(self.scale, "scale"))
         object.__setattr__(self, "extra_sd", positive_parameter(self.extra_sd, "extra_sd", zero=True))
@@ -47,14 +51,49 @@ class Noise:
         slopes = self.scale_slope if isinstance(self.scale_slope, tuple) else (self.scale_slope,)
         return any(slope != 0 for slope in slopes)
 
+    @property
+    def _only_scale_varies(self) -> bool:
+        """Whether the hyperparameters change G by at most one factor per group."""
+        return not (
+            is_learned(self.extra_sd) or is_learned(self.scale_slope) or (is_learned(self.scale) and self._has_extra)
+        )
 
-def row_variance(stated: Any, factor: Any, extra_sd: Any) -> Any:
-    """Each row's variance from its stated one. NumPy arrays and PyTensor tensors both work."""
-    return factor**2 * stated + extra_sd**2
+    def _slopes(self, stated: StatedNoise) -> tuple[Any, ...]:
+        """A slope for each covariate."""
+        count = len(stated.covariate_names)
+        if not (isinstance(self.scale_slope, tuple) and count):
+            return (self.scale_slope,) * count
+        if len(self.scale_slope) != count:
+            raise InputError(
+                Argument("scale_slope"),
+                f" has {len(self.scale_slope)} entries, but noise_covariates has {count} columns.",
+                cure="Give one entry per column, or a single one for all.",
+            )
+        return self.scale_slope
 
-
-def full_covariance(stated: Any, factor: Any, extra_sd: Any, xp: Any) -> Any:
-    """The same for a stated N×N covariance: the factor scales rows and columns, extra_sd² joins the diagonal."""
-    ones = xp.ones(stated.shape[0])
-    factor = factor * ones
-    return factor[:, None] * stated * factor[None, :] + xp.diag(extra_sd**2 * ones)
+    def _require_use(self, given: GivenNoise) -> None:
+        """Raise where the noise arguments and this model do not need each other."""
+        if given.argument is None and not is_learned(self.scale):
+            raise InputError(
+                "No noise was stated.",
+                cure=("Give one of noise_sd, noise_var, noise_precision or noise_cov, or learn it with ", SCALE, "."),
+                argument="noise_sd",
+            )
+        if given.codes is not None and not (is_learned(self.scale) or is_learned(self.extra_sd)):
+            raise InputError(
+                Argument("noise_group"),
+                " was given, but nothing is learned per group.",
+                cure=("Use ", SCALE, " or ", EXTRA_SD, ", or leave ", Argument("noise_group"), " out."),
+            )
+        if given.covariates is not None and not self._has_slope:
+            raise InputError(
+                Argument("noise_covariates"),
+                " was given, but nothing is learned for it.",
+                cure="Use bw.Noise(scale_slope=bw.Auto()), or leave noise_covariates out.",
+            )
+        if given.covariates is None and self._has_slope:
+            raise InputError(
+                "The model has a scale_slope, so it needs noise_covariates:",
+                cure="the numbers the noise varies with.",
+                argument="noise_covariates",
+            )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -194,15 +194,7 @@ class Auto(Prior):
     """A weakly informative proper prior, scaled to the data at `fit`. `post.model` shows what it became."""
 
 
-Parameter: TypeAlias = float | Prior
-
-PRIORS = {
-    cls.__name__: cls
-    for cls in (Normal, HalfNormal, HalfCauchy, Exponential, LogNormal, Gamma, InverseGamma, Flat, LogFlat, Auto)
-}
-
-
-def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> Parameter:
+def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> float | Prior:
     """A positive number (or zero, if allowed), or a prior that can stand for one."""
     if isinstance(value, type) and issubclass(value, Prior):
         raise InputError(f"{argument} was given the class {value.__name__}. Call it: bw.{value.__name__}(...).")

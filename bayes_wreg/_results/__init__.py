@@ -1,1 +1,1 @@
-"""What is done with a posterior: reporting, exporting, checking and criticising it."""
+"""`Distribution`, and one file for each question that is asked of a fit."""

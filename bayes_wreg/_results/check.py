@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import html
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bayes_wreg._common import EPS, Array, Seed, count, generator
-from bayes_wreg._errors import FitWarning, InputError, listed
+from bayes_wreg._errors import InputError, listed, quietly
+from bayes_wreg._parts.query import Query
 from bayes_wreg._results import traces
 from bayes_wreg._results.agreement import Agreement, Moments, compare, limit
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.hyper import hyper_distributions
+from bayes_wreg._results.predictive import Predictive
 
 if TYPE_CHECKING:
-    from bayes_wreg._posterior import Posterior
-    from bayes_wreg._results.distribution import Distribution
+    import pandas as pd
+    import xarray as xr
 
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400
@@ -42,8 +46,8 @@ class Check:
     """
 
     status: str
-    table: Any
-    trace: Any
+    table: pd.DataFrame
+    trace: xr.DataTree
     _remarks: tuple[str, ...] = ()
     _limit: float = np.nan
     """The largest |z| that passes."""
@@ -64,40 +68,41 @@ class Check:
 
 @dataclass(frozen=True)
 class _Variable:
-    """One variable of the trace: the labels on its axis there, and its rows in the table."""
+    """One variable of the trace: its axes there, and its rows in the table."""
 
     name: str
-    labels: Sequence[Any] | None
-    rows: list[str]
+    axes: Mapping[str, Sequence[Any]]
+    rows: Sequence[str]
+    key: Query | str
 
-    def of(self, post: Posterior) -> Distribution:
-        return post.coef if self.name == "w" else post._curve() if self.name == "f" else post.hyper[self.name]
+    def of(self, fit: Fit) -> Distribution:
+        return Predictive(fit, self.key) if isinstance(self.key, Query) else hyper_distributions(fit)[self.key]
 
 
-def check(post: Posterior, *, trace: Any = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
-    """Compare `post` with `trace`, or else with a fresh run of NUTS on the plain PyMC model."""
+def check(fit: Fit, *, trace: Any = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
+    """Compare `fit` with `trace`, or else with a fresh run of NUTS on the plain PyMC model."""
     import pandas as pd
 
     from bayes_wreg.pymc._explicit import joint_model
     from bayes_wreg.pymc._sampling import sample
 
     draws, chains, random = count(draws, "draws", traces.MIN_DRAWS), count(chains, "chains"), generator(rng)
-    spec, learned, variables = post._problem.spec, post._learned, _variables(post)
+    fit.rows("check")
+    problem, learned, variables = fit.problem, fit.learned, _variables(fit)
     # An estimate on a boundary is 0 or infinite. The posterior, and so this model, is that of a point very near it.
-    fixed = spec.split(learned.centre) if learned.is_single else {}
-    model = joint_model(spec, post._rows("check"), fixed)
+    fixed = problem.split(learned.centre) if learned.is_single else {}
+    model = joint_model(problem, fixed)
     if trace is None:
         trace = sample(model, draws=draws, chains=chains, rng=random, progress=False)
     tree = traces.as_tree(trace)
-    samples = [traces.draws_of(tree, variable.name, variable.labels) for variable in variables]
+    samples = [traces.draws_of(tree, variable.name, variable.axes) for variable in variables]
 
     notes = [f"Optimised values are held fixed: {listed(list(fixed))}."] if fixed else []
-    with warnings.catch_warnings():
-        # A moment that does not exist is reported below, not once for each form.
-        warnings.simplefilter("ignore", FitWarning)
-        claims = [_claim(post, variable) for variable in variables]
-        exact = _forms(post, variables, notes) | _map(post, model, variables, notes)
-        references = [None if learned.is_single else _reference(post, variable, random) for variable in variables]
+    with quietly():  # A moment that does not exist is reported below, not once for each form.
+        own = [variable.of(fit) for variable in variables]
+        claims = [_claim(distribution) for distribution in own]
+        exact = _forms(fit, variables, own, notes) | _map(fit, model, variables, notes)
+        references = [None if learned.is_single else _reference(each, random) for each in own]
     parts = [compare(*each) for each in zip(samples, claims, references, strict=True)]
 
     rows = np.array([row for variable in variables for row in variable.rows], dtype=object)
@@ -122,52 +127,47 @@ def _joined(records: Sequence[Any], field: str) -> Array:
     return np.concatenate([getattr(record, field) for record in records])
 
 
-def _variables(post: Posterior) -> list[_Variable]:
-    spec, names, rows = post._problem.spec, post.coef_names, post._rows("check").rows.tolist()
-    found = [_Variable("w", names, names)] if names else []
-    if spec.kernel is not None:
-        found.append(_Variable("f", rows, [f"f[{row}]" for row in rows]))
-    if not post._learned.is_single:
-        found += [_Variable(unknown.name, unknown.labels, unknown.entry_names) for unknown in spec.unknowns]
+def _variables(fit: Fit) -> list[_Variable]:
+    found = [_Variable(each.name, each.axes, each.entry_names, each.query) for each in fit.problem.latents]
+    if not fit.learned.is_single:
+        found += [_Variable(each.trace_name, each.axes, each.entry_names, each.name) for each in fit.problem.parameters]
     return found
 
 
-def _claim(post: Posterior, variable: _Variable) -> Moments:
-    distribution = variable.of(post)
-    mean_error, sd_error = map(np.ravel, post._monte_carlo_error(distribution))
+def _claim(distribution: Distribution) -> Moments:
+    mean_error, sd_error = distribution._monte_carlo_error()
     mean, sd = np.ravel(distribution.mean), np.ravel(distribution.sd)
     return Moments(mean, sd, np.reshape(distribution.cov, (len(sd), len(sd))), mean_error, sd_error)
 
 
-def _reference(post: Posterior, variable: _Variable, rng: np.random.Generator) -> Array:
-    return variable.of(post).sample(_REFERENCE_DRAWS, rng=rng).reshape(_REFERENCE_DRAWS, -1)
+def _reference(distribution: Distribution, rng: np.random.Generator) -> Array:
+    return distribution.sample(_REFERENCE_DRAWS, rng=rng).reshape(_REFERENCE_DRAWS, -1)
 
 
-def _forms(post: Posterior, variables: list[_Variable], notes: list[str]) -> dict[str, Array]:
+def _forms(fit: Fit, variables: list[_Variable], own: list[Distribution], notes: list[str]) -> dict[str, Array]:
     """The means and sds in each form that can be had."""
     columns: dict[str, Array] = {}
-    components = len(post._mixture.active)
-    for form, size in (("primal", len(post.coef_names)), ("dual", post.n_rows)):
+    components = len(fit.active)
+    for form, size in (("primal", len(fit.problem.coefficients.mean)), ("dual", fit.problem.data.n_rows)):
         # Components that are solved in batches are solved in the primal, whatever the fit's form.
-        is_own = form == ("primal" if post._mixture.batched else post.form)
+        is_own = form == ("primal" if fit.solver.batched else fit.solver.form)
         try:
-            solved = post if is_own else post._in_form(form)
+            solved = fit if is_own else fit.in_form(form)
             if not is_own and components * float(size) ** 3 > _SLOW:
                 times = f" for each of {components:,} components" if components > 1 else ""
                 notes.append(f"The {form} form is left out as too slow: it solves a {size:,}×{size:,} system{times}.")
                 continue
-            found = [variable.of(solved) for variable in variables]
+            found = own if is_own else [variable.of(solved) for variable in variables]
             columns |= {f"{form}_{m}": np.concatenate([np.ravel(getattr(d, m)) for d in found]) for m in ("mean", "sd")}
         except InputError as reason:
-            # The message's last sentence is advice for a caller who asked for this form.
-            notes.append(f"The {form} form is left out: {str(reason).rpartition('. ')[0] or reason}.")
+            notes.append(f"The {form} form is left out: {str(reason).removesuffix(reason.cure).strip()}")
     return columns
 
 
-def _map(post: Posterior, model: Any, variables: list[_Variable], notes: list[str]) -> dict[str, Array]:
+def _map(fit: Fit, model: Any, variables: list[_Variable], notes: list[str]) -> dict[str, Array]:
     from bayes_wreg.pymc._mode import mode
 
-    if not post._learned.is_single:
+    if not fit.learned.is_single:
         notes.append("There is no MAP to compare: this posterior is a mixture, whose mode is not its mean.")
     elif (found := mode(model, [variable.name for variable in variables])) is None:
         notes.append("The MAP is left out: rounding in the plain PyMC model keeps the optimiser from settling.")

@@ -71,6 +71,10 @@ class Distribution(ABC):
         )
         return absent
 
+    def _monte_carlo_error(self) -> tuple[Array, Array]:
+        """The standard errors of the means and of the sds, (M,) each: zero unless they come from draws."""
+        return np.zeros(self._size), np.zeros(self._size)
+
     def _lacks(self, order: int) -> Array | None:
         """The mask of values without a moment of this order."""
         return None
@@ -164,3 +168,17 @@ def weighted_covariance(points: Array, weights: Array) -> Any:
     """The covariance of weighted rows."""
     deviations = np.sqrt(weights)[:, None] * (points - weights @ points)
     return deviations.T @ deviations
+
+
+def draw_errors(first: Array, second: Array, sd: Array, chains: int) -> tuple[Array, Array]:
+    """Standard errors of a mean and an sd, from each draw's contributions (B, M) to the mean and to the variance."""
+    if not chains:
+        return np.zeros(len(sd)), np.zeros(len(sd))
+    from arviz_stats.base import array_stats
+
+    def error(terms: Array) -> Array:
+        with np.errstate(all="ignore"):
+            errors = array_stats.mcse(terms.reshape(chains, -1, terms.shape[1]), chain_axis=0, draw_axis=1)
+        return np.where(np.ptp(terms, axis=0) > 0, errors, 0.0)
+
+    return error(first), error(second) / (2 * np.maximum(sd, 1e-300))

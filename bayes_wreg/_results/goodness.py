@@ -9,19 +9,12 @@ import numpy as np
 from scipy.special import chdtrc
 
 from bayes_wreg._common import Array, frozen
-from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import InputError, name_rows, warn
-from bayes_wreg._inference.mixture import Mixture
-from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._errors import name_rows, warn
+from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import leave_each_out
 
 FLAGGED = 0.01
 """A χ² in either tail of this size is flagged."""
-
-
-def noise_is_learned(mixture: Mixture) -> bool:
-    noise = mixture.problem.spec.noise
-    return any(map(is_learned, (noise.scale, noise.extra_sd, noise.scale_slope)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,21 +30,20 @@ class GoodnessOfFit:
     chi2: float
     dof: int
     p_value: float
-    _mixture: Mixture = field(repr=False)
+    _fit: Fit = field(repr=False)
 
     @classmethod
-    def of(cls, mixture: Mixture) -> GoodnessOfFit:
-        mixture.problem.data.verify()
-        chi2, dof = mixture.central.chi2, mixture.problem.dof
-        return cls(chi2, dof, np.nan if noise_is_learned(mixture) or not dof else float(chdtrc(dof, chi2)), mixture)
+    def _of(cls, fit: Fit) -> GoodnessOfFit:
+        fit.problem.likelihood.require_gaussian("goodness_of_fit")
+        fit.problem.data.verify()
+        chi2, dof = fit.central.chi2, fit.problem.dof
+        return cls(chi2, dof, np.nan if fit.problem.likelihood.is_learned or not dof else float(chdtrc(dof, chi2)), fit)
 
     @cached_property
     def z(self) -> Array:
         """Each row's residual from the fit to the other rows, over its sd: standard normal under the model."""
-        data = self._mixture.problem.data
-        if not isinstance(data, Observations):
-            raise InputError("z needs the rows, and a fit from summaries does not keep them. Fit rows in memory.")
-        left = leave_each_out(self._mixture)
+        data = self._fit.rows("z")
+        left = leave_each_out(self._fit)
         if (alone := np.isnan(left.z)).any():
             warn(f"z is NaN for {name_rows(data.rows[alone])}: the other rows leave a flat coefficient unidentified.")
         if left.unreliable.any():
@@ -82,7 +74,7 @@ class GoodnessOfFit:
         return None
 
     def __repr__(self) -> str:
-        if noise_is_learned(self._mixture):
+        if self._fit.problem.likelihood.is_learned:
             return (
                 f"{self._figures}. The noise was learned from these residuals, so χ² cannot test its size and there is "
                 "no p-value. z can still show outliers, trends, and groups whose scatter differs."

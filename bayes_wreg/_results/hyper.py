@@ -1,4 +1,4 @@
-"""The posterior of the learned values."""
+"""The posterior of the hyperparameters."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.tails import MARGIN
-from bayes_wreg._parts.specification import Specification, Unknown
-from bayes_wreg._results.distribution import Distribution, Estimate, Tabulated, weighted_covariance
+from bayes_wreg._parts.parameter import Parameter
+from bayes_wreg._results.distribution import Distribution, Estimate, Tabulated, draw_errors, weighted_covariance
+from bayes_wreg._results.fit import Fit
 
 
 def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> Array:
-    """The learned values (B, K) that go with drawn components.
+    """The hyperparameters (B, K) that go with drawn components.
 
     A quadrature node stands for a range of each value's distribution function, and the value is drawn within that
     range, so its draws are continuous and have the right marginal.
@@ -28,10 +29,10 @@ def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> 
 
 
 class Integrated(Distribution):
-    """One `Unknown`, from quadrature or from draws."""
+    """One `Parameter`, from quadrature or from draws."""
 
-    def __init__(self, learned: Learned, unknown: Unknown, entries: Array) -> None:
-        self._learned, self._entries, self._shape, self._what = learned, entries, unknown.shape, unknown.name
+    def __init__(self, learned: Learned, parameter: Parameter, entries: Array) -> None:
+        self._learned, self._entries, self._shape, self._what = learned, entries, parameter.shape, parameter.name
         self._points = learned.points[:, entries]
 
     def _lacks(self, order: int) -> Array | None:
@@ -55,9 +56,13 @@ class Integrated(Distribution):
         components = rng.choice(len(self._points), size, p=self._learned.weights)
         return values_at(self._learned, components, rng)[:, self._entries]
 
+    def _monte_carlo_error(self) -> tuple[Array, Array]:
+        return draw_errors(self._points, (self._points - self._mean) ** 2, self._sd, self._learned.chains)
 
-def hyper_distributions(spec: Specification, learned: Learned) -> dict[str, Distribution]:
+
+def hyper_distributions(fit: Fit) -> dict[str, Distribution]:
+    problem, learned = fit.problem, fit.learned
     if learned.estimate is not None:
-        return {name: Estimate(values) for name, values in spec.split(learned.estimate).items()}
-    entries = spec.split(np.arange(learned.points.shape[1]))
-    return {unknown.name: Integrated(learned, unknown, entries[unknown.name].ravel()) for unknown in spec.unknowns}
+        return {name: Estimate(values) for name, values in problem.split(learned.estimate).items()}
+    entries = np.arange(learned.points.shape[1])
+    return {each.name: Integrated(learned, each, entries[problem.entries[each.name]]) for each in problem.parameters}

@@ -12,10 +12,10 @@ from bayes_wreg._data.arrays import ArraySource
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import InputError, listed, name_rows, warn
-from bayes_wreg._inference.mixture import Mixture
 from bayes_wreg._numbers import floats
+from bayes_wreg._parts.likelihood import log_normal
 from bayes_wreg._results.distribution import Distribution, Tabulated
-from bayes_wreg._results.loo import log_normal
+from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
 
 _START = 513
@@ -26,16 +26,18 @@ _FINE = 0.01
 class _Reading:
     """One reading's density over x."""
 
-    def __init__(self, mixture: Mixture, named: bool, y: float, noise: StatedNoise, row: int) -> None:
-        self.mixture, self.named, self.y, self.noise, self.row = mixture, named, y, noise, row
+    def __init__(self, fit: Fit, y: float, noise: StatedNoise, row: int) -> None:
+        self.fit, self.y, self.noise, self.row = fit, y, noise, row
 
     def at(self, x: Array) -> Array:
         """The log density, and the reading's distance from the curve in sds: (2, len(x))."""
-        design = self.mixture.problem.data.design
-        data = observe_new(design.source({design.input_names[0]: x} if self.named else x, response=False))
+        design = self.fit.problem.data.design
+        data = observe_new(
+            design.source(x if self.fit.model.formula is None else {design.input_names[0]: x}, response=False)
+        )
         data = replace(data, noise=self.noise.rows_alone(np.full(len(x), self.row)))
         parts = []
-        for weights, mean, variance in Predictive(self.mixture, data, observed=True)._gaussians():
+        for weights, mean, variance in Predictive.at(self.fit, data, observed=True)._gaussians():
             variance = np.maximum(variance, 1e-300)
             with np.errstate(over="ignore", divide="ignore"):
                 terms = np.log(weights)[:, None] + log_normal(self.y - mean, variance)
@@ -71,9 +73,8 @@ class _Reading:
         return x, np.exp(table[0] - table[0].max()), table[1]
 
 
-def invert(mixture: Mixture, named: bool, y: Any, bounds: Any, noise: dict[str, Any]) -> Distribution:
-    """`named` says that the design takes a table rather than an array."""
-    data = mixture.problem.data
+def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any]) -> Distribution:
+    data = fit.problem.data
     if len(data.design.input_names) != 1:
         raise InputError(
             f"invert needs a fit with one input, but this one has {listed(data.design.input_names) or 'none'}."
@@ -90,14 +91,14 @@ def invert(mixture: Mixture, named: bool, y: Any, bounds: Any, noise: dict[str, 
     if (bad := ~np.isfinite(readings)).any():
         raise InputError(f"y is missing or infinite in {name_rows(bad)}. Remove those readings.")
     stated = observe_new(ArraySource(y, None, None, True, response=False), noise, data.noise).noise
-    if stated.is_full and len(stated.values) > 1:
-        raise InputError(
-            "Readings are inverted one by one, so noise_precision cannot be a matrix. Give one per reading."
+    if len(stated.values) > 1:
+        stated.require_independent(
+            "but readings are inverted one by one, so it cannot be a matrix", "Give one per reading."
         )
 
     tables, piled, far = [], [], []
     for row, reading in enumerate(readings.ravel()):
-        x, density, z = _Reading(mixture, named, reading, stated, row).tabulate(low, high)
+        x, density, z = _Reading(fit, reading, stated, row).tabulate(low, high)
         cdf = np.concatenate([[0.0], np.cumsum(np.diff(x) * (density[1:] + density[:-1]))])
         tables.append((x, cdf / cdf[-1]))
         piled.append(max(density[0], density[-1]) > 0.1)

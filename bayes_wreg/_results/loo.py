@@ -14,12 +14,8 @@ from scipy.special import log_ndtr, ndtri_exp
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, name_rows, warn
-from bayes_wreg._inference.mixture import Mixture
-from bayes_wreg._solvers.base import log_gaussian
-
-
-def log_normal(residual: Array, variance: Array) -> Array:
-    return log_gaussian(np.log(variance), residual**2 / variance, 1)
+from bayes_wreg._parts.likelihood import log_normal
+from bayes_wreg._results.fit import Fit
 
 
 @dataclass(frozen=True)
@@ -32,17 +28,17 @@ class LeftOut:
     unreliable: Array
 
 
-def leave_each_out(mixture: Mixture) -> LeftOut:
+def leave_each_out(fit: Fit) -> LeftOut:
     """NaN for a row that alone identifies a flat coefficient."""
-    problem, learned = mixture.problem, mixture.learned
+    problem, learned = fit.problem, fit.learned
     # Running sums over the components, as logarithms: of the new weights, their squares, those on the grid's faint
     # rim, and the predictive mass below and above each measurement.
     total, squared, rim, below, above, fitted = np.full((6, problem.data.n_rows), -np.inf)
     count = 0
     with np.errstate(invalid="ignore", divide="ignore"):
-        for weight, point, solution in mixture.row_solutions():
+        for weight, point, solution in fit.row_solutions("loo"):
             residual, variance = solution.leave_one_out()
-            own = problem.noise_precision(point).diagonal
+            own = problem.likelihood.precision(problem.split(point)).diagonal
             kept = 1 / (variance * own)  # One less the leverage.
             fitted = np.logaddexp(fitted, np.log(weight) + log_normal(kept * residual, (2 - kept) / own))
             z = residual / np.sqrt(variance)
@@ -61,12 +57,12 @@ def leave_each_out(mixture: Mixture) -> LeftOut:
         return LeftOut(-total, fitted, z, unreliable)
 
 
-def loo(mixture: Mixture) -> Any:
+def loo(fit: Fit) -> Any:
     import xarray as xr
     from arviz_stats import utils
 
-    rows = mixture.problem.rows.rows
-    left = leave_each_out(mixture)
+    rows = fit.rows("loo").rows
+    left = leave_each_out(fit)
     if (alone := np.isnan(left.log_density)).any():
         raise InputError(
             f"Leave-one-out is undefined for {name_rows(rows[alone])}: without it, a coefficient with a flat prior is "
@@ -82,7 +78,7 @@ def loo(mixture: Mixture) -> Any:
         "elpd": elpd,
         "se": float(np.sqrt(len(rows) * left.log_density.var())),
         "p": float(left.log_fitted.sum()) - elpd,
-        "n_samples": len(mixture.active),
+        "n_samples": len(fit.active),
         "n_data_points": len(rows),
         "scale": "log",
         "warning": bool(left.unreliable.any()),

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import textwrap
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import probability
 from bayes_wreg._errors import InputError
-from bayes_wreg._results.goodness import noise_is_learned
-
-if TYPE_CHECKING:
-    from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.goodness import GoodnessOfFit
 
 _METHODS = {
     "fixed": "exact",
@@ -27,20 +26,19 @@ _METHODS = {
 _MOST_ROWS = 60
 
 
-def summary(post: Posterior, prob: float) -> Any:
+def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
     import pandas as pd
 
     probability(prob)
-    parts = ([post.coef] if post.coef_names else []) + list(post.hyper.values())
     rows = [np.column_stack([part.mean.ravel(), part.sd.ravel(), part.interval(prob).reshape(-1, 2)]) for part in parts]
-    index = post.coef_names + post._problem.spec.entry_names
+    index = [*fit.problem.data.design.coef_names, *fit.problem.entry_names]
     table = pd.DataFrame(np.vstack([np.empty((0, 4)), *rows]), index=index, columns=["mean", "sd", "lower", "upper"])
-    table.attrs.update(n_rows=post.n_rows, n_dropped=post._problem.data.n_missing)
+    table.attrs.update(n_rows=fit.problem.data.n_rows, n_dropped=fit.problem.data.n_missing)
     return table
 
 
-def heading(post: Posterior) -> str:
-    data = post._problem.data
+def heading(fit: Fit) -> str:
+    data = fit.problem.data
     left_out = [
         f"{count:,} {why}"
         for count, why in (
@@ -52,15 +50,15 @@ def heading(post: Posterior) -> str:
     rows = f"{data.n_rows:,} {'row' if data.n_rows == 1 else 'rows'}" + (
         f" ({', '.join(left_out)})" if left_out else ""
     )
-    subject = post.model.formula or data.design.response_name
-    kernel = "" if post.model.kernel is None else f" with kernel {post.model.kernel!r}"
-    return f"Posterior of {subject}{kernel}: {rows}, {post.form} form, {_METHODS[post._learned.method]}"
+    subject = fit.model.formula or data.design.response_name
+    terms = "".join(term.describe() for term in fit.problem.terms)
+    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {_METHODS[fit.learned.method]}"
 
 
-def _flag(post: Posterior) -> str | None:
-    if post._problem.spec.noise.dof is None and not noise_is_learned(post._mixture):
-        with contextlib.suppress(InputError):  # A large X has changed, which the coefficients do not depend on.
-            return post.goodness_of_fit()._flag()
+def _flag(fit: Fit) -> str | None:
+    if not fit.problem.likelihood.is_learned:
+        with contextlib.suppress(InputError):  # The noise has no χ², or a large X has changed.
+            return GoodnessOfFit._of(fit)._flag()
     return None
 
 
@@ -84,17 +82,17 @@ def formatted(table: Any) -> Any:
     return shown
 
 
-def _shown(post: Posterior) -> Any:
-    return formatted(post.summary()).rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
+def shown(summary: Any) -> Any:
+    return formatted(summary).rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
 
 
-def text(post: Posterior) -> str:
-    table, flag = _shown(post), _flag(post)
-    return "\n".join([heading(post), *([table.to_string()] if len(table) else []), *textwrap.wrap(flag or "", 110)])
+def text(fit: Fit, summary: Any) -> str:
+    table, flag = shown(summary), _flag(fit)
+    return "\n".join([heading(fit), *([table.to_string()] if len(table) else []), *textwrap.wrap(flag or "", 110)])
 
 
-def html(post: Posterior) -> str:
-    table, flag = _shown(post), _flag(post)
+def html(fit: Fit, summary: Any) -> str:
+    table, flag = shown(summary), _flag(fit)
     body = (table.to_html() if len(table) else "") + (f"<p>{escape(flag)}</p>" if flag else "")
     # The classes keep MathJax from reading dollar signs in users' names as formulas.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading(post))}</b></p>{body}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading(fit))}</b></p>{body}</div>'

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,8 @@ def as_tree(trace: Any) -> Any:
     return tree
 
 
-def draws_of(tree: Any, name: str, labels: Sequence[Any] | None) -> Array:
-    """The (chain, draw, entry) draws of one variable, whose entries are `labels`; None for a scalar."""
+def draws_of(tree: Any, name: str, axes: Mapping[str, Sequence[Any]]) -> Array:
+    """The (chain, draw, entry) draws of one variable, whose entries follow the labels on its `axes`."""
     posterior = tree["posterior"].to_dataset()
     stored = "y_coef" if name == "w" and name not in posterior else name
     if stored not in posterior:
@@ -36,14 +37,15 @@ def draws_of(tree: Any, name: str, labels: Sequence[Any] | None) -> Array:
             "Sample model.to_pymc(...), or give your variables the same names."
         )
     variable = posterior[stored].transpose("chain", "draw", ...)
-    size = 1 if labels is None else len(labels)
-    if variable.ndim > 3 or np.prod(variable.shape[2:]) != size:
+    size = math.prod(map(len, axes.values()))
+    if variable.ndim > 2 + max(1, len(axes)) or np.prod(variable.shape[2:]) != size:
         raise InputError(
             f"In trace, each draw of {name!r} has shape {variable.shape[2:]}, but the fit has {size} entries. "
             "Pass a trace of the same model and rows."
         )
-    if labels is not None and variable.ndim == 3 and set(variable[variable.dims[2]].values.tolist()) == set(labels):
-        variable = variable.sel({variable.dims[2]: list(labels)})
+    for dim, labels in zip(variable.dims[2:], axes.values(), strict=False):
+        if set(variable[dim].values.tolist()) == set(labels):
+            variable = variable.sel({dim: list(labels)})
     draws = np.asarray(variable.values, dtype=np.float64).reshape(*variable.shape[:2], size)
     if draws.shape[1] < MIN_DRAWS:
         raise InputError(f"trace has {draws.shape[1]} draws per chain, too few to judge. Draw about 1,000.")

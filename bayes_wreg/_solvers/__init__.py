@@ -1,1 +1,1 @@
-"""The Gaussian posterior for fixed G and H, computed in several ways behind one `Solution` interface."""
+"""The exact posterior given the hyperparameters: one solver per structure, and `plan`, which chooses."""

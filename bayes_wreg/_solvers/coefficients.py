@@ -12,7 +12,8 @@ from bayes_wreg._errors import listed
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._linalg.factor import Factor, plain_factor
 from bayes_wreg._linalg.precision import Precision
-from bayes_wreg._solvers.base import COEFFICIENTS, DOUBT, Query, Solution, doubt, involved, log_marginal, squares
+from bayes_wreg._parts.query import COEFFICIENTS, Query
+from bayes_wreg._solvers.solution import DOUBT, Solution, doubt, involved, log_marginal, squares
 
 
 class CoefficientSolution(Solution):
@@ -20,8 +21,7 @@ class CoefficientSolution(Solution):
 
     mu: Double
     factor: Factor
-    gram: Array
-    """Of [X y], weighted by G."""
+    _gram: Array
     H: Precision
     prior_mean: Array
     names: Sequence[str]
@@ -32,6 +32,14 @@ class CoefficientSolution(Solution):
     @property
     def _logdet_noise(self) -> float:
         raise NotImplementedError
+
+    @property
+    def gram(self) -> Array:
+        return self._gram
+
+    @property
+    def by_log_precision(self) -> Array:
+        return 0.5 * (1 - self.H.diagonal * (self.variance(COEFFICIENTS) + (self.mu - self.prior_mean).hi ** 2))
 
     def mean(self, query: Query) -> Array:
         return self.mu.hi if query.X is None else times(query.X, self.mu, self.precise).hi
@@ -71,15 +79,14 @@ class CoefficientSolution(Solution):
         return []
 
 
-def overruled(gram: Array, mean: Array, sd: Any, names: Sequence[str]) -> str | None:
+def overruled(gram: Array | None, mean: Array, sd: Any, names: Sequence[str]) -> list[str]:
     """A warning if a scalar prior has moved some coefficient far from what the data alone say.
 
     `gram` is that of [X y], weighted by G. Nothing is said where the data alone do not identify the coefficients.
     """
     size = len(mean)
-    plain = plain_factor(gram[:size, :size])
-    if plain is None or plain[2] > 1e14:
-        return None
+    if gram is None or (plain := plain_factor(gram[:size, :size])) is None or plain[2] > 1e14:
+        return []
     alone, alone_sd = plain[1] @ gram[:size, size], np.sqrt(plain[1].diagonal())
     moved = np.abs(mean - alone)
     # Rounding in this plain estimate, which is large when y dwarfs its errors, must not pass for a move.
@@ -88,11 +95,11 @@ def overruled(gram: Array, mean: Array, sd: Any, names: Sequence[str]) -> str | 
     chance = max(1.5, np.sqrt(2 * np.log(size)) + 0.3)
     dragged = np.flatnonzero((moved > 5 * sd) & (moved > chance * alone_sd))
     if not len(dragged):
-        return None
+        return []
     j = dragged[np.argmax((moved / alone_sd)[dragged])]
-    return (
+    return [
         f"The scalar prior overrules the data on {listed([names[i] for i in dragged.tolist()])}. The data alone give "
         f"{names[j]!r} = {alone[j]:.4g} ± {alone_sd[j]:.2g}; with the prior it is {mean[j]:.4g} ± {sd[j]:.2g}. "
         "One number suits only coefficients of one size. Weaken or remove the prior, or, if you mean it, give it "
         "per coefficient as a vector or dict."
-    )
+    ]

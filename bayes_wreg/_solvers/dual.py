@@ -11,19 +11,20 @@ from bayes_wreg._errors import listed
 from bayes_wreg._linalg.compensated import PRODUCT_ERROR, Double, times, transposed_times
 from bayes_wreg._linalg.factor import NotFiniteError
 from bayes_wreg._linalg.gram import weighted_gram
-from bayes_wreg._linalg.precision import Diagonal, Precision
+from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
-from bayes_wreg._solvers.base import (
+from bayes_wreg._parts.likelihood import log_gaussian
+from bayes_wreg._parts.query import COEFFICIENTS, Query
+from bayes_wreg._solvers.solution import (
     CANCELLED,
     DOUBT,
     TARGET,
-    Query,
     RowSolution,
     doubt,
     explained,
-    log_gaussian,
     squares,
 )
+from bayes_wreg._solvers.solver import Solver
 
 
 class Dual(RowSolution):
@@ -32,6 +33,7 @@ class Dual(RowSolution):
     def __init__(self, X: Array, y: Array, G: Precision, H: Precision, prior_mean: Array) -> None:
         self.Xt, self.y, self.G, self.prior_mean = X.T, y, G, prior_mean
         self.prior_cov, self.noise_cov = H.inverse(), G.inverse()
+        self.matrices = {"prior": H, "noise": G}
         with explained(None):
             K = weighted_gram(self.Xt, self.prior_cov)
             self.factor = ridge_factor(self.Xt, self.prior_cov, self.noise_cov, K)
@@ -95,12 +97,9 @@ class Dual(RowSolution):
         size = len(self.prior_mean)
         variance = self.prior_cov.diagonal[columns]
         prior = variance.copy()
-        if isinstance(self.prior_cov, Diagonal):
-            for part in slices(len(columns), 2**20 // len(self.y)):
-                block = self.Xt[part] if len(columns) == size else self.Xt[columns[part]]
-                variance[part] -= prior[part] ** 2 * squares(self.factor.right(block))
-        elif len(columns):
-            variance -= squares(self.prior_cov.times(self.factor.right(self.Xt))[columns])
+        step = 2**20 // len(self.y)
+        for part, root in self.prior_cov.rows_of_product(lambda rows: self.factor.right(self.Xt[rows]), columns, step):
+            variance[part] -= squares(root)
         cancelled = np.flatnonzero(variance < CANCELLED * prior)
         for part in slices(len(cancelled), 2**20 // size):
             unit = (np.arange(size)[:, None] == columns[cancelled[part]]).astype(float)
@@ -175,10 +174,32 @@ class Dual(RowSolution):
 
     def hat_matrix(self) -> Array:
         hat = np.eye(len(self.y)) - self.noise_cov.times(self.factor.inverse)
-        if isinstance(self.G, Diagonal) and len(slight := np.flatnonzero(hat.diagonal() < CANCELLED)):
+        if len(slight := np.flatnonzero(self.G.uncorrelated & (hat.diagonal() < CANCELLED))):
             hat[slight, slight] = self.G.diagonal[slight] * self.variance(Query(self.Xt[:, slight].T))
         return hat
 
     def leave_one_out(self) -> tuple[Array, Array]:
         precision = self.factor.inverse.diagonal()
         return self.a.hi / precision, 1 / precision
+
+    def residual_precision(self) -> Array:
+        return self.factor.inverse
+
+    @property
+    def gram(self) -> Array:
+        return weighted_gram(self.Xt.T, self.G, self.y)
+
+    @property
+    def by_log_precision(self) -> Array:
+        prior, shift = self.prior_cov.diagonal, times(self.Xt, self.a, self.precise).hi
+        return 0.5 * (1 - self.variance(COEFFICIENTS) / prior - prior * shift**2)
+
+
+class DualSolver(Solver):
+    form = "dual"
+    reads_rows = True
+
+    def solve_rows(self, point: Array) -> RowSolution:
+        data, values, prior = self.problem.rows, self.problem.split(point), self.problem.coefficients
+        G, H = self.problem.likelihood.precision(values), prior.precision(values)
+        return Dual(np.asarray(data.X), data.y, G, H, prior.mean)

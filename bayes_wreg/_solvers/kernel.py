@@ -7,6 +7,7 @@ curve follows from a = C⁻¹(y − Xμ). A summand with a short feature map joi
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -14,15 +15,19 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bayes_wreg._common import EPS, Array, require_memory, slices
-from bayes_wreg._errors import InputError, name_rows, warn
-from bayes_wreg._linalg.precision import Diagonal, Full, Precision
+from bayes_wreg._errors import InputError, Rows, warn
+from bayes_wreg._linalg.precision import Full, Precision
 from bayes_wreg._linalg.threads import share
-from bayes_wreg._solvers.base import Query, RowSolution, matrix_doubts, squares
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.process import Process
+from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.primal import Primal
-from bayes_wreg.kernels import _Custom, _Kernel
+from bayes_wreg._solvers.solution import RowSolution, Solution, matrix_doubts, squares
+from bayes_wreg._solvers.solver import Solver
+from bayes_wreg.kernels import Kernel, _Custom
 
 
-def split_kernel(kernel: _Kernel, shape: tuple[int, ...]) -> tuple[list[_Kernel], _Kernel | None]:
+def split_kernel(kernel: Kernel, shape: tuple[int, ...]) -> tuple[list[Kernel], Kernel | None]:
     """The summands whose feature maps are short for inputs of this shape, and the sum of the rest."""
     longest = max(64, min(shape[0], 1000))
     finite = [part for part in kernel._summands() if part._n_features(shape[1]) <= longest]
@@ -38,7 +43,7 @@ def require_kernel_memory(n_rows: int, matrices: float = 2.0) -> None:
     )
 
 
-def _matrix(kernel: _Kernel, A: Array, B: Array, lower: bool = False) -> Array:
+def _matrix(kernel: Kernel, A: Array, B: Array, lower: bool = False) -> Array:
     """k(A, B) in Fortran order, built in cache-sized blocks; if `lower`, only on and below the diagonal."""
     result = np.zeros((len(A), len(B)), order="F")
 
@@ -61,7 +66,7 @@ class KernelSolution(RowSolution):
 
     def __init__(
         self,
-        kernel: _Kernel,
+        kernel: Kernel,
         inputs: Array,
         X: Any,
         y: Array,
@@ -73,7 +78,8 @@ class KernelSolution(RowSolution):
         self.inputs, self.noise_cov, self.n_coefs = inputs, G.inverse(), len(names)
         self.finite, self.kernel = split_kernel(kernel, inputs.shape)
         self.doubts: list[str] = []
-        design = self._design(Query(X, inputs))
+        self.matrices = {"prior": H, "noise": G}
+        design = self._design(Query(X, {Process.name: inputs}))
         hidden = design.shape[1] - self.n_coefs
         self.linear = Primal(
             design,
@@ -85,39 +91,40 @@ class KernelSolution(RowSolution):
         )
         self.doubts += self.linear.doubts
 
-    def _total_precision(self, kernel: _Kernel) -> Full:
+    def _total_precision(self, kernel: Kernel) -> Full:
         """C⁻¹, by a factorisation in place."""
         require_kernel_memory(len(self.inputs))
         C = _matrix(kernel, self.inputs, self.inputs, lower=True)
         trace = float(C.trace())
         if not np.isfinite(trace):
             raise InputError("The kernel overflows float64 at these inputs. Rescale them, or lower its amplitude.")
-        if isinstance(self.noise_cov, Diagonal):
-            C[np.diag_indices(len(C))] += self.noise_cov.diagonal
-        else:
-            C += self.noise_cov.dense()
+        self.noise_cov.add_to(C)
         lower, failed = lapack.dpotrf(C, lower=True, overwrite_a=True)
         if failed:
             raise InputError(
-                f"K + G⁻¹ is not positive definite in float64, first at {name_rows(failed - 1)} of those fitted: the "
-                "noise is too small beside the kernel's amplitude for inputs so alike. No jitter is added for you. "
-                "State realistic errors, add Noise(extra_sd=...), or lower the amplitude."
+                "K + G⁻¹ is not positive definite in float64, first at ",
+                Rows(failed - 1),
+                " of those fitted: the "
+                "noise is too small beside the kernel's amplitude for inputs so alike. No jitter is added for you.",
+                argument="kernel",
+                cure="State realistic errors, add Noise(extra_sd=...), or lower the amplitude.",
             )
         precision = Full(lower, inverted=True)
-        if not isinstance(self.noise_cov, Diagonal) or trace > 1e11 * self.noise_cov.diagonal.min():
+        if trace > 1e11 * self.noise_cov.least:
             self.doubts += matrix_doubts(**{"kernel-plus-noise": precision})
         return precision
 
     def _design(self, query: Query) -> Array:
         """The query's rows over the coefficients and the hidden features."""
         X = query.matrix(self.n_coefs)
-        inputs = self.inputs[:0] if query.inputs is None else query.inputs
+        inputs = query.inputs.get(Process.name, self.inputs[:0])
         features = [np.pad(part._features(inputs), ((len(X) - len(inputs), 0), (0, 0))) for part in self.finite]
         return np.hstack([X, *features])
 
     def _curve(self, query: Query) -> Array | None:
         """The inputs at which the query includes the rest of the kernel, if any."""
-        return query.inputs if self.kernel is not None and query.inputs is not None and len(query.inputs) else None
+        inputs = query.inputs.get(Process.name, self.inputs[:0])
+        return inputs if self.kernel is not None and len(inputs) else None
 
     def _blocks(self, count: int) -> Any:
         return slices(count, max(256, 2**22 // len(self.inputs)))
@@ -156,8 +163,10 @@ class KernelSolution(RowSolution):
         variance[-len(inputs) :] += np.maximum(own, 0)
         if (lost := variance[-len(inputs) :] < 1e4 * EPS * prior).any():
             warn(
-                f"The curve's sd in {name_rows(lost)} is under 2e-6 of the kernel's amplitude, where rounding leaves "
-                "it fewer than four digits. Lower the amplitude by moving the trend into a linear part."
+                "The curve's sd in ",
+                Rows(lost),
+                " is under 2e-6 of the kernel's amplitude, where rounding leaves it fewer than four digits.",
+                cure="Lower the amplitude by moving the trend into a linear part.",
             )
         return variance
 
@@ -213,3 +222,50 @@ class KernelSolution(RowSolution):
 
     def leave_one_out(self) -> tuple[Array, Array]:
         return self.linear.leave_one_out()
+
+    @property
+    def gram(self) -> Array | None:
+        return self.linear.gram if len(self.linear.names) == self.n_coefs else None
+
+    @property
+    def by_log_precision(self) -> Array:
+        return self.linear.by_log_precision[: self.n_coefs]
+
+    @cached_property
+    def by_variance(self) -> Array:
+        return self.linear.by_variance if self.kernel is None else self.by_covariance.diagonal()
+
+
+class KernelSolver(Solver):
+    reads_rows = True
+
+    def __init__(self, problem: Problem, process: Process, form: str) -> None:
+        super().__init__(problem)
+        self.process, self.form = process, "dual" if form == "auto" else form
+        self.is_finite = split_kernel(process.kernel, problem.rows.kernel_inputs.shape)[1] is None
+        if not self.is_finite:
+            if form == "primal":
+                raise InputError(
+                    "This kernel has no short feature map, so it has no primal form.",
+                    cure='Use form="dual".',
+                    argument="form",
+                )
+            require_kernel_memory(problem.data.n_rows)
+
+    def solve_rows(self, point: Array) -> RowSolution:
+        data, values, prior = self.problem.rows, self.problem.split(point), self.problem.coefficients
+        G, H = self.problem.likelihood.precision(values), prior.precision(values)
+        kernel, names = self.process.at(values), data.design.coef_names
+        return KernelSolution(kernel, data.kernel_inputs, data.X, data.y, G, H, prior.mean, names)
+
+    def _gradient(self, point: Array, solution: Solution) -> Array:
+        """With short feature maps Φ alone, nothing N×N is built: the derivative by Φ is (aaᵀ − P)Φ = aμᵀ − GXΣ."""
+        if not self.is_finite:
+            return super()._gradient(point, solution)
+        assert isinstance(solution, KernelSolution)
+        linear, inputs, values = solution.linear, solution.inputs, self.problem.split(point)
+        weighted = linear.G.times(linear.factor.right(linear.X)) @ linear.factor.T.hi.T
+        by_features = (np.outer(linear.dual_coef, linear.mu.hi) - weighted)[:, solution.n_coefs :]
+        gradient = replace(self.problem, terms=()).gradient(point, solution)
+        own = self.process.derivatives(values, lambda kernel: kernel._features(inputs), by_features)
+        return np.concatenate([gradient, *(np.ravel(each) for each in own.values())])

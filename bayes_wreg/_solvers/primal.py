@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,17 +15,18 @@ from bayes_wreg._linalg.factor import NotFiniteError
 from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
-from bayes_wreg._solvers.base import (
+from bayes_wreg._parts.query import Query
+from bayes_wreg._solvers.coefficients import CoefficientSolution
+from bayes_wreg._solvers.solution import (
     CANCELLED,
     TARGET,
-    Query,
     RowSolution,
     explained,
     involved,
     squares,
     unidentified,
 )
-from bayes_wreg._solvers.coefficients import CoefficientSolution
+from bayes_wreg._solvers.solver import Solver
 
 
 class _Columns:
@@ -44,8 +45,9 @@ class Primal(CoefficientSolution, RowSolution):
     def __init__(self, X: Any, y: Array, G: Precision, H: Precision, prior_mean: Array, names: Sequence[str]) -> None:
         self.X, self.y, self.G, self.H, self.prior_mean, self.names = X, y, G, H, prior_mean, names
         self.n_rows, size = X.shape
+        self.matrices = {"prior": H, "noise": G}
         with explained(names):
-            self.gram = weighted_gram(X, G, y)
+            self._gram = weighted_gram(X, G, y)
             if not np.isfinite(self.gram[size, size]):
                 raise NotFiniteError
             self.factor = ridge_factor(X, G, H, self.gram[:size, :size], self._require_identified)
@@ -57,8 +59,7 @@ class Primal(CoefficientSolution, RowSolution):
         if not len(flat):
             return
         columns = _Columns(self.X, flat)
-        counted = self.G.diagonal > 0 if isinstance(self.G, Diagonal) else np.ones(self.n_rows)
-        W = Diagonal(counted.astype(float))
+        W = Diagonal(1.0 * (self.G.diagonal > 0))
 
         def refuse(inflation: Array) -> None:
             raise unidentified(involved(inflation, [self.names[j] for j in flat.tolist()]))
@@ -89,16 +90,13 @@ class Primal(CoefficientSolution, RowSolution):
 
     def _gradient(self, w: Double, precise: bool = True) -> Double:
         """−∇F = XᵀG(y − Xw) − H(w − m₀)."""
-        pull = self.H.times_double(w - self.prior_mean, precise)
-        if not isinstance(self.G, Diagonal):
-            return transposed_times(self.X, self.G.times_double(self.y - times(self.X, w, precise)), precise) - pull
-        total = -pull
-        for rows in slices(self.n_rows, max(1024, 2**16 // len(self.names))):
-            block, g = rows_of(self.X, rows), self.G.diagonal[rows]
+        total = -self.H.times_double(w - self.prior_mean, precise)
+        for rows, G in self.G.blocks(max(1024, 2**16 // len(self.names))):
+            block = rows_of(self.X, rows)
             if precise:
-                total = total + transposed_times(block, (self.y[rows] - times(block, w)) * g)
+                total = total + transposed_times(block, G.times_double(self.y[rows] - times(block, w)))
             else:
-                total.hi += (g * (self.y[rows] - block @ w.hi)) @ block
+                total.hi += G.times(self.y[rows] - block @ w.hi) @ block
         return total
 
     def _residual(self, exact: bool) -> Array:
@@ -122,30 +120,30 @@ class Primal(CoefficientSolution, RowSolution):
     @cached_property
     def dual_coef(self) -> Array:
         # A row far more precise than its neighbours is fitted almost exactly, and its tiny residual is then magnified.
-        stiff = isinstance(self.G, Diagonal) and self.G.diagonal.max() > 1e4 * self.G.diagonal.min()
-        return self.G.times(self._residual(True) if stiff or self.n_rows <= len(self.names) else self.residual)
+        return self.G.times(
+            self._residual(True) if self.G.is_stiff or self.n_rows <= len(self.names) else self.residual
+        )
+
+    def _roots(self) -> Iterator[tuple[Array, Array]]:
+        """XT and GXT, a block of rows at a time."""
+        for rows, G in self.G.blocks(2**18 // max(1, len(self.names))):
+            root = self.factor.right(self.X[rows])
+            yield root, G.times(root)
 
     def leverage(self) -> Array:
-        if isinstance(self.G, Diagonal):
-            return self.G.diagonal * self.variance(Query(self.X))
-        root = self.factor.right(self.X)
-        return np.einsum("ij,ij->i", root, self.G.times(root))
+        return np.concatenate([np.einsum("ij,ij->i", *both) for both in self._roots()])
 
     def hat_matrix(self) -> Array:
         root = self.factor.right(self.X)
         return root @ self.G.times(root).T
 
     def residual_precision(self) -> Array:
-        """P = G − GXΣXᵀG, N×N."""
         weighted = self.G.times(self.factor.right(self.X))
         return self.G.dense() - weighted @ weighted.T
 
     def leave_one_out(self) -> tuple[Array, Array]:
         own = self.G.diagonal
-        if isinstance(self.G, Diagonal):
-            precision = own * (1 - self.leverage())
-        else:
-            precision = own - squares(self.G.times(self.factor.right(self.X)))
+        precision = own - np.concatenate([squares(weighted) for _, weighted in self._roots()])
         dominant = np.flatnonzero(precision < CANCELLED * own)
         a = self.G.times(self._residual(True) if len(dominant) else self.residual)
         for part in slices(len(dominant), 2**20 // self.n_rows):
@@ -161,7 +159,7 @@ class Primal(CoefficientSolution, RowSolution):
 
     def _refit_without(self, row: int) -> tuple[float, float]:
         try:
-            if isinstance(self.G, Diagonal):
+            if self.G.uncorrelated.all():
                 g = self.G.diagonal.copy()
                 g[row] = 0
                 rest = Primal(self.X, self.y, Diagonal(g), self.H, self.prior_mean, self.names)
@@ -181,3 +179,10 @@ class Primal(CoefficientSolution, RowSolution):
         for message in rest.doubts:
             warn(f"In leaving one row out: {message}")
         return result
+
+
+class PrimalSolver(Solver):
+    def solve_rows(self, point: Array) -> RowSolution:
+        data, values, prior = self.problem.rows, self.problem.split(point), self.problem.coefficients
+        G, H = self.problem.likelihood.precision(values), prior.precision(values)
+        return Primal(data.X, data.y, G, H, prior.mean, data.design.coef_names)

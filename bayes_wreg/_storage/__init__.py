@@ -1,94 +1,107 @@
-"""Saving a posterior to one NetCDF file, and loading it without running anything from the file.
+"""Saving a fit to one NetCDF file, and loading it without running anything from the file.
 
 A file holds the model, the design's training state, the rows (or their summaries) and the outcome of inference.
-Loading solves the linear algebra again, but never the inference. docs/files.md lays out format version 1.
+Loading solves the linear algebra again, but never the inference. Every key of the format is spelled out in this
+folder, so renaming a field elsewhere cannot change a file. docs/files.md lays the format out.
 """
 
 from __future__ import annotations
 
 import os
-import warnings
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bayes_wreg import __version__
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import FitWarning, InputError
+from bayes_wreg._errors import Argument, InputError, quietly
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._model import Model
-from bayes_wreg._posterior import Posterior
+from bayes_wreg._parts import auto
+from bayes_wreg._parts.bind import bind
+from bayes_wreg._parts.description import Described
+from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._solvers.plan import plan
 from bayes_wreg._storage import netcdf, rows
 from bayes_wreg._storage.values import decode, encode
+from bayes_wreg._version import __version__
+
+# Each key in the file, with the field that it fills. Those of the model are its public arguments.
+_MODEL = ("formula", "basis", "prior_precision", "prior_sd", "prior_cov", "prior_mean", "kernel", "noise")
+_LEARNED = {
+    "method": "method",
+    "points": "points",
+    "weights": "weights",
+    "centre": "centre",
+    "chains": "chains",
+    "log_evidence": "log_evidence",
+    "evidence_error": "evidence_error",
+    "estimate": "estimate",
+    "grid": "grid",
+    "cdf": "cdf",
+    "orders": "orders",
+    "probes": "probes",
+    "probe_orders": "probe_orders",
+    "frame": "frame",
+    "factors": "factors",
+    "row_weight": "row_weight",
+}
 
 
 def _path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path must be a file's name or a Path, not {path!r}.")
+        raise InputError(Argument("path"), f" must be a file's name or a Path, not {path!r}.")
     return Path(path).expanduser()
 
 
-def save(post: Posterior, path: str | os.PathLike[str]) -> None:
-    """Write `post` to `path`, replacing any file there only once the new one is whole."""
-    arrays, data = netcdf.Arrays(), post._problem.data
-
-    def encoded(record: Any, prefix: str = "") -> dict[str, Any]:
-        return {f.name: encode(getattr(record, f.name), prefix + f.name, arrays) for f in fields(record)}
-
+def write(fit: Fit, path: str | os.PathLike[str]) -> None:
+    """Write `fit` to `path`, replacing any file there only once the new one is whole."""
+    arrays, data = netcdf.Arrays(), fit.problem.data
     description = {
         "written_by": f"bayes-wreg {__version__}",
-        "model": encoded(post.model),
-        "priors_saw_data": post._saw_data,
-        "form": post.form,
+        "model": {key: encode(getattr(fit.model, key), key, arrays) for key in _MODEL},
+        "priors_saw_data": fit.saw_data,
+        "form": fit.solver.form,
         "design": rows.store_design(data.design, arrays),
-        "learned_names": post._problem.spec.entry_names,
-        "learned": encoded(post._learned, "learned_"),
+        "learned_names": fit.problem.entry_names,
+        "learned": {key: encode(getattr(fit.learned, to), f"learned_{key}", arrays) for key, to in _LEARNED.items()},
     }
     if isinstance(data, Observations):
         description["rows"] = rows.store_rows(data, arrays)
     else:
         description["summaries"] = rows.store_summaries(data, arrays)
-    if post.coef_names:
-        _store_coefficients(post, arrays)
+    if names := data.design.coef_names:  # The answer itself, for other programs. `read` does not use it.
+        with quietly():  # A moment that does not exist is NaN.
+            coef = Predictive(fit)
+            arrays.put("coef_mean", coef.mean, "coef")
+            arrays.put("coef_sd", coef.sd, "coef")
+        arrays.put("coef", np.array([name.replace("\0", "") for name in names], dtype=object), "coef")
     netcdf.write(_path(path), description, arrays)
 
 
-def _store_coefficients(post: Posterior, arrays: netcdf.Arrays) -> None:
-    """The answer itself, for those who open the file with another program. `load` does not read it."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FitWarning)  # A moment that does not exist is NaN.
-        coef = Predictive(post._mixture)  # Not post.coef, so that the caller is still warned on first asking.
-        arrays.put("coef_mean", coef.mean, "coef")
-        arrays.put("coef_sd", coef.sd, "coef")
-    arrays.put("coef", np.array([name.replace("\0", "") for name in post.coef_names], dtype=object), "coef")
-
-
-def load(path: str | os.PathLike[str]) -> Posterior:
-    """The posterior that `save` wrote to `path`."""
+def read(path: str | os.PathLike[str], kind: type[Described]) -> tuple[Described, Fit]:
+    """The model, as a `kind`, and the fit that `write` wrote to `path`."""
     path = _path(path)
     description, arrays = netcdf.read(path)
     try:
-        return _restore(description, arrays)
+        with quietly():  # Whoever made the fit was warned.
+            return _restore(description, arrays, kind)
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, ArithmeticError, RecursionError) as error:
         raise netcdf.damaged(path, error) from error
 
 
-def _restore(description: dict[str, Any], arrays: netcdf.Arrays) -> Posterior:
-    def decoded(part: str) -> dict[str, Any]:
-        return {name: decode(value, arrays) for name, value in description[part].items()}
-
-    model = Model(**decoded("model"))  # This holds a formula to the documented functions.
-    if model._has_auto:
+def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Described]) -> tuple[Described, Fit]:
+    # Making the model holds its formula to the documented functions.
+    model = kind(**{key: decode(description["model"][key], arrays) for key in _MODEL})
+    if auto.has_auto(model):
         raise ValueError("its model has Auto() in place of a prior")
     design = rows.restore_design(description["design"], arrays, model.formula, model.basis)
     if "rows" in description:
-        problem = model._problem(rows.restore_rows(description["rows"], arrays, design), description["form"])
+        problem = bind(model, rows.restore_rows(description["rows"], arrays, design))
     else:
-        problem = model._problem(rows.restore_summaries(description["summaries"], arrays, design), description["form"])
-    learned, names = Learned(**decoded("learned")), problem.spec.entry_names
+        problem = bind(model, rows.restore_summaries(description["summaries"], arrays, design))
+    learned = Learned(**{to: decode(description["learned"][key], arrays) for key, to in _LEARNED.items()})
+    names = problem.entry_names
     if names != description["learned_names"] or np.shape(learned.points) != (len(learned.weights), len(names)):
         raise ValueError("its learned values are not those of its model")
-    return Posterior(model, problem, learned, bool(description["priors_saw_data"]))
+    return model, Fit(model, plan(problem, description["form"]), learned, bool(description["priors_saw_data"]))

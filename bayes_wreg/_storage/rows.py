@@ -12,7 +12,9 @@ from bayes_wreg._data.arrays import ArrayDesign
 from bayes_wreg._data.formula import FormulaDesign
 from bayes_wreg._data.noise import SPELLINGS
 from bayes_wreg._data.records import Design, Observations, StatedNoise
-from bayes_wreg._inference.summaries import Summaries, stored_summary
+from bayes_wreg._data.summaries import Summaries
+from bayes_wreg._linalg.compensated import Double
+from bayes_wreg._linalg.summary import Summary
 from bayes_wreg._storage.netcdf import Arrays
 from bayes_wreg._storage.values import decode, encode
 
@@ -125,7 +127,7 @@ def store_summaries(data: Summaries, arrays: Arrays) -> dict[str, Any]:
 
 def restore_summaries(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> Summaries:
     parts = zip(*(arrays[name] for name in ("gram_high", "gram_low", "group_rows", "group_logdet")), strict=True)
-    groups = tuple(stored_summary(*part) for part in parts)
+    groups = tuple(Summary(Double(high, low), int(count), float(logdet)) for high, low, count, logdet in parts)
     if {group.gram.hi.shape for group in groups} != {(len(design.coef_names) + 1,) * 2}:
         raise ValueError("its summaries are not those of its coefficients")
     return Summaries(design, _restore_noise(stored["noise"], arrays), groups, stored["n_given"], stored["n_missing"])

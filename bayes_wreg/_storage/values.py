@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import math
-from dataclasses import fields
 from decimal import Decimal
 from typing import Any
 
@@ -13,20 +12,40 @@ import pandas as pd
 
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
-from bayes_wreg._parts.coefficients import ByName
+from bayes_wreg._parts import priors
 from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import PRIORS
+from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._storage.netcdf import Arrays
 
-# The names are part of the format, and so are these classes' argument names.
-_CLASSES: dict[str, Any] = {
-    "Noise": Noise,
-    **PRIORS,
-    **{f"basis.{name}": getattr(basis, name) for name in basis.__all__},
-    **{f"kernels.{name}": getattr(kernels, name) for name in kernels.__all__},
-    "basis.with_intercept": basis._WithIntercept,
-    "kernels.sum": kernels._Sum,
-    "kernels.product": kernels._Product,
+_STATIONARY = ("columns", "lengthscale", "amplitude")
+# Each type in a file, with the class that it makes and its keys, which are that class's arguments.
+_CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "Noise": (Noise, ("scale", "extra_sd", "scale_slope", "dof")),
+    "Normal": (priors.Normal, ("mu", "sigma")),
+    "HalfNormal": (priors.HalfNormal, ("sigma",)),
+    "HalfCauchy": (priors.HalfCauchy, ("beta",)),
+    "Exponential": (priors.Exponential, ("lam",)),
+    "LogNormal": (priors.LogNormal, ("mu", "sigma")),
+    "Gamma": (priors.Gamma, ("alpha", "beta")),
+    "InverseGamma": (priors.InverseGamma, ("alpha", "beta")),
+    "Flat": (priors.Flat, ()),
+    "LogFlat": (priors.LogFlat, ()),
+    "Auto": (priors.Auto, ()),
+    "basis.Polynomial": (basis.Polynomial, ("degree",)),
+    "basis.Gaussian": (basis.Gaussian, ("centers", "width")),
+    "basis.Fourier": (basis.Fourier, ("period", "order")),
+    "basis.KernelColumns": (basis.KernelColumns, ("kernel",)),
+    "basis.with_intercept": (basis._WithIntercept, ()),
+    "kernels.RBF": (kernels.RBF, _STATIONARY),
+    "kernels.Matern12": (kernels.Matern12, _STATIONARY),
+    "kernels.Matern32": (kernels.Matern32, _STATIONARY),
+    "kernels.Matern52": (kernels.Matern52, _STATIONARY),
+    "kernels.Periodic": (kernels.Periodic, ("columns", "period", "lengthscale", "amplitude")),
+    "kernels.Linear": (kernels.Linear, ("columns", "amplitude")),
+    "kernels.Polynomial": (kernels.Polynomial, ("columns", "degree", "offset", "amplitude")),
+    "kernels.Constant": (kernels.Constant, ("columns", "amplitude")),
+    "kernels.sum": (kernels._Sum, ("parts",)),
+    "kernels.product": (kernels._Product, ("parts",)),
 }
 _WRITTEN_AS_TEXT: dict[str, tuple[type, Any]] = {
     "float": (float, float),
@@ -53,9 +72,9 @@ def encode(value: Any, name: str, arrays: Arrays) -> Any:
     for label, (kind, _) in _WRITTEN_AS_TEXT.items():
         if isinstance(value, kind):
             return {"type": label, "text": str(value)}
-    for label, kind in _CLASSES.items():
+    for label, (kind, keys) in _CLASSES.items():
         if type(value) is kind:
-            arguments = {field.name: encode(getattr(value, field.name), name, arrays) for field in fields(value)}
+            arguments = {key: encode(getattr(value, key), name, arrays) for key in keys}
             return {"type": label, "arguments": arguments}
     if callable(value):
         raise InputError(
@@ -80,4 +99,5 @@ def decode(stored: Any, arrays: Arrays) -> Any:
         return _WRITTEN_AS_TEXT[kind][1](stored["text"])
     if kind not in _CLASSES:
         raise ValueError(f"it has the unknown type {kind!r}")
-    return _CLASSES[kind](**{key: decode(entry, arrays) for key, entry in stored["arguments"].items()})
+    make, keys = _CLASSES[kind]
+    return make(**{key: decode(stored["arguments"][key], arrays) for key in keys})

@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from bayes_wreg._common import Array, probability, slices
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._results.goodness import noise_is_learned
 from bayes_wreg.plots._drawing import MOST_POINTS, axes, bin_means, caption, density, marker_size, plain
 from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Categories, Inputs
 
@@ -48,7 +47,7 @@ def fit(post: Posterior, *, ax: Axes | None = None, x: str | int | None = None, 
     levels = [{}] if split is None else [{split.name: level} for level in split.levels]
     try:
         curves = [_curve(post, inputs, axis, held | level, prob) for level in levels]
-        y = inputs.data.y + _shift(post, inputs, moved) if moved else inputs.data.y
+        y = inputs.data.response + (_shift(post, inputs, moved) if moved else 0)
     except InputError as reason:
         raise InputError(
             f"The curve cannot be drawn along {axis.name!r}{' with the other inputs held' if moved else ''}: {reason} "
@@ -61,7 +60,7 @@ def fit(post: Posterior, *, ax: Axes | None = None, x: str | int | None = None, 
     for index, curve in enumerate(curves):
         colour = "k" if colours and not split else f"C{index}"
         _draw_curve(ax, curve, axis, colour, f"posterior mean and {100 * prob:.10g}% band" if index == 0 else "")
-    sd, meaning = _error_bars(post, inputs)
+    sd, meaning = _error_bars(inputs)
     _draw_rows(ax, axis, y, sd, post.row_weight, colours, meaning)
     _ignore_huge_bars(ax, np.concatenate([y, *(curve.band.ravel() for curve in curves)]), sd)
     axis.label(ax)
@@ -85,18 +84,18 @@ def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], pr
         along = {axis.name: position}
     table = pd.DataFrame(held | along, index=pd.RangeIndex(len(position)))[inputs.names]
     curve = post.predict(inputs.like_given(table))
-    # Where the tails are too heavy for a mean, `_mean` is still the centre of the band.
-    return _Curve(position, curve._mean, curve.interval(prob))
+    return _Curve(position, inputs.view.centre(curve), curve.interval(prob))
 
 
 def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any]) -> Array:
     """How the fitted value of each row changes when some of its inputs are moved."""
 
     def fitted(table: pd.DataFrame) -> Array:
-        if post.model.kernel is not None:
-            return post.predict(inputs.like_given(table))._mean
+        given, design = inputs.like_given(table), inputs.view.design
+        if not inputs.view.is_linear:
+            return inputs.view.centre(post.predict(given))
         # The mean of a linear fit needs no pass over the mixture's components.
-        return inputs.data.design.matrix(inputs.like_given(table)) @ post.coef._mean
+        return design.matrix(given) @ inputs.view.centre(post.coef) + design.offset(given)
 
     def move(table: pd.DataFrame) -> pd.DataFrame:
         constants = pd.DataFrame(moved, index=table.index).astype(table.dtypes[list(moved)].to_dict())
@@ -116,20 +115,14 @@ def _described(moved: dict[str, Any]) -> str:
     )
 
 
-def _error_bars(post: Posterior, inputs: Inputs) -> tuple[Array, str]:
+def _error_bars(inputs: Inputs) -> tuple[Array, str]:
     """Each row's noise sd, with learned values at their posterior medians, and what the legend calls it."""
-    spec, stated = post._problem.spec, inputs.data.noise.rows_alone(slice(None))
-    if post._learned.is_single:
-        values = spec.split(post._learned.centre)
-    else:
-        values = {name: value.interval(1e-6).mean(axis=-1) for name, value in post.hyper.items()}
-    variance = spec.noise_variance(values, stated)
-    unit = "± 1 sd" if spec.noise.dof is None else "± 1 Student-t scale"
-    if noise_is_learned(post._mixture):
+    stated, spread, unit = inputs.data.noise, inputs.view.noise_spread(), f"± 1 {inputs.view.spread}"
+    if inputs.view.noise_is_learned:
         unit += " (learned)" if stated.argument is None else " (stated and learned)"
-    elif np.any(variance != stated.variance):
+    elif np.any(spread != np.sqrt(stated.row_variance)):
         unit += " (as the model's Noise sets it)"
-    return np.sqrt(variance), unit
+    return spread, unit
 
 
 def _draw_curve(ax: Axes, curve: _Curve, axis: Axis, colour: str, label: str) -> None:

@@ -17,6 +17,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._view import view
 from bayes_wreg.plots._drawing import plain
 
 MOST_COLOURS = 8
@@ -78,7 +79,8 @@ class Inputs:
     def __init__(self, post: Posterior, what: str) -> None:
         if not isinstance(post, Posterior):
             raise InputError(f"{what} takes the Posterior that Model.fit returns, not {type(post).__name__}.")
-        self.data, self.formula = post._rows(what), post.model.formula
+        self.view = view(post)
+        self.data, self.formula = self.view.rows(what), post.model.formula
         self.names = list(self.data.design.input_names)
         if self.formula is None:
             self.table = pd.DataFrame(np.asarray(self.data.inputs), columns=self.names, copy=False)

@@ -25,7 +25,7 @@ def residuals(post: Posterior, *, ax: Axes | None = None, x: str | int | None = 
             many to colour go along the axis.
     """
     inputs = Inputs(post, "bw.plots.residuals")
-    post._require_gaussian("bw.plots.residuals")
+    inputs.view.require_gaussian("bw.plots.residuals")
     axis, groups = inputs.axis(x), inputs.noise_groups
     if groups is not None and len(groups.levels) > MOST_COLOURS:
         axis, groups = Axis.of(groups) if x is None else axis, None

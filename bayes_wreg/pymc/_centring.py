@@ -10,21 +10,18 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.records import Observations
-from bayes_wreg._parts.priors import is_learned
-from bayes_wreg._parts.specification import Specification
+from bayes_wreg._parts.problem import Problem
 
 _CLEAR = 1e-5
 
 
-def pinned_by_data(columns: Array, spec: Specification, data: Observations) -> bool:
+def pinned_by_data(columns: Array, problem: Problem) -> bool:
     """Whether all the rows, or those of one noise group, clearly need `columns` beside the other columns."""
-    noise, stated = spec.noise, data.noise
-    known = spec.kernel is None and not any(map(is_learned, (noise.scale, noise.extra_sd, noise.scale_slope)))
-    variance = spec.noise_variance({}, stated) if known else stated.variance
-    variance = np.diagonal(variance) if stated.is_full else variance
+    data, stated = problem.rows, problem.rows.noise
+    known = not (problem.terms or problem.likelihood.is_learned)
+    variance = problem.likelihood.variance({}) if known else stated.row_variance
     sd = np.sqrt(variance) if variance.min() > 0 else np.ones(data.n_rows)
-    X, y = data.dense_X / sd[:, None], (data.y - data.dense_X @ spec.prior.mean) / sd
+    X, y = data.dense_X / sd[:, None], (data.y - data.dense_X @ problem.coefficients.mean) / sd
     subsets = [np.ones(data.n_rows, bool)] + [stated.groups == group for group in range(len(stated.labels))]
     return any(_p_value(X[rows], y[rows], columns, known) < _CLEAR for rows in subsets)
 

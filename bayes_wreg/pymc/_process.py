@@ -11,8 +11,11 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._common import EPS, Array
-from bayes_wreg.kernels import _Kernel
+from bayes_wreg._common import EPS, Array, require_memory
+from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.parameter import Values
+from bayes_wreg._parts.process import Process
+from bayes_wreg.kernels import Kernel
 from bayes_wreg.pymc._compile import with_gradient
 from bayes_wreg.pymc._unknowns import tensor
 
@@ -20,16 +23,23 @@ _ROUNDING = np.float64(4 * EPS)
 """Eigenvalues below this share of the largest are rounding errors of zero."""
 
 
-def process(kernel: _Kernel, inputs: Array, *, learned: bool) -> Any:
-    """A tensor that is N(0, K), from a new variable `f_raw`. If `learned`, the kernel's arguments may be tensors."""
-    if learned:
-        return _times_root(tensor(kernel._matrix(inputs, inputs, pt)), pm.Normal("f_raw", dims="obs"))
+def with_process(term: Process, data: Observations, values: Values, fixed: Values, curve: Any) -> Any:
+    """`curve` plus the process, as the variable `f`, from a new variable `f_raw`."""
+    require_memory(6.0 * data.n_rows**2, f"A kernel on {data.n_rows:,} rows in PyMC", "Use a finite basis.")
+    if any(each.name not in fixed for each in term.parameters):
+        process = _times_root(tensor(term.covariance(values, data, pt)), pm.Normal("f_raw", dims="obs"))
+    else:
+        process = _fixed_process(term.at(fixed), data.kernel_inputs)
+    return pm.Deterministic("f", curve + process, dims="obs")
+
+
+def _fixed_process(kernel: Kernel, inputs: Array) -> Any:
     # One root per summand, so that a large one does not round a small one away.
     root = np.hstack([_fixed_root(summand, inputs) for summand in kernel._summands()])
     return pt.dot(root, pm.Normal("f_raw", shape=root.shape[1]))
 
 
-def _fixed_root(kernel: _Kernel, inputs: Array) -> Array:
+def _fixed_root(kernel: Kernel, inputs: Array) -> Array:
     if kernel._n_features(inputs.shape[1]) <= len(inputs):
         return kernel._features(inputs)
     values, vectors = np.linalg.eigh(kernel._matrix(inputs, inputs, np))

@@ -11,10 +11,10 @@ import xarray as xr
 from arviz_base import convert_to_datatree
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
-from threadpoolctl import threadpool_limits
 
 from bayes_wreg._common import Array, Seed, generator, slices
 from bayes_wreg._errors import InputError, listed
+from bayes_wreg._linalg.threads import one_blas_thread
 from bayes_wreg.pymc._compile import interpreted
 from bayes_wreg.pymc._density import Layout, Whitened
 from bayes_wreg.pymc._variable import layout_of
@@ -67,7 +67,7 @@ def _draws(y: Any, layout: Layout, model: pm.Model, posterior: xr.Dataset, rng: 
     per_draw = regression.n_rows * size + regression.n_rows**noise.ndim + size**root.ndim
     result = np.empty((chains * draws, size))
     draw = _dual_draws if regression.is_wide else _primal_draws
-    with threadpool_limits(1):
+    with one_blas_thread():
         for part in slices(len(result), 2**21 // per_draw):
             Z, r, centre, spread = evaluate(*(value[part] for value in values))
             if not (np.isfinite(Z).all() and np.isfinite(r).all()):

@@ -1,4 +1,4 @@
-"""What the joint and the marginal model share: the axes, and the learned values as PyMC variables."""
+"""What the joint and the marginal model share: the axes, and the hyperparameters as PyMC variables."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.parameter import Parameter, Values
 from bayes_wreg._parts.priors import Flat, LogFlat, Prior
-from bayes_wreg._parts.specification import Specification, Unknown, Values
+from bayes_wreg._parts.problem import Problem
 
 
 def tensor(value: Any) -> Any:
@@ -25,23 +26,21 @@ def empty_model(data: Observations) -> pm.Model:
     return pm.Model(coords={"obs": data.rows, **({"coef": names} if names else {})}, model=None)
 
 
-def learned_values(spec: Specification, fixed: Values | None = None) -> dict[str, Any]:
-    """A tensor for each learned value: a variable of the current model, or a constant if it is in `fixed`."""
+def hyperparameters(problem: Problem, fixed: Values | None = None) -> dict[str, Any]:
+    """A tensor for each: a variable of the current model, or a constant if it is in `fixed`."""
     fixed = fixed or {}
-    return {
-        unknown.name: tensor(fixed[unknown.name]) if unknown.name in fixed else _unknown(unknown)
-        for unknown in spec.unknowns
-    }
+    return {each.name: tensor(fixed[each.name]) if each.name in fixed else _random(each) for each in problem.parameters}
 
 
-def _unknown(unknown: Unknown) -> Any:
-    if unknown.dim is not None:
-        pm.modelcontext(None).add_coord(unknown.dim, list(unknown.labels or ()))
-    if len({type(prior) for prior in unknown.priors}) == 1:
-        return _variable(unknown.name, unknown.priors, unknown.positive[0], unknown.dim)
-    entries = zip(unknown.entry_names, unknown.priors, unknown.positive, strict=True)
-    stacked = pt.stack([_variable(name, (prior,), positive, None) for name, prior, positive in entries])
-    return pm.Deterministic(unknown.name, stacked, dims=unknown.dim)
+def _random(parameter: Parameter) -> Any:
+    pm.modelcontext(None).add_coords(parameter.axes)
+    if len({type(prior) for prior in parameter.priors}) == 1:
+        return _variable(parameter.trace_name, parameter.priors, parameter.positive[0], parameter.dim)
+    entries = zip(parameter.entry_names, parameter.priors, parameter.positive, strict=True)
+    stacked = pt.stack(
+        [_variable(name.replace("/", "_"), (prior,), positive, None) for name, prior, positive in entries]
+    )
+    return pm.Deterministic(parameter.trace_name, stacked, dims=parameter.dim)
 
 
 def _variable(name: str, priors: tuple[Prior, ...], positive: bool, dim: str | None) -> Any:

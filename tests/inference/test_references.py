@@ -211,7 +211,7 @@ def test_rows_with_equal_errors_are_reduced_without_changing_the_answer():
     y = x + np.hypot(sd, 0.7) * rng.normal(size=1500)
     model = bw.Model(noise=bw.Noise(extra_sd=bw.HalfNormal(1)))
     few, many = model.fit(x, y, noise_sd=sd), model.fit(x, y, noise_sd=sd * (1 + 1e-12 * rng.random(1500)))
-    assert few._problem.cache["cells"] is not None and many._problem.cache["cells"] is None
+    assert few._fit.solver.cells is not None and many._fit.solver.cells is None
     assert_allclose(few.summary(), many.summary(), rtol=1e-7)
 
 
@@ -236,8 +236,8 @@ def test_wide_data_are_narrowed_without_changing_the_answer(intercept):
     prior_sd = {"Intercept": intercept, shared: bw.LogNormal(0, 0.5), fixed: rng.uniform(0.5, 2, 50)}
     model = bw.Model(f"y ~ {shared} + {fixed}", prior_sd=prior_sd, prior_mean=rng.normal(size=121))
     post = model.fit(table, noise_sd=0.3)
-    assert post._problem.cache["narrowed"].problem.rows.X.shape == (8, 16 + np.isinf(intercept))
-    weights, points = post._learned.weights, post._learned.points[:, 0]
+    assert post._fit.solver.narrow.problem.rows.X.shape == (8, 16 + np.isinf(intercept))
+    weights, points = post._fit.learned.weights, post._fit.learned.points[:, 0]
     parts = [replace(model, prior_sd=prior_sd | {shared: tau}).fit(table, noise_sd=0.3) for tau in points]
     new = table.assign(x=table["x"].to_numpy()[::-1])
     for of in (lambda fit: fit.coef, lambda fit: fit.predict(new)):

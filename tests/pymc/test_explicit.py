@@ -65,8 +65,10 @@ def test_a_learned_prior_is_centred_only_where_the_data_fix_it(spread, free):
 
 @pytest.mark.parametrize(("spelling", "value"), [("prior_sd", 0.0), ("prior_precision", np.inf)])
 def test_a_prior_held_at_zero_width_fixes_w(spelling, value):
-    problem = bw.Model(**{spelling: bw.Gamma(2, 1)}, prior_mean=W).fit(X, Y, noise_sd=SD, method="optimize")._problem
-    model = joint_model(problem.spec, problem.data, {spelling: np.array(value)})
+    problem = (
+        bw.Model(**{spelling: bw.Gamma(2, 1)}, prior_mean=W).fit(X, Y, noise_sd=SD, method="optimize")._fit.problem
+    )
+    model = joint_model(problem, {spelling: np.array(value)})
     np.testing.assert_array_equal(model["w"].eval(), W)
 
 

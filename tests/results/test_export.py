@@ -82,6 +82,6 @@ def test_chains_keep_their_order_and_are_never_resampled():
     def exported(**size):
         return post.to_datatree(groups="posterior", rng=size["draws"], **size)["posterior"]["prior_sd"].values
 
-    assert np.array_equal(exported(draws=300, chains=2).ravel(), post._learned.points[:, 0])
+    assert np.array_equal(exported(draws=300, chains=2).ravel(), post._fit.learned.points[:, 0])
     assert np.array_equal(exported(draws=50, chains=2), exported(draws=300, chains=2)[:, :50])
     assert len(np.unique(exported(draws=1000, chains=4))) > 600

@@ -78,8 +78,8 @@ KINDS = [arrays, basis, kernel_columns, process, formula, quadrature, sampled, o
 def numbers(post, table, only=None):
     """What a user reads off a fit. What this kind of fit refuses is left out."""
     new = table[:3]
-    X = new if post.model.formula else new[list(post._problem.data.design.input_names)]
-    noise = post._problem.data.noise
+    X = new if post.model.formula else new[list(post._fit.problem.data.design.input_names)]
+    noise = post._fit.problem.data.noise
     stated = {"noise_sd": 0.3, "noise_group": None if noise.groups is None else new["n"]}
     stated["noise_covariates"] = None if noise.covariates is None else new[["x"]]
     readings = {
@@ -110,7 +110,7 @@ def numbers(post, table, only=None):
 def test_round_trip(kind, table, tmp_path, monkeypatch):
     post = kind(table)
     post.save(tmp_path / "fit.nc")
-    monkeypatch.delattr("bayes_wreg._fitting.learn")
+    monkeypatch.delattr("bayes_wreg._infer.learn")
     loaded = bw.load(tmp_path / "fit.nc")
     assert (loaded.model, loaded.form, loaded.noise_groups) == (post.model, post.form, post.noise_groups)
     assert loaded.coef_names == post.coef_names

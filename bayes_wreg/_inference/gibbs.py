@@ -1,7 +1,7 @@
-"""Gibbs sampling under Student-t noise, with all chains moving together.
+"""Gibbs sampling where each row has an unknown of its own, with all chains moving together.
 
-One sweep draws the noise values given w with the multipliers integrated out, then the multipliers, then the prior's
-values given those with w integrated out, then w. Where several modes matter, it also proposes a jump between them.
+One sweep draws the likelihood's parameters given w with the rows' unknowns integrated out, then those unknowns, then
+the prior's parameters given them with w integrated out, then w. Where several modes matter, it also proposes a jump.
 """
 
 from __future__ import annotations
@@ -13,21 +13,23 @@ from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.frame import Gaussians
+from bayes_wreg._inference.basins import find_basins, log_density, log_joint
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode
-from bayes_wreg._inference.robust import find_basins
 from bayes_wreg._inference.sampler import Proposal, chain_fault, log_sum_exp
-from bayes_wreg._solvers.base import squares
+from bayes_wreg._solvers.frame import draw_coordinates
+from bayes_wreg._solvers.reweighted import Reweighted
+from bayes_wreg._solvers.solution import squares
 
 _WARM_UP = 600
 
 
 def _too_unequal() -> InputError:
     return InputError(
-        "Under Student-t noise the rows' precisions became too unequal for float64. Remove any row that holds a "
-        "missing-value code, use a larger dof, or keep a learned noise from zero with a prior such as bw.LogNormal."
+        "In sampling, the rows' precisions became too unequal for float64.",
+        cure="Remove any row that holds a "
+        "missing-value code, use a larger dof, or keep a learned noise from zero with a prior such as bw.LogNormal.",
     )
 
 
@@ -44,13 +46,13 @@ class _Walker:
         size = len(self.entries)
         if not size:
             return u
-        height = density(u)
+        current = density(u)
         for _ in range(size + 1):
             trial = u.copy()
             trial[:, self.entries] += self.stride * rng.standard_normal((len(u), size)) @ self.root.T
-            trial_height = density(trial)
-            accepted = trial_height + rng.exponential(size=len(u)) > height
-            u, height = np.where(accepted[:, None], trial, u), np.where(accepted, trial_height, height)
+            found = density(trial)
+            accepted = found + rng.exponential(size=len(u)) > current
+            u, current = np.where(accepted[:, None], trial, u), np.where(accepted, found, current)
             if tune:
                 self.stride *= np.exp(0.1 * (accepted.mean() - 0.3))
         if tune:
@@ -62,17 +64,19 @@ class _Walker:
         return u
 
 
-class StudentFit:
+class Gibbs:
     """Turns draws into components. `mode` is the Gaussian fit's, and `count` the number of draws to be kept."""
 
     def __init__(self, density: Marginal, mode: Mode, count: int) -> None:
         self.space, self.progress = density.space, density.progress
-        size = len(density.problem.spec.prior.mean)
-        require_memory(
-            2.0 * count * (size + 1) ** 2, f"Student-t noise with {size:,} coefficients", "Use fewer draws or columns."
-        )
+        solver, problem = density.solver, density.solver.problem
+        assert isinstance(solver, Reweighted)
+        size = len(problem.coefficients.mean)
+        what = f"{problem.likelihood.title} with {size:,} coefficients"
+        require_memory(2.0 * count * (size + 1) ** 2, what, "Use fewer draws or columns.")
+        self.on_noise = np.array([each in problem.likelihood.parameters for each in self.space.owners], dtype=bool)
         self.widths = np.linalg.norm(mode.root, axis=1).clip(max=1)
-        self.model, self.basins = find_basins(self.space, mode.u)
+        self.model, self.basins = find_basins(solver.conditionals(self.space.natural(mode.u)), self.space, mode.u)
         if not self.basins:
             raise _too_unequal()
 
@@ -91,12 +95,13 @@ class StudentFit:
         return None
 
     def from_draws(self, u: Array, w: Array, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
-        """Components for another sampler's draws of the learned values and w, and any mode that they missed."""
+        """Components for another sampler's draws of the hyperparameters and w, and any mode that they missed."""
         model, coordinates = self.model, self.model.coordinates(w)
-        factors, total = [], np.zeros(len(model.forms.rows))
+        factors, total = [], np.zeros(len(model.data.rows))
         for part in slices(len(u), 2**20 // len(total)):
-            g, expected = model.precisions(u[part], model.residuals(coordinates[part]), rng)
-            factors.append(model.factor(u[part], model.forms.at(g))[0])
+            points = self.space.natural(u[part])
+            forms, expected = model.impute(points, model.residuals(coordinates[part]), rng)
+            factors.append(model.factor(points, forms)[0])
             total += expected.sum(axis=0)
         return self._learned("nuts", u, np.concatenate(factors), total / len(u), chains), self._missed(coordinates)
 
@@ -111,14 +116,16 @@ class StudentFit:
 
     def _jump(self, proposal: Proposal, state: Array, rng: np.random.Generator) -> Array:
         both = np.vstack([state, proposal.draw(len(state), rng)])
-        weights = self.model.joint_density(*np.hsplit(both, [self.space.size])) - log_sum_exp(proposal.log_terms(both))
+        weights = log_joint(self.model, self.space, *np.hsplit(both, [self.space.size])) - log_sum_exp(
+            proposal.log_terms(both)
+        )
         (old, new), (old_weight, new_weight) = np.split(both, 2), np.split(weights, 2)
         return np.where((new_weight + rng.exponential(size=len(state)) > old_weight)[:, None], new, old)
 
     def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
         """Draws, and why they cannot be trusted if thinning did not mend that."""
-        model, proposal, split = self.model, self._proposal(), [self.space.size]
-        noise_walker, prior_walker = _Walker(~model.on_prior, self.widths), _Walker(model.on_prior, self.widths)
+        model, space, proposal, split = self.model, self.space, self._proposal(), [self.space.size]
+        noise_walker, prior_walker = _Walker(self.on_noise, self.widths), _Walker(~self.on_noise, self.widths)
         # The chains start in different modes, so that R-hat shows a failure to move between them.
         which = np.arange(chains) % len(self.basins)
         state = (
@@ -126,22 +133,25 @@ class StudentFit:
             + (proposal.roots[which] @ rng.standard_normal((chains, proposal.roots.shape[1], 1)))[..., 0]
         )
 
+        def given_unknowns(u: Array, forms: Array) -> Array:
+            points, log_prior = space.with_prior(u)
+            return log_prior + model.factor(points, forms)[1]
+
         def sweep(tune: bool) -> tuple[Array, Array]:
             nonlocal state
             u, coordinates = np.hsplit(self._jump(proposal, state, rng) if len(self.basins) > 1 else state, split)
             residuals = model.residuals(coordinates)
-            u = noise_walker.move(u, lambda trial: model.noise_density(trial, residuals), rng, tune)
-            g, expected = model.precisions(u, residuals, rng)
-            forms = model.forms.at(g)
-            u = prior_walker.move(u, lambda trial: model.factor(trial, forms)[1], rng, tune)
-            factors = model.factor(u, forms)[0]
-            state = np.hstack([u, Gaussians(model.frame, factors).draw_coordinates(slice(None), rng)])
+            u = noise_walker.move(u, lambda trial: log_density(model, space, trial, residuals), rng, tune)
+            forms, expected = model.impute(space.natural(u), residuals, rng)
+            u = prior_walker.move(u, lambda trial: given_unknowns(trial, forms), rng, tune)
+            factors = model.factor(space.natural(u), forms)[0]
+            state = np.hstack([u, draw_coordinates(factors, rng)])
             self.progress.advance()
             return factors, expected
 
         for _ in range(_WARM_UP):
             sweep(tune=True)
-        n_rows, size = model.forms.rows.shape
+        n_rows, size = model.data.rows.shape
         kept, kept_factors = np.empty((chains, draws, state.shape[1])), np.empty((chains, draws, size, size))
         for thinning in (2, 12):
             total = np.zeros(n_rows)

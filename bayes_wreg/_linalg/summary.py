@@ -1,21 +1,18 @@
-"""The primal form from summaries of the rows, which add: the Gram matrix of [X y], held in double-double."""
+"""A summary of rows, which adds to others: the weighted Gram matrix of [X y], held in double-double."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._linalg.compensated import Double, product, rows_of
-from bayes_wreg._linalg.factor import EASY, Factor, NotFiniteError, factorize, plain_factor
+from bayes_wreg._linalg.factor import EASY, NotFiniteError, plain_factor
 from bayes_wreg._linalg.gram import precise_gram, weighted_gram
-from bayes_wreg._linalg.precision import Diagonal, Precision
-from bayes_wreg._solvers.base import explained, involved, squares, unidentified
-from bayes_wreg._solvers.coefficients import CoefficientSolution
+from bayes_wreg._linalg.precision import Diagonal
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +38,11 @@ class Summary:
 
 def summarize(X: Any, y: Array, g: Array) -> Summary:
     """Summarise rows. Double-double is some 20 times slower, so many rows are tried in float64 first."""
-    with explained(None):
-        with np.errstate(all="ignore"):
-            gram = _benign_gram(X, y, g) if len(y) * X.shape[1] > 20_000 else None
-        gram = gram or precise_gram(X, g, y)
-        if not np.isfinite(gram.hi).all():
-            raise NotFiniteError
+    with np.errstate(all="ignore"):
+        gram = _benign_gram(X, y, g) if len(y) * X.shape[1] > 20_000 else None
+    gram = gram or precise_gram(X, g, y)
+    if not np.isfinite(gram.hi).all():
+        raise NotFiniteError
     return Summary(gram, len(y), Diagonal(g).logdet)
 
 
@@ -92,13 +88,13 @@ class _RoughFit:
         if plain is None or plain[2] > EASY or not np.isfinite(gram).all():
             return None
         white, sizes = gram[used, -1] @ plain[0], gram.diagonal()[used]
-        scatter = max(gram[-1, -1] - squares(white), EPS * gram[-1, -1]) / n_rows
+        scatter = max(gram[-1, -1] - white @ white, EPS * gram[-1, -1]) / n_rows
         # Kept to the bits that the data settle, w multiplies dummies and counts exactly. A rounding error that is
         # the same in many rows would not average out.
         unit = np.ldexp(1.0, np.frexp(np.sqrt(scatter / sizes))[1] - 2)
         w = origin.copy()
         w[used] = np.round((origin[used] + plain[0] @ white) / unit) * unit
-        return cls(w, sizes @ w[used] ** 2 > 1e6 * n_rows * scatter, plain[2] ** 2 * squares(white) <= 1e8 * scatter)
+        return cls(w, sizes @ w[used] ** 2 > 1e6 * n_rows * scatter, plain[2] ** 2 * (white @ white) <= 1e8 * scatter)
 
 
 def _residuals(y: Array, w: Array, precise: bool, block: Array, rows: slice) -> Array:
@@ -120,49 +116,3 @@ def _with_origin(gram: Array, origin: Array) -> Double:
 def congruence(gram: Double, basis: Double) -> Array:
     """basisᵀ · gram · basis, rounded only at the end."""
     return product(basis.T, product(gram, basis, depth=3), depth=3).hi
-
-
-def _factor(gram: Double, H: Precision, on_dependent: Callable[[Array], None]) -> Factor:
-    def transformed(T: Double) -> Array:
-        penalty = H.root(T.hi)
-        return congruence(gram, T) + penalty.T @ penalty
-
-    return factorize(gram.hi + H.dense(), transformed, on_dependent)
-
-
-class Sufficient(CoefficientSolution):
-    """The posterior from a `Summary`."""
-
-    def __init__(self, summary: Summary, H: Precision, prior_mean: Array, names: Sequence[str]) -> None:
-        self.summary, self.H, self.prior_mean, self.names = summary, H, prior_mean, names
-        self.gram, self.n_rows, self.precise = summary.gram.hi, summary.n_rows, True
-        with explained(names):
-            self.factor = _factor(summary.gram[:-1, :-1], H, self._require_identified)
-            start = Double(np.zeros(len(names)))
-            self.mu, last_step = self.factor.refine(start, self._gradient, float(np.sqrt(self.gram[-1, -1])))
-        self.doubts = self._accuracy_doubts(2.0**-104 * self.factor.inflation.max(), last_step)
-
-    def _require_identified(self, _: Array) -> None:
-        flat = np.flatnonzero(self.H.diagonal == 0)
-
-        def refuse(inflation: Array) -> None:
-            raise unidentified(involved(inflation, [self.names[j] for j in flat.tolist()]))
-
-        _factor(self.summary.gram[np.ix_(flat, flat)], Diagonal(np.zeros(len(flat))), refuse)
-
-    def _gradient(self, w: Double) -> Double:
-        gram = self.summary.gram
-        return gram[:-1, -1] - product(gram[:-1, :-1], w, depth=3) - self.H.times_double(w - self.prior_mean)
-
-    @property
-    def residual_map(self) -> Double:
-        """The column (−μ, 1), which turns [X y] into the residuals."""
-        return Double(np.append(-self.mu.hi, 1.0), np.append(-self.mu.lo, 0.0))[:, None]
-
-    @property
-    def _logdet_noise(self) -> float:
-        return self.summary.logdet
-
-    @cached_property
-    def chi2(self) -> float:
-        return max(0.0, float(congruence(self.summary.gram, self.residual_map)[0, 0])) + self._prior_chi2

@@ -1,20 +1,23 @@
-"""What every solver gives, and the formulas that they share."""
+"""The posterior at one point, and the formulas that solvers share."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import LOG_2PI, Array
-from bayes_wreg._errors import InputError, listed
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import RangeError
+from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._linalg.factor import NotFiniteError, SingularError
-from bayes_wreg._linalg.precision import Full, Precision
+from bayes_wreg._linalg.precision import Precision
+from bayes_wreg._parts.likelihood import log_gaussian
+from bayes_wreg._parts.query import Query
 
 TARGET = 2e-12
 """The estimated relative error of a mean that is accepted without refinement."""
@@ -24,36 +27,6 @@ DOUBT = 1e-6
 
 CANCELLED = 0.01
 """A difference below this share of its terms is computed again, as a sum of squares."""
-
-
-class RangeError(InputError):
-    """The products of the inputs are not finite. A large X has not been searched for NaN, which may be the cause."""
-
-
-@dataclass(frozen=True, eq=False)
-class Query:
-    """M values to be described: X @ w, plus the kernel's curve at `inputs` for the last len(inputs) of them.
-
-    X is None for the coefficients themselves.
-    """
-
-    X: Any = None
-    inputs: Array | None = None
-
-    def matrix(self, n_coefs: int) -> Array:
-        return np.eye(n_coefs) if self.X is None else np.asarray(self.X, dtype=np.float64)
-
-    def take(self, rows: slice) -> Query:
-        """Some rows of a query of the curve."""
-        return Query(self.X[rows], None if self.inputs is None else self.inputs[rows])
-
-
-COEFFICIENTS = Query()
-
-
-def log_gaussian(logdet: Any, chi2: Any, dof: Any) -> Any:
-    """The log density of a Gaussian in `dof` dimensions, from its covariance's log determinant and χ²."""
-    return -0.5 * (logdet + chi2 + dof * LOG_2PI)
 
 
 def log_marginal(logdet_normal: Any, logdet_noise: Any, logdet_prior: Any, chi2: Any, dof: int) -> Any:
@@ -74,8 +47,13 @@ def involved(inflation: Array, names: Sequence[str]) -> str:
 def unidentified(columns: str) -> InputError:
     return InputError(
         f"The data do not identify the coefficients {columns}: under a flat prior their columns are zero, or "
-        "linearly dependent to within rounding, or outnumber the rows. Remove a redundant column, centre an input "
-        "that lies far from zero, or give them a prior with prior_sd."
+        "linearly dependent to within rounding, or outnumber the rows.",
+        cure=(
+            "Remove a redundant column, centre an input that lies far from zero, or give them a prior with ",
+            Argument("prior_sd"),
+            ".",
+        ),
+        argument="X",
     )
 
 
@@ -92,7 +70,7 @@ def matrix_doubts(**matrices: Precision) -> list[str]:
         f"Fewer than six digits of this result can be vouched for: the {name} matrix has a condition number of about "
         f"{condition:.0e}. Check it for correlations very near 1."
         for name, matrix in matrices.items()
-        if isinstance(matrix, Full) and (condition := matrix.condition()) > 1e11
+        if (condition := matrix.condition()) > 1e11
     ]
 
 
@@ -103,26 +81,38 @@ def explained(names: Sequence[str] | None) -> Iterator[None]:
         with np.errstate(over="ignore", invalid="ignore"):
             yield
     except NotFiniteError:
-        raise RangeError(
-            "X, y and the noise are too large or too small together: their squares overflow or underflow float64. "
-            "Change the units so that the values lie between 1e-100 and 1e100."
-        ) from None
+        raise RangeError.of_products() from None
     except SingularError as error:
         what = "The rows" if names is None else f"The columns {involved(error.inflation, names)}"
         raise InputError(
-            f"{what} are too nearly dependent to solve for in float64. Centre and scale the inputs, or use a "
-            "stronger prior or less extreme errors."
+            f"{what} are too nearly dependent to solve for in float64.",
+            cure="Centre and scale the inputs, or use a stronger prior or less extreme errors.",
         ) from None
 
 
 class Solution(ABC):
     """The posterior for one G and one H.
 
-    Attributes:
-        doubts: Warnings about its accuracy, for whoever hands it to the user.
+    Attributes
+    ----------
+    doubts
+        Warnings about its accuracy, for whoever hands it to the user.
+    matrices
+        G and H as they were given, by the names that a warning calls them.
     """
 
     doubts: list[str]
+    matrices: dict[str, Precision]
+
+    @property
+    @abstractmethod
+    def gram(self) -> Array | None:
+        """The Gram matrix of [X y], weighted by the precision of all else, if w alone has columns."""
+
+    @property
+    @abstractmethod
+    def by_log_precision(self) -> Array:
+        """The derivative of `log_marginal` by log Hⱼⱼ, for a diagonal H: ½(1 − Hⱼⱼ(Σⱼⱼ + (μⱼ − m₀ⱼ)²))."""
 
     @abstractmethod
     def mean(self, query: Query) -> Array:
@@ -170,3 +160,17 @@ class RowSolution(Solution):
     @abstractmethod
     def leave_one_out(self) -> tuple[Array, Array]:
         """Each row's residual from the fit to the others, and its variance. That is infinite where they say nothing."""
+
+    @abstractmethod
+    def residual_precision(self) -> Array:
+        """P = G − GXΣXᵀG, N×N. Under a proper prior it is the inverse of y's covariance."""
+
+    @cached_property
+    def by_covariance(self) -> Array:
+        """The derivative of `log_marginal` by the covariance of y: ½(aaᵀ − P)."""
+        return 0.5 * (np.outer(self.dual_coef, self.dual_coef) - self.residual_precision())
+
+    @cached_property
+    def by_variance(self) -> Array:
+        """Its diagonal."""
+        return 0.5 * (self.dual_coef**2 - 1 / self.leave_one_out()[1])

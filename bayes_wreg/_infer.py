@@ -1,0 +1,53 @@
+"""Inference as `fit` asks for it: the options checked, and PyMC's NUTS handed in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from bayes_wreg._common import Array, Seed, choice, count, generator
+from bayes_wreg._data.records import Observations
+from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._inference.learn import Run, learn
+from bayes_wreg._inference.learned import Learned
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._solvers.solver import Solver
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `fit` that are not data."""
+
+    form: str
+    method: str
+    rng: Seed
+    draws: int
+    chains: int
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        if self.progress not in (None, True, False):
+            raise InputError(Argument("progress"), f" must be True, False or None, not {self.progress!r}.")
+        choice(self.method, "method", ("auto", "nuts", "optimize"))
+        object.__setattr__(self, "rng", generator(self.rng))
+        object.__setattr__(self, "draws", count(self.draws, "draws"))
+        object.__setattr__(self, "chains", count(self.chains, "chains"))
+
+
+def _nuts(problem: Problem, run: Run, with_w: bool) -> tuple[Array, Array | None, int]:
+    from bayes_wreg.pymc._explicit import joint_model
+    from bayes_wreg.pymc._marginal import marginal_model
+    from bayes_wreg.pymc._sampling import sample
+
+    model = joint_model(problem) if with_w else marginal_model(problem)
+    trace = sample(model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress))
+    drawn, total = trace["posterior"], run.draws * run.chains
+    points = problem.join({each.name: drawn[each.trace_name].values for each in problem.parameters}, (total,))
+    w = drawn["w"].values.reshape(total, -1) if with_w else None
+    return points, w, int(trace["sample_stats"]["diverging"].values.sum())
+
+
+def infer(solver: Solver, options: Options) -> Learned:
+    nuts = partial(_nuts, solver.problem) if isinstance(solver.problem.data, Observations) else None
+    run = Run(options.draws, options.chains, generator(options.rng), options.progress, nuts)
+    return learn(solver, options.method, run)

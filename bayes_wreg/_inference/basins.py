@@ -1,0 +1,99 @@
+"""The modes of a posterior with an unknown for each row. Each is a choice of which rows are the outliers.
+
+The Gaussian fit is drawn to a precise or distant outlier, and so is a chain that starts there. So reweighted least
+squares is run from many starts, most of which leave rows out.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._inference.space import Space
+from bayes_wreg._solvers.frame import mean_coordinates
+from bayes_wreg._solvers.reweighted import Conditionals
+from bayes_wreg._solvers.solution import squares
+
+_ROUNDS = 30
+_NEGLIGIBLE = 8.0
+
+
+@dataclass(frozen=True)
+class Basin:
+    """A mode in (u, w). `lower` is the Cholesky factor of w's precision there, in the frame's coordinates."""
+
+    u: Array
+    coordinates: Array
+    lower: Array
+    log_mass: float
+
+
+def _start_weights(model: Conditionals, point: Array) -> Array:
+    """Precisions (S, N): as stated, all equal, without the rows of most leverage, and on random subsets."""
+    n_rows, size = len(model.data.rows), len(model.frame.origin)
+    stated = 1 / model.likelihood.variance(model.problem.split(point))
+    equal = np.full(n_rows, np.median(stated))
+    rank = np.argsort(np.argsort(-model.leverage()))
+    order = np.random.default_rng(0).random((20, n_rows)).argsort(axis=1)
+    sizes = np.repeat([max(size + 1, n_rows // 2), size + 1], [6, 14])
+    kept = np.vstack([rank >= np.array([1, 1 + n_rows // 10, 1 + n_rows // 4])[:, None], order < sizes[:, None]])
+    return np.vstack([stated, equal, equal * np.where(kept, 1.0, 1e-8 / n_rows)])
+
+
+def log_density(model: Conditionals, space: Space, u: Array, residuals: Array) -> Array:
+    """Of u given w."""
+    points, log_prior = space.with_prior(u)
+    return log_prior + model.log_likelihood(points, residuals)
+
+
+def log_joint(model: Conditionals, space: Space, u: Array, coordinates: Array) -> Array:
+    """Of u and w."""
+    points, log_prior = space.with_prior(u)
+    return log_prior + model.log_joint(points, coordinates)
+
+
+def _best_scales(model: Conditionals, space: Space, u: Array, residuals: Array, strides: tuple[float, ...]) -> Array:
+    """Step each spread of the noise by each stride, wherever that raises the density."""
+    best = log_density(model, space, u, residuals)
+    for stride in strides:
+        for entry in np.flatnonzero(space.of_noise):
+            trial = u + stride * (np.arange(u.shape[1]) == entry)
+            found = log_density(model, space, trial, residuals)
+            u, best = np.where((found > best)[:, None], trial, u), np.fmax(found, best)
+    return u
+
+
+def _search(model: Conditionals, space: Space, u: Array, forms: Array) -> list[Basin]:
+    """The distinct modes reached from the data's `forms`, heaviest first."""
+    for step in range(_ROUNDS):
+        factors = model.factor(space.natural(u), forms)[0]
+        coordinates = mean_coordinates(factors)
+        residuals = model.residuals(coordinates)
+        if step % 4 == 0:
+            u = _best_scales(
+                model, space, u, residuals, (-0.5, 0.5, -0.15, 0.15) if step else (-16, -8, -4, -2, -1, -0.5)
+            )
+        forms = model.impute(space.natural(u), residuals)[0]
+    lower = factors[:, :-1, :-1]
+    masses = log_joint(model, space, u, coordinates) - np.log(lower.diagonal(axis1=1, axis2=2)).sum(axis=1)
+    basins: list[Basin] = []
+    for index in np.argsort(-masses):
+        found = Basin(u[index], coordinates[index], lower[index], masses[index])
+        apart = all(squares((found.coordinates - b.coordinates) @ b.lower) > 9 for b in basins)
+        if apart and np.isfinite(found.log_mass) and (not basins or found.log_mass > basins[0].log_mass - _NEGLIGIBLE):
+            basins.append(found)
+    return basins
+
+
+def find_basins(rough: Conditionals, space: Space, gaussian_mode: Array) -> tuple[Conditionals, list[Basin]]:
+    """The model in a frame at its heaviest mode, and the modes that matter."""
+    # Outliers inflate the Gaussian fit's noise, under which its learned prior may have shrunk w to nothing.
+    u = np.where(~space.of_noise & (space.stretch * gaussian_mode < 0), 0.0, gaussian_mode)
+    g = _start_weights(rough, space.natural(u))
+    if not (basins := _search(rough, space, np.tile(u, (len(g), 1)), rough.data.at(g))):
+        return rough, basins
+    model = rough.moved_to(basins[0].coordinates, basins[0].lower)
+    u, coordinates = np.array([b.u for b in basins]), np.array([b.coordinates for b in basins])
+    return model, _search(model, space, u, model.impute(space.natural(u), rough.residuals(coordinates))[0])

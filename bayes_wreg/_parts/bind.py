@@ -1,0 +1,49 @@
+"""From a model's arguments to its parts. A new term or likelihood is chosen here, in one line."""
+
+from __future__ import annotations
+
+from bayes_wreg._data.records import Observations
+from bayes_wreg._data.summaries import Summaries
+from bayes_wreg._errors import InputError
+from bayes_wreg._parts import auto
+from bayes_wreg._parts.description import Description
+from bayes_wreg._parts.likelihood import Augmented, Gaussian, Likelihood
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.process import Process
+from bayes_wreg._parts.student import StudentT
+from bayes_wreg._parts.term import Term
+
+
+def _terms(model: Description) -> list[type[Term]]:
+    return [Process] if model.kernel is not None else []
+
+
+def _likelihood(model: Description) -> type[Likelihood]:
+    return Gaussian if model._noise.dof is None else StudentT
+
+
+def bind(model: Description, data: Observations | Summaries) -> Problem:
+    """The problem of a model without `Auto()`."""
+    terms = tuple(term.on(model, data) for term in _terms(model) if isinstance(data, Observations))
+    likelihood = _likelihood(model).on(model._noise, data, alone=not any(term.is_full_rank for term in terms))
+    return Problem(data, model._layout(data.design).on(data), terms, likelihood)
+
+
+def require_summable(model: Description) -> None:
+    """Raise unless summaries hold all that this model needs."""
+    if auto.has_auto(model):
+        raise InputError(
+            "Auto() takes its scale from the data, and nothing may be learned from one piece alone.",
+            cure="State the prior, such as bw.HalfNormal(1), or use bw.LogFlat() for scale.",
+        )
+    need_rows = [term.title for term in _terms(model)]
+    if hasattr(model.basis, "_centers"):
+        need_rows.append("A kernel")
+    if issubclass(likelihood := _likelihood(model), Augmented):
+        need_rows.append(likelihood.title)
+    if not model._noise._only_scale_varies:
+        need_rows.append("Learning extra_sd or scale_slope, or a scale beside an extra_sd,")
+    if need_rows:
+        raise InputError(
+            f"{need_rows[0]} needs the rows, and summaries do not keep them.", cure="Fit all the rows in memory."
+        )

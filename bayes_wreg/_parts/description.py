@@ -1,0 +1,146 @@
+"""A model's arguments, checked. `Model` adds the ways to bring data to them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayes_wreg._data.arrays import ArraySource
+from bayes_wreg._data.records import Design, Source
+from bayes_wreg._errors import InputError
+from bayes_wreg._parts.coefficients import Coefficients, lay_out
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.prior_arguments import checked_argument
+from bayes_wreg._parts.priors import Prior
+from bayes_wreg.kernels import Kernel, _as_kernel
+
+Spread: TypeAlias = ArrayLike | Prior | Mapping[str, ArrayLike | Prior]
+
+_PRIOR_SPELLINGS = ("prior_precision", "prior_sd", "prior_cov")
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if isinstance(value, Mapping):
+        return frozenset((name, _comparable(entry)) for name, entry in value.items())
+    return value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Description:
+    """The fields of `Model`, which documents them."""
+
+    formula: str | None = None
+    _: KW_ONLY
+    basis: Callable[..., ArrayLike] | None = None
+    prior_precision: Spread | None = None
+    prior_sd: Spread | None = None
+    prior_cov: ArrayLike | None = None
+    prior_mean: ArrayLike | Mapping[str, ArrayLike] = 0.0
+    kernel: Kernel | Callable[..., ArrayLike] | None = None
+    noise: Noise | None = None
+
+    def __post_init__(self) -> None:
+        # A lambda that comes back from another process is a new object, but its model is still this one.
+        self.__dict__["_identity"] = os.urandom(16)
+        spelled = [name for name in _PRIOR_SPELLINGS if getattr(self, name) is not None]
+        if len(spelled) > 1:
+            raise InputError(f"{' and '.join(spelled)} were given together. State the prior in just one way.")
+        for name in (*spelled, "prior_mean"):
+            object.__setattr__(self, name, checked_argument(getattr(self, name), name))
+        if self.noise is not None and not isinstance(self.noise, Noise):
+            raise InputError(
+                f"noise must be a bw.Noise, such as bw.Noise(scale=bw.Auto()), not {self.noise!r}. "
+                "Known errors go to fit, as noise_sd."
+            )
+        if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
+            raise InputError(f"basis must be a callable, such as bw.basis.Polynomial(3), not {self.basis!r}.")
+        if self.kernel is not None:
+            _as_kernel(self.kernel)
+            if self._noise.dof is not None:
+                raise InputError("Student-t noise (dof) cannot be used with a kernel. Use a basis or a spline formula.")
+        if self.formula is not None:
+            self._check_formula()
+        elif not self._is_linear and (spelled or np.any(self.prior_mean != 0)):
+            raise InputError(
+                f"{(*spelled, 'prior_mean')[0]} was given, but a kernel on arrays has no linear part unless there is a "
+                "basis. Add one, such as basis=bw.basis.Polynomial(1), or set the kernel's amplitude instead."
+            )
+
+    def _check_formula(self) -> None:
+        if not isinstance(self.formula, str):
+            raise InputError(f'formula must be text, such as "y ~ x", not {self.formula!r}. Name other arguments.')
+        if self.basis is not None:
+            raise InputError("formula and basis were given together. Write the basis in the formula, or use arrays.")
+        from bayes_wreg._data.formula import check_formula
+
+        check_formula(self.formula)
+        self._kernel_columns()
+
+    @property
+    def _noise(self) -> Noise:
+        return _PLAIN_NOISE if self.noise is None else self.noise
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.kernel is None or self.basis is not None or self.formula is not None
+
+    @property
+    def _spelling(self) -> str | None:
+        return next((name for name in _PRIOR_SPELLINGS if getattr(self, name) is not None), None)
+
+    @property
+    def _prior(self) -> Any:
+        return self._spelling and getattr(self, self._spelling)
+
+    def _kernel_columns(self) -> tuple[str, ...]:
+        return () if self.kernel is None else _as_kernel(self.kernel)._column_names()
+
+    def _source(self, X: Any, y: Any, in_pieces: bool = False) -> Source:
+        if self.formula is None:
+            return ArraySource(X, y, self.basis, self._is_linear)
+        if y is not None:
+            raise InputError("A model with a formula takes one table, which holds the response too. Leave y out.")
+        from bayes_wreg._data.formula import TableSource
+
+        by_name = self._prior if isinstance(self._prior, Mapping) else {}
+        shared = frozenset(key for key, entry in by_name.items() if isinstance(entry, Prior))
+        return TableSource(
+            self.formula,
+            X,
+            every_level=shared,
+            kernel_columns=self._kernel_columns(),
+            in_pieces=in_pieces,
+            has_prior=self._prior is not None,
+        )
+
+    def _layout(self, design: Design) -> Coefficients:
+        return lay_out(self._spelling, self._prior, self.prior_mean, design)
+
+    def _key(self) -> tuple[Any, ...]:
+        return tuple(_comparable(self._noise if f.name == "noise" else getattr(self, f.name)) for f in fields(self))
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Description) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        shown = [] if self.formula is None else [repr(self.formula)]
+        with np.printoptions(threshold=12):
+            for field in fields(self)[1:]:
+                value = getattr(self, field.name)
+                if value is not None and not (field.name == "prior_mean" and isinstance(value, float) and value == 0):
+                    shown.append(f"{field.name}={value!r}")
+        return f"Model({', '.join(shown)})"
+
+
+_PLAIN_NOISE = Noise()
+Described = TypeVar("Described", bound=Description)

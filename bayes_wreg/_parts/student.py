@@ -1,0 +1,75 @@
+"""Student-t noise, as a Gamma(ν/2, ν/2) multiplier on each row's precision."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import betaln, gammaincinv
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Observations
+from bayes_wreg._data.summaries import Summaries
+from bayes_wreg._errors import InputError
+from bayes_wreg._parts.likelihood import Augmented
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.parameter import Parameter, Values
+from bayes_wreg._parts.priors import Prior, is_learned
+
+_MULTIPLIERS = 8
+"""How many values of the multiplier each draw is paired with, for intervals."""
+
+
+class StudentT(Augmented):
+    title = "Student-t noise (dof)"
+    spread = "Student-t scale"
+    instead = "row_weight shows which rows were discounted, and az.loo(post.to_datatree()) gives leave-one-out."
+
+    @classmethod
+    def on(cls, noise: Noise, data: Observations | Summaries, alone: bool) -> Self:
+        if not data.noise.covariance.uncorrelated.all():
+            raise InputError(
+                f"{cls.title} treats rows as independent, so it cannot take a full matrix as {data.noise.argument}.",
+                cure="Give one error per row, or leave dof out.",
+                argument=data.noise.argument,
+            )
+        found = super().on(noise, data, alone)
+        if not isinstance(noise.dof, Prior):
+            return found
+        dof = Parameter.of("dof", noise.dof, noise.dof._typical() or 5.0, levels_off_at_infinity=True)
+        return replace(found, parameters=(*found.parameters, dof))
+
+    def dof(self, values: Values) -> Any:
+        return values.get("dof", self.noise.dof)
+
+    def _per_row(self, values: Values) -> Array:
+        return np.asarray(self.dof(values))[..., None]
+
+    def log_density(self, values: Values, residuals: Array) -> Array:
+        dof = self._per_row(values)
+        spread = dof * self.variance(values)
+        return -betaln(dof / 2, 0.5) - 0.5 * np.log(spread) - (dof + 1) / 2 * np.log1p(residuals**2 / spread)
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        return np.sqrt(self.variance(values)) * rng.standard_t(self._per_row(values), (size, len(self.stated.values)))
+
+    def impute(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
+        variance, dof = self.variance(values), self._per_row(values)
+        shape, rate = (dof + 1) / 2, (dof + residuals**2 / variance) / 2
+        return (shape / rate if rng is None else rng.gamma(shape, 1 / rate)) / variance, shape / rate
+
+    def variance_ratio(self, values: Values) -> Array:
+        dof = self._per_row(values)
+        return 1 / np.where(dof > 2, 1 - 2 / dof, 1.0)
+
+    def moment_order(self, values: Values) -> float:
+        # A learned ν has some mass below 2, whatever its draws show.
+        least = float(np.min(self.dof(values)))
+        return 1.0 if least <= 1 else 2.0 if least <= 2 or is_learned(self.noise.dof) else np.inf
+
+    def multipliers(self, values: Values, size: int) -> Array:
+        count = size * _MULTIPLIERS
+        levels = (np.random.default_rng(0).permutation(count).reshape(-1, size) + 0.5) / count
+        half = self.dof(values) / 2
+        return np.maximum(gammaincinv(half, levels) / half, 1e-100)

@@ -1,0 +1,60 @@
+"""What each further summand of the mean answers for itself."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.description import Description
+from bayes_wreg._parts.parameter import Parameter, Values
+from bayes_wreg._parts.query import Latent, Query, Sensitivity
+
+
+class Term(ABC):
+    """A Gaussian summand of the mean, beside the coefficients."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    """How a sentence that starts with it names it."""
+    is_full_rank: ClassVar[bool] = False
+    """Whether it keeps the rows' covariance invertible as the noise goes to zero."""
+
+    parameters: tuple[Parameter, ...]
+
+    @classmethod
+    @abstractmethod
+    def on(cls, model: Description, data: Observations) -> Term:
+        """The term of this model, on these rows."""
+
+    def describe(self) -> str:
+        """What the heading of a fit adds to its formula."""
+        return ""
+
+    @abstractmethod
+    def inputs(self, data: Observations) -> Any:
+        """What it reads of some rows: its entry in a `Query`."""
+
+    @abstractmethod
+    def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
+        """Its N×N prior covariance at the rows, as an array or a tensor."""
+
+    @abstractmethod
+    def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
+        """The derivative of the log marginal by each of its parameters."""
+
+    @abstractmethod
+    def latents(self, data: Observations, curve: Query) -> list[Latent]:
+        """Its variables in a trace. `curve` asks for the whole mean at the fitted rows."""
+
+    @abstractmethod
+    def with_latents(self, query: Query, curve: Query) -> Query:
+        """`query`, followed by the entries of `latents`."""
+
+    @abstractmethod
+    def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
+        """Draws (B, N) of the mean at the fitted rows, from draws of its latents and of the terms before it."""

@@ -1,0 +1,140 @@
+"""A fit: the posterior as weighted Gaussian components. With no hyperparameter there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Observations
+from bayes_wreg._inference.learned import Learned
+from bayes_wreg._parts.description import Description
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.query import Query
+from bayes_wreg._progress import Progress
+from bayes_wreg._solvers.plan import plan
+from bayes_wreg._solvers.solution import RowSolution, Solution
+from bayes_wreg._solvers.solver import Components, One, Solver
+
+MOST_SOLVES = 1000
+"""Where every component needs a solve of its own, draws are thinned evenly to about this many."""
+_AVERAGING = "Averaging over the hyperparameters"
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """All that a posterior consists of. `saw_data` says that the priors came from `Auto()`."""
+
+    model: Description
+    solver: Solver
+    learned: Learned
+    saw_data: bool = False
+
+    @property
+    def problem(self) -> Problem:
+        return self.solver.problem
+
+    @cached_property
+    def active(self) -> Array:
+        """The components that moments are taken over."""
+        return np.arange(len(self.learned.weights)) if self.solver.batched else self._thinned()
+
+    @cached_property
+    def weights(self) -> Array:
+        """Of the active components."""
+        return self.learned.weights[self.active] / self.learned.weights[self.active].sum()
+
+    @cached_property
+    def central(self) -> Solution:
+        """The solution at the mode, which for a single Gaussian is the posterior."""
+        return self.solver.solve(self.learned.centre)
+
+    def _thinned(self) -> Array:
+        every = np.arange(len(self.learned.weights))
+        if not self.learned.chains:
+            return every
+        return every.reshape(self.learned.chains, -1)[:, :: -(-len(every) // MOST_SOLVES)].ravel()
+
+    def in_form(self, form: str) -> Fit:
+        """The same components, each solved in `form`."""
+        other = replace(self, solver=plan(self.problem, form, pointwise=form == "dual"))
+        other.__dict__["active"] = self.active
+        return other
+
+    def rows(self, what: str) -> Observations:
+        """The rows as they were fitted, for something called `what` that needs them."""
+        data = self.problem.require_rows(what)
+        data.verify()
+        return data
+
+    def _parts(self, query: Query, components: Array) -> Iterator[tuple[Array, Components]]:
+        """Positions in `components`, with the Gaussians there."""
+        if self.solver.reads_rows or not self.learned.is_single:
+            self.problem.data.verify()
+        if self.learned.is_single:
+            yield np.arange(len(components)), One(self.central, query)
+            return
+        with Progress(_AVERAGING, total=len(components)) as progress:
+            for positions, part in self.solver.components(self.learned, components, query):
+                yield positions, part
+                progress.advance(len(positions))
+
+    def moments(self, query: Query) -> tuple[Array, Array]:
+        """Each active component's means and variances, (B, M)."""
+        mean, variance = np.empty((2, len(self.active), self.problem.size(query)))
+        for positions, part in self._parts(query, self.active):
+            mean[positions], variance[positions] = part.mean() + query.offset, part.variance()
+        return mean, variance
+
+    def mean(self, query: Query) -> Array:
+        """The mixture's mean, without the cost of any variance."""
+        if self.learned.is_single and not query.inputs:  # This much needs none of the fitted rows.
+            return self.central.mean(query) + query.offset
+        parts = (self.weights[positions] @ part.mean() for positions, part in self._parts(query, self.active))
+        return reduce(add, parts) + query.offset
+
+    def within_covariance(self, query: Query) -> Array:
+        """The weighted mean of the components' covariances."""
+        parts = (part.covariance(self.weights[where]) for where, part in self._parts(query, self.active))
+        return reduce(add, parts)
+
+    def choose(self, size: int, rng: np.random.Generator) -> Array:
+        """Components at random, by weight."""
+        return np.zeros(size, int) if self.learned.is_single else rng.choice(self.active, size, p=self.weights)
+
+    def draw(self, query: Query, components: Array, rng: np.random.Generator) -> Array:
+        """One draw from each of `components`, (B, M)."""
+        distinct, which = np.unique(components, return_inverse=True)
+        draws, local = np.empty((len(components), self.problem.size(query))), np.empty(len(distinct), int)
+        for positions, part in self._parts(query, distinct):
+            local[:] = -1
+            local[positions] = np.arange(len(positions))
+            rows = np.flatnonzero(local[which] >= 0)
+            draws[rows] = part.draw(local[which[rows]], rng) + query.offset
+        return draws
+
+    def row_solutions(self, what: str) -> Iterator[tuple[float, Array, RowSolution]]:
+        """Each component's weight, point and solution with its rows, for something called `what`."""
+        self.problem.likelihood.require_gaussian(what)
+        self.rows(what)
+        if self.learned.is_single and isinstance(self.central, RowSolution):
+            yield 1.0, self.learned.centre, self.central
+            return
+        components = self._thinned()
+        weights = self.learned.weights[components] / self.learned.weights[components].sum()
+        points = self.learned.points[components]
+        with Progress(_AVERAGING, total=len(points)) as progress:
+            for index, (weight, point) in enumerate(zip(weights, points, strict=True)):
+                if not index or not np.array_equal(point, points[index - 1]):
+                    solution = self.solver.solve_rows(point)
+                yield weight, point, solution
+                progress.advance()
+
+    def average(self, what: str, quantity: Callable[[RowSolution], Array]) -> Array:
+        """The posterior mean of something that each component has."""
+        parts = (weight * quantity(solution) for weight, _, solution in self.row_solutions(what))
+        return reduce(add, parts)

@@ -1,0 +1,142 @@
+"""What inference and the results ask of a solver. A new one needs only `solve_rows`; the rest are ways to be faster."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import InputError
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.query import COEFFICIENTS, Query
+from bayes_wreg._solvers.coefficients import overruled
+from bayes_wreg._solvers.solution import RowSolution, Solution, matrix_doubts
+
+
+class Points(Protocol):
+    """What a solver reads of the outcome of inference; see `Learned`."""
+
+    @property
+    def points(self) -> Array: ...
+    @property
+    def centre(self) -> Array: ...
+    @property
+    def frame(self) -> Array | None: ...
+    @property
+    def factors(self) -> Array | None: ...
+
+
+class Components(Protocol):
+    """The Gaussians of one query's M values at B points."""
+
+    def mean(self) -> Array:
+        """(B, M)."""
+
+    def variance(self) -> Array:
+        """(B, M)."""
+
+    def covariance(self, weights: Array) -> Array:
+        """The weighted sum of the covariances, (M, M)."""
+
+    def draw(self, which: Array, rng: np.random.Generator) -> Array:
+        """One draw from each of the Gaussians `which`."""
+
+
+@dataclass(frozen=True)
+class One:
+    """One solution as `Components`."""
+
+    solution: Solution
+    query: Query
+
+    def mean(self) -> Array:
+        return self.solution.mean(self.query)[None]
+
+    def variance(self) -> Array:
+        return self.solution.variance(self.query)[None]
+
+    def covariance(self, weights: Array) -> Array:
+        return weights[0] * self.solution.covariance(self.query)
+
+    def draw(self, which: Array, rng: np.random.Generator) -> Array:
+        return self.solution.draw(self.query, len(which), rng)
+
+
+class Solver(ABC):
+    """Solves one problem at any points of its hyperparameters.
+
+    Attributes
+    ----------
+    form
+        "primal" or "dual", as `Posterior.form` reports it.
+    batched
+        Whether a point costs so little that every draw can be solved.
+    reads_rows
+        Whether a solution goes back to X for its variances.
+    """
+
+    form = "primal"
+    batched = False
+    reads_rows = False
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @abstractmethod
+    def solve_rows(self, point: Array) -> RowSolution:
+        """A solution that answers for each row."""
+
+    def solve(self, point: Array) -> Solution:
+        """The exact solution, by the cheapest way."""
+        return self.solve_rows(point)
+
+    def centre_on(self, point: Array) -> None:
+        """Make evaluations near `point` accurate and quick."""
+        return
+
+    def log_marginal(self, points: Array) -> Array:
+        """(B,), with NaN where float64 cannot compute it."""
+        result = np.full(len(points), np.nan)
+        for index, solution in self._solutions(points):
+            result[index] = solution.log_marginal
+        return result
+
+    def gradient(self, points: Array) -> tuple[Array, Array]:
+        """`log_marginal`, and its exact gradient (B, K)."""
+        result, gradient = np.full(len(points), np.nan), np.full(points.shape, np.nan)
+        for index, solution in self._solutions(points):
+            result[index], gradient[index] = solution.log_marginal, self._gradient(points[index], solution)
+        return result, gradient
+
+    def _gradient(self, point: Array, solution: Solution) -> Array:
+        assert isinstance(solution, RowSolution)
+        return self.problem.gradient(point, solution)
+
+    def _solutions(self, points: Array) -> Iterator[tuple[int, Solution]]:
+        for index, point in enumerate(points):
+            try:
+                solution = self.solve(point)
+            except InputError:
+                continue
+            yield index, solution
+
+    def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
+        """Positions in `which`, a choice of the learned points, with the Gaussians there."""
+        points = learned.points[which]
+        for position, point in enumerate(points):
+            if not position or not np.array_equal(point, points[position - 1]):  # A chain may stay where it is.
+                one = One(self.solve(point), query)
+            yield np.array([position]), one
+
+    def doubts(self, solution: Solution) -> list[str]:
+        """Warnings about the solution at the mode."""
+        found = [*solution.doubts, *matrix_doubts(**solution.matrices)]
+        names = self.problem.data.design.coef_names
+        if self.problem.coefficients.is_scalar and len(names) <= self.problem.data.n_rows:
+            mean, sd = solution.mean(COEFFICIENTS), np.sqrt(solution.variance(COEFFICIENTS))
+            found += overruled(solution.gram, mean, sd, names)
+        return found

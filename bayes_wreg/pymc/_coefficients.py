@@ -1,0 +1,76 @@
+"""The coefficients `w` of the joint model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayes_wreg._common import Array
+from bayes_wreg._parts.coefficients import Coefficients
+from bayes_wreg._parts.parameter import Values
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg.pymc._centring import pinned_by_data
+from bayes_wreg.pymc._unknowns import tensor
+
+
+def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
+    """Add w to the current model."""
+    prior = problem.coefficients
+    if prior.values.ndim == 2:
+        return _correlated(prior)
+    with np.errstate(divide="ignore"):
+        sd, flat = tensor(prior.values**-0.5), prior.flat
+        standardised = np.zeros(len(flat), bool)
+        for term in prior.learned:
+            standardised[term.columns] = not pinned_by_data(term.columns, problem)
+            if term.name in fixed:
+                term_sd = np.float64(fixed[term.name]) ** (1 if term.is_sd else -0.5)
+                if term_sd in (0, np.inf):
+                    flat[term.columns], standardised[term.columns] = term_sd > 0, term_sd == 0
+            else:
+                term_sd = values[term.name] if term.is_sd else values[term.name] ** -0.5
+            sd = pt.where(np.isin(np.arange(len(flat)), term.columns), term_sd, sd)
+    if not standardised.any():
+        return _independent("w", prior.mean, sd, flat)
+    raw = _independent("w_raw", np.where(standardised, 0.0, prior.mean), pt.where(standardised, 1.0, sd), flat)
+    w = prior.mean * standardised + pt.where(standardised, sd, 1.0) * raw
+    return pm.Deterministic("w", w, dims="coef")
+
+
+def _independent(name: str, mean: Array, sd: Any, flat: Array) -> Any:
+    if flat.all():
+        return pm.Flat(name, dims="coef")
+    if not flat.any():
+        return pm.Normal(name, mean, sd, dims="coef")
+    return _partly_flat(name, mean, flat, sd[np.flatnonzero(~flat)], pm.Normal, "sigma")
+
+
+def _correlated(prior: Coefficients) -> Any:
+    spelling, flat = "cov" if prior.is_covariance else "tau", prior.flat
+    if flat.all():
+        return pm.Flat("w", dims="coef")
+    if not flat.any():
+        return pm.MvNormal("w", prior.mean, **{spelling: prior.values}, dims="coef")
+    return _partly_flat("w", prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, spelling)
+
+
+def _partly_flat(name: str, mean: Array, flat: Array, spread: Any, family: Any, spelling: str) -> Any:
+    """One vector whose density is that of `family` over the entries that are not flat."""
+    proper = np.flatnonzero(~flat)
+
+    def logp(value: Any, mu: Any, spread: Any) -> Any:
+        return pm.logp(family.dist(mu[proper], **{spelling: spread}), value[proper]).sum()
+
+    return pm.CustomDist(
+        name,
+        tensor(mean),
+        spread,
+        logp=logp,
+        support_point=lambda rv, size, mu, spread: mu,
+        signature="(d),(p)->(d)" if spread.ndim == 1 else "(d),(p,p)->(d)",
+        class_name="PartlyFlat",
+        dims="coef",
+    )
