@@ -2,15 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 BENCHMARKS ?= accuracy fixed_noise learned_noise kernel marginal_pymc pieces
 
-.PHONY: demo test lint notebooks bench
+.PHONY: demo test test-slow lint notebooks bench
 
 demo: $(VENV)/.plain
 	$(BIN)/bayes-wreg demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

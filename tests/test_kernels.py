@@ -186,6 +186,7 @@ def test_an_integrated_lengthscale():
     assert_allclose(post.predict(x).mean, weights @ [K @ np.linalg.solve(K + np.eye(30), Y) for K in Ks], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_noise_that_varies_with_time_wins_on_the_motorcycle_data(shared):
     from formulaic import model_matrix
 

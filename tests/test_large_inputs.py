@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import bayes_wreg as bw
-from bayes_wreg._linalg.threads import share
+from bayes_wreg._threads import share
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from numpy.testing import assert_array_equal
 
 import bayes_wreg as bw
 from bayes_wreg import _common
-from bayes_wreg._linalg import threads
+from bayes_wreg import _threads as threads
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, limits and signals")
 

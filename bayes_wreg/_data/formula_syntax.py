@@ -33,6 +33,7 @@ from bayes_wreg._errors import InputError
 _QUOTED_OR_WORD = re.compile(r"""`[^`]+`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w[\w.]*""")
 _RESERVED = frozenset(keyword.kwlist) - {"True", "False", "None", "in"}
 _BACKTICKS = "Put a column's name in backticks if it has spaces or signs, as in `mass (kg)`."
+_DEEPEST = 400
 _STAND_IN = re.compile(r"\bf\d+\b")
 
 
@@ -86,6 +87,15 @@ class _Mask:
         return re.sub(rf"{self.prefix}\d+_", lambda match: self.spellings[match[0]], text)
 
 
+def _require_shallow(node: ast.AST) -> None:
+    """Python's own limit on recursion cannot serve, since importing PyMC raises it fiftyfold."""
+    level = [node]
+    for _ in range(_DEEPEST):
+        if not (level := [child for parent in level for child in ast.iter_child_nodes(parent)]):
+            return
+    raise formula_error(f"An expression nests over {_DEEPEST} operations.", cure="Compute it as a column instead.")
+
+
 class _Skeleton:
     """The stand-ins `f0`, `f1`, … for a formula's factors, with the name of each and its spelling as an operand."""
 
@@ -102,6 +112,7 @@ class _Skeleton:
         for word, kind in tokens(mask.text):
             if kind in ("name", "python"):
                 node = ast.Name(word) if kind == "name" else ast.parse(word.strip(), mode="eval").body
+                _require_shallow(node)
                 expression, written = translator.factor(node), translator.text(node)
                 name = expression.name if kind == "name" and isinstance(expression, Column) else written
                 if isinstance(self.factors.setdefault(name, expression), Column) != isinstance(expression, Column):

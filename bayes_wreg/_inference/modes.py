@@ -111,7 +111,7 @@ def climb(density: Marginal, u: Array, root: Array | None = None, known: Sequenc
         mode = Mode(u, values[0], root, bool(gain < max(floor, 1e-2)))
         if curvature.max() > 1e4:  # The differences were too wide for this peak, so measure again.
             continue
-        if gain < floor and not density.jacobian and np.abs(step).max() < 1e-2:
+        if gain < floor and np.abs(step).max() < (0.1 if density.jacobian else 1e-2):
             return Mode(u + step, values[0], root, True)
         stalled, previous = values[0] <= previous + floor / 100, values[0]
         if gain < floor or stalled or np.abs(u * density.space.positive).max() > density.space.farthest - 50:

@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 
 from bayes_wreg._common import Array
 from bayes_wreg._linalg.compensated import Double, product, times
-from bayes_wreg._linalg.threads import one_blas_thread
+from bayes_wreg._threads import one_blas_thread
 
 EASY = 1e3
 DEPENDENT = 1e27

@@ -9,7 +9,7 @@ import numpy as np
 from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.compensated import Double, is_ready, product, rows_of
 from bayes_wreg._linalg.precision import Diagonal, Precision
-from bayes_wreg._linalg.threads import share
+from bayes_wreg._threads import share
 
 
 def weighted_gram(A: Any, W: Precision, last: Any = None) -> Array:

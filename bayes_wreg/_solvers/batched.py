@@ -9,7 +9,6 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.summary import congruence
-from bayes_wreg._linalg.threads import share
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.coefficients import CoefficientSolution
@@ -17,6 +16,7 @@ from bayes_wreg._solvers.frame import Frame, Gaussians, PriorForms, RowForms, fa
 from bayes_wreg._solvers.solution import RowSolution, Solution, squares
 from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._solvers.summaries import Cells, Derivatives
+from bayes_wreg._threads import share
 
 
 class _CellForms:

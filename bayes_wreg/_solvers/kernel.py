@@ -17,13 +17,13 @@ from scipy.linalg import lapack
 from bayes_wreg._common import EPS, Array, require_memory, slices
 from bayes_wreg._errors import InputError, Rows, warn
 from bayes_wreg._linalg.precision import Full, Precision
-from bayes_wreg._linalg.threads import share
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.primal import Primal
 from bayes_wreg._solvers.solution import RowSolution, Solution, matrix_doubts, squares
 from bayes_wreg._solvers.solver import Solver
+from bayes_wreg._threads import share
 from bayes_wreg.kernels import Kernel, _Custom
 
 

@@ -14,7 +14,7 @@ from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import Array, Seed, generator, slices
 from bayes_wreg._errors import InputError, listed
-from bayes_wreg._linalg.threads import one_blas_thread
+from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import interpreted
 from bayes_wreg.pymc._density import Layout, Whitened
 from bayes_wreg.pymc._variable import layout_of

@@ -10,7 +10,7 @@ import pymc as pm
 import xarray as xr
 from arviz_base import convert_to_datatree
 
-from bayes_wreg._linalg.threads import one_blas_thread
+from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import PYMC_5, interpreted
 
 # nutpie renamed this setting between the releases that go with PyMC 5 and 6.

@@ -54,6 +54,7 @@ def ranks(learned, rng):
     return (below + rng.random(len(below))) / 201
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_are_uniform(kind):
     count, learned = KINDS[kind]

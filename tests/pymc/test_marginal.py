@@ -54,6 +54,7 @@ def test_student_t_is_refused():
         bw.Model(noise=bw.Noise(dof=4)).to_pymc(X, Y, noise_sd=SD, marginalize=True)
 
 
+@pytest.mark.slow
 def test_nuts_and_recovered_coefficients_equal_auto(monkeypatch):
     """The check's own tests hold "auto" to the joint model on these data, so all three agree."""
     crews = bw.datasets.two_crews()

@@ -63,6 +63,7 @@ def assert_status(check, status, reason=""):
     assert reason in str(check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["tall diagonal", "tall full", "wide diagonal", "wide full"])
 def test_analytic_moments_equal_sampled_ones(case):
     check = sampled(case)
@@ -167,6 +168,7 @@ def test_bad_traces_and_fits_are_refused():
         bw.Model().fit(bw.Model().summarize([1, 2], [1, 2], noise_sd=1)).check()
 
 
+@pytest.mark.slow
 def test_two_crews_with_prior_and_noise_learned():
     model = bw.Model(basis=POLYNOMIAL, prior_precision=bw.Auto(), noise=bw.Noise(scale=bw.Auto()))
     check = model.fit(CREWS["x"], CREWS["y"], noise_group=CREWS["crew"], rng=0).check(rng=0)
@@ -185,6 +187,7 @@ def test_bcg_with_extra_scatter():
     assert_status(post.check(trace=wrong, rng=0), "fail", "'extra_sd'")
 
 
+@pytest.mark.slow
 def test_random_effect_near_zero(shared):
     schools = pd.read_csv(shared / "references/eight_schools.csv").assign(school=list("ABCDEFGH"))
     model = bw.Model("y ~ school", prior_sd={"school": bw.HalfNormal(10)})
