@@ -9,9 +9,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from bayes_wreg._cli.arguments import parser
-from bayes_wreg._cli.messages import tell
-from bayes_wreg._errors import FitWarning, InputError
+from bayes_wreg._cli.arguments import WORKBOOKS, parser
+from bayes_wreg._cli.messages import Messages
+from bayes_wreg._errors import FitWarning, InputError, warn
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,36 +23,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # CSV is UTF-8 whatever the locale, as `fit` reads it. A terminal gets escapes for what it cannot show.
         sys.stdout.reconfigure(encoding="utf-8" if options.command == "predict" else None, errors="backslashreplace")
+    messages = Messages()
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", FitWarning)
-            passed = _run(options)
+        with warnings.catch_warnings(action="always", category=FitWarning):
+            warnings.showwarning = messages.note
+            for flag in options.repeated:
+                warn(f"{flag} was given more than once, and only the last one counts.")
+            passed = _run(options, messages)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has all it wants. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (InputError, OSError) as error:
-        tell("error", str(error))
+        messages.tell(error)
         return 2
     except KeyboardInterrupt:
         return 130
-    for message in dict.fromkeys(str(warning.message) for warning in caught if warning.category is FitWarning):
-        tell("warning", message)
+    messages.tell()
     return 0 if passed else 1
 
 
-def _run(options: argparse.Namespace) -> bool:
+def _run(options: argparse.Namespace, messages: Messages) -> bool:
     # Each command is imported only when it runs, so that --help answers at once.
     if options.command == "demo":
         from bayes_wreg import _demo
 
         return _demo.run(options.out)
+    if options.sheet is not None and options.file.suffix.lower() not in WORKBOOKS:
+        raise InputError(f"--sheet is for .xlsx files, and {options.file} is not one.", cure="Leave it out.")
     if options.command == "fit":
         from bayes_wreg._cli import fit
 
-        return fit.run(options)
+        return fit.run(options, messages)
     from bayes_wreg._cli import predict
 
-    predict.run(options)
+    predict.run(options, messages)
     return True

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import Any, NoReturn
+
+WORKBOOKS = (".xlsx", ".xlsm")
+_REPEATABLE = ("--learn", "--na")
 
 _FIT = """\
 examples:
   bayes-wreg fit data.csv "y ~ x" --sd error
   bayes-wreg fit data.csv "y ~ x + C(lab)" --sd error --learn extra-sd --save model.nc
   bayes-wreg fit data.csv 'log(`mass (kg)`) ~ bs(age, df=5)' --learn scale --plot fit.png
-  bayes-wreg fit export.csv "y ~ x" --sd error --sep ";" --decimal , --skip-rows 2
+  bayes-wreg fit standards.xlsx "signal ~ amount" --sheet March --learn scale --reml
+  bayes-wreg fit export.csv "y ~ x" --sd 0.02 --decimal , --skip-rows 2 --na -999 --drop-missing
 
 formulas:
   y ~ a + b          an intercept and two terms; "0 +" leaves the intercept out
@@ -36,6 +41,21 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Let a value start with a minus, and list in `repeated` the options given twice that count once."""
+        known, words = self._option_string_actions, list(args or ())
+        if len(known) == len(["-h", "--help"]):  # The main parser, which hands all to a command's.
+            return super().parse_known_args(args, namespace)
+        for place, word in enumerate(words[:-1]):
+            value = words[place + 1]
+            if word in known and known[word].nargs != 0 and value.partition("=")[0] not in known:
+                words[place : place + 2] = None, f"{word}={value}"
+        words = [re.sub(r"^(--[\w-]+=--)$", r"\1 ", word) for word in words if word is not None]  # argparse eats "--".
+        options, rest = super().parse_known_args(words, namespace)
+        flags = [word.partition("=")[0] for word in words]
+        options.repeated = [flag for flag in known if flags.count(flag) > 1 and flag not in _REPEATABLE]
+        return options, rest
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"bayes-wreg: error: {message}. See {self.prog} --help.\n")
 
@@ -57,26 +77,34 @@ def _lines(text: str) -> int:
 
 
 def _separator(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("is empty")
+    if not text or text in '"\r\n':
+        raise argparse.ArgumentTypeError("cannot be empty, a quote or a line end")
+    try:
+        re.compile(text if len(text) > 1 else "")
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"is neither one character nor a regular expression ({error})") from None
     return "\t" if text in (r"\t", "tab") else text
 
 
 def _add_reading(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("reading a text file").add_argument
-    add("--sep", metavar="S", type=_separator, help=r"the separator, such as ';' or '\t' (default: comma; tab in .tsv)")
+    add = command.add_argument_group("reading the file").add_argument
+    add("--sep", metavar="S", type=_separator, help=r"the separator, such as ';', '\t' or ' ' (default: detected)")
+    add("--sheet", metavar="NAME", help="the sheet of a workbook (default: the first)")
+    add("--na", metavar="TEXT", type=str.strip, action="append", default=[], help="a missing value, such as -999")
     add("--decimal", metavar="C", choices=(".", ","), default=".", help="the decimal mark, '.' (default) or ','")
     add("--skip-rows", metavar="N", type=_lines, default=0, help="the number of lines above the header")
     add("--encoding", metavar="E", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
 
 
 def _add_fit(fit: argparse.ArgumentParser) -> None:
-    fit.add_argument("file", metavar="FILE", type=Path, help="CSV or TSV with a header, or a Parquet file or folder")
+    fit.add_argument(
+        "file", metavar="FILE", type=Path, help="CSV, TSV or .xlsx with a header, or a Parquet file or folder"
+    )
     fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ x"; see below')
 
     noise = fit.add_argument_group("noise", "State each row's error with one column, or use --learn scale, or both.")
     add = noise.add_mutually_exclusive_group().add_argument
-    add("--sd", metavar="COL", help="the column of standard deviations (error bars)")
+    add("--sd", metavar="COL", help="the column of standard deviations (error bars), or one number for all rows")
     add("--var", metavar="COL", help="the column of variances, sd^2")
     add("--precision", metavar="COL", help="the column of precisions, 1/sd^2")
     noise.add_argument(
@@ -96,6 +124,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
         type=_precision,
         help="a zero-mean prior with variance 1/B on every coefficient but the intercept (default: flat)",
     )
+    add("--reml", action="store_true", help="the classical estimates and standard errors, as from lm or metafor")
     add("--drop-missing", action="store_true", help="leave out rows with an empty cell in a column that is used")
 
     add = fit.add_argument_group("output").add_argument

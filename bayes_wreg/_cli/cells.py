@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import pandas as pd
 
 from bayes_wreg._data.tables import looks_numeric
-from bayes_wreg._errors import InputError, listed, name_rows, warn
+from bayes_wreg._errors import InputError, Rows, listed, warn
 
-_EMPTY = ("", "nan", "NaN", "NAN", "#N/A", "<NA>", "null", "NULL")
+Uses: TypeAlias = Mapping[str, set[str]]
+"""What each column must hold: a "number", "text", a "label" of either kind, or "any" of them."""
+
+_ALWAYS_EMPTY = ("", "nan", "NaN", "NAN", "#N/A", "<NA>", "null", "NULL")
 _PERHAPS_EMPTY = ("NA", "N/A", "n/a")
 """Missing among numbers, but among text perhaps a label: NA is also Namibia."""
+EMPTY = _ALWAYS_EMPTY + _PERHAPS_EMPTY
 _WHOLE = r"[-+]?[0-9]{1,18}"
 
 
-def _is_number(cells: pd.Series, decimal: str) -> pd.Series:
+def is_number(cells: pd.Series, decimal: str) -> pd.Series:
     mark = re.escape(decimal)
     return cells.str.fullmatch(rf"[-+−]?(([0-9]+{mark}?[0-9]*|{mark}[0-9]+)([eE][-+−]?[0-9]+)?|[iI]nf(inity)?)")
 
@@ -25,21 +31,29 @@ def _standard(numbers: pd.Series, decimal: str) -> pd.Series:
     return numbers.str.replace(decimal, ".").str.replace("−", "-")
 
 
-def typed(cells: pd.DataFrame, uses: Mapping[str, Collection[str]], decimal: str) -> pd.DataFrame:
-    """The columns in `uses`, each of which must hold a "number", "text", a "label" of either kind, or "any" of them."""
-    columns = {name: _typed(cells[name], name, use, decimal) for name, use in uses.items()}
-    return pd.DataFrame(columns, index=cells.index)
+def numbers_in(texts: list[str], decimal: str) -> dict[str, float]:
+    """The value of each of an option's `texts` that is a number, with either mark."""
+    standard = _standard(pd.Series(texts, texts, dtype=str), decimal)
+    return {text: float(number) for text, number in standard[is_number(standard, ".")].items()}
 
 
-def _typed(cells: pd.Series, name: str, uses: Collection[str], decimal: str) -> pd.Series:
-    text = cells.mask(cells.isin(_EMPTY))
+def typed(cells: pd.DataFrame, uses: Uses, options: argparse.Namespace) -> pd.DataFrame:
+    """Each column as its uses need it."""
+    return pd.DataFrame({name: _typed(cells[name], name, uses[name], options) for name in cells}, index=cells.index)
+
+
+def _typed(cells: pd.Series, name: str, uses: set[str], options: argparse.Namespace) -> pd.Series:
+    decimal = options.decimal
+    cells = cells.mask(cells.isin([*_ALWAYS_EMPTY, *options.na]), "")
+    if absent := list(numbers_in(options.na, decimal).values()):  # -999 is also written -999.0 and -9.99e+02.
+        values = _standard(cells.where(is_number(cells, decimal), "nan"), decimal).astype(object).astype("float64")
+        cells = cells.mask(values.isin(absent), "")
+    text = cells.mask(cells == "")
     if "text" in uses:
         return text.astype("category")
-    given = cells[~cells.isin(_EMPTY + _PERHAPS_EMPTY)]
-    numeric = _is_number(given, decimal)
-    # As numbers, codes would lose their leading zeros or last digits.
-    codes = set(uses) == {"label"} and given.str.fullmatch(r"0[0-9]+|[0-9]{19,}").any()
-    if numeric.all() and not codes:
+    given = cells[~cells.isin(EMPTY)]
+    numeric = is_number(given, decimal)
+    if numeric.all() and not (uses == {"label"} and _are_codes(_standard(given.drop_duplicates(), decimal), name)):
         numbers = _standard(given, decimal)
         if numbers.str.fullmatch(_WHOLE).all():
             return numbers.astype(object).astype("int64").astype("Int64").reindex(cells.index)
@@ -47,29 +61,60 @@ def _typed(cells: pd.Series, name: str, uses: Collection[str], decimal: str) -> 
     if given.str.lower().isin(("true", "false")).all():
         return (given.str.lower() == "true").astype("boolean").reindex(cells.index)
     if "number" in uses or ("any" in uses and looks_numeric(given)):
-        raise InputError(_stray_text(given[~numeric], cells.index, name, decimal, "number" not in uses))
+        raise _stray_text(given[~numeric], cells.index, name, decimal, "number" not in uses)
     if len(doubtful := cells[cells.isin(_PERHAPS_EMPTY)]):
-        warn(f"Column {name!r} has {doubtful.iloc[0]!r}, which is taken as a label. If it is missing, leave it empty.")
+        label = doubtful.iloc[0]
+        warn(f"Column {name!r} has {label!r}, which is taken as a label.", cure=f"If it is missing, pass --na {label}.")
     return text.astype("category")
 
 
-def _stray_text(stray: pd.Series, index: pd.Index, name: str, decimal: str, may_be_labels: bool) -> str:
+def _are_codes(labels: pd.Series, name: str) -> bool:
+    """Whether as numbers these distinct labels would lose leading zeros or last digits, or merge as 1.1 and 1.10."""
+    if labels.str.fullmatch(r"0[0-9]+|[-+]?[0-9]{19,}").any():
+        return True
+    twins = labels[
+        labels.map(lambda text: int(text) if re.fullmatch(_WHOLE, text) else float(text)).duplicated(keep=False)
+    ]
+    are_whole = twins.str.fullmatch(r"[-+]?[0-9]+(\.0*)?").all()
+    if len(twins):
+        fault = f"Column {name!r} has labels that are equal as numbers: {listed(sorted(twins, key=float))}."
+        warn(
+            fault, cure=f"They are taken as {'the same' if are_whole else 'different'}. If they are not, relabel them."
+        )
+    return not are_whole
+
+
+def _stray_text(stray: pd.Series, index: pd.Index, name: str, decimal: str, may_be_labels: bool) -> InputError:
     other, word = (",", "comma") if decimal == "." else (".", "point")
-    if _is_number(stray, other).all():
+    if is_number(stray, other).all():
         cure = f"If that is a decimal {word}, pass --decimal '{other}'. If it separates thousands, remove it."
+    elif stray.str.match(r"#\s*[-+.\d]").all():
+        cure = "A '#' does not switch a row off: remove the row."
     else:
         cure = (
             "Write plain numbers, without units or thousands separators, and dates as numbers such as days. "
-            "Leave a missing value empty, and pass --drop-missing."
+            "If that text marks a missing value, name it with --na, and pass --drop-missing."
         )
     if may_be_labels:
         cure += f" If the values are categories, write C({name if name.isidentifier() else f'`{name}`'})."
-    rows = name_rows(index.isin(stray.index))
-    return f"Column {name!r} should hold numbers, but has text in {rows}: {listed(list(stray.unique()), 4)}. {cure}"
+    fault = f"Column {name!r} should hold numbers, but has text in "
+    return InputError(fault, Rows(index.isin(stray.index)), f": {listed(list(stray.unique()), 4)}.", cure=cure)
+
+
+def warn_of_codes(table: pd.DataFrame, uses: Uses) -> None:
+    """Warn of a value such as -999 far from the rest. χ² may miss it, and learned noise hides it."""
+    for name, column in table.select_dtypes("number").dropna(axis=1, how="all").items():
+        for value in (column.min(), column.max()) if uses[name] != {"label"} else ():
+            if re.fullmatch(r"(-99|999)9*(\.9+)?", code := f"{value:.12g}"):
+                rest = column[column != value].dropna().astype(float)
+                if len(rest) > 2 and (rest - value).abs().min() > 3 * (rest.max() - rest.min()):
+                    rows = Rows(column.isin([value]).to_numpy(bool))
+                    cure = f"If it marks a missing value, pass --na {code} --drop-missing."
+                    warn(f"Column {name!r} has {code} in ", rows, ", far from its other values.", cure=cure)
 
 
 def harmless(cells: pd.Series, decimal: str) -> pd.Series:
     """Cells to write: numbers with a decimal point, and an apostrophe before text that a spreadsheet would run."""
-    numeric = _is_number(cells, decimal)
+    numeric = is_number(cells, decimal)
     risky = cells.str.match(r"[\t\r]|\s*[-=+@＝＋－＠]") & ~numeric
     return cells.mask(numeric, _standard(cells, decimal)).mask(risky, "'" + cells)

@@ -4,28 +4,17 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, FitWarning, InputError, Piece, Rows, listed
 
 _FLAGS = {
-    r'pass missing="drop"': "pass --drop-missing",
-    r"\(NaN\)": "(empty, NA or NaN)",
-    r"(Model\(noise=)?(bw\.)?Noise\(extra_sd=(bw\.Auto\(\)|\.\.\.)\)(?(1)\))": "--learn extra-sd",
-    r"(Model\(noise=)?(bw\.)?Noise\(scale=(bw\.Auto\(\)|\.\.\.)\)(?(1)\))": "--learn scale",
-    r"(?<![\w'])noise_(sd|var|precision|group)\b(?!')": r"--\1",
-    r"(?<![\w'])prior_(precision|sd)\b(?!['.=])": "--prior-precision",
+    **{f"noise_{name}": f"--{name}" for name in ("sd", "var", "precision", "group")},
+    **dict.fromkeys(("prior_precision", "prior_sd"), "--prior-precision"),
+    "missing": "--drop-missing",
+    "extra_sd": "--learn extra-sd",
+    "scale": "--learn scale",
 }
-_ROWS = re.compile(r"\b(rows?) (\d+(?:, \d+)*)( and [\d,]+ more)? \(counting from 0\)")
-
-
-def with_flags(text: str) -> str:
-    """`text` with the flags in place of the Python arguments that they stand for."""
-    for pattern, flag in _FLAGS.items():
-        text = re.sub(pattern, flag, text)
-    return text
 
 
 def printable(text: str) -> str:
@@ -33,19 +22,35 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
-def tell(kind: str, message: str) -> None:
-    print(printable(f"bayes-wreg: {kind}: {with_flags(message)}"), file=sys.stderr)
+class Messages:
+    """Words one run's errors and warnings.
 
+    `rows` is the index of the table at hand: the file's own row numbers, named by a template that shows them.
+    """
 
-@contextmanager
-def rows_numbered(numbers: Any) -> Iterator[None]:
-    """Make errors name rows by `numbers`, their places below the header, instead of by positions from 0."""
+    def __init__(self) -> None:
+        self.rows: Any = None
+        self.warnings: list[str] = []
 
-    def renumber(match: re.Match[str]) -> str:
-        places = ", ".join(str(numbers[int(position)]) for position in match[2].split(", "))
-        return f"data {match[1]} {places}{match[3] or ''} (counting from 1, below the header)"
+    def _spell(self, piece: Piece) -> str:
+        if isinstance(piece, Rows) and self.rows is not None:
+            numbers = self.rows[piece.positions].to_numpy()
+            return self.rows.name.format(f"{'row' if len(numbers) == 1 else 'rows'} {listed(numbers)}")
+        if isinstance(piece, Argument) and piece.name in _FLAGS:
+            remark = str(piece).removeprefix(piece.name)  # Such as the column that the argument names.
+            return _FLAGS[piece.name] + (remark if remark.startswith(" ") else "")
+        return str(piece)
 
-    try:
-        yield
-    except InputError as error:
-        raise InputError(_ROWS.sub(renumber, str(error))) from None
+    def note(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        """Stands in for `warnings.showwarning`. The wording cannot wait, since `rows` may change."""
+        if isinstance(message, FitWarning):
+            self.warnings.append(message._worded(self._spell))
+
+    def tell(self, error: Exception | None = None) -> None:
+        """Print the error, or without one the warnings."""
+        if error is None:
+            lines = [f"warning: {text}" for text in dict.fromkeys(self.warnings)]
+        else:
+            lines = [f"error: {error._worded(self._spell) if isinstance(error, InputError) else error}"]
+        for line in lines:
+            print(printable(f"bayes-wreg: {line}"), file=sys.stderr)

@@ -1,10 +1,11 @@
-"""Parquet files and folders: partition by partition through Dask, or whole."""
+"""Parquet files and folders: in pieces, or whole."""
 
 from __future__ import annotations
 
+import argparse
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from importlib.util import find_spec
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,14 @@ import pandas as pd
 import pyarrow
 import pyarrow.dataset
 
+from bayes_wreg._cli.cells import Uses, numbers_in
+from bayes_wreg._cli.names import locate
 from bayes_wreg._common import require_memory
 from bayes_wreg._data.formula import TableSource
-from bayes_wreg._errors import InputError, listed, near_miss
+from bayes_wreg._errors import InputError
+
+PIECE = 2**18
+"""About how many rows are in memory at a time."""
 
 
 def is_parquet(path: Path) -> bool:
@@ -30,46 +36,81 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read as Parquet: {str(error).splitlines()[0]}") from None
 
 
-def _dataset(path: Path, wanted: Collection[str]) -> Any:
-    dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
-    if not dataset.files:
-        raise InputError(f"The folder {path} holds no Parquet files.")
-    names = dataset.schema.names
-    for name in wanted:
-        if name not in names:
-            raise InputError(f"{path} has no column {name!r}. It has {listed(names, 20)}.{near_miss(name, names)}")
-    return dataset
+class Source:
+    """The columns of `uses` in a file or folder. Those that are `optional` may be absent."""
+
+    def __init__(self, options: argparse.Namespace, uses: Uses, optional: Collection[str] = ()) -> None:
+        self.options, path = options, options.file
+        self.dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
+        if not self.dataset.files:
+            raise InputError(f"The folder {path} holds no Parquet files.")
+        self.n_rows, names = self.dataset.count_rows(), self.dataset.schema.names
+        found, numeric = locate(path, names, uses, optional), _numeric_folders(self.dataset)
+        self.columns = {}
+        for name, position in found.items():
+            field, kind = pyarrow.dataset.field(names[position]), numeric.get(names[position])
+            self.columns[name] = field if kind is None or "text" in uses[name] else field.cast(kind)
+
+    def frame(self, table: Any, start: int = 0) -> pd.DataFrame:
+        """Arrow's rows for pandas. Integers stay so beside a null, since they may be labels."""
+        frame = table.to_pandas(
+            ignore_metadata=True,
+            types_mapper=lambda kind: pd.Int64Dtype() if pyarrow.types.is_signed_integer(kind) else None,
+        )
+        if self.options.na:
+            frame = frame.mask(
+                frame.isin([*self.options.na, *numbers_in(self.options.na, self.options.decimal).values()])
+            )
+            labels = frame.select_dtypes("category").columns
+            frame[labels] = frame[labels].apply(lambda column: column.cat.remove_unused_categories())
+        return frame.set_axis(pd.RangeIndex(start + 1, start + len(table) + 1, name="data {} (counting from 1)"))
+
+    def can_stream(self, formula: str) -> bool:
+        """Whether the formula needs no levels, knots or centres from all the rows."""
+        empty = self.frame(self.dataset.head(0, columns=self.columns))
+        try:
+            labels = dict.fromkeys(empty.select_dtypes(["category", "object"]), "string")
+            TableSource(formula, empty.astype(labels), in_pieces=True).build(None)
+        except InputError:
+            return False
+        return self.n_rows > 0
+
+    def pieces(self) -> Iterator[pd.DataFrame]:
+        """The rows in order. Files are opened one by one, since a scan of them all reads far ahead."""
+        held, start, stop = [], 0, 0
+        for fragment in self.dataset.get_fragments():
+            for group in fragment.split_by_row_group():
+                for batch in group.to_batches(self.dataset.schema, columns=self.columns, batch_size=PIECE):
+                    held.append(batch)
+                    stop += len(batch)
+                    if stop - start >= PIECE or start < stop == self.n_rows:
+                        yield self.frame(pyarrow.Table.from_batches(held), start)
+                        held, start = [], stop
 
 
-def read_whole(path: Path, wanted: Collection[str], *, others: bool = False) -> pd.DataFrame:
-    """The `wanted` columns in memory, with the `others` if asked for, indexed from 1."""
-    dataset = _dataset(path, wanted)
-    columns = dataset.schema.names if others else list(wanted)
+def _numeric_folders(dataset: Any) -> dict[str, str]:
+    """The types of the keys in folder names such as k=0.5, where those are numbers. Arrow knows only small integers."""
+    keys: dict[str, set[Any]] = defaultdict(set)
+    kinds = {}
+    for fragment in dataset.get_fragments():
+        for name, value in pyarrow.dataset.get_partition_keys(fragment.partition_expression).items():
+            keys[name] |= {value} - {None}
+    for name, values in keys.items():
+        for kind in ("float64", "int64"):
+            with suppress(pyarrow.ArrowInvalid):
+                if len(pyarrow.array(list(values)).cast(kind).unique()) == len(values):  # 1.1 and 1.10 are labels.
+                    kinds[name] = kind
+    return kinds
+
+
+def read_whole(source: Source, *, every_column: bool = False) -> pd.DataFrame:
+    """The source's columns in memory, or all that the file has."""
+    names = [name for name in source.dataset.schema.names if not name.startswith("__")]
+    columns = names if every_column else source.columns
     require_memory(
-        4.0 * dataset.count_rows() * len(columns),
-        f"Reading {path} whole",
-        "To fit it partition by partition, install the dask extra; leave out --check, --plot and --learn; and write "
-        "the formula's levels, knots and centres out, as in C(lab, levels=['a', 'b']).",
+        4.0 * source.n_rows * len(columns),
+        f"Reading {source.options.file} whole",
+        "To fit it in pieces, leave out --check, --plot and --learn extra-sd, and write the formula's levels, knots "
+        "and centres out, as in C(lab, levels=['a', 'b']).",
     )
-    table = dataset.to_table([name for name in columns if not name.startswith("__")]).to_pandas(ignore_metadata=True)
-    return table.set_axis(pd.RangeIndex(1, len(table) + 1))
-
-
-def read_lazily(path: Path, wanted: Collection[str], formula: str) -> Any:
-    """A Dask frame; or None without Dask, or if the formula must learn levels, knots or centres from all the rows."""
-    dataset = _dataset(path, wanted)
-    if find_spec("dask") is None:
-        return None
-    import dask.dataframe
-
-    frame = dask.dataframe.read_parquet(
-        dataset.files, index=False, dataset={"partitioning": "hive"}, parquet_file_extension=None
-    )[list(wanted)]
-    # Dask makes categories of the numbers in folder names such as year=2020, which Arrow reads as numbers.
-    numeric = [name for name in wanted if pyarrow.types.is_integer(dataset.schema.field(name).type)]
-    frame = frame.astype({name: "int64" for name in numeric if frame.dtypes[name] == "category"})
-    try:
-        TableSource(formula, frame._meta, in_pieces=True).build(None)
-    except InputError:
-        return None
-    return frame
+    return source.frame(source.dataset.to_table(columns))

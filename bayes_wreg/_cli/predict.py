@@ -7,25 +7,30 @@ import sys
 from typing import Any
 
 import pandas as pd
+from scipy.special import stdtrit
 
-from bayes_wreg._cli import parquet
-from bayes_wreg._cli.cells import harmless, typed
-from bayes_wreg._cli.messages import rows_numbered
-from bayes_wreg._cli.text_file import column_key, read_cells, refuse_total
+from bayes_wreg._cli import parquet, report
+from bayes_wreg._cli.cells import harmless
+from bayes_wreg._cli.layout import read_table
+from bayes_wreg._cli.messages import Messages
 from bayes_wreg._data.formula import FormulaDesign
+from bayes_wreg._errors import warn
 from bayes_wreg._model import load
 from bayes_wreg._view import view
 
 _RESULTS = ("mean", "sd", "lower", "upper")
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace, messages: Messages) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
     design = view(post).design
-    cells, inputs = _read(options, design)
-    with rows_numbered(cells.index):
-        curve = post.predict(inputs)
+    cells, inputs = _read(options, design, messages)
+    messages.rows = inputs.index
+    curve = post.predict(inputs)
+    if (dof := report.student_dof(post)) and dof < 100:
+        cure = f"For Student's t, as lm gives, take mean ± {stdtrit(dof, 0.975):.4f} sd."
+        warn(f"lower and upper take the scale as exact, though it has only {dof} degrees of freedom.", cure=cure)
     header = list(cells.columns)
     for position, name in enumerate(header):
         # A second column called "sd" would be read in place of ours.
@@ -38,15 +43,13 @@ def run(options: argparse.Namespace) -> None:
     table.to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
 
 
-def _read(options: argparse.Namespace, design: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _read(options: argparse.Namespace, design: Any, messages: Messages) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Every cell as text, and the model's inputs as the fit read them."""
-    if parquet.is_parquet(options.file):
-        with parquet.reading(options.file):
-            table = parquet.read_whole(options.file, design.input_names, others=True)
-        return table.astype(str).mask(table.isna(), ""), table[list(design.input_names)]
     kinds = design.kinds if isinstance(design, FormulaDesign) else {}
-    uses = {column_key(name): {"text" if kinds.get(name) == "text" else "number"} for name in design.input_names}
-    cells = read_cells(options, uses)
-    refuse_total(cells, averages=False)
-    with rows_numbered(cells.index):
-        return cells, typed(cells, uses, options.decimal).set_axis(list(design.input_names), axis=1)
+    uses = {name: {"text" if kinds.get(name) == "text" else "number"} for name in design.input_names}
+    if not parquet.is_parquet(options.file):
+        return read_table(options, uses, messages)
+    with parquet.reading(options.file):
+        source = parquet.Source(options, uses)
+        table = parquet.read_whole(source, every_column=True)
+        return table.astype(str).mask(table.isna(), ""), parquet.read_whole(source)

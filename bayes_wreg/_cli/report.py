@@ -7,42 +7,73 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from bayes_wreg._cli.messages import printable
-from bayes_wreg._errors import InputError, warn
+from bayes_wreg._errors import InputError, Piece, Rows, quietly, warn
+from bayes_wreg._model import Model
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.priors import Flat
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._view import view
 
 
-def show(post: Posterior, check: Any, *, as_json: bool) -> None:
-    """Print the result, and warn of a bad χ²."""
-    goodness = post.goodness_of_fit()
+def student_dof(post: Posterior) -> int | None:
+    """The degrees of freedom of the classical intervals, if only `scale` was learned, and that by REML."""
+    if list(post.hyper) != ["scale"] or post.model != Model(post.model.formula, noise=Noise(scale=Flat())):
+        return None
+    return post.n_rows - len(post.coef_names) if np.isnan(post.hyper["scale"].interval()).all() else None
+
+
+def show(post: Posterior, check: Any, *, as_json: bool, dof: int | None) -> None:
+    """Print the result, and warn of a bad χ². With `dof`, the coefficients' intervals are Student's t."""
+    goodness, table, size = post.goodness_of_fit(), post.summary(), len(post.coef_names)
+    if dof:
+        table.iloc[:size, 2:] = post.coef.mean[:, None] + np.outer(post.coef.sd, stdtrit(dof, [0.025, 0.975]))
     if as_json:
-        print(json.dumps(_record(post, check), allow_nan=False))
+        print(json.dumps(_record(post, table, check), allow_nan=False))
     else:
-        table = report.shown(post.summary())
-        lines = [view(post).heading, table.to_string()]
+        lines = [view(post).heading, report.shown(table).to_string()]
+        lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
         lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
     if flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale"):
-        warn(flag)
+        warn(flag, *(_far_row(post, goodness) if goodness.p_value < 0.5 else ()))
+
+
+def _far_row(post: Posterior, goodness: Any) -> tuple[Piece, ...]:
+    """The row to look at first, if one stands out from the scatter."""
+    cure = "holds a code for a missing value, name that with --na, as in --na -999 --drop-missing."
+    try:
+        with quietly():  # Some rows may have no z.
+            z = np.nan_to_num(np.abs(goodness.z))
+    except InputError:  # A fit in pieces keeps no rows.
+        return (f" If a row {cure}",)
+    if z.max() < max(4, 1.5 * np.median(z)):
+        return ()
+    return " The farthest is ", Rows(post.rows[z.argmax()]), f", {z.max():,.0f} sd from the others' fit. If it {cure}"
+
+
+def _plain(values: Any) -> Any:
+    """JSON has no NaN or infinity, so those are null."""
+    return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
 def _numbers(distribution: Distribution) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so those are null."""
     lower, upper = np.moveaxis(distribution.interval(), -1, 0)
     columns = {"mean": distribution.mean, "sd": distribution.sd, "lower": lower, "upper": upper}
-    return {key: np.where(np.isfinite(values), values, np.array(None)).tolist() for key, values in columns.items()}
+    return {key: _plain(values) for key, values in columns.items()}
 
 
-def _record(post: Posterior, check: Any) -> dict[str, Any]:
-    columns = _numbers(post.coef)
-    coef = {name: {key: values[index] for key, values in columns.items()} for index, name in enumerate(post.coef_names)}
+def _record(post: Posterior, table: Any, check: Any) -> dict[str, Any]:
+    rows = zip(post.coef_names, _plain(table.to_numpy()), strict=False)
+    coef = {name: dict(zip(table.columns, row, strict=True)) for name, row in rows}
     groups = {"labels": [label if isinstance(label, int | float) else str(label) for label in post.noise_groups]}
     hyper = {name: _numbers(value) | (groups if post.noise_groups else {}) for name, value in post.hyper.items()}
-    return {"n_rows": post.n_rows, "coef": coef, "hyper": hyper, "check": check and check.status}
+    cov = _plain(post.coef.cov)
+    return {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
 
 
 def require_picture(path: Path) -> None:
@@ -50,7 +81,7 @@ def require_picture(path: Path) -> None:
     from matplotlib.backend_bases import FigureCanvasBase
 
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise InputError(f"--plot {path} needs the suffix of a picture, such as .png, .svg or .pdf.")
+        raise InputError(f"--plot {path} needs the suffix of a picture.", cure="Use .png, .svg or .pdf.")
 
 
 def draw(post: Posterior, path: Path) -> None:

@@ -1,113 +1,87 @@
-"""Reading a CSV or TSV file as cells of text, and naming the cause when it is not the table that was meant."""
+"""A text file as rows of fields."""
 
 from __future__ import annotations
 
 import argparse
+import csv
+import lzma
 import re
-import unicodedata
-from collections.abc import Collection
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
 
-import pandas as pd
+from pandas.io.common import get_handle
 
-from bayes_wreg._errors import InputError, listed, near_miss
+from bayes_wreg._cli.names import matches
+from bayes_wreg._errors import InputError
 
-_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
-_TOTAL = r"(grand |sub-?)?totals?|totale|totaal|totaux|sum|summe|suma|somme|gesamt(summe)?|insgesamt|итого|合计|合計|σ"
-_AVERAGE = r"mean|average|avg|overall"
-_TITLE = "pass --skip-rows N, where N is the number of lines above the header"
-
-
-def column_key(name: str) -> str:
-    """A column's name as headers and arguments are compared."""
-    return unicodedata.normalize("NFC", name).strip()
+SPACES = (" ", r"\s+")
 
 
-def read_cells(options: argparse.Namespace, wanted: Collection[str]) -> pd.DataFrame:
-    """The file's cells without outer spaces or blank rows, indexed by their row below the header.
-
-    Cells stay text, since only the model knows whether "01" is a number or a label.
-    """
+def read_rows(options: argparse.Namespace, wanted: Collection[str]) -> tuple[dict[int, list[str]], str]:
+    """The fields of each line that is not empty, by its line number; and the separator."""
     path = options.file
-    separator = options.sep or ("\t" if ".tsv" in map(str.lower, path.suffixes) else ",")
     try:
-        cells = pd.read_csv(
-            path,
-            sep=separator,
-            skiprows=options.skip_rows,
-            encoding=options.encoding,
-            header=None,
-            dtype=str,
-            na_filter=False,
-            skipinitialspace=True,
-        )
+        with get_handle(path, "r", encoding=options.encoding, compression="infer") as file:
+            lines = list(file.handle)[options.skip_rows :]
     except UnicodeError:
         raise InputError(
-            f"{path} is not text in the encoding {options.encoding}. Pass its own, such as --encoding cp1252 (Excel on "
-            "Windows) or --encoding utf-16, or save it as CSV UTF-8."
+            f"{path} is not text in the encoding {options.encoding}.",
+            cure="Pass its own, such as --encoding cp1252 (Excel on Windows) or --encoding utf-16, or save it as CSV "
+            "UTF-8 or .xlsx.",
         ) from None
     except LookupError:
-        raise InputError(f"--encoding {options.encoding} is unknown. Try utf-8, cp1252 or utf-16.") from None
-    except pd.errors.EmptyDataError:
-        cells = pd.DataFrame()
-    except (ValueError, EOFError, re.error) as error:
-        raise InputError(f"{path} cannot be read as a table: {_parse_fault(str(error))}") from None
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    filled = cells != ""
-    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
-    if cells.empty:
-        raise InputError(f"{path} is empty{' below the lines of --skip-rows' * bool(options.skip_rows)}.")
-    header = [column_key(name) for name in cells.iloc[0]]
-    cells = cells.iloc[1:].set_axis(header, axis=1).set_axis(cells.index[1:] - cells.index[0], axis=0)
-    for name in wanted:
-        if name not in header:
-            raise InputError(f"{path} has no column {name!r}. {_header_fault(cells, name)}")
-        if header.count(name) > 1:
-            raise InputError(f"{path} has more than one column called {name!r}. Give each its own name.")
-    return cells
+        raise InputError(f"--encoding {options.encoding} is unknown.", cure="Try utf-8, cp1252 or utf-16.") from None
+    except (ValueError, EOFError, ImportError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} cannot be unpacked ({error}).", cure="Give the table itself.") from None
+    lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        separator = options.sep or _separator(lines, options, wanted)
+        return dict(_records(lines, separator, options)), separator
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _parse_fault(message: str) -> str:
-    counts = re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", message)
-    if counts is None:
-        return f"{message.strip().rstrip('.')}. Check for a quote that is never closed, and check --sep."
-    first, line, seen = counts.groups()
-    if first == "1":
-        return (
-            f"line {line} has {seen} fields, but the first line has one. If that is a title, {_TITLE}. If the file has "
-            "semicolons or tabs between fields, pass --sep ';' or --sep '\\t', and for a decimal comma --decimal ','."
-        )
+def _fields(lines: list[str], separator: str) -> Iterator[list[str]]:
+    if separator in SPACES:
+        return csv.reader((line.replace("\t", " ").strip() for line in lines), delimiter=" ", skipinitialspace=True)
+    if len(separator) > 1:
+        return (re.split(separator, line.strip()) for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _separator(lines: list[str], options: argparse.Namespace, wanted: Collection[str]) -> str:
+    """The usual one where that gives the columns, and otherwise the detector's."""
+    usual = "\t" if ".tsv" in map(str.lower, options.file.suffixes) else ";" if options.decimal == "," else ","
+    head = [line for line in lines[:1000] if line.lstrip()[:1] not in "#"][:30] or lines[:30]
+    if any(len(matches(fields, wanted)) == len(wanted) for fields in _fields(head, usual)):
+        return usual
+    from clevercsv import Detector
+
+    # The detector refuses a NUL, and its time grows with the square of a cell's length.
+    sample = "\n".join(line.rstrip("\r\n").replace("\0", "")[:400] for line in head)
+    dialect = Detector().detect(sample, delimiters=",;\t|")
+    return (dialect and dialect.delimiter) or (" " if len(wanted) > 1 else usual)
+
+
+def _records(lines: list[str], separator: str, options: argparse.Namespace) -> Iterator[tuple[int, list[str]]]:
+    reader, start = _fields([*lines, "\n"], separator), 0  # Only a quote that stays open takes in the last line.
+    for fields in reader:
+        stop, number = getattr(reader, "line_num", start + 1), options.skip_rows + start + 1
+        if stop - start > 1 and (stop > len(lines) or _are_rows(lines[start:stop], separator, len(fields))):
+            raise InputError(
+                f'In {options.file}, a quote (") on line {number} takes in the rows below it.',
+                cure='Remove it or close it. Inside quotes, a quote is written twice: "5"" pipe".',
+            )
+        if len(fields) > 1 or (fields and fields[0].strip()):
+            yield number, fields
+        start = stop
+
+
+def _are_rows(lines: list[str], separator: str, width: int) -> bool:
+    """Whether lines that quotes join would be rows by themselves, as those of a note with line breaks would not."""
+    split = (line.split(None if separator in SPACES else separator) for line in lines)
     return (
-        f"line {line} has {seen} fields, but the first line has {first}. If that is a title, {_TITLE}. Otherwise "
-        "remove the extra separator, or quote the value that holds it: a decimal comma needs quotes or another --sep."
+        sum(len(row) >= width and any(re.fullmatch(r"[-+.,eE\s]*\d[-+.,eE\d\s]*", x) for x in row) for row in split) > 1
     )
-
-
-def _header_fault(cells: pd.DataFrame, name: str) -> str:
-    header = list(cells.columns)
-    if (cells.head(50) == name).any(axis=None):
-        return f"That name stands further down, so a title seems to be above the header: {_TITLE}."
-    for mark, word in _SEPARATORS.items():
-        if any(name in (part.strip(' "') for part in title.split(mark)) for title in header):
-            return f"Its header is separated by {word}: pass --sep {mark!r}, and for a decimal comma --decimal ','."
-    if hint := near_miss(name, header):
-        return f"Its columns are {listed(header, 20)}.{hint}"
-    return (
-        f"Its columns are {listed(header, 20)}. If that is not its header, see --sep, --skip-rows and --encoding. "
-        "In a formula, a name with spaces or signs goes in `backticks`."
-    )
-
-
-def refuse_total(cells: pd.DataFrame, *, averages: bool) -> None:
-    """Raise if the table ends in a row labelled as a total, which notes may follow."""
-    words = f"{_TOTAL}|{_AVERAGE}" if averages else _TOTAL
-    label = re.compile(rf"\W*({words})(\W*|\s*[(:=].*|\s+(of|for|all)\b.*)", re.IGNORECASE)
-    for number, row in cells.tail(5).iloc[::-1].iterrows():
-        for position, cell in enumerate(row):
-            # A label that other rows share is a category, such as "total" beside "free".
-            if label.fullmatch(cell) and (cells.iloc[:, position] == cell).sum() == 1:
-                raise InputError(
-                    f"The table ends in a row labelled {cell!r} (data row {number}), which is a total or summary and "
-                    "not a measurement. Remove that row, or relabel it if it is a measurement."
-                )
-        if (row != "").sum() > 1:
-            return

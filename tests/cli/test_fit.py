@@ -1,12 +1,15 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import bayes_wreg as bw
 from bayes_wreg._cli import parquet
@@ -22,7 +25,9 @@ def test_json_equals_weighted_least_squares(run, table, csv, flag, power):
     expected = smf.wls("y ~ lab + x", table, weights=table["sd"] ** -2).fit(cov_type="fixed scale")
     result = run("fit", csv, "y ~ lab + x", flag, "noise", "--json")
     assert (result.status, result.err) == (0, "")
-    assert {**result.json(), "coef": None} == {"n_rows": 24, "coef": None, "hyper": {}, "check": None}
+    rest = {**result.json(), "coef": None}
+    assert_allclose(rest.pop("cov"), expected.cov_params(), rtol=1e-9)
+    assert rest == {"n_rows": 24, "coef": None, "hyper": {}, "check": None}
     assert list(result.json()["coef"]) == list(expected.params.index)
     found = np.column_stack([numbers(result, key) for key in ("mean", "sd", "lower", "upper")])
     assert_allclose(found, np.column_stack([expected.params, expected.bse, expected.conf_int()]), rtol=1e-9)
@@ -78,6 +83,11 @@ def test_plot(run, csv, formula):
         (["y ~ x", "--sd", "sd", "--save", "data.csv"], "overwrite"),
         (["y ~ x", "--sd", "sd", "--save", "absent/model.nc"], "cannot be written"),
         (["y ~ x", "--sd", "sd", "--plot", "fit.doc"], "--plot"),
+        (["y ~ x", "--sd", "sd", "--reml", "--prior-precision", "1"], "--reml has flat priors"),
+        (["y ~ x", "--sd", "sd", "--sheet", "March"], "--sheet is for .xlsx"),
+        (["y ~ x", "--sd", "sd", "--sep", "(("], "regular expression"),
+        (["y ~ x", "--sd", "-1e-3"], "--sd is negative"),
+        (["y ~ x", "--sd", "--json"], "expected one argument"),
         (["y ~ x +", "--sd", "sd"], "cannot be read"),
         (["y ~ x + I(2 * x)", "--sd", "sd"], "I(2 * x)"),
     ],
@@ -107,8 +117,64 @@ def test_parquet_equals_csv(run, table, csv, tmp_path, monkeypatch, formula, fla
             if lazy:
                 patch.delattr(parquet, "read_whole")
             assert_allclose(numbers(run("fit", tmp_path / name, *arguments), "mean"), expected, rtol=1e-9)
-    monkeypatch.setattr(parquet, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "dask", None)
     assert_allclose(numbers(run("fit", tmp_path / "folder", *arguments), "mean"), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--sd", 0.5), ("--sd", "5e-1"), ("--var", 0.25), ("--precision", 4)])
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_one_number_for_all_rows(run, table, csv, flag, value, suffix):
+    table.to_parquet(csv.with_suffix(".parquet"))
+    result = run("fit", csv.with_suffix(suffix), "y ~ x", flag, value, "--json")
+    X = np.column_stack([np.ones(24), table["x"]])
+    assert_allclose(result.json()["cov"], 0.25 * np.linalg.inv(X.T @ X), rtol=1e-10)
+
+
+def test_a_column_named_as_a_number_comes_first(run, table, csv):
+    expected = run("fit", csv, "y ~ x", "--sd", "sd", "--json").json()
+    table.rename(columns={"sd": "2"}).to_csv(csv, index=False)
+    assert run("fit", csv, "y ~ x", "--sd", "2", "--json").json() == expected
+
+
+def test_an_option_given_twice_warns_and_the_last_counts(run, csv):
+    result = run("fit", csv, "y ~ x", "--sd", "x", "--sd=sd", "--na", "-1e3", "--na", "--", "--json")
+    assert result.json() == run("fit", csv, "y ~ x", "--sd", "sd", "--json").json()
+    assert result.err == "bayes-wreg: warning: --sd was given more than once, and only the last one counts.\n"
+
+
+@pytest.mark.parametrize("stated", [True, False])
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_reml_with_a_scale_is_the_textbook_fit(run, table, csv, stated, suffix):
+    table[:5].to_csv(csv, index=False)
+    table[:5].to_parquet(csv.with_suffix(".parquet"))
+    expected = smf.wls("y ~ x", table[:5], weights=table["sd"][:5] ** (-2 * stated)).fit()
+    arguments = ("fit", csv.with_suffix(suffix), "y ~ x", *["--sd", "sd"] * stated, "--learn", "scale", "--reml")
+    result = run(*arguments, "--json")
+    found = np.column_stack([numbers(result, key) for key in ("mean", "sd", "lower", "upper")])
+    assert_allclose(found, np.column_stack([expected.params, expected.bse, expected.conf_int()]), rtol=1e-6)
+    assert result.json()["hyper"]["scale"]["mean"] == pytest.approx(expected.scale**0.5, rel=1e-6)
+    shown = run(*arguments)
+    assert "Student's t on 3 degrees" in shown.out and shown.err == ""
+    assert float(shown.out.splitlines()[3].split()[-1]) == pytest.approx(found[1, 3], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["bcg", "cars", "eight_schools", "co2_growth"])
+def test_reml_equals_lm_and_metafor(run, shared, name):
+    file, learn = shared / "references" / f"{name}.csv", {"scale_reml": "scale", "extra_scatter_reml": "extra-sd"}
+    fits = [fit for fit in json.loads(file.with_suffix(".json").read_text())["fits"] if fit["kind"] in learn]
+    assert fits
+    for fit in fits:
+        noise = ["--learn", learn[fit["kind"]], *(["--sd", fit["noise_sd"]] if fit["noise_sd"] else [])]
+        result = run("fit", file, fit["formula"], *noise, "--reml", "--json")
+        mean, sd = np.array(fit["expected"]["coef"]), np.array(fit["expected"]["coef_sd"])
+        quantile = stats.t(len(pd.read_csv(file)) - len(mean)) if "scale" in noise else stats.norm
+        found = [numbers(result, key) for key in ("mean", "sd", "upper")]
+        assert_allclose((found - np.array([mean, sd, mean + quantile.ppf(0.975) * sd])) / sd, 0, atol=1e-5)
+
+
+def test_predict_says_that_a_reml_scale_is_taken_as_exact(run, csv, tmp_path):
+    run("fit", csv, "y ~ x", "--learn", "scale", "--reml", "--save", tmp_path / "model.nc")
+    assert f"mean ± {stats.t(22).ppf(0.975):.4f} sd" in run("predict", tmp_path / "model.nc", csv).err
 
 
 def test_unreadable_inputs(run, csv, tmp_path):

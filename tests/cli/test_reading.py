@@ -1,6 +1,10 @@
 """Files as people save them give the clean file's answer, or a message with the cause."""
 
+import gzip
+
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 FIT = ("y ~ x + lab", "--sd", "sd", "--json")
 
@@ -28,6 +32,30 @@ def rewritten(csv, change):
         (lambda text: " " + text.replace(",", " , ").replace("\n", " \n "), []),
         (lambda text: text.replace("\n", ",,\n"), []),
         (european, ["--sep", ";", "--decimal", ","]),
+        (european, ["--decimal", ","]),
+        (semicolons, []),
+        (lambda text: text.replace(",", "\t"), []),
+        (lambda text: text.replace(",", "|"), []),
+        (lambda text: text.replace(",", "   "), []),
+        (lambda text: text.replace(",", " \t"), ["--sep", r"\s+"]),
+        (lambda text: text.replace(",", "::"), ["--sep", "::"]),
+        (lambda text: text.replace("\n", "\r"), []),
+        (lambda text: text.replace("Oslo", "Oslo\0\0", 1), []),
+        (lambda text: text.replace("lab,x,y,sd", "LAB,X,Y,SD"), []),
+        (lambda text: text.replace("\n", ",\n").replace("sd,", "sd"), []),
+        (lambda text: text.replace("\n", ",a;b;c;d;e;f\n"), []),
+        (lambda text: text.replace("\n", ',"one, two\nthree"\n'), []),
+        (lambda text: text.replace("\n", ',5" pipe\n'), []),
+        (lambda text: semicolons(text).replace("\n", ";\n").replace(";\n", ";" + "a" * 200_000 + "!\n", 2), []),
+        (lambda text: "# Run 7\n# lab, x, y and sd, by hand\n" + text, []),
+        (lambda text: "# lab, x, y, sd\n" + semicolons(text), []),
+        (lambda text: "# " + text, []),
+        (lambda text: "#," + text.replace("\n", "\n1,").removesuffix("1,"), []),
+        (
+            lambda text: text + "Oslo,-999.0,1,1\nOslo,1,--,1\n?,1,1,1\n",
+            ["--na", "-999", "--na", "--", "--na=?", "--drop-missing"],
+        ),
+        (lambda text: text + "Oslo,1\nSource: us\n", ["--drop-missing"]),
         (lambda text: text.replace(",", "\t"), ["--sep", r"\t"]),
         (lambda text: "Results\n\n" + text, ["--skip-rows", 2]),
         (lambda text: text.encode("cp1252"), ["--encoding", "cp1252"]),
@@ -48,8 +76,8 @@ def test_tsv_means_tabs(run, csv, table):
 @pytest.mark.parametrize(
     ("change", "flags", "cause"),
     [
-        (semicolons, [], "semicolons: pass --sep ';'"),
-        (european, [], "--sep ';'"),
+        (semicolons, ["--sep", ","], "semicolons: pass --sep ';'"),
+        (european, [], "--decimal ','"),
         (european, ["--sep", ";"], "--decimal ','"),
         (semicolons, ["--sep", ";", "--decimal", ","], "--decimal '.'"),
         (lambda text: "Results\n" + text, [], "--skip-rows"),
@@ -68,7 +96,16 @@ def test_tsv_means_tabs(run, csv, table):
         (lambda text: text + "Oslo,1,1,-1\n", [], "--sd (column 'sd') is negative"),
         (lambda text: text + "Oslo,1,5,1,1\n", [], "line 26 has 5 fields"),
         (lambda text: text + '"Oslo,1,1,1\n', [], "quote"),
-        (lambda text: text.replace("lab,x", "lab,X"), [], "Did you mean 'X'"),
+        (lambda text: text.replace("lab,x", "labs,x"), [], "Did you mean 'labs'"),
+        (
+            lambda text: text.replace("lab,x", "LAB,x,Lab").replace("\n", ",1\n").replace("sd,1", "sd"),
+            [],
+            "more than one",
+        ),
+        (lambda text: "# a\nResults\n\n" + semicolons(text), [], "pass --skip-rows 3"),
+        (lambda text: "# lab,x,y,sd\n" + text.replace("x,y,sd", "y,x,err"), [], "no column 'sd'"),
+        (lambda text: text.replace("ö", "o").encode("utf-16-le"), [], "--encoding"),
+        (lambda text: text + "Oslo,1,1\n", [], "line 26 has 3 fields"),
         (lambda text: text.replace("lab,x", "y,x"), [], "more than one column called 'y'"),
         (lambda text: text.partition("\n")[0], [], "no rows"),
         (lambda text: "", [], "is empty"),
@@ -92,3 +129,110 @@ def test_names_with_spaces_accents_and_brackets(run, csv):
     rewritten(csv, lambda text: text.replace("x,y,sd", "Tempe\u0301rature [°C],mass (kg),± mass"))
     named = run("fit", csv, "`mass (kg)` ~ `Température [°C]`", "--sd", "± mass", "--json").json()
     assert named["coef"]["Température [°C]"] == clean["coef"]["x"]
+
+
+FIVE = ["0,1,1", "1,3,1", "2,2,1", "3,6,1", "4,7,1"]
+
+
+@pytest.fixture
+def five(run, tmp_path):
+    """Fit some lines that hold the five rows, whose line is 0.8 + 1.5 x."""
+
+    def five(lines, *flags, formula="y ~ x", name="five.csv"):
+        (tmp_path / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return run("fit", tmp_path / name, formula, *(flags or ("--sd", "sd")), "--json")
+
+    return five
+
+
+def means(result):
+    assert result.status == 0, result.err
+    return [entry["mean"] for entry in result.json()["coef"].values()]
+
+
+def test_a_compressed_file(run, csv):
+    csv.with_suffix(".csv.gz").write_bytes(gzip.compress(csv.read_bytes()))
+    assert run("fit", csv.with_suffix(".csv.gz"), *FIT).json() == run("fit", csv, *FIT).json()
+    csv.with_suffix(".csv.gz").write_bytes(gzip.compress(csv.read_bytes())[:-20])
+    assert "cannot be unpacked" in run("fit", csv.with_suffix(".csv.gz"), *FIT).err
+
+
+def test_one_column(five):
+    assert_allclose(means(five(["dose mg", "1", "2", "6"], "--sd", 1, formula="`dose mg` ~ 1")), [3])
+    assert_allclose(means(five(["y", "1,5", "2,5"], "--sd", "0,5", "--decimal", ",", formula="y ~ 1")), [2])
+    assert "line 2 has 2 fields" in five(["y", "1,5", "2,5"], "--sd", 1, formula="y ~ 1").err
+
+
+def test_case_decides_only_where_it_is_no_guess(five):
+    assert_allclose(means(five(["x,y,sd,X", *(f"{row},9" for row in FIVE)])), [0.8, 1.5])
+    assert "no column 'Y'" in five(["x,y,sd", *FIVE], formula="y ~ Y").err
+    assert "no column 'Ab'" in five(["ab,y,sd", *FIVE], formula="y ~ Ab + aB").err
+
+
+@pytest.mark.parametrize("flags", [(), ("--sd", "sd", "--drop-missing")])
+def test_a_short_line_is_named(five, flags):
+    result = five(["x,y,sd,temp", "0,1,1,20", "", "1,3,1,20", "2,1,20", "3,6,1,20"], *flags)
+    assert result.status == 2 and "line 5 has 3 fields, but the header has 4" in result.err
+
+
+@pytest.mark.parametrize("notes", [["a", '"', '"', "b", "c"], ['"', "a", "b", '"', "c"], ['"big', "a", "b", "c", '5"']])
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_lone_quotes_swallow_no_row(five, notes, separator):
+    lines = ["x,y,sd,note", *(f"{row},{note}" for row, note in zip(FIVE, notes, strict=True))]
+    result = five([line.replace(",", separator) for line in lines])
+    assert result.status == 2 and f'quote (") on line {2 + (notes[0] == "a")}' in result.err
+
+
+def test_a_row_switched_off_by_a_hash(five):
+    rows = [f"r{number},{row}" for number, row in enumerate(FIVE)]
+    result = five(["id,x,y,sd", *rows[:2], "#" + rows[2], *rows[3:]])
+    assert_allclose(means(result), [0.8, 1.5])
+    assert "warning: A '#' at the start of data row 3 " in result.err
+    assert five(["id,x,y,sd", *("#" + row for row in rows)]).err == ""
+    assert "does not switch a row off" in five(["x,y,sd", *FIVE, "#5,9,1"]).err
+    result = five(["x,y,sd", *FIVE[:2], "# after lunch", *FIVE[2:]])
+    assert_allclose(means(result), [0.8, 1.5])
+    assert "left out as comments: 4" in result.err
+
+
+@pytest.mark.parametrize(("delimiter", "flags"), [(" ", []), (" ", ["--sep", " "]), (",", []), ("\t", [])])
+def test_numpy_savetxt(run, tmp_path, delimiter, flags):
+    rows = np.column_stack([range(5), [1, 3, 2, 6, 7], np.ones(5), np.arange(5) + 20])
+    np.savetxt(tmp_path / "a.txt", rows, delimiter=delimiter, header="Run 7\n" + delimiter.join(["x", "y", "sd", "t"]))
+    assert_allclose(means(run("fit", tmp_path / "a.txt", "y ~ x", "--sd", "sd", "--json", *flags)), [0.8, 1.5])
+
+
+@pytest.mark.parametrize("units", ["s,m,m", "[1/s],(10^3 kg),", ",°C,-"])
+def test_a_row_of_units_is_left_out_with_a_warning(five, units):
+    result = five(["x,y,sd", units, *FIVE])
+    assert_allclose(means(result), [0.8, 1.5])
+    assert "taken as units" in result.err
+
+
+@pytest.mark.parametrize("first", ["1,n.d.,1", "<1,<0.5,", "1 s,2 m,1 m"])
+def test_a_faulty_first_row_is_not_units(five, first):
+    assert "has text in data row 1 " in five(["x,y,sd", first, *FIVE]).err
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [(["1.1", "1.10", "1.2"], [1, 2, 6]), (["1", "1.0", "2"], [1.5, 6]), (["1000", "1E3", "x"], [1, 2, 6])],
+)
+def test_labels_that_are_equal_as_numbers(five, labels, expected):
+    lines = ["lab,y,sd", *(f"{label},{y},1" for label, y in zip(labels, [1, 2, 6], strict=True))]
+    result = five(lines, formula="y ~ 0 + C(lab)")
+    assert_allclose(means(result), expected)
+    assert ("equal as numbers" in result.err) == ("x" not in labels)
+
+
+def test_a_far_row_is_named_with_its_cure(five):
+    lines = ["x,y,sd", "9,,1", *FIVE[:2], "2.5,-999,1", *FIVE[2:]]
+    flag = five(lines, "--sd", "sd", "--drop-missing").err.splitlines()[-1]
+    assert "χ²" in flag and "The farthest is data row 4 " in flag and "--na" in flag
+    assert_allclose(means(five(lines, "--sd", "sd", "--na", "-999", "--drop-missing")), [0.8, 1.5])
+
+
+@pytest.mark.parametrize(("row", "column"), [("2.5,-999,1", "y"), ("9999,4,1", "x")])
+def test_a_code_is_named_where_learned_noise_hides_it(five, row, column):
+    warning = five(["x,y,sd", *FIVE, row], "--learn", "scale").err
+    assert f"Column {column!r} has" in warning and "data row 6 " in warning and "pass --na" in warning
