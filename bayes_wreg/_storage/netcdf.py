@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import h5netcdf
 import numpy as np
 import xarray as xr
 
@@ -58,7 +59,8 @@ def write(path: Path, description: dict[str, Any], arrays: Arrays) -> None:
         raise PermissionError(errno.EACCES, "The file is read-only. Make it writable, or choose another", str(path))
     attrs = {"format": FORMAT, "format_version": VERSION, "description": json.dumps(description, allow_nan=False)}
     image = io.BytesIO()  # HDF5 crashes the process after a write of its own fails, so it never sees the disk.
-    xr.Dataset(arrays.variables, attrs=attrs).to_netcdf(image, engine="h5netcdf")
+    with h5netcdf.File(image, "w") as store:  # Given a buffer, an older to_netcdf writes NetCDF-3, whatever the engine.
+        xr.Dataset(arrays.variables, attrs=attrs).dump_to_store(xr.backends.H5NetCDFStore(store, mode="w"))
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         partial.touch(0o600 if old else 0o666)
