@@ -1,5 +1,10 @@
-"""Effective samples per second with β and each group's noise learned, beside hand-written PyMC with nutpie."""
+"""Effective samples per second with β and each group's noise learned, beside hand-written PyMC with nutpie.
 
+Name some of the jobs `crews`, `5000`, `50000` and `million` to run just those.
+"""
+
+import subprocess
+import sys
 import time
 
 import arviz_base
@@ -42,43 +47,71 @@ def compiled_by_hand(X, y, groups):
     return nutpie.compile_pymc_model(model)
 
 
-def compare(label, X, y, groups, seeds):
+JOBS = {
+    "crews": ("two crews, 40 × 6", two_crews, 7),
+    "5000": ("5,000 × 20, four groups", lambda: grouped(5000, 20), 3),
+    "50000": ("50,000 × 20, four groups", lambda: grouped(50_000, 20), 1),
+}
+
+
+def ours(X, y, groups, seed):
+    return MODEL.fit(X, y, noise_group=groups, rng=seed).to_datatree(groups=["posterior"], rng=seed)
+
+
+def nuts(compiled, adaptation, seed):
     import nutpie
 
-    compiled = compiled_by_hand(X, y, groups)
-    rates, times, divergences = {"ours": [], "pymc": []}, {"ours": [], "pymc": []}, 0
+    from bayes_wreg.pymc._sampling import LOW_RANK
 
-    def ours(seed):
-        return MODEL.fit(X, y, noise_group=groups, rng=seed).to_datatree(groups=["posterior"], rng=seed)
+    settings = LOW_RANK if adaptation == "low rank" else {}
+    with threadpool_limits(1):
+        return nutpie.sample(
+            compiled, draws=1000, chains=4, seed=seed, progress_bar=False, save_warmup=False, **settings
+        )
 
-    def pymc(seed):
-        with threadpool_limits(1):
-            return nutpie.sample(compiled, draws=1000, chains=4, seed=seed, progress_bar=False, save_warmup=False)
 
-    ours(0)
+def timed(job, *arguments):
+    time.sleep(0.2)
+    start = time.perf_counter()
+    trace = job(*arguments)
+    seconds = time.perf_counter() - start
+    return seconds, arviz_base.convert_to_datatree(trace)
+
+
+def whole_wait(name, who):
+    """The seconds from the data to the draws in a new process: imports and compiling, with any caches warm."""
+    run = subprocess.run([sys.executable, __file__, "--once", name, who], capture_output=True, text=True, check=True)
+    return float(run.stdout)
+
+
+def once(name, who):
+    data = JOBS[name][1]()
+    start = time.perf_counter()
+    ours(*data, 1) if who == "ours" else nuts(compiled_by_hand(*data), who, 1)
+    print(time.perf_counter() - start)
+
+
+def compare(name):
+    label, make, seeds = JOBS[name]
+    data = make()
+    compiled, runs = compiled_by_hand(*data), {"ours": [], "diagonal": [], "low rank": []}
+    ours(*data, 0)
     for seed in range(1, seeds + 1):
-        trees = {}
-        for name, job in (("ours", ours), ("pymc", pymc)):
-            time.sleep(0.2)
-            start = time.perf_counter()
-            trace = job(seed)
-            times[name].append(time.perf_counter() - start)
-            trees[name] = arviz_base.convert_to_datatree(trace)
-            rates[name].append(smallest_ess(trees[name]) / times[name][-1])
-        divergences += int(trees["pymc"]["sample_stats"]["diverging"].sum())
-        for name in NAMES:
-            mine, theirs = (tree["posterior"][name].values for tree in trees.values())
-            assert (np.abs(mine.mean((0, 1)) - theirs.mean((0, 1))) < 0.5 * mine.std((0, 1))).all(), name
-    mine, theirs = np.median(rates["ours"]), np.median(rates["pymc"])
-    seconds = f"{1e3 * np.median(times['ours']):.0f} ms", f"{np.median(times['pymc']):.1f} s"
+        for adaptation in ("diagonal", "low rank"):
+            runs["ours"] += [timed(ours, *data, 10 * seed + len(runs["ours"]) + each) for each in range(3)]
+            runs[adaptation].append(timed(nuts, compiled, adaptation, seed))
+        for variable in NAMES:
+            mine, theirs = (runs[who][-1][1]["posterior"][variable].values for who in ("ours", "low rank"))
+            assert (np.abs(mine.mean((0, 1)) - theirs.mean((0, 1))) < 0.5 * mine.std((0, 1))).all(), variable
+    rate = {who: np.median([smallest_ess(tree) / seconds for seconds, tree in each]) for who, each in runs.items()}
+    better = max(("diagonal", "low rank"), key=rate.get)
+    waits = whole_wait(name, "ours"), whole_wait(name, better)
     return [
         label,
-        seconds[0],
-        f"{mine:,.0f}",
-        seconds[1],
-        f"{theirs:,.0f}",
-        divergences // seeds,
-        f"{mine / theirs:.0f}",
+        f"{1e3 * np.median([seconds for seconds, _ in runs['ours']]):.0f} ms",
+        *(f"{each:,.0f}" for each in rate.values()),
+        f"{rate['ours'] / rate[better]:.1f}",
+        f"{waits[0]:.2f} s against {waits[1]:.1f} s",
     ]
 
 
@@ -95,15 +128,12 @@ def cost_in_fixed_fits():
     print_table(["job", "time", "in fixed-noise fits"], [row])
 
 
-def main():
-    rows = [
-        compare("two crews, 40 × 6", *two_crews(), seeds=5),
-        compare("5,000 × 20, four groups", *grouped(5000, 20), seeds=3),
-        compare("50,000 × 20, four groups", *grouped(50_000, 20), seeds=2),
-    ]
-    print_table(["job", "our time", "our ESS/s", "PyMC's time", "PyMC's ESS/s", "its divergences", "ratio"], rows)
-    cost_in_fixed_fits()
+def main(names):
+    if rows := [compare(name) for name in names if name in JOBS]:
+        print_table(["job", "our time", "our ESS/s", "diagonal", "low rank", "ours / the better", "whole wait"], rows)
+    if "million" in names:
+        cost_in_fixed_fits()
 
 
 if __name__ == "__main__":
-    main()
+    once(*sys.argv[2:]) if "--once" in sys.argv else main(sys.argv[1:] or [*JOBS, "million"])

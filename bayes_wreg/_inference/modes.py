@@ -14,9 +14,12 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.starts import further_starts, log_densities
+from bayes_wreg._threads import one_blas_thread
 
 _STEP = 1e-4
 """Of the differences of the gradient that give the curvature, in local sds."""
+_ALONG = np.r_[0, 0.003, 0.02, np.linspace(0.06, 1, 21)]
+"""Where the line from a start to a mode is sampled."""
 _WIDEST = 30.0
 """The sd given to a direction in which the density is flat."""
 _NEGLIGIBLE = 20.0
@@ -111,7 +114,7 @@ def climb(density: Marginal, u: Array, root: Array | None = None, known: Sequenc
         mode = Mode(u, values[0], root, bool(gain < max(floor, 1e-2)))
         if curvature.max() > 1e4:  # The differences were too wide for this peak, so measure again.
             continue
-        if gain < floor and np.abs(step).max() < (0.1 if density.jacobian else 1e-2):
+        if (1e-8 * density.jacobian) < gain < floor and np.abs(step).max() < (0.1 if density.jacobian else 1e-2):
             return Mode(u + step, values[0], root, True)
         stalled, previous = values[0] <= previous + floor / 100, values[0]
         if gain < floor or stalled or np.abs(u * density.space.positive).max() > density.space.farthest - 50:
@@ -127,8 +130,23 @@ def _settled(density: Marginal, mode: Mode) -> Mode:
     return climb(density, mode.u, mode.root) or mode
 
 
+def _beyond_a_valley(density: Marginal, starts: Array, mode: Mode) -> Array:
+    """The starts from which the density does not rise all the way to the mode, where one batch can tell."""
+    if not density.solver.batched:
+        return starts
+    lines = starts[:, None] + _ALONG[:, None] * (mode.u - starts)[:, None]
+    values = log_densities(density, lines.reshape(-1, len(mode.u))).reshape(len(starts), -1)
+    return starts[~(values[:, 1:] >= values[:, :-1]).all(axis=1)]
+
+
 def find_modes(density: Marginal) -> list[Mode]:
     """The modes that matter, best first, from the data's scale, the priors' bulk, and `further_starts`."""
+    # The optimiser's own tiny products would wake SciPy's BLAS threads at each step.
+    with one_blas_thread() if density.solver.batched else contextlib.nullcontext():
+        return _search(density)
+
+
+def _search(density: Marginal) -> list[Mode]:
     space = density.space
     starts = np.vstack([np.zeros(space.size), space.typical()])
     best, other = starts[np.argsort(-log_densities(density, starts))]
@@ -140,7 +158,9 @@ def find_modes(density: Marginal) -> list[Mode]:
     modes = [first]
     if first.converged:
         modes = [first := _settled(density, first)]
-        for start in (other, *further_starts(density, first.u, first.distance)):
+        for start in _beyond_a_valley(
+            density, np.array([other, *further_starts(density, first.u, first.distance)]), first
+        ):
             found = climb(density, start, known=modes)
             if found is not None and (found.converged or found.log_density > first.log_density):
                 modes.append(found)

@@ -150,7 +150,7 @@ def sample(
         if efficiency > 0.4:
             break
 
-    thinning = min(_MOST_THINNING, math.ceil(0.3 / efficiency))
+    thinning = min(_MOST_THINNING, math.ceil((1.0 if density.solver.is_cheap else 0.3) / efficiency))
     while True:
         # Each chain starts at an importance draw, which is already close to a draw of the posterior.
         starts = u[rng.choice(len(u), chains, p=_normalised(log_weights))]
@@ -163,7 +163,9 @@ def sample(
             states = _metropolis(log_weights[own], start_weights[chain], rng)
             kept[chain] = np.vstack([u[own], starts[chain]])[states[50::thinning]]
         weights = _normalised(log_weights)
-        fault = chain_fault(kept, "split")  # These chains go wrong by sticking, which the ESS shows.
+        # These chains go wrong only by sticking. Where the repeats alone show an ample ESS, ArviZ need not be asked.
+        repeats = np.unique(kept[..., 0], return_counts=True)[1]
+        fault = None if repeats @ repeats < 3 * chains * draws else chain_fault(kept, "split")
         if fault is None and weights.max() > max(0.02, 40 / len(weights)):
             fault = f"one proposal carries {weights.max():.0%} of the importance weight"
         if fault is None or thinning >= _MOST_THINNING:

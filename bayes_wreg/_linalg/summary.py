@@ -63,7 +63,7 @@ def _benign_gram(X: Any, y: Array, g: Array) -> Double | None:
         if (fit := _RoughFit.of(gram, len(y), origin)) is None:
             return None
         if fit.was_near and (precise or not fit.cancels):
-            return _with_origin(gram, origin)
+            return with_origin(Double(gram), origin)
     return None
 
 
@@ -102,12 +102,12 @@ def _residuals(y: Array, w: Array, precise: bool, block: Array, rows: slice) -> 
     return (y[rows] - product(rows_of(block, slice(None)), w)).hi if precise else y[rows] - block @ w
 
 
-def _with_origin(gram: Array, origin: Array) -> Double:
+def with_origin(gram: Double, origin: Array) -> Double:
     """The Gram matrix of [X y] from that of [X r], where y = X·origin + r."""
     to_y = np.append(origin, 1.0)
     cross = product(gram, to_y, depth=3)
     corner = product(to_y[None], cross, depth=3)
-    result = Double(gram.copy())
+    result = Double(gram.hi.copy(), gram.lo.copy())
     for part, edge, last in ((result.hi, cross.hi, corner.hi), (result.lo, cross.lo, corner.lo)):
         part[-1] = part[:, -1] = np.append(edge[:-1], last)
     return result

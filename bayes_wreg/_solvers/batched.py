@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._linalg.summary import congruence
+from bayes_wreg._linalg.stacked import combine
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.coefficients import CoefficientSolution
@@ -23,12 +23,11 @@ class _CellForms:
     """The data's quadratic form for any factors on the cells' precisions."""
 
     def __init__(self, cells: Cells, frame: Frame) -> None:
-        basis = frame.basis
-        self.forms = np.array([congruence(cell.gram, basis).ravel() for cell in cells.summaries])
+        self.forms = np.array([frame.form(cell.gram).ravel() for cell in cells.summaries])
         self.counts, self.logdet = cells.counts, sum(cell.logdet for cell in cells.summaries)
 
-    def at(self, g: Array) -> Array:
-        return g @ self.forms
+    def plus(self, g: Array, multipliers: Array, others: Array) -> Array:
+        return combine(np.hstack([g, multipliers]), np.vstack([self.forms, others]))
 
     def expected(self, roots: Array) -> Array:
         return (roots @ roots.mT).reshape(len(roots), -1) @ self.forms.T
@@ -42,30 +41,29 @@ class _Reduced:
         self.prior, self.width = PriorForms(problem.coefficients, frame), frame.matrix.shape[1]
         self.data = RowForms(problem.rows, frame) if cells is None else _CellForms(cells, frame)
         self.likelihood = problem.likelihood if cells is None else cells.likelihood
-        self.batch = max(1, 2**17 // max(self.width**2, len(self.data.counts)))
+        self.batch = max(1, min(2**11, 2**18 // max(self.width**2, len(self.data.counts))))
 
     def factor(self, points: Array) -> tuple[Array, Array, Array]:
         """As `factor_forms`, and the precisions."""
         values = self.problem.split(points)
         with np.errstate(all="ignore"):
             g = np.ones((len(points), 1)) / self.likelihood.variance(values)
-            forms = self.data.at(g)
-            logdet_prior = self.prior.add_to(forms, values)
+            multipliers, logdet_prior = self.prior.multipliers(values, len(points))
+            forms = self.data.plus(g, multipliers, self.prior.forms)
             logdet = self.data.logdet + np.log(g) @ self.data.counts
             return *factor_forms(forms, self.frame, logdet, logdet_prior, self.dof), g
 
-    def factors(self, points: Array, keep: bool) -> tuple[Array, Array]:
-        """The same for any number of points, on all cores."""
-        result, factors = np.empty(len(points)), np.empty((keep * len(points), self.width, self.width))
+    def each(self, points: Array, keep: bool) -> list[tuple[Array, Array]]:
+        """The same for any number of points, batch by batch on all cores. Unless `keep`, the factors are dropped."""
+        found: dict[int, tuple[Array, Array]] = {}
 
         def work(batches: list[slice]) -> None:
             for batch in batches:
-                found, result[batch], _ = self.factor(points[batch])
-                if keep:
-                    factors[batch] = found
+                factors, log_marginal, _ = self.factor(points[batch])
+                found[batch.start] = factors if keep else np.empty(0), log_marginal
 
         share(work, list(slices(len(points), self.batch)))
-        return factors, result
+        return [found[start] for start in sorted(found)]
 
     def gradient(self, points: Array) -> tuple[Array, Array]:
         """By the log of a form's multiplier g, the derivative is ½(its rows − g · its posterior mean)."""
@@ -90,6 +88,11 @@ class Batched(Solver):
         self.exact, self.primal, self.cells = exact, primal, cells
         self.form, self.reads_rows = exact.form, exact.reads_rows
         self._reduced: _Reduced | None = None
+        self._latest: tuple[Array, Solution] | None = None
+
+    @property
+    def is_cheap(self) -> bool:  # type: ignore[override]
+        return self._reduced is not None and self._reduced.batch >= 2**11
 
     def __getstate__(self) -> dict[str, Any]:
         """The reduction may be far larger than the rows, and is quickly made again."""
@@ -99,11 +102,18 @@ class Batched(Solver):
         return self.exact.solve_rows(point)
 
     def solve(self, point: Array) -> Solution:
-        return self.exact.solve(point)
+        return self._solve_primal(point) if self.exact is self.primal else self.exact.solve(point)
+
+    def _solve_primal(self, point: Array) -> Solution:
+        """The frame and the result both want the solution at the mode."""
+        latest = self._latest
+        if latest is None or not np.array_equal(latest[0], point):
+            latest = self._latest = point.copy(), self.primal.solve(point)
+        return latest[1]
 
     def frame_at(self, point: Array) -> Frame:
         """Coordinates that suit the posterior near `point`."""
-        solution, prior = self.primal.solve(point), self.problem.coefficients
+        solution, prior = self._solve_primal(point), self.problem.coefficients
         assert isinstance(solution, CoefficientSolution)
         origin = solution.mu.hi
         if solution.factor.inflation.max() > 1e6:
@@ -126,7 +136,7 @@ class Batched(Solver):
         self._near(point)
 
     def log_marginal(self, points: Array) -> Array:
-        result = (self._reduced or self._near(points[0])).factors(points, keep=False)[1]
+        result = np.concatenate([part for _, part in (self._reduced or self._near(points[0])).each(points, keep=False)])
         if (unsound := np.isnan(result)).any():
             result[unsound] = self.exact.log_marginal(points[unsound])
         return result
@@ -141,14 +151,20 @@ class Batched(Solver):
         return result, gradient
 
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
-        reduced, positions, left = self._near(learned.centre), np.arange(len(which)), [np.empty(0, int)]
+        reduced, left = self._near(learned.centre), [np.empty(0, int)]
         located = reduced.frame.locate(query)
         for part in slices(len(which), 2**21 // reduced.width**2):
-            factors, log_marginal = reduced.factors(learned.points[which[part]], keep=True)
-            sound = np.isfinite(log_marginal)
-            left.append(positions[part][~sound])
-            if sound.any():
-                yield positions[part][sound], Gaussians(factors if sound.all() else factors[sound], *located)
+            batches, start = reduced.each(learned.points[which[part]], keep=True), part.start
+            if reduced.batch < 64:  # Each set of components has a cost of its own.
+                batches = [
+                    (np.concatenate([each[0] for each in batches]), np.concatenate([each[1] for each in batches]))
+                ]
+            for factors, log_marginal in batches:
+                positions, sound = start + np.arange(len(factors)), np.isfinite(log_marginal)
+                start += len(factors)
+                left.append(positions[~sound])
+                if sound.any():
+                    yield positions[sound], Gaussians(factors if sound.all() else factors[sound], *located)
         unsound = np.concatenate(left)
         for position, one in self.exact.components(learned, which[unsound], query):
             yield unsound[position], one

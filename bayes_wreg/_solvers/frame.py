@@ -17,6 +17,8 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Diagonal
+from bayes_wreg._linalg.stacked import back_substitute, cholesky_each
+from bayes_wreg._linalg.summary import congruence, with_origin
 from bayes_wreg._parts.coefficients import Coefficients
 from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.query import Query
@@ -51,10 +53,12 @@ class Frame:
         matrix, fitted = self._apply(X)
         return np.column_stack([matrix, (y - fitted).hi])
 
-    @property
-    def basis(self) -> Double:
-        """The matrix that turns [X y] into `rows`."""
-        return Double(np.block([[self.T, -self.origin[:, None]], [np.zeros(len(self.T)), 1.0]]))
+    def form(self, gram: Double) -> Array:
+        """The Gram matrix of `rows`, from that of [X y]."""
+        if not self.is_shift:
+            basis = np.block([[self.T, -self.origin[:, None]], [np.zeros(len(self.T)), 1.0]])
+            return congruence(gram, Double(basis))
+        return with_origin(gram, -self.origin).hi
 
 
 class PriorForms:
@@ -69,13 +73,12 @@ class PriorForms:
         self.forms = np.array([(part.T @ part).ravel() for part in parts])
         self.counts = np.array([0, *(len(term.columns) for term in prior.learned)])
 
-    def add_to(self, forms: Array, values: Values) -> Array:
-        """Add it to a batch of flattened forms, and give log det H."""
-        multipliers = np.ones((len(forms), len(self.forms)))
+    def multipliers(self, values: Values, count: int) -> tuple[Array, Array]:
+        """Of each form at `count` points, and log det H."""
+        multipliers = np.ones((count, len(self.forms)))
         for index, term in enumerate(self.prior.learned, 1):
             multipliers[:, index] = term.precision(values)
-        forms += multipliers @ self.forms
-        return self.prior.fixed.logdet + np.log(multipliers) @ self.counts
+        return multipliers, self.prior.fixed.logdet + np.log(multipliers) @ self.counts
 
 
 class RowForms:
@@ -94,6 +97,10 @@ class RowForms:
             return g @ self._outer
         return np.array([weighted_gram(self.rows, Diagonal(each)).ravel() for each in g])
 
+    def plus(self, g: Array, multipliers: Array, others: Array) -> Array:
+        """`at`, plus multiples of other forms."""
+        return self.at(g) + multipliers @ others
+
     def expected(self, roots: Array) -> Array:
         """The mean of each row's squared residual, given roots of the second moment of (−u, 1)."""
         return squares(self.rows @ roots)
@@ -102,45 +109,22 @@ class RowForms:
 def factor_forms(forms: Array, frame: Frame, logdet_noise: Array, logdet_prior: Array, dof: int) -> tuple[Array, Array]:
     """The factors of B summed forms, given flattened, and each one's log marginal: NaN where it is not reliable."""
     size = frame.matrix.shape[1]
-    diagonal = forms[:, :: size + 1].copy()
-    usable = np.isfinite(diagonal).all(axis=1)
-    forms = forms.reshape(-1, size, size)
-    if not usable.all():
-        forms[~usable] = np.eye(size)
-    factors = cholesky_each(forms)
+    diagonal = forms[:, :: size + 1].copy("K")
+    factors = cholesky_each(forms.reshape(-1, size, size))
     pivots = factors.diagonal(axis1=1, axis2=2) ** 2
-    usable &= (pivots > _LEAST_PIVOT * diagonal).all(axis=1)
+    usable = (pivots > _LEAST_PIVOT * diagonal).all(axis=1)
     logdet = np.log(pivots[:, :-1]).sum(axis=1) - 2 * frame.logdet
     return factors, np.where(usable, log_marginal(logdet, logdet_noise, logdet_prior, pivots[:, -1], dof), np.nan)
 
 
-def cholesky_each(matrices: Array) -> Array:
-    """The lower factor of each matrix, or NaN for one that has none."""
-    try:
-        return np.linalg.cholesky(matrices)
-    except np.linalg.LinAlgError:
-        if len(matrices) == 1:
-            return np.full(matrices.shape, np.nan)
-        return np.concatenate([cholesky_each(part) for part in np.array_split(matrices, min(4, len(matrices)))])
-
-
-def _back_substitute(lower: Array, rhs: Array) -> Array:
-    """Solve Lᵀu = rhs for each L. NumPy has no triangular solve over a batch, and its general one is far slower."""
-    u = rhs.copy()
-    for j in reversed(range(u.shape[1])):
-        u[:, j] /= lower[:, j, j]
-        u[:, :j] -= u[:, j, None] * lower[:, j, :j]
-    return u
-
-
 def mean_coordinates(factors: Array) -> Array:
-    return _back_substitute(factors[:, :-1, :-1], factors[:, -1, :-1])
+    return back_substitute(factors[:, :-1, :-1], factors[:, -1, :-1])
 
 
-def draw_coordinates(factors: Array, rng: np.random.Generator) -> Array:
-    """One draw of u from each posterior."""
-    mean = factors[:, -1, :-1]
-    return _back_substitute(factors[:, :-1, :-1], mean + rng.standard_normal(mean.shape))
+def draw_coordinates(factors: Array, rng: np.random.Generator, which: Any = slice(None)) -> Array:
+    """One draw of u from each of the posteriors `which`."""
+    mean = factors[which, -1, :-1]
+    return back_substitute(factors[:, :-1, :-1], mean + rng.standard_normal(mean.shape), which)
 
 
 class Gaussians:
@@ -171,6 +155,4 @@ class Gaussians:
         return root @ root.T
 
     def draw(self, which: Array, rng: np.random.Generator) -> Array:
-        parts = slices(len(which), 2**18 // self.factors[0].size)
-        u = np.concatenate([draw_coordinates(self.factors[which[part]], rng) for part in parts])
-        return self.origin + u @ self.matrix.T
+        return self.origin + draw_coordinates(self.factors, rng, which) @ self.matrix.T

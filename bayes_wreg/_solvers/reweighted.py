@@ -41,9 +41,8 @@ class Conditionals:
     def log_joint(self, points: Array, coordinates: Array) -> Array:
         """Of y and w, likewise, up to a constant."""
         ends = np.column_stack([coordinates, -np.ones(len(points))])
-        forms = np.zeros((len(points), ends.shape[1] ** 2))
-        logdet = self.prior.add_to(forms, self.problem.split(points))
-        penalty = np.einsum("bi,bij,bj->b", ends, forms.reshape(*ends.shape, -1), ends)
+        multipliers, logdet = self.prior.multipliers(self.problem.split(points), len(points))
+        penalty = np.einsum("bi,bij,bj->b", ends, (multipliers @ self.prior.forms).reshape(*ends.shape, -1), ends)
         return self.log_likelihood(points, self.residuals(coordinates)) + (logdet - penalty) / 2
 
     def impute(self, points: Array, residuals: Array, rng: np.random.Generator | None = None) -> tuple[Array, Array]:
@@ -53,8 +52,8 @@ class Conditionals:
 
     def factor(self, points: Array, forms: Array) -> tuple[Array, Array]:
         """The factors given the data's `forms`, and the log marginal up to what the prior does not change."""
-        total = forms.copy()
-        logdet = self.prior.add_to(total, self.problem.split(points))
+        multipliers, logdet = self.prior.multipliers(self.problem.split(points), len(points))
+        total = forms + multipliers @ self.prior.forms
         # This adds to χ² a constant that no comparison sees, and keeps its pivot from cancelling far from the origin.
         total[:, -1] += 1e-6 * forms[:, -1] + 1
         return factor_forms(total, self.frame, np.zeros(1), logdet, 0)

@@ -75,12 +75,15 @@ class Solver(ABC):
         "primal" or "dual", as `Posterior.form` reports it.
     batched
         Whether a point costs so little that every draw can be solved.
+    is_cheap
+        Whether it costs about as little as proposing the point.
     reads_rows
         Whether a solution goes back to X for its variances.
     """
 
     form = "primal"
     batched = False
+    is_cheap = False
     reads_rows = False
 
     def __init__(self, problem: Problem) -> None:
