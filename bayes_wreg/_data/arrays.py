@@ -33,7 +33,7 @@ def column_labels(value: Any, argument: str | Argument) -> list[Any] | None:
     return None if labels is None else list(labels)
 
 
-def _names(labels: list[Any] | None) -> tuple[str, ...] | None:
+def label_names(labels: list[Any] | None) -> tuple[str, ...] | None:
     """Column labels as names, unless they are only pandas' default numbers."""
     return None if labels is None or labels == list(range(len(labels))) else tuple(map(str, labels))
 
@@ -112,7 +112,7 @@ class ArrayDesign:
             return inputs if self.linear else np.empty((len(inputs), 0))
         result = self.expand(inputs)
         labels = column_labels(result, _RESULT) or []
-        if len(labels) == len(self.coef_names) and (_names(labels) or _numbered(len(labels))) != self.coef_names:
+        if len(labels) == len(self.coef_names) and (label_names(labels) or _numbered(len(labels))) != self.coef_names:
             result = _by_label(result, labels, self.coef_names, _RESULT)
         matrix = as_columns(floats(result, _RESULT), _RESULT)
         if matrix.shape != (len(inputs), len(self.coef_names)):
@@ -155,7 +155,7 @@ class ArraySource:
             name: index for name, value in (("X", X), ("y", y)) if (index := pandas_index(value)) is not None
         }
         self.labels_of_X = column_labels(X, _X)
-        self.names = _names(self.labels_of_X)
+        self.names = label_names(self.labels_of_X)
         if repeated := [name for name, times in Counter(self.names or ()).items() if times > 1]:
             raise InputError(
                 _X, f" has more than one column called {listed(repeated)}.", cure="Give each its own name."
@@ -250,4 +250,4 @@ class ArraySource:
         width = as_columns(real_array(result, _RESULT), _RESULT).shape[1]
         if width == 0:
             raise InputError(_BASIS, " returned no columns.", cure="It must return an N×D design matrix.")
-        return replace(design, coef_names=_names(column_labels(result, _RESULT)) or _numbered(width))
+        return replace(design, coef_names=label_names(column_labels(result, _RESULT)) or _numbered(width))

@@ -15,6 +15,7 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
 from bayes_wreg._parts.parameter import Parameter, Values, or_one
+from bayes_wreg._parts.prior_arguments import Labelled
 from bayes_wreg._parts.priors import Prior
 from bayes_wreg._parts.query import Sensitivity
 
@@ -144,6 +145,10 @@ def _reach(data: Observations | Summaries) -> float:
 def lay_out(argument: str | None, given: Any, mean: Any, design: Design) -> Coefficients:
     """The prior over a design's columns, from checked arguments. `argument` names the spelling of `given`."""
     size = len(design.coef_names)
+    if isinstance(mean, Labelled):
+        mean = mean.in_order(design.coef_names, "prior_mean")
+    if argument and isinstance(given, Labelled):
+        given = given.in_order(design.coef_names, argument)
     centre = _vector(mean, "prior_mean", design, 0.0)
     if argument is None:
         return Coefficients(centre, np.zeros(size))

@@ -14,13 +14,14 @@ from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts import priors
 from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.prior_arguments import ByName
+from bayes_wreg._parts.prior_arguments import ByName, Labelled
 from bayes_wreg._storage.netcdf import Arrays
 
 _STATIONARY = ("columns", "lengthscale", "amplitude")
 # Each type in a file, with the class that it makes and its keys, which are that class's arguments.
 _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Noise": (Noise, ("scale", "extra_sd", "scale_slope", "dof")),
+    "labelled": (Labelled, ("values", "names")),
     "Normal": (priors.Normal, ("mu", "sigma")),
     "HalfNormal": (priors.HalfNormal, ("sigma",)),
     "HalfCauchy": (priors.HalfCauchy, ("beta",)),
