@@ -14,6 +14,7 @@ _FLAGS = {
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
     "scale": "--learn scale",
+    "noise": "",  # Advice on the noise's prior, which no option sets.
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import InputError, listed, warn
+from bayes_wreg._errors import Argument, InputError, listed, warn
 from bayes_wreg._parts.priors import Flat, Gamma, InverseGamma, LogFlat, LogNormal, Prior, is_learned
 from bayes_wreg._parts.problem import Problem
 
@@ -36,7 +36,11 @@ def _perfect_fit(labels: Sequence[Any], groups: Any) -> InputError:
     where = f" in noise_group {listed([labels[i] for i in groups])}" if labels else ""
     return InputError(
         f"The model fits the data perfectly{where}, so the learned noise runs to zero and the posterior is improper.",
-        cure="State the noise, or use a prior that keeps it from zero, such as bw.LogNormal.",
+        cure=(
+            "State the noise",
+            Argument("noise", ", or use a prior that keeps it from zero, such as bw.LogNormal"),
+            ".",
+        ),
     )
 
 

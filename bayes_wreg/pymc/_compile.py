@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from pytensor.compile.builders import OpFromGraph
 from bayes_wreg._common import Array
 
 PYMC_5 = pm.__version__.startswith("5.")
+_FLAGS = threading.RLock()
+"""PyTensor's flags are global, so two changes that overlapped would restore each other's values for good."""
 
 
 def with_gradient(value: Callable[..., Any], pullback: Callable[..., list[Any]], *inputs: Any) -> Any:
@@ -23,9 +27,11 @@ def with_gradient(value: Callable[..., Any], pullback: Callable[..., list[Any]],
     return OpFromGraph(dummies, [value(*dummies)], inline=True, **rule)(*inputs)
 
 
-def interpreted() -> Any:
+@contextmanager
+def interpreted() -> Iterator[None]:
     """A context in which graphs run as Python: for a few evaluations, compiling takes far longer than it saves."""
-    return pytensor.config.change_flags(mode="FAST_COMPILE", cxx="")
+    with _FLAGS, pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+        yield
 
 
 def at_some_point(model: pm.Model, expressions: Sequence[Any]) -> list[Array]:

@@ -1,5 +1,7 @@
 """Auto(), Student-t noise, and the refusals and warnings around learned values."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -147,3 +149,13 @@ def test_leave_one_out_warns_where_reweighting_fails():
 def test_a_tail_too_long_to_follow_warns():
     with pytest.warns(bw.FitWarning, match="cut off"):
         bw.Model(basis=LINE, noise=bw.Noise(extra_sd=bw.Gamma(0.001, 1))).fit(X, Y, noise_sd=1)
+
+
+def test_a_sampled_posterior_pickles_to_little_more_than_its_rows_and_draws():
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((600, 50)), rng.standard_normal(600)
+    model = bw.Model(prior_sd=bw.HalfNormal(1), noise=bw.Noise(scale=bw.HalfNormal(2), extra_sd=bw.HalfNormal(1)))
+    post = model.fit(X, y, noise_sd=rng.uniform(0.2, 2, 600), noise_group=np.arange(600) % 2, rng=0, draws=300)
+    mean, stored = post.coef.mean, pickle.dumps(post)
+    assert len(stored) < 2e6  # A factor for each draw would take 25 MB.
+    assert_allclose(pickle.loads(stored).coef.mean, mean)
