@@ -1,4 +1,34 @@
-"""Exact Bayesian regression on measurements of unequal quality."""
+"""Exact Bayesian regression on measurements of unequal quality.
+
+Describe a `Model`, and fit it to rows that each have their own error bar:
+
+>>> import bayes_wreg as bw
+>>> table = {"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7], "sd": [0.5, 0.5, 2, 1, 1]}
+>>> post = bw.Model("y ~ x").fit(table, noise_sd="sd")
+
+The `Posterior` answers each question with a `Distribution`:
+
+>>> post.coef.mean.round(2), post.coef.sd.round(2)
+(array([1.18, 1.51]), array([0.41, 0.24]))
+>>> post.predict({"x": [5]}).interval(0.95).round(1)
+array([[ 6.8, 10.7]])
+
+A `Prior` in place of any number makes it a hyperparameter, which is integrated out. `Noise` says how far the stated
+errors are believed:
+
+>>> model = bw.Model("y ~ x", noise=bw.Noise(extra_sd=bw.Auto()))
+>>> list(model.fit(table, noise_sd="sd").hyper)
+['extra_sd']
+
+Bad input raises `InputError`, and a result that should be doubted comes with a `FitWarning`.
+
+See Also
+--------
+Posterior : summaries, criticism (`goodness_of_fit`, `loo`, `check`), the export to ArviZ, and `save`.
+kernels, basis : Gaussian processes, and ready-made columns.
+SufficientStats : data in pieces.
+plots, pymc, sklearn, datasets, testing : imported on first use.
+"""
 
 from __future__ import annotations
 

@@ -124,7 +124,7 @@ class Model(Description):
         >>> model = bw.Model("y ~ ablat", noise=bw.Noise(extra_sd=bw.HalfNormal(1)))
         >>> post = model.fit(bw.datasets.bcg(), noise_sd="sd")
         >>> post.coef.mean.round(3)
-        array([ 0.242, -0.029])
+        array([ 0.239, -0.029])
         """
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayes_wreg import kernels
 from bayes_wreg._common import Array, count, number, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._numbers import as_columns, floats
+from bayes_wreg._types import Inputs
 
 __all__ = ["Fourier", "Gaussian", "KernelColumns", "Polynomial"]
 
@@ -27,14 +29,26 @@ def _one_input(x: Any, basis: object) -> Array:
 
 @dataclass(frozen=True)
 class Polynomial:
-    """The columns 1, x, x², …, x^degree of one input."""
+    """The columns 1, x, x², …, x^degree of one input.
+
+    Parameters
+    ----------
+    degree
+        The highest power, from 0.
+
+    Examples
+    --------
+    >>> bw.basis.Polynomial(2)([3])
+    array([[1., 3., 9.]])
+    """
 
     degree: int
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "degree", count(self.degree, "degree", 0))
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: Inputs) -> Array:
+        """The N×D design matrix at the inputs `x`."""
         return _one_input(x, self)[:, None] ** np.arange(self.degree + 1)
 
     def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
@@ -45,10 +59,15 @@ class Polynomial:
 class Gaussian:
     """One bump exp(−r²/2·width²) per centre, where r is the distance to it. There is no constant column.
 
-    `centers` is (D,) for one input or (D, P) for several.
+    Parameters
+    ----------
+    centers
+        (D,) for one input, or (D, P) for several.
+    width
+        The sd of each bump, in the units of the inputs.
     """
 
-    centers: Any
+    centers: ArrayLike
     width: float
 
     def __post_init__(self) -> None:
@@ -59,7 +78,8 @@ class Gaussian:
         object.__setattr__(self, "centers", tuple(rows))
         object.__setattr__(self, "width", number(self.width, "width", above=0))
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: Inputs) -> Array:
+        """The N×D design matrix at the inputs `x`."""
         inputs, centers = as_columns(floats(x, "X"), "X"), as_columns(np.array(self.centers), "centers")
         if inputs.shape[1] != centers.shape[1]:
             raise InputError(
@@ -69,12 +89,20 @@ class Gaussian:
         return kernels.RBF(self.width)(inputs, centers)
 
     def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(f"bump{index}" for index in range(len(self.centers)))
+        return tuple(f"bump{index}" for index in range(len(np.asarray(self.centers))))
 
 
 @dataclass(frozen=True)
 class Fourier:
-    """The columns 1, sin₁, cos₁, …, sin_order, cos_order of one input, with sinₖ = sin(2πkx/period)."""
+    """The columns 1, sin₁, cos₁, …, sin_order, cos_order of one input, with sinₖ = sin(2πkx/period).
+
+    Parameters
+    ----------
+    period
+        In the units of the input.
+    order
+        The number of harmonics.
+    """
 
     period: float
     order: int
@@ -83,7 +111,8 @@ class Fourier:
         object.__setattr__(self, "period", number(self.period, "period", above=0))
         object.__setattr__(self, "order", count(self.order, "order", 0))
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: Inputs) -> Array:
+        """The N×D design matrix at the inputs `x`."""
         # fmod is exact, so the phase of a timestamp keeps all its digits.
         turns = np.fmod(_one_input(x, self), self.period) / self.period
         angles = 2 * np.pi * turns[:, None] * np.arange(1, self.order + 1)
@@ -100,9 +129,14 @@ class KernelColumns:
     """One column k(·, xₙ) per training row: the coefficient view of a kernel.
 
     Far from the data this model's sd falls to zero. `Model(kernel=…)` returns to the prior's sd instead.
+
+    Parameters
+    ----------
+    kernel
+        A kernel with fixed arguments, or a callable k(A, B).
     """
 
-    kernel: Any
+    kernel: kernels.KernelLike
 
     def __post_init__(self) -> None:
         if kernels._as_kernel(self.kernel)._learned():
@@ -111,7 +145,7 @@ class KernelColumns:
                 "Give numbers, or learn the arguments with Model(kernel=...)."
             )
 
-    def __call__(self, x: Any, centers: Any = None) -> Array:
+    def __call__(self, x: Inputs, centers: Inputs | None = None) -> Array:
         """k(x, centers). A fit passes its training inputs as `centers`; by default they are x itself."""
         return kernels._as_kernel(self.kernel)(x, x if centers is None else centers)
 

@@ -31,11 +31,17 @@ _BCG = (
 def two_crews(seed: int = 1) -> pd.DataFrame:
     """Simulated readings of one curve: 10 by an expert (sd 0.01), then 30 by an apprentice (sd 2).
 
-    The curve is 0.1 + x + 2.5x² − 2x³ − 3.5x⁴ + 2x⁵, and x is uniform on (−1, 1). The columns are `x`, `y`, `sd`
-    (the true sd of each reading) and `crew` ("expert" or "apprentice").
+    The curve is 0.1 + x + 2.5x² − 2x³ − 3.5x⁴ + 2x⁵, and x is uniform on (−1, 1).
 
-    Args:
-        seed: For `numpy.random.RandomState`, whose stream is the same in every version of NumPy.
+    Parameters
+    ----------
+    seed
+        For `numpy.random.RandomState`, whose stream is the same in every version of NumPy.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The columns `x`, `y`, `sd` (the true sd of each reading) and `crew` ("expert" or "apprentice").
     """
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise InputError(f"seed must be a whole number from 0 to 2**32 - 1, such as seed=1, not {seed!r}.")
@@ -51,7 +57,10 @@ def two_crews(seed: int = 1) -> pd.DataFrame:
 def bcg() -> pd.DataFrame:
     """Thirteen trials of the BCG vaccine against tuberculosis, from Colditz et al. (1994), by way of R's metadat.
 
-    The columns are `ablat`, the trial's distance from the equator in degrees; `y`, the log of the risk ratio of the
-    vaccinated to the unvaccinated (below zero, the vaccine protects); and `sd`, the standard error of `y`.
+    Returns
+    -------
+    pandas.DataFrame
+        The columns `ablat`, the trial's distance from the equator in degrees; `y`, the log of the risk ratio of the
+        vaccinated to the unvaccinated (below zero, the vaccine protects); and `sd`, the standard error of `y`.
     """
     return pd.DataFrame(_BCG, columns=["ablat", "y", "sd"])

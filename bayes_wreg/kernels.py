@@ -13,24 +13,50 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, count
 from bayes_wreg._data.matrices import require_semidefinite
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats
 from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
+from bayes_wreg._types import Inputs
 
 __all__ = ["RBF", "Constant", "Kernel", "Linear", "Matern12", "Matern32", "Matern52", "Periodic", "Polynomial"]
 
+KernelLike: TypeAlias = "Kernel | Callable[[Array, Array], ArrayLike]"
+Lengths: TypeAlias = float | Prior | Sequence[float | Prior]
+
 
 class Kernel:
-    """What all kernels share: calling, combining, and naming their arguments."""
+    """The base of all kernels: the prior covariance k(x, x′) of a Gaussian process.
 
-    def __call__(self, A: Any, B: Any = None) -> Array:
-        """The len(A) × len(B) matrix of k between the rows of A and B. 1-D arrays are one input."""
+    ``+`` and ``*`` combine kernels. A `Prior` in place of a number makes that argument a hyperparameter.
+
+    Examples
+    --------
+    >>> kernel = bw.kernels.Matern12(lengthscale=1) + bw.kernels.Constant(2)
+    >>> kernel([0, 1]).round(3)
+    array([[5.   , 4.368],
+           [4.368, 5.   ]])
+    """
+
+    def __call__(self, A: Inputs, B: Inputs | None = None) -> Array:
+        """Evaluate the kernel between two sets of inputs.
+
+        Parameters
+        ----------
+        A, B
+            Inputs (N, P) and (M, P), where a 1-D array is one input. By default B is A.
+
+        Returns
+        -------
+        ndarray
+            The N×M matrix of k.
+        """
         if learned := self._learned():
             raise InputError(f"This kernel has priors for {listed(learned)}. Give numbers to evaluate it.")
         left = as_columns(floats(A, "A"), "A")
@@ -39,16 +65,16 @@ class Kernel:
             raise InputError(f"A has {left.shape[1]} columns and B has {right.shape[1]}. They must be the same inputs.")
         return self._located(list(getattr(A, "columns", [None] * left.shape[1])))._matrix(left, right, np)
 
-    def __add__(self, other: Any) -> Kernel:
+    def __add__(self, other: KernelLike) -> Kernel:
         return _Sum((self, _as_kernel(other)))
 
-    def __radd__(self, other: Any) -> Kernel:
+    def __radd__(self, other: KernelLike) -> Kernel:
         return _Sum((_as_kernel(other), self))
 
-    def __mul__(self, other: Any) -> Kernel:
+    def __mul__(self, other: KernelLike) -> Kernel:
         return _Product((self, _as_kernel(other)))
 
-    def __rmul__(self, other: Any) -> Kernel:
+    def __rmul__(self, other: KernelLike) -> Kernel:
         return _Product((_as_kernel(other), self))
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
@@ -93,14 +119,14 @@ class Kernel:
     def _column_names(self) -> tuple[str, ...]:
         """The inputs that it reads beside a formula, where each must be given by name."""
         for leaf in self._leaves():
-            named = leaf.columns is not None and all(isinstance(column, str) for column in leaf.columns)
+            named = leaf.columns is not None and all(isinstance(column, str) for column in leaf._columns)
             if not named and not (isinstance(leaf, Constant) and leaf.columns is None) and hasattr(leaf, "amplitude"):
                 raise InputError(
                     f"With a formula, {leaf!r} needs its inputs by name,",
                     cure="such as columns=['x'].",
                     argument="kernel",
                 )
-        names = tuple(dict.fromkeys(column for leaf in self._leaves() for column in leaf.columns or ()))
+        names = tuple(dict.fromkeys(column for leaf in self._leaves() for column in leaf._columns or ()))
         if not names and not isinstance(self, Constant):
             raise InputError(
                 "With a formula, a kernel needs its inputs by name:",
@@ -124,7 +150,7 @@ class Kernel:
         """A copy whose `columns` are positions among the inputs called `names`."""
         leaves = [copy.copy(leaf) for leaf in self._leaves()]
         for leaf in leaves:
-            positions = tuple(_position(column, names) for column in leaf.columns or range(len(names)))
+            positions = tuple(_position(column, names) for column in leaf._columns or range(len(names)))
             lengthscale = getattr(leaf, "lengthscale", None)
             if isinstance(lengthscale, tuple) and len(lengthscale) != len(positions):
                 raise InputError(
@@ -151,7 +177,7 @@ def _position(column: int | str, names: Sequence[Any]) -> int:
 class _Leaf(Kernel):
     """A kernel that is no sum or product."""
 
-    columns: Any = field(default=None, kw_only=True)
+    columns: int | str | Sequence[int | str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for _, _, argument, value in self._arguments():
@@ -161,7 +187,8 @@ class _Leaf(Kernel):
                 checked = positive_parameter(value, argument, zero=argument == "offset")
             object.__setattr__(self, argument, checked)
         if self.columns is not None:
-            given = list(self.columns) if is_list(self.columns) or isinstance(self.columns, range) else [self.columns]
+            given = self._value("columns")
+            given = list(given) if is_list(given) or isinstance(given, range) else [given]
             if not given:
                 raise InputError("columns is empty. Name at least one input, or leave it out to use all of them.")
             columns = tuple(str(entry) if isinstance(entry, str) else count(entry, "columns", 0) for entry in given)
@@ -177,8 +204,16 @@ class _Leaf(Kernel):
     def _with_leaves(self, leaves: Iterator[_Leaf]) -> Kernel:
         return next(leaves)
 
+    def _value(self, argument: str) -> Any:
+        """An argument after checking and binding, when it may also be a complex number or a tensor."""
+        return getattr(self, argument)
+
+    @property
+    def _columns(self) -> tuple[Any, ...]:
+        return self._value("columns") or ()
+
     def _seen(self, A: Array) -> Array:
-        return A if self.columns is None else A[:, list(self.columns)]
+        return A if self.columns is None else A[:, list(self._columns)]
 
 
 def _per_input(lengthscale: Any, n_inputs: int) -> list[Any]:
@@ -189,7 +224,7 @@ def _per_input(lengthscale: Any, n_inputs: int) -> list[Any]:
 class _Stationary(_Leaf):
     """amplitude² times a function of r/ℓ."""
 
-    lengthscale: Any
+    lengthscale: Lengths
     amplitude: float | Prior = 1.0
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
@@ -199,12 +234,12 @@ class _Stationary(_Leaf):
         A, B = self._seen(A), self._seen(B)
         if isinstance(self.lengthscale, tuple):
             scaled = sum(
-                cdist(A[:, [k]], B[:, [k]], "sqeuclidean") * length**-2 for k, length in enumerate(self.lengthscale)
+                cdist(A[:, [k]], B[:, [k]], "sqeuclidean") * length**-2
+                for k, length in enumerate(self._value("lengthscale"))
             )
         else:
-            scaled = cdist(A, B, "sqeuclidean") * self.lengthscale**-2
-        amplitude: Any = self.amplitude
-        return amplitude**2 * self._shape(scaled, xp)
+            scaled = cdist(A, B, "sqeuclidean") * self._value("lengthscale") ** -2
+        return self._value("amplitude") ** 2 * self._shape(scaled, xp)
 
     def _shape(self, squared: Any, xp: Any) -> Any:
         raise NotImplementedError
@@ -216,21 +251,43 @@ def _root(squared: Any, xp: Any) -> Any:
 
 
 class RBF(_Stationary):
-    """amplitude² · exp(−r²/2ℓ²), with r the distance and ℓ the `lengthscale` (one, or a list with one per input)."""
+    """amplitude² · exp(−r²/2ℓ²), with r the distance between two inputs: very smooth curves.
+
+    Parameters
+    ----------
+    lengthscale
+        ℓ, in the units of the inputs: one for all, or a list with one per input.
+    amplitude
+        The prior sd of the curve, in the units of y.
+    columns
+        The inputs that it sees, by position or name. By default all; beside a formula they must be named.
+    """
 
     def _shape(self, squared: Any, xp: Any) -> Any:
         return xp.exp(-0.5 * squared)
 
 
 class Matern12(_Stationary):
-    """amplitude² · exp(−r/ℓ): continuous curves with no derivative."""
+    """amplitude² · exp(−r/ℓ): continuous curves with no derivative.
+
+    Parameters
+    ----------
+    lengthscale, amplitude, columns
+        As in `RBF`.
+    """
 
     def _shape(self, squared: Any, xp: Any) -> Any:
         return xp.exp(-_root(squared, xp))
 
 
 class Matern32(_Stationary):
-    """amplitude² · (1 + t) exp(−t) with t = √3 r/ℓ: curves with one derivative."""
+    """amplitude² · (1 + t) exp(−t) with t = √3 r/ℓ: curves with one derivative.
+
+    Parameters
+    ----------
+    lengthscale, amplitude, columns
+        As in `RBF`.
+    """
 
     def _shape(self, squared: Any, xp: Any) -> Any:
         t = _root(3 * squared, xp)
@@ -238,7 +295,13 @@ class Matern32(_Stationary):
 
 
 class Matern52(_Stationary):
-    """amplitude² · (1 + t + t²/3) exp(−t) with t = √5 r/ℓ: curves with two derivatives."""
+    """amplitude² · (1 + t + t²/3) exp(−t) with t = √5 r/ℓ: curves with two derivatives.
+
+    Parameters
+    ----------
+    lengthscale, amplitude, columns
+        As in `RBF`.
+    """
 
     def _shape(self, squared: Any, xp: Any) -> Any:
         t = _root(5 * squared, xp)
@@ -250,78 +313,111 @@ class Periodic(_Leaf):
     """amplitude² · exp(−2 sin²(πr/period)/ℓ²).
 
     With several inputs it is the product of this over them: with the Euclidean r it would be indefinite.
+
+    Parameters
+    ----------
+    period
+        In the units of the inputs.
+    lengthscale
+        ℓ, which has no unit. Below 1 the shape within a period is sharp; far above, it is a sinusoid.
+    amplitude, columns
+        As in `RBF`.
     """
 
-    period: Any
-    lengthscale: Any
-    amplitude: Any = 1.0
+    period: float | Prior
+    lengthscale: Lengths
+    amplitude: float | Prior = 1.0
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         A, B = self._seen(A), self._seen(B)
         exponent = sum(
-            (xp.sin((A[:, k, None] - B[None, :, k]) * (np.pi / self.period)) / length) ** 2
+            (xp.sin((A[:, k, None] - B[None, :, k]) * (np.pi / self._value("period"))) / length) ** 2
             for k, length in enumerate(_per_input(self.lengthscale, A.shape[1]))
         )
-        return self.amplitude**2 * xp.exp(-2 * exponent)
+        return self._value("amplitude") ** 2 * xp.exp(-2 * exponent)
 
 
 @dataclass(frozen=True, repr=False)
 class Linear(_Leaf):
-    """amplitude² · xᵀx′: a plane through the origin whose slopes have sd `amplitude`."""
+    """amplitude² · xᵀx′: a plane through the origin.
 
-    amplitude: Any = 1.0
+    Parameters
+    ----------
+    amplitude
+        The prior sd of each slope.
+    columns
+        As in `RBF`.
+    """
+
+    amplitude: float | Prior = 1.0
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
-        return self.amplitude**2 * (self._seen(A) @ self._seen(B).T)
+        return self._value("amplitude") ** 2 * (self._seen(A) @ self._seen(B).T)
 
     def _n_features(self, n_inputs: int) -> float:
-        return len(self.columns or range(n_inputs))
+        return len(self._columns or range(n_inputs))
 
     def _features(self, A: Array) -> Array:
-        return self.amplitude * self._seen(A)
+        return self._value("amplitude") * self._seen(A)
 
 
 @dataclass(frozen=True, repr=False)
 class Polynomial(_Leaf):
-    """amplitude² · (offset + xᵀx′)^degree."""
+    """amplitude² · (offset + xᵀx′)^degree.
+
+    Parameters
+    ----------
+    degree
+        A whole number from 1.
+    offset
+        The weight of the lower powers. Zero leaves them out.
+    amplitude, columns
+        As in `RBF`.
+    """
 
     degree: int
-    offset: Any = 1.0
-    amplitude: Any = 1.0
+    offset: float | Prior = 1.0
+    amplitude: float | Prior = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "degree", count(self.degree, "degree"))
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
-        return self.amplitude**2 * (self.offset + self._seen(A) @ self._seen(B).T) ** self.degree
+        return self._value("amplitude") ** 2 * (self._value("offset") + self._seen(A) @ self._seen(B).T) ** self.degree
 
     def _n_features(self, n_inputs: int) -> float:
-        return math.comb(len(self.columns or range(n_inputs)) + self.degree, self.degree)
+        return math.comb(len(self._columns or range(n_inputs)) + self.degree, self.degree)
 
     def _features(self, A: Array) -> Array:
-        base = np.column_stack([np.sqrt(self.offset) * np.ones(len(A)), self._seen(A)])
+        base = np.column_stack([np.sqrt(self._value("offset")) * np.ones(len(A)), self._seen(A)])
         columns = []
         for factors in itertools.combinations_with_replacement(range(base.shape[1]), self.degree):
             ways = math.factorial(self.degree) // math.prod(map(math.factorial, Counter(factors).values()))
             columns.append(math.sqrt(ways) * base[:, list(factors)].prod(axis=1))
-        return self.amplitude * np.column_stack(columns)
+        return self._value("amplitude") * np.column_stack(columns)
 
 
 @dataclass(frozen=True, repr=False)
 class Constant(_Leaf):
-    """amplitude²: an offset with sd `amplitude`."""
+    """amplitude²: a level that all rows share.
 
-    amplitude: Any
+    Parameters
+    ----------
+    amplitude
+        The prior sd of that level.
+    """
+
+    amplitude: float | Prior
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
-        return self.amplitude**2 * np.ones((len(A), len(B)))
+        return self._value("amplitude") ** 2 * np.ones((len(A), len(B)))
 
     def _n_features(self, n_inputs: int) -> float:
         return 1
 
     def _features(self, A: Array) -> Array:
-        return self.amplitude * np.ones((len(A), 1))
+        return self._value("amplitude") * np.ones((len(A), 1))
 
 
 @dataclass(frozen=True, repr=False)

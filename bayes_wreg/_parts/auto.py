@@ -113,7 +113,7 @@ def resolve_kernel(kernel: Kernel, data: Observations) -> Kernel:
     for name, index, argument, given in kernel._arguments():
         if not has_auto(given):
             continue
-        columns = leaves[index].columns
+        columns = leaves[index]._columns
         if argument == "amplitude":
             resolved[name] = HalfNormal(_sd_y(data, name))
             if (size := unit_sd(leaves[index], data.kernel_inputs)) < 0.2:

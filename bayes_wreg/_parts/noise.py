@@ -19,11 +19,22 @@ class Noise:
 
     sₙ is the row's stated sd and zₙ its `noise_covariates`. A number is fixed and a prior is learned.
 
-    Attributes:
-        scale: A factor on the stated sds. Where none are stated, sₙ = 1 and this is the noise sd itself.
-        extra_sd: Scatter that the stated sds leave out, in the units of y.
-        scale_slope: The change of the log sd per unit of each covariate; one entry for all, or a list.
-        dof: Makes the noise Student-t, with the variance above as its squared scale.
+    Parameters
+    ----------
+    scale
+        A factor on the stated sds. Where none are stated, sₙ = 1 and this is the noise sd itself.
+    extra_sd
+        Scatter that the stated sds leave out, in the units of y: a meta-analysis's τ.
+    scale_slope
+        The change of the log sd per unit of each covariate; one entry for all, or a list.
+    dof
+        The degrees of freedom of Student-t noise, whose squared scale is the variance above. None is Gaussian.
+
+    Examples
+    --------
+    >>> model = bw.Model("y ~ 1", noise=bw.Noise(extra_sd=4))
+    >>> model.fit({"y": [10]}, noise_sd=3).coef.sd
+    array([5.])
     """
 
     scale: float | Prior = 1.0

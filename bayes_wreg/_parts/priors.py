@@ -14,7 +14,15 @@ from bayes_wreg._errors import InputError
 
 @dataclass(frozen=True)
 class Prior:
-    """The base of all priors."""
+    """The base of all priors. One in place of a number makes that number a hyperparameter.
+
+    The families and their arguments are named as in PyMC.
+
+    Examples
+    --------
+    >>> bw.Noise(extra_sd=bw.HalfNormal(2)).extra_sd
+    HalfNormal(sigma=2.0)
+    """
 
     _proper: ClassVar[bool] = True
     _positive: ClassVar[bool] = True
@@ -49,7 +57,13 @@ def _log_gamma_density(x: Array, alpha: float, beta: float) -> Array:
 
 @dataclass(frozen=True)
 class Normal(Prior):
-    """Normal with mean `mu` and sd `sigma`. Only `scale_slope` can be negative, so only it takes this prior."""
+    """The normal prior, for a hyperparameter that can be negative, such as `scale_slope`.
+
+    Parameters
+    ----------
+    mu, sigma
+        The mean and the sd.
+    """
 
     mu: float = 0.0
     sigma: float = 1.0
@@ -67,7 +81,13 @@ class Normal(Prior):
 
 @dataclass(frozen=True)
 class HalfNormal(Prior):
-    """The positive half of a normal with sd `sigma`."""
+    """The positive half of a normal centred on zero.
+
+    Parameters
+    ----------
+    sigma
+        The sd of the whole normal. 95% of the mass lies below 1.96 `sigma`.
+    """
 
     sigma: float = 1.0
 
@@ -83,7 +103,13 @@ class HalfNormal(Prior):
 
 @dataclass(frozen=True)
 class HalfCauchy(Prior):
-    """The positive half of a Cauchy with scale `beta`."""
+    """The positive half of a Cauchy centred on zero. It has no mean, so with few rows the posterior may lack moments.
+
+    Parameters
+    ----------
+    beta
+        The scale, which is also the median.
+    """
 
     beta: float
     _heavy = True
@@ -100,7 +126,13 @@ class HalfCauchy(Prior):
 
 @dataclass(frozen=True)
 class Exponential(Prior):
-    """Exponential with rate `lam`."""
+    """The exponential prior, with density ∝ exp(−lam · x).
+
+    Parameters
+    ----------
+    lam
+        The rate: one over the mean.
+    """
 
     lam: float
 
@@ -116,7 +148,13 @@ class Exponential(Prior):
 
 @dataclass(frozen=True)
 class LogNormal(Prior):
-    """The value's logarithm is normal with mean `mu` and sd `sigma`."""
+    """The prior under which the logarithm is normal. It keeps a hyperparameter away from zero.
+
+    Parameters
+    ----------
+    mu, sigma
+        The mean and the sd of the natural logarithm. The median is exp(`mu`).
+    """
 
     mu: float = 0.0
     sigma: float = 1.0
@@ -133,7 +171,13 @@ class LogNormal(Prior):
 
 @dataclass(frozen=True)
 class Gamma(Prior):
-    """Gamma with shape `alpha` and rate `beta`."""
+    """The gamma prior, with density ∝ x^(alpha − 1) exp(−beta · x).
+
+    Parameters
+    ----------
+    alpha, beta
+        The shape and the rate. The mean is alpha / beta.
+    """
 
     alpha: float
     beta: float
@@ -150,7 +194,13 @@ class Gamma(Prior):
 
 @dataclass(frozen=True)
 class InverseGamma(Prior):
-    """The value's reciprocal is Gamma with shape `alpha` and rate `beta`."""
+    """The prior under which the reciprocal is `Gamma`.
+
+    Parameters
+    ----------
+    alpha, beta
+        The shape and the rate of that gamma.
+    """
 
     alpha: float
     beta: float

@@ -63,9 +63,11 @@ def _parameter(name: str, leaf: _Leaf, argument: str, given: Any, data: Observat
         return Parameter.of(name, given, given._typical() or 1.0)
     unit: Any = 1.0  # A periodic kernel's lengthscale has no units.
     if not hasattr(leaf, "period"):
-        unit = [half_spread([each]) for each in leaf.columns] if isinstance(given, tuple) else half_spread(leaf.columns)
+        unit = (
+            [half_spread([each]) for each in leaf._columns] if isinstance(given, tuple) else half_spread(leaf._columns)
+        )
     return Parameter.of(
-        name, given, unit, f"{name}_input", leaf.columns, levels_off_at_infinity=True, may_be_infinite=True
+        name, given, unit, f"{name}_input", leaf._columns, levels_off_at_infinity=True, may_be_infinite=True
     )
 
 

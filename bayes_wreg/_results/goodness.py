@@ -21,10 +21,14 @@ FLAGGED = 0.01
 class GoodnessOfFit:
     """The result of `Posterior.goodness_of_fit`.
 
-    Attributes:
-        chi2: The weighted squared residuals plus the prior's penalty. Learned values are taken at their mode.
-        dof: The number of rows, less the number of coefficients with a flat prior.
-        p_value: The chance of a larger χ². NaN if the noise was learned, since χ² is then near `dof` by construction.
+    Attributes
+    ----------
+    chi2
+        The weighted squared residuals plus the prior's penalty, with the hyperparameters at their mode.
+    dof
+        The number of rows, less the number of coefficients with a flat prior.
+    p_value
+        The chance of a larger χ². NaN if the noise was learned, since χ² is then near `dof` by construction.
     """
 
     chi2: float
