@@ -27,6 +27,13 @@ def is_number(cells: pd.Series, decimal: str) -> pd.Series:
     return cells.str.fullmatch(rf"[-+−]?(([0-9]+{mark}?[0-9]*|{mark}[0-9]+)([eE][-+−]?[0-9]+)?|[iI]nf(inity)?)")
 
 
+def has_decimal_commas(cells: pd.DataFrame) -> bool:
+    """Whether the first rows have no decimal point, and a comma that cannot separate thousands."""
+    head = pd.Series(cells[:1000].to_numpy().ravel(), dtype=str)
+    comma, point = is_number(head, ","), is_number(head, ".")
+    return not (point & ~comma).any() and (comma & ~point & ~head.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")).any()
+
+
 def _standard(numbers: pd.Series, decimal: str) -> pd.Series:
     return numbers.str.replace(decimal, ".").str.replace("−", "-")
 

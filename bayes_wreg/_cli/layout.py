@@ -11,7 +11,7 @@ import pandas as pd
 
 from bayes_wreg._cli import text_file, workbook
 from bayes_wreg._cli.arguments import WORKBOOKS
-from bayes_wreg._cli.cells import EMPTY, Uses, is_number, typed
+from bayes_wreg._cli.cells import EMPTY, Uses, has_decimal_commas, is_number, typed
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.names import column_key, locate, matches
 from bayes_wreg._errors import InputError, Rows, listed, warn
@@ -39,7 +39,7 @@ def read_table(
         hint = "If that is not its header, see --sep, --skip-rows and --encoding."
     if not any(cell.strip() for row in rows.values() for cell in row):
         raise InputError(f"{path} is empty{' below --skip-rows' * bool(options.skip_rows)}.", cure=hint * is_sheet)
-    top = _header_line(rows, wanted)
+    top = _below_any_title(rows, _header_line(rows, wanted), wanted)
     header = [column_key(name) for name in rows[top]]
     rows = {line: row for line, row in rows.items() if line > top}
     width = next((len(row) for row in rows.values() if not _COMMENT.match(row[0])), None)
@@ -53,9 +53,10 @@ def read_table(
     cells = pd.DataFrame(rows.values(), pd.Index(rows, name="{} of the sheet") if is_sheet else index, dtype=object)
     cells = cells.reindex(columns=range(len(header))).fillna("").astype(str)
     cells = pd.DataFrame({position: cells[position].str.rstrip("\0").str.strip() for position in cells})
-    cells = _without_units(
-        cells[(cells != "").any(axis=1)], [columns[n] for n in columns if uses[n] & {"number", "any"}], options
-    )
+    numeric = [position for name, position in columns.items() if uses[name] & {"number", "any"}]
+    if separator != "," and has_decimal_commas(cells[numeric]):
+        options.decimal = ","
+    cells = _without_units(cells[(cells != "").any(axis=1)], numeric, options)
     messages.rows = cells.index
     _check_rows(cells, averages=options.command == "fit")
     used = cells[list(columns.values())].set_axis(list(columns), axis=1)
@@ -80,6 +81,16 @@ def _header_line(rows: dict[int, list[str]], wanted: Collection[str]) -> int:
     if not is_data and matches(rows[lines[-1]], wanted):
         return lines[-1]
     return max(reversed(lines), key=lambda line: len(matches(rows[line], wanted)) - (is_data and line == lines[-1]) / 2)
+
+
+def _below_any_title(rows: dict[int, list[str]], top: int, wanted: Collection[str]) -> int:
+    """`top`, unless it lacks a name and just one of the lines soon after it has them all."""
+    named = [line for line in islice(rows, 50) if line >= top and len(matches(rows[line], wanted)) == len(wanted)]
+    if len(named) != 1 or named[0] == top:
+        return top
+    title = next(cell.strip() for cell in rows[top] if cell.strip())
+    warn(f"Line {named[0]} was taken as the header, and the lines above it, from {title[:40]!r}, were left out.")
+    return named[0]
 
 
 def _require_header(path: object, header: list[str], rows: dict[int, list[str]], wanted: Collection[str]) -> None:

@@ -29,14 +29,14 @@ def noise_arguments(*values: Any) -> dict[str, Any]:
 
 
 def warn_of_lookalikes(labels: Iterable[Any], what: str) -> None:
-    """Warn of labels that differ only by case, outer spaces or Unicode form."""
+    """Warn of labels that differ only by case, outer spaces, a final full stop or Unicode form."""
     alike = defaultdict(list)
     for label in labels:
         if isinstance(label, str):
-            alike[unicodedata.normalize("NFKC", label).strip().casefold()].append(label)
+            alike[unicodedata.normalize("NFKC", label).strip().rstrip(".").casefold()].append(label)
     if twins := [" and ".join(map(ascii, same)) for same in alike.values() if len(same) > 1]:
         warn(
-            f"{what} has labels that differ only by case, spaces or Unicode form: {'; '.join(twins[:5])}. "
+            f"{what} has labels that differ only by case, spaces, a full stop or Unicode form: {'; '.join(twins[:5])}. "
             "They are taken as different. If they are the same, spell them alike."
         )
 

@@ -34,6 +34,8 @@ def rewritten(csv, change):
         (european, ["--sep", ";", "--decimal", ","]),
         (european, ["--decimal", ","]),
         (semicolons, []),
+        (european, []),
+        (lambda text: european(text).replace(";", "\t"), []),
         (lambda text: text.replace(",", "\t"), []),
         (lambda text: text.replace(",", "|"), []),
         (lambda text: text.replace(",", "   "), []),
@@ -77,11 +79,10 @@ def test_tsv_means_tabs(run, csv, table):
     ("change", "flags", "cause"),
     [
         (semicolons, ["--sep", ","], "semicolons: pass --sep ';'"),
-        (european, [], "--decimal ','"),
-        (european, ["--sep", ";"], "--decimal ','"),
+        (lambda text: "lab;x;y;sd\na;1;1,250;1\nb;2;2,500;1\n", [], "--decimal ','"),
+        (lambda text: european(text) + "Oslo;1;1.5;1\n", [], "--decimal ','"),
         (semicolons, ["--sep", ";", "--decimal", ","], "--decimal '.'"),
-        (lambda text: "Results\n" + text, [], "--skip-rows"),
-        (lambda text: "Results,,,\n" + text, [], "a title seems to be above the header: pass --skip-rows"),
+        (lambda text: "Results\n" + text + text, [], "a title seems to be above the header: pass --skip-rows 1"),
         (lambda text: text.encode("cp1252"), [], "--encoding"),
         (lambda text: text, ["--encoding", "klingon"], "unknown"),
         (lambda text: text + "Total,100,200,9\n", [], "'Total'"),
@@ -102,7 +103,6 @@ def test_tsv_means_tabs(run, csv, table):
             [],
             "more than one",
         ),
-        (lambda text: "# a\nResults\n\n" + semicolons(text), [], "pass --skip-rows 3"),
         (lambda text: "# lab,x,y,sd\n" + text.replace("x,y,sd", "y,x,err"), [], "no column 'sd'"),
         (lambda text: text.replace("ö", "o").encode("utf-16-le"), [], "--encoding"),
         (lambda text: text + "Oslo,1,1\n", [], "line 26 has 3 fields"),
@@ -155,6 +155,14 @@ def test_a_compressed_file(run, csv):
     assert run("fit", csv.with_suffix(".csv.gz"), *FIT).json() == run("fit", csv, *FIT).json()
     csv.with_suffix(".csv.gz").write_bytes(gzip.compress(csv.read_bytes())[:-20])
     assert "cannot be unpacked" in run("fit", csv.with_suffix(".csv.gz"), *FIT).err
+
+
+@pytest.mark.parametrize("title", ["Results\n", "Results,,,\n", "# a\nResults\n\n", "sep=;\n", ",Inputs,Outputs,\n"])
+@pytest.mark.parametrize("change", [str, semicolons, european])
+def test_a_title_is_left_out_and_named(run, csv, title, change):
+    clean = run("fit", csv, *FIT).json()
+    result = run("fit", rewritten(csv, lambda text: change(title + text)), *FIT)
+    assert result.json() == clean and "was taken as the header" in result.err
 
 
 def test_one_column(five):
