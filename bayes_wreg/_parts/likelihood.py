@@ -156,9 +156,9 @@ class Likelihood(ABC):
         """The order below which the noise has moments."""
         return np.inf
 
-    def multipliers(self, values: Values, size: int) -> Array:
-        """(R, size): factors on the precision at each of `size` points, whose Gaussians mix evenly into the noise."""
-        return np.ones((1, size))
+    def multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
+        """Shares (R,), and factors (R, size) on the precision at `size` points, whose Gaussians mix into the noise."""
+        return np.ones(1), np.ones((1, size))
 
 
 class Gaussian(Likelihood):

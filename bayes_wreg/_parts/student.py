@@ -17,8 +17,9 @@ from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.parameter import Parameter, Values
 from bayes_wreg._parts.priors import Prior, is_learned
 
-_MULTIPLIERS = 8
-"""How many values of the multiplier each draw is paired with, for intervals."""
+_TAIL = 0.2
+"""The share of smallest multipliers, which make the tails and so get as many components as all the rest."""
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class StudentT(Augmented):
@@ -68,8 +69,11 @@ class StudentT(Augmented):
         least = float(np.min(self.dof(values)))
         return 1.0 if least <= 1 else 2.0 if least <= 2 or is_learned(self.noise.dof) else np.inf
 
-    def multipliers(self, values: Values, size: int) -> Array:
-        count = size * _MULTIPLIERS
-        levels = (np.random.default_rng(0).permutation(count).reshape(-1, size) + 0.5) / count
-        half = self.dof(values) / 2
-        return np.maximum(gammaincinv(half, levels) / half, 1e-100)
+    def multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
+        # Evenly spaced levels go to the points on a lattice, so that narrow and wide noise each meet all levels.
+        half = np.broadcast_to(self.dof(values) / 2, size)
+        spread = np.log(self.of(self.stated.rows_alone(slice(1))).variance(values).clip(1e-300)).sum(axis=-1)
+        levels = np.empty(size)
+        levels[np.argsort(spread + 1 / half)[np.argsort(np.arange(size) * _GOLDEN % 1)]] = np.arange(size) + 0.5
+        levels = np.array([_TAIL * levels / size, 1 - (1 - _TAIL) * levels / size])
+        return np.array([_TAIL, 1 - _TAIL]), np.maximum(gammaincinv(half, levels) / half, 1e-100)

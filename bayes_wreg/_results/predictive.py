@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
@@ -14,27 +13,9 @@ from bayes_wreg._inference.tails import MARGIN, PROBE_GAP
 from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.marginals import GaussianMixtures
 
-_MOST_MOMENTS = 2**23
-
-
-def mixture_quantile(weights: Array, mean: Array, sd: Array, level: float) -> Array:
-    """The quantile of each of M mixtures of Gaussians, with means and sds (B, M)."""
-    each = mean + ndtri(level) * sd
-    low, high = each.min(axis=0), each.max(axis=0)
-    if not len(open_ := np.flatnonzero(high - low > 1e-14 * np.abs(low))):
-        return low
-    from scipy.optimize.elementwise import find_root
-
-    def excess(x: Array, columns: Array) -> Array:
-        with np.errstate(over="ignore"):
-            below = weights @ ndtr((x - mean[:, columns]) / np.maximum(sd[:, columns], 1e-300))
-        # On the probit scale the function is nearly straight, so the root takes few steps.
-        return ndtri(below.clip(1e-300, 1 - 1e-16)) - ndtri(level)
-
-    found = find_root(excess, (low[open_], high[open_]), args=(open_,), tolerances={"fatol": 1e-12})
-    low[open_] = np.where(np.isnan(found.x), low[open_], found.x)
-    return low
+_MOST_MOMENTS = 2**22
 
 
 class Predictive(Distribution):
@@ -84,10 +65,12 @@ class Predictive(Distribution):
     def _gaussians(self) -> Iterator[tuple[Array, Array, Array]]:
         """Weights, means and variances of Gaussian components, with heavy-tailed noise written as a mixture too."""
         count = len(self._points)
-        multipliers = np.ones((1, count)) if self._noise is None else self._noise.multipliers(self._values, count)
-        weights = np.tile(self._fit.weights, len(multipliers)) / len(multipliers)
+        shares, multipliers = np.ones(1), np.ones((1, count))
+        if self._noise is not None:
+            shares, multipliers = self._noise.multipliers(self._values, count)
+        weights = np.outer(shares, self._fit.weights).ravel()
         for mean, variance, noise in self._blocks():
-            for part in slices(mean.shape[1], _MOST_MOMENTS // len(weights)):
+            for part in slices(mean.shape[1], 2**19 // len(weights)):
                 total = variance[:, part] + noise[:, part] / multipliers[..., None]
                 yield weights, np.tile(mean[:, part], (len(multipliers), 1)), total.reshape(len(weights), -1)
 
@@ -130,9 +113,8 @@ class Predictive(Distribution):
     def _interval(self, tail: float) -> Array:
         parts = [np.empty((0, 2))]
         for weights, mean, variance in self._gaussians():
-            sd = np.sqrt(variance)
-            ends = mixture_quantile(weights, mean, sd, tail), -mixture_quantile(weights, -mean, sd, tail)
-            parts.append(np.column_stack(ends))
+            marginals = GaussianMixtures(weights, mean.T.copy(), np.sqrt(variance).T.copy())
+            parts.append(marginals.quantile(np.tile([tail, 1 - tail], (marginals.size, 1))))
         return np.vstack(parts)
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:

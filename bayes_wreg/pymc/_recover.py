@@ -2,42 +2,68 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import convert_to_datatree
 from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import Array, Seed, generator, slices
-from bayes_wreg._errors import InputError, listed
+from bayes_wreg._errors import Argument, InputError, listed, warn
 from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import interpreted
 from bayes_wreg.pymc._density import Layout, Whitened
-from bayes_wreg.pymc._variable import layout_of
+from bayes_wreg.pymc._variable import data_of, layout_of
 
 
-def recover_coef(trace: Any, *, model: pm.Model, rng: Seed = None) -> Any:
-    """A copy of `trace` whose posterior also holds `{name}_coef` for each `MarginalRegression` in `model`.
+def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr.DataTree:
+    """Draw the coefficients that each `MarginalRegression` integrated out.
 
-    Each draw of the coefficients comes from their exact Gaussian posterior, given y and that draw of the model's other
-    variables. Any `pm.Data` must hold what it held during sampling.
+    Each draw comes from their exact Gaussian posterior, given y and that draw of the model's other variables. The data
+    are those that the trace records, whatever ``pm.set_data`` has done since.
+
+    Parameters
+    ----------
+    trace
+        The result of ``pm.sample``.
+    model
+        The model that was sampled.
+    rng
+        A seed or a NumPy Generator.
+
+    Returns
+    -------
+    xarray.DataTree or arviz.InferenceData
+        A copy of `trace`, of the same type, whose posterior also holds ``{name}_coef``.
+
+    Raises
+    ------
+    InputError
+        If `model` has no such regression, or `trace` is not from it.
+
+    Warns
+    -----
+    FitWarning
+        If the model's data have been replaced, and the trace does not say which it was drawn with.
     """
     random = generator(rng)
     layouts = {y: layout for y in model.observed_RVs if (layout := layout_of(y)) and len(layout.flat)}
     if not layouts:
-        raise InputError("model has no MarginalRegression with coefficients. Pass the model that the trace came from.")
+        raise InputError(Argument("model"), " has no MarginalRegression with coefficients.", cure="Pass the model that the trace came from.")
     tree = convert_to_datatree(trace)
     if "posterior" not in tree.children:
-        raise InputError("trace has no posterior group. Pass the result of pm.sample.")
+        raise InputError(Argument("trace"), " has no posterior group.", cure="Pass the result of pm.sample.")
     posterior = tree["posterior"].to_dataset()
     for y, layout in layouts.items():
         labels = model.coords.get(layout.dim)
         posterior[f"{y.name}_coef"] = xr.DataArray(
-            _draws(y, layout, model, posterior, random),
+            _draws(y, layout, model, tree, random),
             dims=("chain", "draw", layout.dim),
             coords=None if labels is None else {layout.dim: list(labels)},
         )
@@ -47,16 +73,42 @@ def recover_coef(trace: Any, *, model: pm.Model, rng: Seed = None) -> Any:
     return result
 
 
-def _draws(y: Any, layout: Layout, model: pm.Model, posterior: xr.Dataset, rng: np.random.Generator) -> Array:
-    parameters = list(y.owner.op.dist_params(y.owner))
+def _as_sampled(y: Any, model: pm.Model, tree: xr.DataTree, expressions: list[Any]) -> list[Any]:
+    """The expressions, with each `pm.Data` in them as the trace recorded it."""
+    recorded = dict(tree["constant_data"].data_vars) if "constant_data" in tree.children else {}
+    if "observed_data" in tree.children:
+        observed = tree["observed_data"].data_vars
+        recorded |= {model.rvs_to_values[each].name: observed[each.name] for each in model.observed_RVs if each.name in observed}
+    data, first = data_of(model, expressions), y.owner.op.first_data
+    unknown = [each for each in data if each.name not in recorded and each.name in first]
+    if changed := [each.name for each in unknown if not np.array_equal(each.get_value(), first[each.name], True)]:
+        warn(
+            f"The data {listed(changed)} have been replaced, and the trace does not say which it was drawn with. The "
+            "coefficients are drawn given the present ones.",
+            cure="If those are new inputs, put the fitted ones back with pm.set_data first.",
+            argument="trace",
+        )
+
+    def as_recorded(each: Any) -> Any:
+        values = np.asarray(recorded[each.name], dtype=each.dtype)
+        return pt.constant(values.reshape(()) if each.ndim == 0 else values)
+
+    return clone_replace(expressions, {each: as_recorded(each) for each in data if each.name in recorded})
+
+
+def _draws(y: Any, layout: Layout, model: pm.Model, tree: xr.DataTree, rng: np.random.Generator) -> Array:
+    parameters, posterior = list(y.owner.op.dist_params(y.owner)), tree["posterior"].to_dataset()
     reached = set(ancestors(parameters, blockers=model.basic_RVs))
     parents = [variable for variable in model.free_RVs if variable in reached]
     if absent := [variable.name for variable in parents if variable.name not in posterior]:
-        raise InputError(f"trace lacks {listed(absent)}, on which {y.name!r} depends. Pass the trace of this model.")
+        raise InputError(Argument("trace"), f" lacks {listed(absent)}, on which {y.name!r} depends.", cure="Pass the trace of this model.")
     single = {variable: variable.type() for variable in parents}
     data = {variable: model.rvs_to_values[variable] for variable in model.observed_RVs if variable in reached}
-    X, noise, mean, root = clone_replace(parameters, single | data)
-    regression = Whitened(layout, model.rvs_to_values[y], X, noise, mean, root)
+    expressions = [model.rvs_to_values[y], *clone_replace(parameters, single | data)]
+    observed, X, noise, mean, root = _as_sampled(y, model, tree, expressions)
+    with interpreted():
+        layout = replace(layout, n_rows=len(observed.eval()))
+    regression = Whitened(layout, observed, X, noise, mean, root)
     batched = {one: one.type.clone(shape=(None, *one.type.shape))() for one in single.values()}
     with interpreted():
         outputs = vectorize_graph([regression.Z, regression.r, mean, root], batched)
@@ -71,7 +123,7 @@ def _draws(y: Any, layout: Layout, model: pm.Model, posterior: xr.Dataset, rng: 
         for part in slices(len(result), 2**21 // per_draw):
             Z, r, centre, spread = evaluate(*(value[part] for value in values))
             if not (np.isfinite(Z).all() and np.isfinite(r).all()):
-                raise InputError(f"The noise or prior of {y.name!r} is invalid at some draws. Pass this model's trace.")
+                raise InputError(f"The noise or prior of {y.name!r} is invalid at some draws.", cure="Pass this model's trace.", argument="trace")
             u = draw(Z, r[..., None], layout.flat, part.stop - part.start, rng)
             result[part] = centre + (spread * u[..., 0] if root.ndim == 1 else (spread @ u)[..., 0])
     return result.reshape(chains, draws, size)

@@ -15,7 +15,7 @@ from bayes_wreg._common import EPS, Array
 from bayes_wreg._data.arrays import ArrayDesign, ArraySource, pandas_index
 from bayes_wreg._data.noise import GivenNoise
 from bayes_wreg._data.observe import _refuse, _require_same_index
-from bayes_wreg._errors import InputError, listed
+from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._parts.coefficients import lay_out
 from bayes_wreg._parts.prior_arguments import checked_argument
 from bayes_wreg._parts.priors import Prior
@@ -66,6 +66,13 @@ def MarginalRegression(
         raise InputError(
             "observed depends on a random variable, but must be data. To add an uncertain term to the mean, give it "
             "a column of X with a known coefficient: prior_mean 1 and a tiny prior_sd."
+        )
+
+    if y.expression is not None and np.ndim(y.value) != 1:
+        raise InputError(
+            Argument("observed"),
+            f" must be a vector, but this pm.Data has shape {np.shape(y.value)}.",
+            cure="Flatten the values before pm.Data takes them, as with y.ravel().",
         )
 
     source = ArraySource(design.value, y.value, None, True)

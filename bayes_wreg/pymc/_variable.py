@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
+from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import InputError, warn
 from bayes_wreg.pymc._density import Layout, Whitened, cholesky
+
+_PREDICT = "Predict from bw.pymc.unmarginalize(model), with the trace that bw.pymc.recover_coef returns."
 
 
 def prior_root(argument: str, given: Any, flat: Array) -> Any:
@@ -35,9 +40,12 @@ def marginal_variable(name: str, layout: Layout, X: Any, noise: Any, mean: Any, 
     def random(X: Array, noise: Array, mean: Array, root: Array, *, rng: np.random.Generator, size: Any) -> Array:
         if layout.flat.any():
             raise InputError(
-                f"{name!r} has a flat prior, from which no coefficients can be drawn. Give every coefficient a proper "
-                "prior, or predict from the draws of bw.pymc.recover_coef."
+                f"{name!r} has a flat prior, from which no coefficients can be drawn.",
+                cure=_PREDICT if _predicting() else "Give every coefficient a proper prior, with prior_sd.",
+                argument="prior_sd",
             )
+        if _predicting():
+            warn(f"These draws of {name!r} take coefficients from their prior, so they ignore the data.", cure=_PREDICT)
         batch = tuple(size) if size is not None else X.shape[:-2]
         u, e = rng.standard_normal((*batch, X.shape[-1], 1)), rng.standard_normal((*batch, X.shape[-2], 1))
         w = mean[..., None] + (root @ u if full_prior else root[..., None] * u)
@@ -59,7 +67,21 @@ def marginal_variable(name: str, layout: Layout, X: Any, noise: Any, mean: Any, 
     )
     # CustomDist makes a class for each variable, and that class survives every copy of the model.
     type(variable.owner.op).regression_layout = layout
+    model = pm.modelcontext(None).root
+    inputs = data_of(model, [X, noise, mean, root, model.rvs_to_values[variable]])
+    type(variable.owner.op).first_data = {each.name: each.get_value() for each in inputs}
     return variable
+
+
+def _predicting() -> bool:
+    """Whether a posterior predictive is being drawn. PyMC does not tell a variable why it is asked for draws."""
+    return any(frame.f_code.co_name == "sample_posterior_predictive" for frame, _ in traceback.walk_stack(None))
+
+
+def data_of(model: pm.Model, expressions: list[Any]) -> list[Any]:
+    """The `pm.Data` that some expressions read themselves, and not through a random variable."""
+    reached = ancestors(expressions, blockers=model.basic_RVs)
+    return [each for each in reached if isinstance(each, SharedVariable) and each in model.data_vars]
 
 
 def layout_of(variable: Any) -> Layout | None:

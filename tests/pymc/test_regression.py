@@ -139,7 +139,8 @@ def test_data_can_be_replaced():
         pm.set_data({"X": X, "data": y, "sd": np.r_[np.full(8, 0.5), np.inf]})
     expected = stats.multivariate_normal(cov=4 * X[:8] @ X[:8].T + 0.25 * np.eye(8)).logpdf(y[:8])
     assert log_density(model) == pytest.approx(expected, rel=1e-10)
-    assert list(recover_coef(trace_of(4), model=model)["posterior"]["y_coef"]["term"]) == list("abcd")
+    with pytest.warns(bw.FitWarning, match="does not say which it was drawn with"):
+        assert list(recover_coef(trace_of(4), model=model)["posterior"]["y_coef"]["term"]) == list("abcd")
 
 
 def test_rows_of_zero_precision_count_for_nothing():
@@ -214,7 +215,8 @@ def test_pymc_takes_the_recovered_trace():
         quick = {"progressbar": False, "compute_convergence_checks": False}
         trace = pm.sample(10, tune=10, chains=1, step=pm.Metropolis(), random_seed=0, **quick)
         trace = recover_coef(trace, model=model, rng=0)
-        predicted = pm.sample_posterior_predictive(trace, progressbar=False, random_seed=0)
+        with pytest.warns(bw.FitWarning, match="from their prior.*unmarginalize"):
+            predicted = pm.sample_posterior_predictive(trace, progressbar=False, random_seed=0)
         pm.compute_log_likelihood(trace, progressbar=False)
     assert predicted["posterior_predictive"]["y"].dims == ("chain", "draw", "row")
     assert trace["log_likelihood"]["y"].shape == (1, 10)
@@ -264,3 +266,22 @@ def test_shapes_of_random_arguments_are_checked():
             MarginalRegression("y", [1, 2], observed=sd, noise_sd=1)
     with pytest.raises(bw.InputError, match="no MarginalRegression"):
         recover_coef(trace_of(4), model=model)
+
+
+@pytest.mark.parametrize("n_new", [9, 2, 1])
+def test_recovery_uses_the_data_that_the_trace_was_drawn_with(n_new):
+    X, y, *_ = problem(*TALL)
+    with pm.Model() as model:
+        sd = pm.HalfNormal("scale") * pm.Data("sd", np.ones(9)) * pm.Data("factor", 1.0)
+        MarginalRegression("y", pm.Data("X", X), observed=pm.Data("data", y), noise_sd=sd)
+        quick = {"progressbar": False, "compute_convergence_checks": False}
+        trace = pm.sample(5, tune=0, chains=1, step=pm.Metropolis(), random_seed=0, **quick)
+        before = recover_coef(trace, model=model, rng=0)["posterior"]["y_coef"]
+        pm.set_data({"X": X[:n_new] + 1, "data": np.zeros(n_new), "sd": np.full(n_new, 7.0), "factor": 2.0})
+    np.testing.assert_array_equal(recover_coef(trace, model=model, rng=0)["posterior"]["y_coef"], before)
+    assert len(model["data"].get_value()) == n_new
+
+
+def test_observed_data_of_one_column_are_refused():
+    with pm.Model(), pytest.raises(bw.InputError, match=r"observed must be a vector.*\(3, 1\).*ravel"):
+        MarginalRegression("y", [1, 2, 3], observed=pm.Data("data", np.ones((3, 1))), noise_sd=1)
