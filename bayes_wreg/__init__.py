@@ -46,13 +46,14 @@ from bayes_wreg._parts.priors import (
     Gamma,
     HalfCauchy,
     HalfNormal,
+    HalfStudentT,
     InverseGamma,
     LogFlat,
     LogNormal,
     Normal,
     Prior,
 )
-from bayes_wreg._posterior import Posterior
+from bayes_wreg._posterior import Posterior, compare
 from bayes_wreg._results.check import Check
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import GoodnessOfFit
@@ -78,6 +79,7 @@ __all__ = [
     "GoodnessOfFit",
     "HalfCauchy",
     "HalfNormal",
+    "HalfStudentT",
     "InputError",
     "InverseGamma",
     "Kernel",
@@ -90,6 +92,7 @@ __all__ = [
     "Prior",
     "SufficientStats",
     "basis",
+    "compare",
     "kernels",
     "load",
 ]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from bayes_wreg._common import Array, Seed, frozen, require_memory
 from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_new
 from bayes_wreg._data.records import Observations, is_lazy
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._fitting import fit_data
 from bayes_wreg._infer import Options
 from bayes_wreg._parts.description import Described
@@ -26,10 +26,12 @@ from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.evidence import log_evidence
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import GoodnessOfFit
+from bayes_wreg._results.heterogeneity import Heterogeneity, heterogeneity
 from bayes_wreg._results.hyper import hyper_distributions
 from bayes_wreg._results.invert import invert
 from bayes_wreg._results.loo import loo
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.true_values import true_values
 from bayes_wreg._stats import SufficientStats, Summarizer, stats_of
 from bayes_wreg._types import Form, Inputs, Method, Missing, PerRow
 
@@ -153,6 +155,57 @@ class Posterior(Generic[Described]):
         data = self._fit.problem.data
         return Predictive.at(self._fit, observe_new(data.design.source(X, response=False), noise, data.noise), True)
 
+    def derive(
+        self, expression: str | Callable[[dict[str, Array]], ArrayLike], *, draws: int = 100_000, rng: Seed = None
+    ) -> Distribution:
+        """The posterior of a function of the coefficients and the learned values.
+
+        Parameters
+        ----------
+        expression
+            A formula's arithmetic on the names in `summary`, with backticks around those that need them. Or a
+            function of a dict of their draws, which returns (draws,) or (draws, M).
+        draws, rng
+            The number of draws, and their seed. Text that is linear in the coefficients needs none, and is exact.
+
+        Returns
+        -------
+        Distribution
+            A moment that the tails put in doubt is NaN, with a warning. Optimised values are taken as exact.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.derive("Intercept + 2 * x")
+        Distribution(mean=3.8, sd=0.447214)
+        >>> print(post.derive("-Intercept / x", rng=1).quantile(0.5).round(1))
+        -0.5
+        """
+        from bayes_wreg._results.derive import derive
+
+        return derive(self._fit, expression, draws, rng)
+
+    @cached_property
+    def true_values(self) -> Distribution:
+        """Each row without its stated error: the curve plus its share of `extra_sd`. These are metafor's `blup`."""
+        return true_values(self._fit)
+
+    def heterogeneity(self) -> Heterogeneity:
+        """Measure how far the rows differ beyond their stated errors, in a fit with one `extra_sd`.
+
+        Returns
+        -------
+        Heterogeneity
+            Cochran's `q` with its `dof` and `p_value`, and `i2`, the `Distribution` of I² from 0 to 1.
+
+        Examples
+        --------
+        >>> model = bw.Model("y ~ 1", noise=bw.Noise(extra_sd=bw.Flat()))
+        >>> model.fit(bw.datasets.bcg(), noise_sd="sd", method="optimize").heterogeneity()
+        Q = 152.23 on 12 degrees of freedom (p = 2e-26); I² = 92.2%
+        """
+        return heterogeneity(self._fit)
+
     @property
     def log_evidence(self) -> float:
         """The log marginal likelihood log p(y), with optimised values plugged in. It raises if any prior is flat."""
@@ -200,7 +253,14 @@ class Posterior(Generic[Described]):
         return report.summary(self._fit, self._parts(), prob)
 
     def to_datatree(
-        self, *, draws: int = 1000, chains: int = 4, rng: Seed = None, groups: Sequence[str] | str | None = None
+        self,
+        *,
+        draws: int = 1000,
+        chains: int = 4,
+        rng: Seed = None,
+        groups: Sequence[str] | str | None = None,
+        predictions: Inputs | None = None,
+        names: Literal["plain", "formula"] = "plain",
     ) -> xr.DataTree:
         """Export draws for ArviZ.
 
@@ -209,8 +269,14 @@ class Posterior(Generic[Described]):
         draws, chains, rng
             The draws per chain, the number of chains, and the seed.
         groups
-            Some of "posterior", "log_likelihood", "posterior_predictive", "observed_data" and "prior". By default,
-            all that the fit has.
+            Some of "posterior", "log_likelihood", "posterior_predictive", "observed_data", "constant_data",
+            "log_prior", "prior" and "prior_predictive". By default, all that the fit has but the last.
+        predictions
+            New inputs, as in `predict`. The group "predictions" holds the curve there as `mu`, and new measurements
+            too if their noise is known: none was stated, or these inputs have the fit's noise columns.
+        names
+            "plain" gives `w` and `y`. "formula" gives a variable per term, the curve `mu`, the response's name, and
+            the table's index.
 
         Returns
         -------
@@ -218,7 +284,7 @@ class Posterior(Generic[Described]):
         """
         from bayes_wreg._results.export import to_datatree
 
-        return to_datatree(self._fit, draws, chains, rng, groups)
+        return to_datatree(self._fit, draws, chains, rng, groups, predictions, names)
 
     def check(self, *, trace: xr.DataTree | None = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
         """Set the primal, the dual, the MAP estimate and PyMC's draws side by side.
@@ -261,6 +327,8 @@ class Posterior(Generic[Described]):
         y: ArrayLike,
         *,
         bounds: tuple[float, float],
+        x: str | None = None,
+        given: Mapping[str, ArrayLike] | pd.DataFrame | None = None,
         noise_sd: ArrayLike | None = None,
         noise_var: ArrayLike | None = None,
         noise_precision: ArrayLike | None = None,
@@ -274,6 +342,8 @@ class Posterior(Generic[Described]):
             One reading, or a list of them.
         bounds
             The range of x, within which its prior is flat.
+        x, given
+            With several inputs: the name of the one sought, and the others, as one value or one per reading.
         noise_sd, noise_var, noise_precision, noise_group
             The readings' noise, as in `predict_observed`.
 
@@ -283,7 +353,7 @@ class Posterior(Generic[Described]):
             Shaped as `y`. The readings are inverted one by one.
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
-        return invert(self._fit, y, bounds, noise)
+        return invert(self._fit, y, bounds, noise, x, given)
 
     def update(
         self,
@@ -358,6 +428,39 @@ class Posterior(Generic[Described]):
 
     def _repr_html_(self) -> str:
         return report.html(self._fit, self.summary())
+
+
+def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:
+    """Rank fits of the same rows by leave-one-out cross-validation.
+
+    Parameters
+    ----------
+    fits
+        Two or more posteriors, by name. A response that a formula transforms is scored in its column's own units.
+
+    Returns
+    -------
+    pandas.DataFrame
+        ArviZ's table, best first. `warning` marks a score that is unreliable.
+
+    Raises
+    ------
+    InputError
+        If the fits differ in their rows or measurements.
+
+    Examples
+    --------
+    >>> table = {"x": [0, 1, 2, 3, 4], "y": [10, 21, 29, 41, 50]}
+    >>> line, growth = bw.Model("y ~ x").fit(table, noise_sd=1), bw.Model("log(y) ~ x").fit(table, noise_sd=0.2)
+    >>> bw.compare({"growth": growth, "line": line})["elpd"].round(2).to_dict()
+    {'line': -7.89, 'growth': -16.63}
+    """
+    from bayes_wreg._results import compare
+
+    if not isinstance(fits, Mapping) or len(fits) < 2 or not all(isinstance(each, Posterior) for each in fits.values()):
+        cure = "Write bw.compare({'line': first, 'curve': second}), with the results of Model.fit."
+        raise InputError(Argument("fits"), " must be a dict of two or more posteriors.", cure=cure)
+    return compare.compare({name: post._fit for name, post in fits.items()})
 
 
 class NoCoefficientsError(InputError, AttributeError):

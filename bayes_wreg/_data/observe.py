@@ -64,7 +64,8 @@ def observe(
     assert y is not None
     X = design.matrix(inputs, kept)
     y = y - offset if np.ndim(offset := design.offset(inputs, kept)) else y
-    return Observations(design, inputs, X, y, stated, kept, source.n_rows, n_counted - len(kept))
+    index = next(iter(source.indexes.values()), None)
+    return Observations(design, inputs, X, y, stated, kept, source.n_rows, n_counted - len(kept), index=index)
 
 
 def observe_new(
@@ -145,6 +146,7 @@ def concatenate(old: Observations, new: Observations) -> Observations:
         np.concatenate([old.rows, old.n_given + new.rows]),
         old.n_given + new.n_given,
         old.n_missing + new.n_missing,
+        index=None if old.index is None or new.index is None else old.index.append(new.index),
     )
 
 

@@ -203,6 +203,7 @@ class Observations:
         y: The response less `offset`.
         rows: Each row's position among the `n_given` rows of the input.
         n_missing: How many rows `missing="drop"` removed. The others that are absent had zero precision.
+        index: The pandas index of the input, if it had one. A file does not keep it.
     """
 
     design: Design
@@ -213,6 +214,7 @@ class Observations:
     rows: Array
     n_given: int
     n_missing: int = 0
+    index: Any = field(default=None, kw_only=True)
     _spots: Array | None = field(init=False, default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -222,6 +224,14 @@ class Observations:
     @property
     def n_rows(self) -> int:
         return len(self.rows)
+
+    @property
+    def labels(self) -> list[Any] | None:
+        """Each row's label in `index`, if that tells the rows apart and is more than their positions."""
+        index = self.index
+        if index is None or len(index) != self.n_given or not index.is_unique:
+            return None
+        return None if np.array_equal(index, np.arange(self.n_given)) else index[self.rows].tolist()
 
     @property
     def dense_X(self) -> Array:

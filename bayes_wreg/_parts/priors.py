@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.special import betaln
 
 from bayes_wreg._common import LOG_2PI, Array, number
 from bayes_wreg._errors import InputError
@@ -122,6 +123,25 @@ class HalfCauchy(Prior):
 
     def _draw(self, rng: np.random.Generator, size: int) -> Array:
         return self.beta * np.abs(rng.standard_cauchy(size))
+
+
+@dataclass(frozen=True)
+class HalfStudentT(Prior):
+    """The positive half of a Student's t with `nu` degrees of freedom and scale `sigma`."""
+
+    nu: float
+    sigma: float = 1.0
+    _heavy = True
+
+    def _log_density(self, x: Array) -> Array:
+        constant = math.log(2 / self.sigma) - math.log(self.nu) / 2 - betaln(self.nu / 2, 0.5)
+        return constant - (self.nu + 1) / 2 * np.log1p((x / self.sigma) ** 2 / self.nu)
+
+    def _typical(self) -> float:
+        return self.sigma
+
+    def _draw(self, rng: np.random.Generator, size: int) -> Array:
+        return self.sigma * np.abs(rng.standard_t(self.nu, size))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ class Query:
         offset = self.offset[rows] if isinstance(self.offset, np.ndarray) else self.offset
         return Query(self.X[rows], {name: each[rows] for name, each in self.inputs.items()}, offset)
 
+    def combined(self, A: Array, constant: float = 0.0) -> Query:
+        """A times the values, plus a constant, of a query without `inputs`."""
+        X = A if self.X is None else A @ self.matrix(0)
+        return Query(X, offset=A @ np.broadcast_to(self.offset, A.shape[1]) + constant)
+
 
 COEFFICIENTS = Query()
 

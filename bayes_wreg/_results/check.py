@@ -38,11 +38,15 @@ _COLUMNS += ["z_mean", "z_sd", "r_hat", "ess_bulk"]
 class Check:
     """The outcome of `Posterior.check`. Print it for the reasons.
 
-    Attributes:
-        status: "pass", "fail", or "inconclusive" when the chains cannot be trusted.
-        table: A DataFrame with a row for each coefficient, each point of a kernel's curve, and each integrated value.
-            `z_mean` and `z_sd` are the draws' departures from the fit, in Monte Carlo standard errors.
-        trace: The draws, as an `xarray.DataTree`.
+    Attributes
+    ----------
+    status : str
+        "pass", "fail", or "inconclusive" when the chains cannot be trusted.
+    table : pandas.DataFrame
+        A row for each coefficient, each point of a kernel's curve, and each integrated value. `z_mean` and `z_sd` are
+        the draws' departures from the fit, in Monte Carlo standard errors.
+    trace : xarray.DataTree
+        The draws.
     """
 
     status: str

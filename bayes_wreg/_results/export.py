@@ -2,56 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory
+from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._linalg.compensated import Double, times
+from bayes_wreg._parts.likelihood import log_gaussian, log_normal
+from bayes_wreg._parts.parameter import trace_labels
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
 
-GROUPS = ("posterior", "log_likelihood", "posterior_predictive", "observed_data", "prior")
-_PER_ROW = ("log_likelihood", "posterior_predictive", "observed_data")
+_DRAWN_PER_ROW = ("log_likelihood", "posterior_predictive", "prior_predictive")
+_PER_ROW = (*_DRAWN_PER_ROW, "observed_data", "constant_data")
+_DEFAULT = (
+    "posterior",
+    "log_likelihood",
+    "posterior_predictive",
+    "observed_data",
+    "prior",
+    "log_prior",
+    "constant_data",
+)
+_MOST_INPUTS = 30
+"""An array with more columns than this is one variable."""
 
 _Variables = dict[str, tuple[Mapping[str, Sequence[Any]], Array]]
 """By name: the axes with their labels, and the values."""
 
 
-def _has_prior(fit: Fit) -> bool:
-    prior, is_single = fit.problem.coefficients, fit.learned.is_single
-    proper = is_single or all(each.is_proper for each in fit.problem.parameters)
-    return proper and not prior.flat.any() and bool(len(prior.mean) or not is_single)
+def _improper(fit: Fit, group: str) -> InputError | None:
+    """Why nothing can be drawn from the prior, if so."""
+    names, flat = fit.problem.data.design.coef_names, fit.problem.coefficients.flat
+    fault = f"There is no {group} group to draw, since the prior is flat for "
+    if flat.any():
+        culprits = [name for name, is_flat in zip(names, flat, strict=True) if is_flat]
+        cure = ("Give each a proper one with ", Argument("prior_sd"), f", as in prior_sd={{{culprits[0]!r}: 10, …}}.")
+        return InputError(f"{fault}{listed(culprits)}.", cure=cure, argument="prior_sd")
+    if not fit.learned.is_single and (culprits := [each.name for each in fit.problem.parameters if not each.is_proper]):
+        cure = (f"Give {culprits[0]} a proper one, such as ", "bw.HalfNormal(1)", ".")
+        return InputError(f"{fault}{listed(culprits)}.", cure=cure, argument=culprits[0])
+    return None
 
 
-def _chosen_groups(fit: Fit, groups: Sequence[str] | str | None, total: int) -> list[str]:
+def _chosen_groups(fit: Fit, groups: Sequence[str] | str | None, total: int, further_rows: int) -> list[str]:
     data = fit.problem.data
+    has_unknowns = bool(data.design.coef_names) or not fit.learned.is_single
     if groups is None:
-        has_rows = isinstance(data, Observations)
-        chosen = [
-            name for name in GROUPS if (has_rows or name not in _PER_ROW) and (name != "prior" or _has_prior(fit))
-        ]
+        absent = {*(() if isinstance(data, Observations) else _PER_ROW)}
+        absent |= {"prior", "log_prior"} if not has_unknowns else {"prior"} if _improper(fit, "prior") else set()
+        chosen = [name for name in _DEFAULT if name not in absent]
     else:
-        chosen = [choice(name, "Each of groups", GROUPS) for name in ([groups] if isinstance(groups, str) else groups)]
-    if "prior" in chosen and not _has_prior(fit):
-        raise InputError(
-            "There is no prior group to draw: a prior is flat, or absent.",
-            cure="Give proper priors, or leave it out.",
-            argument="groups",
-        )
-    for name in set(chosen) & set(_PER_ROW):
-        fit.rows(f"The {name} group")
-    wide, size = (
-        sum(name in chosen for name in _PER_ROW[:2]),
-        sum(len(each.entry_names) for each in fit.problem.latents),
-    )
+        asked = [groups] if isinstance(groups, str) else groups
+        chosen = [choice(name, "Each of groups", (*_DEFAULT, "prior_predictive")) for name in asked]
+    for name in chosen:
+        if name.startswith("prior") and (error := _improper(fit, name)):
+            raise error
+        if name in ("prior", "log_prior") and not has_unknowns:
+            fault = f"There is no {name} group to draw: the model has no coefficient or integrated value."
+            raise InputError(fault, cure="Leave it out.", argument="groups")
+        if name in _PER_ROW:
+            fit.rows(f"The {name} group")
+    wide = sum(name in chosen for name in _DRAWN_PER_ROW)
+    size = further_rows + sum(len(each.entry_names) for each in fit.problem.latents)
     require_memory(
         total * ((wide + 3.0 * bool(wide)) * data.n_rows + 3.0 * size),
         f"Exporting {total:,} draws of {data.n_rows:,} rows and {len(data.design.coef_names):,} coefficients",
@@ -78,19 +100,107 @@ def _hyperparameters(fit: Fit, points: Array) -> _Variables:
     return {each.trace_name: (each.axes, values[each.name]) for each in parameters}
 
 
-def _prior(fit: Fit, total: int, rng: np.random.Generator) -> _Variables:
+def _prior(fit: Fit, total: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Draws of the hyperparameters and of w."""
     problem, points = fit.problem, np.tile(fit.learned.centre, (total, 1))
     for each in () if fit.learned.is_single else problem.parameters:
         points[:, problem.entries[each.name]] = each.draw(rng, total)
-    w, names = problem.coefficients.draw(problem.split(points), total, rng), problem.data.design.coef_names
-    return ({"w": ({"coef": names}, w)} if names else {}) | _hyperparameters(fit, points)
+    return points, problem.coefficients.draw(problem.split(points), total, rng)
+
+
+def _prior_predictive(problem: Problem, points: Array, w: Array, rng: np.random.Generator) -> Array:
+    data = problem.rows
+    y = w @ data.dense_X.T + data.offset + problem.likelihood.draw(problem.split(points), len(w), rng)
+    for term in problem.terms:
+        require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
+        z = rng.standard_normal(y.shape)
+        for rows in [slice(None)] if (points == points[0]).all() else np.arange(len(w))[:, None]:
+            values, axes = np.linalg.eigh(term.covariance(problem.split(points[rows][0]), data))
+            y[rows] += (z[rows] * np.sqrt(values.clip(0))) @ axes.T
+    return y
+
+
+def _log_prior(fit: Fit, points: Array, w: Array | None) -> _Variables:
+    """Of w given the hyperparameters, and of each of those. A flat prior has density 1."""
+    problem, prior = fit.problem, fit.problem.coefficients
+    found: _Variables = {}
+    if w is not None and prior.values.ndim == 1:
+        precision = np.where(prior.flat, 1.0, prior.diagonal(problem.split(points)))
+        each = np.where(prior.flat, 0.0, log_normal(w - prior.mean, 1 / precision))
+        found["w"] = {"coef": problem.data.design.coef_names}, each
+    elif w is not None:
+        H, proper, away = prior.fixed, np.flatnonzero(~prior.flat), w - prior.mean
+        logdet = np.linalg.slogdet(prior.values[np.ix_(proper, proper)])[1] * (1 if prior.is_covariance else -1)
+        found["w"] = {}, log_gaussian(logdet, np.sum(away * H.times(away.T).T, axis=1), len(proper))
+    for one in () if fit.learned.is_single else problem.parameters:
+        found[one.trace_name] = {}, one.log_prior(points[:, problem.entries[one.name]])
+    return found
+
+
+def _inputs(data: Observations, obs: Mapping[str, Sequence[Any]]) -> _Variables:
+    """Each input as it was given, numbers first since ArviZ plots along the first; and the stated errors."""
+    names, found = data.design.input_names, _Variables()
+    if isinstance(data.inputs, pd.DataFrame):
+        for name, column in sorted(data.inputs.items(), key=lambda pair: pair[1].dtype.kind not in "iuf"):
+            found[str(name)] = (
+                obs,
+                np.array(trace_labels(column.tolist())) if column.dtype == "category" else column.to_numpy(copy=True),
+            )
+    elif len(names) > _MOST_INPUTS:
+        found["X"] = {**obs, "input": names}, np.array(data.inputs)
+    else:
+        found = {name: (obs, column) for name, column in zip(names, np.array(data.inputs).T, strict=True)}
+    if data.noise.argument is not None:
+        found[_free("noise_sd", found)] = obs, np.sqrt(data.noise.row_variance)
+    return {_free(name, ["obs", *(found.keys() - {name})]): each for name, each in found.items()}
+
+
+def _free(name: str, taken: Collection[str]) -> str:
+    """`name` as a tree can hold it beside those `taken`."""
+    name = name.replace("/", "_")
+    while name in taken or name in ("chain", "draw"):
+        name += "_"
+    return name
+
+
+def _by_term(variables: _Variables, problem: Problem) -> _Variables:
+    """With a variable for each term in place of `w`."""
+    if not variables.get("w", ({},))[0]:
+        return variables
+    design, w, found = problem.data.design, variables["w"][1], _Variables()
+    others = {name: each for name, each in variables.items() if name != "w"}
+    taken = {"obs", "mu", *(each.name for each in problem.latents if each.name != "w")}
+    taken |= {name for each in problem.parameters for name in (each.trace_name, *each.axes)}
+    for term, columns in (design.terms or {name: (at,) for at, name in enumerate(design.coef_names)}).items():
+        names, name = [design.coef_names[at] for at in columns], _free(term, {*taken, *found})
+        if names:
+            found[name] = {} if names == [term] else {f"{name}_dim": names}, w[:, list(columns)]
+    return found | others
+
+
+def _new_rows(fit: Fit, X: Any) -> tuple[Observations, bool]:
+    """The rows to predict at, and whether their noise is known."""
+    design, stated = fit.problem.data.design, fit.problem.data.noise
+    rows = observe_new(design.source(X, response=False))
+    try:
+        return observe_new(design.source(X, response=False), dict(stated.columns), stated), True
+    except InputError:
+        columns = [name for each in stated.columns.values() for name in np.atleast_1d(each)]
+        if stated.argument in stated.columns and all(name in getattr(X, "columns", X) for name in columns):
+            raise
+        return rows, False
+
+
+def _linear_part(data: Observations, drawn: Mapping[str, Array], total: int) -> Array:
+    w = drawn.get("w", np.empty((total, 0)))
+    curve = times(data.X, Double(w[0]), "w" in drawn).hi + times(data.X, Double((w - w[0]).T), precise=False).hi.T
+    return curve + data.offset
 
 
 def _curve(problem: Problem, drawn: Mapping[str, Array], total: int) -> Array:
     """Draws of the mean at the fitted rows."""
-    data, w = problem.rows, drawn.get("w", np.empty((total, 0)))
-    curve = times(data.X, Double(w[0]), "w" in drawn).hi + times(data.X, Double((w - w[0]).T), precise=False).hi.T
-    curve += data.offset
+    data = problem.rows
+    curve = _linear_part(data, drawn, total)
     for term in problem.terms:
         curve = term.curve(drawn, data, curve)
     return curve
@@ -104,36 +214,68 @@ def _dataset(variables: _Variables, leading: Mapping[str, Array]) -> xr.Dataset:
     return xr.Dataset(arrays, labels, {"inference_library": "bayes_wreg", "sample_dims": list(leading)})
 
 
-def to_datatree(fit: Fit, draws: int, chains: int, rng: Seed, groups: Sequence[str] | str | None) -> xr.DataTree:
+def to_datatree(
+    fit: Fit, draws: int, chains: int, rng: Seed, groups: Sequence[str] | str | None, predictions: Any, names: str
+) -> xr.DataTree:
     draws, chains = count(draws, "draws"), count(chains, "chains")
-    total, problem = draws * chains, fit.problem
-    chosen = _chosen_groups(fit, groups, total)
+    total, problem, data = draws * chains, fit.problem, fit.problem.data
+    by_formula = choice(names, "names", ("plain", "formula")) == "formula"
+    new, noisy = (None, False) if predictions is None else _new_rows(fit, predictions)
+    has_mu = by_formula and isinstance(data, Observations)
+    chosen = _chosen_groups(fit, groups, total, has_mu * data.n_rows + (0 if new is None else 2 * new.n_rows))
     # A stream for each group, so that choosing groups does not change the draws in any.
-    main_rng, noise_rng, prior_rng = np.random.default_rng(generator(rng).integers(2**63)).spawn(3)
-    obs: Any = {"obs": problem.data.rows} if isinstance(problem.data, Observations) else {}
+    main_rng, noise_rng, prior_rng, new_rng = np.random.default_rng(generator(rng).integers(2**63)).spawn(4)
+    obs: Any = {"obs": data.rows} if isinstance(data, Observations) else {}
+    if has_mu and (labels := problem.rows.labels):
+        obs = {"obs": trace_labels(labels)}
+    y = _free(data.design.response_name, ["obs", "mu"]) if by_formula else "y"
 
     tree: dict[str, _Variables] = {}
-    if set(chosen) - {"observed_data", "prior"}:
+    if new is not None or {"posterior", "log_likelihood", "posterior_predictive", "log_prior"} & set(chosen):
         fit, components = _ordered_components(fit, draws, chains, main_rng)
         points = values_at(fit.learned, components, main_rng)
         ends = np.cumsum([len(each.entry_names) for each in problem.latents])
         parts = np.hsplit(fit.draw(problem.latent_query, components, main_rng), ends[:-1])
         drawn = {each.name: part for each, part in zip(problem.latents, parts, strict=True)}
-        tree["posterior"] = {each.name: (each.axes, drawn[each.name]) for each in problem.latents}
+        tree["posterior"] = {
+            each.name: (obs if "obs" in each.axes else each.axes, drawn[each.name]) for each in problem.latents
+        }
         tree["posterior"] |= _hyperparameters(fit, points)
-    if {"log_likelihood", "posterior_predictive"} & set(chosen):
+    if {"log_likelihood", "posterior_predictive", *["posterior"] * has_mu} & set(chosen):
         curve, likelihood = _curve(problem, drawn, total), problem.likelihood
+        tree["posterior"] |= {"mu": (obs, curve)} if has_mu else {}
     if "log_likelihood" in chosen:
         # Where rows correlate, G is factored for each distinct point, so the nodes stand in for the draws around them.
         at = points if likelihood.stated.covariance.uncorrelated.all() else fit.learned.points[components]
-        tree["log_likelihood"] = {"y": (obs, likelihood.log_density(problem.split(at), problem.rows.response - curve))}
+        tree["log_likelihood"] = {y: (obs, likelihood.log_density(problem.split(at), problem.rows.response - curve))}
     if "posterior_predictive" in chosen:
-        tree["posterior_predictive"] = {"y": (obs, curve + likelihood.draw(problem.split(points), total, noise_rng))}
+        tree["posterior_predictive"] = {y: (obs, curve + likelihood.draw(problem.split(points), total, noise_rng))}
+    if "log_prior" in chosen:
+        tree["log_prior"] = _log_prior(fit, points, drawn.get("w"))
     if "observed_data" in chosen:
-        tree["observed_data"] = {"y": (obs, problem.rows.response)}
-    if "prior" in chosen:
-        tree["prior"] = _prior(fit, total, prior_rng)
+        tree["observed_data"] = {y: (obs, problem.rows.response)}
+    if "constant_data" in chosen:
+        tree["constant_data"] = _inputs(problem.rows, obs)
+    if new is not None:
+        index = getattr(predictions, "index", None) if by_formula and hasattr(predictions, "iloc") else None
+        there: Any = {"obs": new.rows if index is None or not index.is_unique else trace_labels(index.tolist())}
+        mu = fit.draw(problem.query(new), components, new_rng) if problem.terms else _linear_part(new, drawn, total)
+        tree["predictions"], tree["predictions_constant_data"] = {"mu": (there, mu)}, _inputs(new, there)
+        if noisy:
+            tree["predictions"][y] = (
+                there,
+                mu + problem.likelihood.of(new.noise).draw(problem.split(points), total, new_rng),
+            )
+        chosen += ["predictions", "predictions_constant_data"]
+    if {"prior", "prior_predictive"} & set(chosen):
+        points, w = _prior(fit, total, prior_rng)
+        tree["prior"] = {"w": ({"coef": data.design.coef_names}, w)} if w.size else {}
+        tree["prior"] |= _hyperparameters(fit, points)
+        if "prior_predictive" in chosen:
+            tree["prior_predictive"] = {y: (obs, _prior_predictive(problem, points, w, prior_rng))}
+    for name in {"posterior", "prior", "log_prior"} & tree.keys() if by_formula else ():
+        tree[name] = _by_term(tree[name], problem)
     leading = {"chain": np.arange(chains), "draw": np.arange(draws)}
     return xr.DataTree.from_dict(
-        {name: _dataset(tree[name], {} if name == "observed_data" else leading) for name in chosen}
+        {name: _dataset(tree[name], {} if name.endswith("_data") else leading) for name in chosen}
     )

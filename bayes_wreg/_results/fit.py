@@ -9,7 +9,7 @@ from operator import add
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._parts.description import Description
@@ -101,6 +101,14 @@ class Fit:
         """The weighted mean of the components' covariances."""
         parts = (part.covariance(self.weights[where]) for where, part in self._parts(query, self.active))
         return reduce(add, parts)
+
+    def each(self, query: Query) -> Iterator[tuple[int, Array, Array]]:
+        """Each active component's position, mean and whole covariance."""
+        size = self.problem.size(query)
+        require_memory(5.0 * size**2, f"The covariance of {size:,} values", "Predict just the rows that are needed.")
+        for positions, part in self._parts(query, self.active):
+            for position, mean in zip(positions, part.mean() + query.offset, strict=True):
+                yield position, mean, part.covariance(1.0 * (positions == position))
 
     def choose(self, size: int, rng: np.random.Generator) -> Array:
         """Components at random, by weight."""

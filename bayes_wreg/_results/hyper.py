@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.tails import MARGIN
 from bayes_wreg._parts.parameter import Parameter
-from bayes_wreg._results.distribution import Distribution, Estimate, Tabulated, draw_errors, weighted_covariance
+from bayes_wreg._results.distribution import Distribution, Estimate, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.marginals import Empirical, Marginals, Tables
 
 
 def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> Array:
@@ -46,11 +49,9 @@ class Integrated(Distribution):
     def _cov(self) -> Array:
         return weighted_covariance(self._points, self._learned.weights)
 
-    def _interval(self, tail: float) -> Array:
-        grid, cdf = self._learned.grid, self._learned.cdf
-        if grid is None or cdf is None:
-            return np.quantile(self._points, [tail, 1 - tail], axis=0).T
-        return Tabulated([(grid[entry], cdf[entry]) for entry in self._entries], self._shape)._interval(tail)
+    def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
+        grid, cdf, every = self._learned.grid, self._learned.cdf, np.arange(self._size)
+        yield every, Empirical(self._points) if grid is None or cdf is None else Tables(grid, cdf).take(self._entries)
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
         components = rng.choice(len(self._points), size, p=self._learned.weights)
@@ -62,7 +63,13 @@ class Integrated(Distribution):
 
 def hyper_distributions(fit: Fit) -> dict[str, Distribution]:
     problem, learned = fit.problem, fit.learned
-    if learned.estimate is not None:
-        return {name: Estimate(values) for name, values in problem.split(learned.estimate).items()}
-    entries = np.arange(learned.points.shape[1])
-    return {each.name: Integrated(learned, each, entries[problem.entries[each.name]]) for each in problem.parameters}
+    entries, found = np.arange(learned.points.shape[1]), dict[str, Distribution]()
+    for each in problem.parameters:
+        part: Distribution
+        if learned.estimate is None:
+            part = Integrated(learned, each, entries[problem.entries[each.name]])
+        else:
+            part = Estimate(problem.split(learned.estimate)[each.name])
+        found[each.name] = part._labelled(each.labels) if each.shape else part
+        part._title = each.name
+    return found

@@ -28,6 +28,9 @@ class Marginals(ABC):
     @abstractmethod
     def cdf(self, x: Array) -> Array: ...
 
+    @abstractmethod
+    def take(self, which: Array) -> Marginals: ...
+
     def shortest(self, prob: float) -> Array:
         """(size, 2): the shortest single interval that holds `prob`."""
         from scipy.optimize.elementwise import find_minimum
@@ -60,6 +63,14 @@ class GaussianMixtures(Marginals):
 
     def __init__(self, weights: Array, mean: Array, sd: Array) -> None:
         self.weights, self.mean, self.sd, self.size = weights, mean, sd, len(mean)
+
+    @classmethod
+    def of(cls, weights: Array, mean: Array, variance: Array) -> GaussianMixtures:
+        """From the components' moments, (B, size) each."""
+        return cls(weights, mean.T.copy(), np.sqrt(variance).T.copy())
+
+    def take(self, which: Array) -> Marginals:
+        return GaussianMixtures(self.weights, self.mean[which], self.sd[which])
 
     def _each(self, function: Callable[[Array, Array, Array], Array], given: Array) -> Array:
         """`function` of each entry of `given` with its value's means and sds."""
@@ -132,6 +143,9 @@ class Tables(Marginals):
     def __init__(self, grids: Array, cdfs: Array) -> None:
         self.grids, self.cdfs, self.size = grids, cdfs, len(grids)
 
+    def take(self, which: Array) -> Marginals:
+        return Tables(self.grids[which], self.cdfs[which])
+
     def quantile(self, levels: Array) -> Array:
         return np.array([np.interp(*each) for each in zip(levels, self.cdfs, self.grids, strict=True)])
 
@@ -144,6 +158,9 @@ class Empirical(Marginals):
 
     def __init__(self, draws: Array) -> None:
         self.ordered, self.size = np.sort(draws.T, axis=1), draws.shape[1]
+
+    def take(self, which: Array) -> Marginals:
+        return Empirical(self.ordered[which].T)
 
     def quantile(self, levels: Array) -> Array:
         return np.array([np.quantile(*each) for each in zip(self.ordered, levels, strict=True)])

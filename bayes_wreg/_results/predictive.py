@@ -10,10 +10,12 @@ import numpy as np
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.tails import MARGIN, PROBE_GAP
+from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._results.marginals import GaussianMixtures
+from bayes_wreg._results.mapped import Affine, Mapped
+from bayes_wreg._results.marginals import GaussianMixtures, Marginals
 
 _MOST_MOMENTS = 2**22
 
@@ -27,6 +29,7 @@ class Predictive(Distribution):
         self._fit, self._query, self._rows, self._shape = fit, query, rows, (fit.problem.size(query),)
         self._noise = fit.problem.likelihood.of(rows.noise) if rows is not None and observed else None
         self._what = "the coefficients" if query.X is None else "these predictions"
+        self._labels = (fit.problem.data.design.coef_names,) if query.X is None else ()
         self._points = fit.learned.points[fit.active]
         self._values = fit.problem.split(self._points)
 
@@ -34,6 +37,38 @@ class Predictive(Distribution):
     def at(cls, fit: Fit, rows: Observations, observed: bool = False) -> Predictive:
         """The curve at some rows."""
         return cls(fit, fit.problem.query(rows), rows, observed)
+
+    def query_of(self, names: list[str]) -> Query:
+        """Of some coefficients."""
+        place = {name: index for index, name in enumerate(self.names or ())}
+        return self._rows_of(np.array([place[name] for name in names], dtype=np.intp))
+
+    def _rows_of(self, which: Array) -> Query:
+        if self._query.X is None:
+            return Query(1.0 * (which[:, None] == np.arange(self._size)))
+        return Query(self._query.X[which], offset=np.broadcast_to(self._query.offset, self._size)[which])
+
+    def _take(self, which: Array) -> Distribution:
+        if self._noise is not None or self._query.inputs or self._query.X is None:
+            return super()._take(which)
+        self._verify()
+        return Predictive(self._fit, self._rows_of(which))
+
+    def _linear(self, A: Array) -> Distribution:
+        self._verify()
+        fit, noise, ones = self._fit, self._noise, np.ones(self._size)
+        if noise is None and not self._query.inputs:
+            return Predictive(fit, self._query.combined(A))
+        if isinstance(noise, Augmented):
+            return super()._linear(A)
+
+        def at(point: Array) -> Affine:
+            own = (
+                0 * ones if noise is None else noise.stated.covariance.compact(*noise.scaling(fit.problem.split(point)))
+            )
+            return Affine(ones, 0 * ones, own).then(A)
+
+        return Mapped(fit, self._query, at, lambda order: self._lacks_in(A, order))
 
     def _verify(self) -> None:
         if self._rows is not None:
@@ -62,17 +97,19 @@ class Predictive(Distribution):
         for rows in slices(self._size, _MOST_MOMENTS // count):
             yield *self._fit.moments(self._query.take(rows)), self._noise_variance(self._points, rows)
 
-    def _gaussians(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Weights, means and variances of Gaussian components, with heavy-tailed noise written as a mixture too."""
+    def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
+        """Mixtures of Gaussians, with heavy-tailed noise written as one too."""
         count = len(self._points)
         shares, multipliers = np.ones(1), np.ones((1, count))
         if self._noise is not None:
             shares, multipliers = self._noise.multipliers(self._values, count)
-        weights = np.outer(shares, self._fit.weights).ravel()
+        weights, start = np.outer(shares, self._fit.weights).ravel(), 0
         for mean, variance, noise in self._blocks():
             for part in slices(mean.shape[1], 2**19 // len(weights)):
                 total = variance[:, part] + noise[:, part] / multipliers[..., None]
-                yield weights, np.tile(mean[:, part], (len(multipliers), 1)), total.reshape(len(weights), -1)
+                moments = np.tile(mean[:, part], (len(multipliers), 1)), total.reshape(len(weights), -1)
+                yield start + np.arange(part.start, part.stop), GaussianMixtures.of(weights, *moments)
+            start += mean.shape[1]
 
     @property
     def _variance_ratio(self) -> Array | float:
@@ -109,13 +146,6 @@ class Predictive(Distribution):
             weights = (weights[:, None] * self._variance_ratio)[:, 0]
             self._noise.stated.covariance.add_mean_to(covariance, factor, extra_sd, weights)
         return covariance
-
-    def _interval(self, tail: float) -> Array:
-        parts = [np.empty((0, 2))]
-        for weights, mean, variance in self._gaussians():
-            marginals = GaussianMixtures(weights, mean.T.copy(), np.sqrt(variance).T.copy())
-            parts.append(marginals.quantile(np.tile([tail, 1 - tail], (marginals.size, 1))))
-        return np.vstack(parts)
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
         self._verify()

@@ -25,6 +25,7 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Normal": (priors.Normal, ("mu", "sigma")),
     "HalfNormal": (priors.HalfNormal, ("sigma",)),
     "HalfCauchy": (priors.HalfCauchy, ("beta",)),
+    "HalfStudentT": (priors.HalfStudentT, ("nu", "sigma")),
     "Exponential": (priors.Exponential, ("lam",)),
     "LogNormal": (priors.LogNormal, ("mu", "sigma")),
     "Gamma": (priors.Gamma, ("alpha", "beta")),

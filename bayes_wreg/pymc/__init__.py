@@ -2,5 +2,6 @@
 
 from bayes_wreg.pymc._recover import recover_coef
 from bayes_wreg.pymc._regression import MarginalRegression
+from bayes_wreg.pymc._unmarginalize import unmarginalize
 
-__all__ = ["MarginalRegression", "recover_coef"]
+__all__ = ["MarginalRegression", "recover_coef", "unmarginalize"]

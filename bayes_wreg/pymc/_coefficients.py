@@ -34,18 +34,19 @@ def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
                 term_sd = values[term.name] if term.is_sd else values[term.name] ** -0.5
             sd = pt.where(np.isin(np.arange(len(flat)), term.columns), term_sd, sd)
     if not standardised.any():
-        return _independent("w", prior.mean, sd, flat)
-    raw = _independent("w_raw", np.where(standardised, 0.0, prior.mean), pt.where(standardised, 1.0, sd), flat)
+        return independent("w", prior.mean, sd, flat)
+    raw = independent("w_raw", np.where(standardised, 0.0, prior.mean), pt.where(standardised, 1.0, sd), flat)
     w = prior.mean * standardised + pt.where(standardised, sd, 1.0) * raw
     return pm.Deterministic("w", w, dims="coef")
 
 
-def _independent(name: str, mean: Array, sd: Any, flat: Array) -> Any:
+def independent(name: str, mean: Any, sd: Any, flat: Array, dim: str = "coef") -> Any:
+    """A vector of independent entries, each Normal or flat."""
     if flat.all():
-        return pm.Flat(name, dims="coef")
+        return pm.Flat(name, dims=dim)
     if not flat.any():
-        return pm.Normal(name, mean, sd, dims="coef")
-    return _partly_flat(name, mean, flat, sd[np.flatnonzero(~flat)], pm.Normal, "sigma")
+        return pm.Normal(name, mean, sd, dims=dim)
+    return partly_flat(name, mean, flat, sd[np.flatnonzero(~flat)], pm.Normal, "sigma", dim)
 
 
 def _correlated(prior: Coefficients) -> Any:
@@ -54,10 +55,10 @@ def _correlated(prior: Coefficients) -> Any:
         return pm.Flat("w", dims="coef")
     if not flat.any():
         return pm.MvNormal("w", prior.mean, **{spelling: prior.values}, dims="coef")
-    return _partly_flat("w", prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, spelling)
+    return partly_flat("w", prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, spelling)
 
 
-def _partly_flat(name: str, mean: Array, flat: Array, spread: Any, family: Any, spelling: str) -> Any:
+def partly_flat(name: str, mean: Any, flat: Array, spread: Any, family: Any, spelling: str, dim: str = "coef") -> Any:
     """One vector whose density is that of `family` over the entries that are not flat."""
     proper = np.flatnonzero(~flat)
 
@@ -72,5 +73,5 @@ def _partly_flat(name: str, mean: Array, flat: Array, spread: Any, family: Any, 
         support_point=lambda rv, size, mu, spread: mu,
         signature="(d),(p)->(d)" if spread.ndim == 1 else "(d),(p,p)->(d)",
         class_name="PartlyFlat",
-        dims="coef",
+        dims=dim,
     )

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
@@ -18,22 +17,23 @@ from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._parts.student import StudentT
 from bayes_wreg.pymc._coefficients import coefficients
+from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._likelihoods import gaussian, student
 from bayes_wreg.pymc._process import with_process
-from bayes_wreg.pymc._unknowns import empty_model, hyperparameters, tensor
+from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
 
 _BUILDERS: dict[type, Callable[..., Any]] = {Process: with_process, Gaussian: gaussian, StudentT: student}
 
 
 def joint_model(problem: Problem, fixed: Values | None = None) -> pm.Model:
     """The joint model of the hyperparameters, `w`, each term's variables, and `y`. Values in `fixed` are held there."""
-    fixed, data = fixed or {}, problem.rows
+    fixed, data, held = fixed or {}, problem.rows, HeldRows(problem)
     with empty_model(data) as model:
         values = hyperparameters(problem, fixed)
-        curve = tensor(np.zeros(data.n_rows) + data.offset)
+        curve = held.offset()
         if data.design.coef_names:
-            curve = curve + pt.dot(data.dense_X, coefficients(problem, values, fixed))
+            curve = curve + pt.dot(held.X(), coefficients(problem, values, fixed))
         for term in problem.terms:
             curve = _BUILDERS[type(term)](term, data, values, fixed, curve)
-        _BUILDERS[type(problem.likelihood)](problem.likelihood, values, curve, data.response)
+        _BUILDERS[type(problem.likelihood)](held.likelihood(), values, curve, held.y(data.response))
     return model

@@ -7,7 +7,6 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._common import Array
 from bayes_wreg._parts.likelihood import Gaussian, Likelihood
 from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.student import StudentT
@@ -18,13 +17,15 @@ def _variance(likelihood: Likelihood, values: Values) -> Any:
     return tensor(likelihood.stated.covariance.compact(*likelihood.scaling(values, pt), pt))
 
 
-def gaussian(likelihood: Gaussian, values: Values, curve: Any, y: Array) -> None:
+def gaussian(likelihood: Gaussian, values: Values, curve: Any, y: Any) -> None:
     if (variance := _variance(likelihood, values)).ndim == 2:
         pm.MvNormal("y", curve, cov=variance, observed=y, dims="obs")
     else:
-        pm.Normal("y", curve, pt.sqrt(variance), observed=y, dims="obs")
+        pm.Normal("y", curve, pt.sqrt(variance), observed=y, dims="obs", shape=curve.shape)
 
 
-def student(likelihood: StudentT, values: Values, curve: Any, y: Array) -> None:
+def student(likelihood: StudentT, values: Values, curve: Any, y: Any) -> None:
     sigma = pt.sqrt(_variance(likelihood, values))
-    pm.StudentT("y", nu=tensor(likelihood.dof(values)), mu=curve, sigma=sigma, observed=y, dims="obs")
+    pm.StudentT(
+        "y", nu=tensor(likelihood.dof(values)), mu=curve, sigma=sigma, observed=y, dims="obs", shape=curve.shape
+    )

@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 
 from bayes_wreg._common import require_memory
 from bayes_wreg._parts.problem import Problem
+from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters, tensor
 from bayes_wreg.pymc._variable import marginal_variable, prior_root
@@ -17,15 +18,16 @@ def marginal_model(problem: Problem) -> pm.Model:
     data, prior, likelihood = problem.rows, problem.coefficients, problem.likelihood
     likelihood.require_gaussian("The density with the coefficients integrated out", "Use to_pymc(marginalize=False).")
     with empty_model(data) as model:
-        values = hyperparameters(problem)
-        noise = tensor(data.noise.covariance.compact(*likelihood.scaling(values, pt), pt))
+        values, held = hyperparameters(problem), HeldRows(problem)
+        likelihood = held.likelihood()
+        X = held.X() if data.design.coef_names else tensor(data.dense_X)
+        noise = tensor(likelihood.stated.covariance.compact(*likelihood.scaling(values, pt), pt))
+        noise = noise if noise.ndim == 2 else pt.broadcast_to(noise, X.shape[:1])
         for term in problem.terms:
             require_memory(6.0 * data.n_rows**2, f"{term.title} on {data.n_rows:,} rows in PyMC", "Use a finite basis.")
             noise = tensor(term.covariance(values, data, pt)) + (noise if noise.ndim == 2 else pt.diag(noise))
         spelling = "prior_cov" if prior.is_covariance else "prior_precision"
         root = prior_root(spelling, tensor(prior.diagonal(values)), prior.flat)
         layout = Layout(prior.flat, data.n_rows, drops_rows=False, dim="coef")
-        marginal_variable(
-            "y", layout, tensor(data.dense_X), noise, tensor(prior.mean), root, observed=data.y, dims="obs"
-        )
+        marginal_variable("y", layout, X, noise, tensor(prior.mean), root, observed=held.y(data.y), dims="obs")
     return model

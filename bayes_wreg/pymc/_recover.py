@@ -55,7 +55,11 @@ def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr
     random = generator(rng)
     layouts = {y: layout for y in model.observed_RVs if (layout := layout_of(y)) and len(layout.flat)}
     if not layouts:
-        raise InputError(Argument("model"), " has no MarginalRegression with coefficients.", cure="Pass the model that the trace came from.")
+        raise InputError(
+            Argument("model"),
+            " has no MarginalRegression with coefficients.",
+            cure="Pass the model that the trace came from.",
+        )
     tree = convert_to_datatree(trace)
     if "posterior" not in tree.children:
         raise InputError(Argument("trace"), " has no posterior group.", cure="Pass the result of pm.sample.")
@@ -78,7 +82,9 @@ def _as_sampled(y: Any, model: pm.Model, tree: xr.DataTree, expressions: list[An
     recorded = dict(tree["constant_data"].data_vars) if "constant_data" in tree.children else {}
     if "observed_data" in tree.children:
         observed = tree["observed_data"].data_vars
-        recorded |= {model.rvs_to_values[each].name: observed[each.name] for each in model.observed_RVs if each.name in observed}
+        recorded |= {
+            model.rvs_to_values[each].name: observed[each.name] for each in model.observed_RVs if each.name in observed
+        }
     data, first = data_of(model, expressions), y.owner.op.first_data
     unknown = [each for each in data if each.name not in recorded and each.name in first]
     if changed := [each.name for each in unknown if not np.array_equal(each.get_value(), first[each.name], True)]:
@@ -101,7 +107,11 @@ def _draws(y: Any, layout: Layout, model: pm.Model, tree: xr.DataTree, rng: np.r
     reached = set(ancestors(parameters, blockers=model.basic_RVs))
     parents = [variable for variable in model.free_RVs if variable in reached]
     if absent := [variable.name for variable in parents if variable.name not in posterior]:
-        raise InputError(Argument("trace"), f" lacks {listed(absent)}, on which {y.name!r} depends.", cure="Pass the trace of this model.")
+        raise InputError(
+            Argument("trace"),
+            f" lacks {listed(absent)}, on which {y.name!r} depends.",
+            cure="Pass the trace of this model.",
+        )
     single = {variable: variable.type() for variable in parents}
     data = {variable: model.rvs_to_values[variable] for variable in model.observed_RVs if variable in reached}
     expressions = [model.rvs_to_values[y], *clone_replace(parameters, single | data)]
@@ -123,7 +133,11 @@ def _draws(y: Any, layout: Layout, model: pm.Model, tree: xr.DataTree, rng: np.r
         for part in slices(len(result), 2**21 // per_draw):
             Z, r, centre, spread = evaluate(*(value[part] for value in values))
             if not (np.isfinite(Z).all() and np.isfinite(r).all()):
-                raise InputError(f"The noise or prior of {y.name!r} is invalid at some draws.", cure="Pass this model's trace.", argument="trace")
+                raise InputError(
+                    f"The noise or prior of {y.name!r} is invalid at some draws.",
+                    cure="Pass this model's trace.",
+                    argument="trace",
+                )
             u = draw(Z, r[..., None], layout.flat, part.stop - part.start, rng)
             result[part] = centre + (spread * u[..., 0] if root.ndim == 1 else (spread @ u)[..., 0])
     return result.reshape(chains, draws, size)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import EPS, Array
@@ -24,35 +25,57 @@ from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import tensor
 from bayes_wreg.pymc._variable import marginal_variable, prior_root
 
+Values: TypeAlias = ArrayLike | pt.Variable | Sequence[float | pt.Variable]
+
 
 def MarginalRegression(
     name: str,
-    X: Any,
+    X: Values,
     *,
-    observed: Any,
-    noise_sd: Any = None,
-    noise_var: Any = None,
-    noise_precision: Any = None,
-    noise_cov: Any = None,
-    prior_precision: Any = None,
-    prior_sd: Any = None,
-    prior_cov: Any = None,
-    prior_mean: Any = 0.0,
-    dims: Any = None,
-) -> Any:
+    observed: Values,
+    noise_sd: Values | None = None,
+    noise_var: Values | None = None,
+    noise_precision: Values | None = None,
+    noise_cov: Values | None = None,
+    prior_precision: Values | Mapping[str, Values] | None = None,
+    prior_sd: Values | Mapping[str, Values] | None = None,
+    prior_cov: Values | None = None,
+    prior_mean: Values | Mapping[str, Values] = 0.0,
+    dims: str | Sequence[str] | None = None,
+) -> pt.TensorVariable:
     """Add to the current `pm.Model` the likelihood of y = X w + noise, with the Gaussian or flat w integrated out.
 
     X, the noise and the prior may be numbers, `pm.Data`, or expressions in other random variables. `recover_coef`
-    draws w afterwards. All rows form one observation: the log likelihood is one number per draw, and PyMC's posterior
-    predictive draws fresh coefficients from their prior.
+    draws w afterwards. All rows form one observation, so predict from `unmarginalize` of the model.
 
-    Args:
-        name: The observed variable's name.
-        X: The N×D design matrix; a vector is one column. No intercept is added.
-        observed: The N values of y: numbers or `pm.Data`.
-        noise_sd, noise_var, noise_precision, noise_cov: Exactly one, as in `Model.fit`.
-        prior_precision, prior_sd, prior_cov, prior_mean: As in `Model`; none of the first three is a flat prior.
-        dims: The name of the rows' axis.
+    Parameters
+    ----------
+    name
+        The observed variable's name.
+    X
+        The N×D design matrix; a vector is one column. No intercept is added.
+    observed
+        The N values of y: numbers or `pm.Data`.
+    noise_sd, noise_var, noise_precision, noise_cov
+        Exactly one, as in `Model.fit`.
+    prior_precision, prior_sd, prior_cov, prior_mean
+        As in `Model`; none of the first three is a flat prior.
+    dims
+        The name of the rows' axis.
+
+    Returns
+    -------
+    pytensor.tensor.TensorVariable
+        The observed variable.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> with pm.Model() as model:
+    ...     sd = pm.HalfNormal("sd")
+    ...     y = bw.pymc.MarginalRegression("y", [1, 2, 3], observed=[2.1, 3.9, 6.2], noise_sd=sd, prior_sd=10)
+    >>> sorted(each.name for each in bw.pymc.unmarginalize(model).free_RVs)
+    ['sd', 'y_coef']
     """
     model = pm.modelcontext(None)
     noise = _one_of(noise_sd=noise_sd, noise_var=noise_var, noise_precision=noise_precision, noise_cov=noise_cov)

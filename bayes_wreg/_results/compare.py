@@ -1,0 +1,87 @@
+"""Ranking fits of the same rows by leave-one-out, in the units of the response's own column."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from arviz_stats import compare as arviz_compare
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Observations
+from bayes_wreg._data.response import untransformed
+from bayes_wreg._errors import InputError, Rows, listed, quietly, warn
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.loo import loo
+
+_SAME_ROWS = "Remove the incomplete rows first, and fit each model to that one table."
+
+
+def _log_jacobians(rows: Mapping[str, Observations]) -> dict[str, Array]:
+    """Each fit's, by row. Raises unless all are fits to the same measurements."""
+    (first, base), *_ = rows.items()
+    for name, data in rows.items():
+        if data.n_given == base.n_given and len(apart := np.setxor1d(data.rows, base.rows)):
+            fault = f"{first!r} and {name!r} were fitted to different rows: only one of them has "
+            raise InputError(fault, Rows(apart), ".", cure=_SAME_ROWS, argument="fits")
+        if data.n_rows != base.n_rows:
+            fault = f"{first!r} and {name!r} were fitted to different rows: {base.n_rows:,} and {data.n_rows:,}."
+            raise InputError(fault, cure=_SAME_ROWS, argument="fits")
+    tables = [data.inputs for data in rows.values() if isinstance(data.inputs, pd.DataFrame)]
+    known = {str(name): each.to_numpy() for table in tables for name, each in table.items() if each.dtype != "category"}
+    plain = {name: untransformed(data, known) for name, data in rows.items()}
+    y = plain[first][0]
+    for name, (other, log_jacobian) in plain.items():
+        if (apart := ~np.isclose(other, y, rtol=1e-12, atol=1e-9 * np.ptp(y))).any():
+            raise InputError(
+                f"{first!r} and {name!r} were fitted to different rows or responses: the measurements differ in ",
+                Rows(base.rows[apart]),
+                ".",
+                cure="Fit one table, and write any transform in the formula, as in 'log(y) ~ x'. It must be one to "
+                "one, and any other column in it must be an input of some fit.",
+                argument="fits",
+            )
+        if (steep := ~np.isfinite(log_jacobian)).any():
+            response = rows[name].design.response_name
+            if all(data.design.response_name == response for data in rows.values()):
+                return dict.fromkeys(rows, np.zeros(len(y)))  # A factor that all share changes no difference.
+            fault = (
+                f"{name!r} has no density in the column's own units: the slope of {response} is zero or infinite in "
+            )
+            raise InputError(fault, Rows(base.rows[steep]), ".", cure="Use another transform.", argument="fits")
+    return {name: log_jacobian for name, (_, log_jacobian) in plain.items()}
+
+
+def _score(name: str, fit: Fit) -> Any:
+    try:
+        with quietly():
+            return copy.copy(loo(fit))
+    except InputError as error:
+        raise InputError(f"For {name!r}: ", *error._fault, cure=error._cure, argument="fits") from None
+
+
+def compare(fits: Mapping[str, Fit]) -> pd.DataFrame:
+    log_jacobians = _log_jacobians({name: fit.rows("compare") for name, fit in fits.items()})
+    scores = {name: _score(name, fit) for name, fit in fits.items()}
+    by_row = {name: score.elpd_i.values + log_jacobians[name] for name, score in scores.items()}
+    # ArviZ exponentiates these for its weights, which depend only on differences: none must overflow or all vanish.
+    best, axis = np.max(list(by_row.values()), axis=0), next(iter(scores.values())).elpd_i
+    for name, score in scores.items():
+        score.elpd, score.se = float(by_row[name].sum()), float(np.sqrt(len(best) * by_row[name].var()))
+        score.elpd_i = axis.copy(data=(by_row[name] - best))
+    unrounded = {"round_to": "none"} if "round_to" in inspect.signature(arviz_compare).parameters else {}
+    with np.errstate(all="ignore"):
+        table = arviz_compare(scores, **unrounded)
+    table["warning"] = [bool(scores[name].warning) for name in table.index]
+    if table["warning"].any():
+        warn(
+            f"The score of {listed(table.index[table['warning']])} is unreliable: leaving a row out changes the "
+            "posterior too much to follow.",
+            cure="Its loo() names the rows.",
+            argument="fits",
+        )
+    return table

@@ -1,0 +1,94 @@
+"""How far rows differ beyond their stated errors: Cochran's Q, and the I² of Higgins and Thompson (2002)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import chdtrc
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import InputError, Rows
+from bayes_wreg._parts.coefficients import Coefficients
+from bayes_wreg._parts.likelihood import Gaussian
+from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._results.distribution import Distribution, Estimate
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.hyper import Integrated
+from bayes_wreg._solvers.plan import plan
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Heterogeneity:
+    """The result of `Posterior.heterogeneity`.
+
+    Attributes
+    ----------
+    q, dof, p_value
+        Cochran's Q, which is χ² about the least-squares fit under the stated errors alone; the rows less the
+        coefficients; and the chance of a larger Q if there were no extra scatter.
+    i2
+        The share, from 0 to 1, of a typical row's variance that is extra scatter.
+    """
+
+    q: float
+    dof: int
+    p_value: float
+    i2: Distribution
+
+    def __repr__(self) -> str:
+        low, high = self.i2.interval()
+        interval = "" if np.isnan(low) else f" (95% interval {low:.1%} to {high:.1%})"
+        p = f"p = {self.p_value:.2g}" if self.p_value > 1e-300 else "p < 1e-300"
+        return f"Q = {self.q:.5g} on {self.dof:,} degrees of freedom ({p}); I² = {self.i2.mean:.1%}{interval}"
+
+
+def _require_one_scatter(problem: Problem) -> None:
+    noise, data = problem.likelihood.noise, problem.rows
+    problem.likelihood.require_gaussian("heterogeneity", "Leave dof out.")
+    faults = {
+        "states no errors": data.noise.argument is None,
+        "has no extra_sd": not noise._has_extra,
+        "has one for each noise_group": data.noise.groups is not None,
+        "also scales the errors": noise.scale != 1 or noise._has_slope,
+        "also has a kernel or groups": bool(problem.terms),
+        "has no more rows than coefficients": data.n_rows <= len(data.design.coef_names),
+    }
+    if fault := next((text for text, holds in faults.items() if holds), None):
+        raise InputError(
+            f"heterogeneity is for stated errors with one extra_sd, but this fit {fault}.",
+            cure="Fit bw.Model('y ~ 1', noise=bw.Noise(extra_sd=bw.Auto())), or one with moderators, with noise_sd.",
+        )
+    if (exact := data.noise.row_variance == 0).any():
+        raise InputError(
+            "Q is infinite, since the stated error is zero in ", Rows(data.rows[exact]), ".", cure="State one."
+        )
+
+
+def heterogeneity(fit: Fit) -> Heterogeneity:
+    problem, learned, data = fit.problem, fit.learned, fit.rows("heterogeneity")
+    _require_one_scatter(problem)
+    flat = np.zeros(len(data.design.coef_names))
+    stated = Problem(data, Coefficients(flat, flat), (), Gaussian(Noise(), data.noise, ()))
+    solution = plan(stated).solve_rows(np.empty(0))
+    typical = stated.dof / np.sum(1 / solution.leave_one_out()[1])  # Those variances are 1 / Pₙₙ.
+
+    def share(tau: Array) -> Array:
+        return tau**2 / (tau**2 + typical)
+
+    i2: Distribution
+    if "extra_sd" not in problem.entries:
+        i2 = Estimate(share(np.array(problem.likelihood.noise.extra_sd)))
+    elif learned.estimate is not None:
+        i2 = Estimate(share(problem.split(learned.estimate)["extra_sd"]))
+    else:
+        # I² rises with τ, so it has τ's distribution function on a moved grid.
+        at = problem.entries["extra_sd"]
+        grid, cdf = (
+            (None, None) if learned.grid is None or learned.cdf is None else (share(learned.grid[at]), learned.cdf[at])
+        )
+        moved = replace(learned, points=share(learned.points[:, at]), grid=grid, cdf=cdf, orders=None)
+        tau = next(each for each in problem.parameters if each.name == "extra_sd")
+        i2 = Integrated(moved, replace(tau, name="i2"), np.arange(1))
+    return Heterogeneity(float(solution.chi2), stated.dof, float(chdtrc(stated.dof, solution.chi2)), i2)

@@ -1,0 +1,39 @@
+"""Each row without its stated error: the curve plus the row's share of `extra_sd`.
+
+With S the covariance of the stated errors, T that of the extra scatter and C = S + T, the true values given the curve
+f are N(S C⁻¹ f + T C⁻¹ y, S C⁻¹ T).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import InputError
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.mapped import Affine, Mapped
+from bayes_wreg._results.predictive import Predictive
+
+
+def true_values(fit: Fit) -> Distribution:
+    problem, data = fit.problem, fit.rows("true_values")
+    likelihood, y, curve = problem.likelihood, data.response, Predictive.at(fit, data)
+    if not likelihood.noise._has_extra:
+        return curve._labelled(data.labels)
+    likelihood.require_gaussian("true_values", "Use predict for the curve, or leave dof out.")
+    if data.noise.argument is None:
+        fault = "true_values takes each row's stated error away, but this fit stated none."
+        raise InputError(fault, cure="Fit with noise_sd, or use predict for the curve.", argument="noise_sd")
+
+    def shrinkage(point: Array) -> Affine:
+        factor, extra_sd = likelihood.scaling(problem.split(point))
+        S, T = data.noise.covariance.compact(factor, 0.0), np.broadcast_to(extra_sd**2, len(y))
+        if S.ndim == 1:
+            return Affine(S / (S + T), T / (S + T) * y, S * T / (S + T))
+        inverse = np.linalg.inv(S + np.diag(T))
+        return Affine(gain := S @ inverse, T * (inverse @ y), gain * T)
+
+    # The stated error bounds a true value's variance, so only a learned scale can give it heavy tails.
+    lacks = curve._lacks if "scale" in problem.entries else lambda order: None
+    return Mapped(fit, problem.query(data), shrinkage, lacks)._labelled(data.labels)

@@ -1,0 +1,54 @@
+"""A problem's rows as `pm.Data`, so that ``pm.set_data`` can replace them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayes_wreg._common import Array
+from bayes_wreg._parts.likelihood import Likelihood
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg.pymc._unknowns import tensor
+
+
+@dataclass(frozen=True, eq=False)
+class HeldRows:
+    """Each member adds its data to the current model.
+
+    A further term, or noise that correlates, is tied to the fitted rows. All is then constant, since to replace only
+    some of it would give a wrong model without a word.
+    """
+
+    problem: Problem
+
+    @property
+    def _is_tied(self) -> bool:
+        return bool(self.problem.terms) or not self.problem.rows.noise.covariance.uncorrelated.all()
+
+    def _held(self, name: str, values: Array, *dims: str | None) -> Any:
+        return values if self._is_tied else pm.Data(name, values, dims=("obs", *dims))
+
+    def X(self) -> Any:
+        return tensor(self._held("X", self.problem.rows.dense_X, "coef"))
+
+    def offset(self) -> Any:
+        offset, count = self.problem.rows.offset, self.problem.rows.n_rows
+        if isinstance(offset, np.ndarray):
+            return tensor(self._held("offset", offset))
+        return pt.zeros(count if self._is_tied else 1, dtype="float64")
+
+    def y(self, values: Array) -> Any:
+        return self._held("y_data", values)
+
+    def likelihood(self) -> Likelihood:
+        likelihood, stated = self.problem.likelihood, self.problem.rows.noise
+        if self._is_tied:
+            return likelihood
+        values = np.ones(1) if stated.argument is None else self._held(stated.argument, stated.values)
+        groups = None if stated.groups is None else self._held("noise_group_index", stated.groups)
+        covariates = None if stated.covariates is None else self._held("noise_covariates", stated.covariates, None)
+        return likelihood.of(replace(stated, values=values, groups=groups, covariates=covariates))

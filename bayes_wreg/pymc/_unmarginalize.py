@@ -1,0 +1,84 @@
+"""Putting the coefficients of each `MarginalRegression` back into its model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+
+from bayes_wreg._errors import Argument, InputError
+from bayes_wreg.pymc._coefficients import independent, partly_flat
+from bayes_wreg.pymc._compile import at_some_point
+from bayes_wreg.pymc._density import Layout
+from bayes_wreg.pymc._variable import layout_of
+
+
+def unmarginalize(model: pm.Model) -> pm.Model:
+    """Copy a model, with each `MarginalRegression` as coefficients and an ordinary likelihood.
+
+    With the trace from `recover_coef`, PyMC's own ``sample_posterior_predictive``, ``set_data`` and
+    ``compute_log_likelihood`` work on the copy.
+
+    Parameters
+    ----------
+    model
+        It is left as it is, and shares no ``pm.Data`` with the copy.
+
+    Returns
+    -------
+    pymc.Model
+        Each regression is the variable ``{name}_coef``, and a ``Normal`` or ``MvNormal`` called ``name``.
+
+    Raises
+    ------
+    InputError
+        If `model` has no such regression.
+    """
+    if not isinstance(model, pm.Model) or not any(map(layout_of, model.observed_RVs)):
+        fault = " must be a pm.Model that has a MarginalRegression."
+        raise InputError(Argument("model"), fault, cure="Pass the model that was sampled.")
+    with model.copy() as copy:
+        for y in list(copy.observed_RVs):
+            if layout := layout_of(y):
+                _replace(copy, y, layout)
+    return copy.copy()  # This puts each variable after those that it depends on.
+
+
+def _coefficients(name: str, layout: Layout, mean: Any, root: Any) -> Any:
+    if root.ndim == 1 or layout.flat.all():
+        return independent(name, mean, root, layout.flat, layout.dim)
+    proper = root[np.flatnonzero(~layout.flat)]
+    if layout.flat.any():
+        return partly_flat(name, mean, layout.flat, proper @ proper.T, pm.MvNormal, "cov", layout.dim)
+    return pm.MvNormal(name, mean, cov=proper @ proper.T, dims=layout.dim)
+
+
+def _normal_or_absent(value: Any, mu: Any, sigma: Any) -> Any:
+    """The log density of a row, which with an infinite sd counts for nothing."""
+    return pt.where(pt.isinf(sigma), 0.0, pm.logp(pm.Normal.dist(mu, pt.where(pt.isinf(sigma), 1.0, sigma)), value))
+
+
+def _replace(model: pm.Model, y: Any, layout: Layout) -> None:
+    X, noise, mean, root = y.owner.op.dist_params(y.owner)
+    has_absent = layout.drops_rows and noise.ndim == 1 and np.isinf(at_some_point(model, [noise])[0]).any()
+    curve = X @ _coefficients(f"{y.name}_coef", layout, mean, root) if len(layout.flat) else pt.zeros(X.shape[:1])
+    observed = model.rvs_to_values[y]
+    model.observed_RVs.remove(y)
+    del model.named_vars[y.name]
+    rest = {
+        "observed": observed.data if isinstance(observed, pt.TensorConstant) else observed,
+        "dims": model.named_vars_to_dims.pop(y.name, None),
+        "shape": X.shape[:1],
+    }
+    if noise.ndim == 2:
+        new = pm.MvNormal(y.name, curve, cov=noise, **rest)
+    elif has_absent:
+        normal = {"logp": _normal_or_absent, "random": lambda mu, sigma, rng, size: rng.normal(mu, sigma, size)}
+        new = pm.CustomDist(y.name, curve, pt.sqrt(noise), **normal, **rest)
+    else:
+        new = pm.Normal(y.name, curve, pt.sqrt(noise), **rest)
+    for node in {each.owner for each in ancestors(model.named_vars.values()) if each.owner}:
+        node.inputs[:] = [new if each is y else each for each in node.inputs]
