@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import InputError, quietly
+from bayes_wreg._data.records import Observations, StatedNoise
+from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
+from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.predictive import Predictive
 
 
 class View:
@@ -26,6 +28,8 @@ class View:
         One line that says what was fitted, and how.
     noise_is_learned
         Whether the size of the noise is.
+    states_noise, has_extra_sd, is_gaussian, has_true_values
+        Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and all three.
     spread
         What `noise_spread` is called: "sd", unless the noise has heavier tails.
     is_linear
@@ -37,14 +41,20 @@ class View:
         problem = self._fit.problem
         self.design, self.heading, self.is_linear = problem.data.design, report.heading(self._fit), not problem.terms
         self.noise_is_learned, self.spread = problem.likelihood.is_learned, problem.likelihood.spread
+        self.states_noise, self.has_extra_sd = (
+            problem.data.noise.argument is not None,
+            problem.likelihood.noise._has_extra,
+        )
+        self.is_gaussian = not isinstance(problem.likelihood, Augmented)
+        self.has_true_values = self.states_noise and self.has_extra_sd and self.is_gaussian
 
     def rows(self, what: str) -> Observations:
         """The rows that were fitted. A fit from summaries refuses, in the name of `what`."""
         return self._fit.rows(what)
 
-    def require_gaussian(self, what: str) -> None:
-        """Refuse, in the name of `what`, a fit whose noise is not Gaussian."""
-        self._fit.problem.likelihood.require_gaussian(what)
+    def fitted(self) -> Distribution:
+        """The curve at the rows that were fitted."""
+        return Predictive.at(self._fit, self.rows("The fitted values"))
 
     @property
     def is_summable(self) -> bool:
@@ -55,14 +65,23 @@ class View:
             return False
         return True
 
+    def medians(self) -> dict[str, Array]:
+        """The hyperparameters' posterior medians, or their optimised values."""
+        if self._fit.learned.is_single:
+            return self._fit.problem.split(self._fit.learned.centre)
+        return {name: value.quantile(0.5) for name, value in self._post.hyper.items()}
+
     def noise_spread(self) -> Array:
-        """Each row's, with the hyperparameters at their posterior medians."""
-        problem, learned = self._fit.problem, self._fit.learned
-        if learned.is_single:
-            return np.sqrt(problem.likelihood.variance(problem.split(learned.centre)))
-        with quietly():
-            medians = {name: value.interval(1e-6).mean(axis=-1) for name, value in self._post.hyper.items()}
-        return np.sqrt(problem.likelihood.variance(medians))
+        """Each row's sd, or its scale under heavier tails, at `medians`."""
+        return np.sqrt(self._fit.problem.likelihood.variance(self.medians()))
+
+    def spread_at(self, stated_sd: Array) -> Array | None:
+        """The same for any stated sd. None if the model leaves it as it is, or if more than that decides."""
+        likelihood, stated = self._fit.problem.likelihood, self._fit.problem.data.noise
+        if not self.is_gaussian or stated.groups is not None or stated.covariates is not None:
+            return None
+        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()))
+        return None if np.allclose(spread, stated_sd, atol=0) else spread
 
     @staticmethod
     def centre(distribution: Distribution) -> Array:

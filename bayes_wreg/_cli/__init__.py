@@ -22,7 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(stop.code or 0)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # CSV is UTF-8 whatever the locale, as `fit` reads it. A terminal gets escapes for what it cannot show.
-        sys.stdout.reconfigure(encoding="utf-8" if options.command == "predict" else None, errors="backslashreplace")
+        sys.stdout.reconfigure(
+            encoding="utf-8" if options.command in ("predict", "invert") else None, errors="backslashreplace"
+        )
     messages = Messages()
     try:
         with warnings.catch_warnings(action="always", category=FitWarning):
@@ -56,7 +58,7 @@ def _run(options: argparse.Namespace, messages: Messages) -> bool:
         from bayes_wreg._cli import fit
 
         return fit.run(options, messages)
-    from bayes_wreg._cli import predict
+    from bayes_wreg._cli import invert, predict
 
-    predict.run(options, messages)
+    (invert if options.command == "invert" else predict).run(options, messages)
     return True

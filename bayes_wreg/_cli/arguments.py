@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 WORKBOOKS = (".xlsx", ".xlsm")
-_REPEATABLE = ("--learn", "--na")
+_REPEATABLE = ("--learn", "--na", "--derive")
 
 _FIT = """\
 examples:
@@ -35,6 +35,13 @@ ends of its 95% interval. They leave out the noise of a new measurement.
 
 example:
   bayes-wreg predict model.nc new.csv > predictions.csv"""
+
+_INVERT = """\
+FILE has the response's column, and one for each input but the one sought. The output is
+CSV: the columns of FILE, then that input's mean, sd, and the ends of its 95% interval.
+
+example:
+  bayes-wreg invert curve.nc samples.csv --bounds 0:10 --sd 0.03 > amounts.csv"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,6 +83,16 @@ def _lines(text: str) -> int:
     return int(text)
 
 
+def _bounds(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a lower and a higher number, as in 0:2.5, not {text!r}")
+    return low, high
+
+
 def _separator(text: str) -> str:
     if not text or text in '"\r\n':
         raise argparse.ArgumentTypeError("cannot be empty, a quote or a line end")
@@ -96,6 +113,13 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--encoding", metavar="E", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
 
 
+def _add_stated_noise(group: Any) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--sd", metavar="COL", help="the column of standard deviations (error bars), or one number for all rows")
+    add("--var", metavar="COL", help="the column of variances, sd^2")
+    add("--precision", metavar="COL", help="the column of precisions, 1/sd^2")
+
+
 def _add_fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument(
         "file", metavar="FILE", type=Path, help="CSV, TSV or .xlsx with a header, or a Parquet file or folder"
@@ -103,10 +127,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ x"; see below')
 
     noise = fit.add_argument_group("noise", "State each row's error with one column, or use --learn scale, or both.")
-    add = noise.add_mutually_exclusive_group().add_argument
-    add("--sd", metavar="COL", help="the column of standard deviations (error bars), or one number for all rows")
-    add("--var", metavar="COL", help="the column of variances, sd^2")
-    add("--precision", metavar="COL", help="the column of precisions, 1/sd^2")
+    _add_stated_noise(noise)
     noise.add_argument(
         "--learn",
         choices=("scale", "extra-sd"),
@@ -128,6 +149,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     add("--drop-missing", action="store_true", help="leave out rows with an empty cell in a column that is used")
 
     add = fit.add_argument_group("output").add_argument
+    add("--derive", metavar="EXPR", action="append", default=[], help="a further row, such as '-Intercept / x'")
     add("--check", action="store_true", help="compare the result with PyMC's draws")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", metavar="PNG", type=Path, help="draw the data and the fitted curve into this file")
@@ -138,7 +160,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
 def parser() -> argparse.ArgumentParser:
     """The parser of the whole command line."""
     main = _Parser(prog="bayes-wreg", description="Bayesian regression on measurements of unequal quality.")
-    commands = main.add_subparsers(dest="command", required=True, metavar="{demo,fit,predict}")
+    commands = main.add_subparsers(dest="command", required=True, metavar="{demo,fit,predict,invert}")
 
     def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog)
@@ -148,7 +170,17 @@ def parser() -> argparse.ArgumentParser:
     )
     _add_fit(command("fit", "fit a formula to a table, and print each coefficient with its interval", _FIT))
     predict = command("predict", "evaluate a saved fit at the rows of a table", _PREDICT)
-    predict.add_argument("model", metavar="MODEL", type=Path, help="a file from 'bayes-wreg fit --save' or post.save")
-    predict.add_argument("file", metavar="FILE", type=Path, help="a table with the model's inputs, read as in 'fit'")
+    invert = command("invert", "find the input behind each reading, from a saved fit", _INVERT)
+    for each, holds in ((predict, "the model's inputs"), (invert, "the readings")):
+        each.add_argument("model", metavar="MODEL", type=Path, help="a file from 'bayes-wreg fit --save' or post.save")
+        each.add_argument("file", metavar="FILE", type=Path, help=f"a table with {holds}, read as in 'fit'")
+    invert.add_argument("--bounds", metavar="LO:HI", type=_bounds, required=True, help="the range that it lies in")
+    invert.add_argument(
+        "--x", metavar="NAME", help="the input sought (default: the only one, or the one that FILE lacks)"
+    )
+    noise = invert.add_argument_group("noise", "The readings' errors, if the fit had stated ones.")
+    _add_stated_noise(noise)
+    noise.add_argument("--group", metavar="COL", help="the column of labels, if the fit had --group")
     _add_reading(predict)
+    _add_reading(invert)
     return main

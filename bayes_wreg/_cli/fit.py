@@ -31,12 +31,13 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
     noise = Noise(**{value.replace("-", "_"): Flat() if options.reml else Auto() for value in options.learn})
     model = Model(options.formula, prior_precision=None if options.reml else options.prior_precision, noise=noise)
     post = _fit(model, options, columns, messages)
+    derived = {text: post.derive(text, rng=_SEED) for text in options.derive}
     if options.plot:
         report.draw(post, options.plot)
     if options.save:
         post.save(options.save)
     check = post.check(rng=_SEED) if options.check else None
-    report.show(post, check, as_json=options.json, dof=report.student_dof(post))
+    report.show(post, derived, check, as_json=options.json, dof=report.student_dof(post))
     return check is None or check.status == "pass"
 
 

@@ -11,6 +11,8 @@ from bayes_wreg._errors import Argument, FitWarning, InputError, Piece, Rows, li
 _FLAGS = {
     **{f"noise_{name}": f"--{name}" for name in ("sd", "var", "precision", "group")},
     **dict.fromkeys(("prior_precision", "prior_sd"), "--prior-precision"),
+    "expression": "--derive",
+    "bounds": "--bounds",
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
     "scale": "--learn scale",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,8 @@ from bayes_wreg._cli.messages import Messages
 from bayes_wreg._data.formula import FormulaDesign
 from bayes_wreg._errors import warn
 from bayes_wreg._model import load
+from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._view import view
 
 _RESULTS = ("mean", "sd", "lower", "upper")
@@ -24,10 +27,13 @@ _RESULTS = ("mean", "sd", "lower", "upper")
 def run(options: argparse.Namespace, messages: Messages) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
-    design = view(post).design
-    cells, inputs = _read(options, design, messages)
+    cells, inputs = read(options, input_uses(view(post).design), messages)
     messages.rows = inputs.index
-    curve = post.predict(inputs)
+    write(post, cells, post.predict(inputs), options)
+
+
+def write(post: Posterior[Any], cells: pd.DataFrame, result: Distribution, options: argparse.Namespace) -> None:
+    """Print the cells as CSV, with a result for each row."""
     if (dof := report.student_dof(post)) and dof < 100:
         cure = f"For Student's t, as lm gives, take mean ± {stdtrit(dof, 0.975):.4f} sd."
         warn(f"lower and upper take the scale as exact, though it has only {dof} degrees of freedom.", cure=cure)
@@ -38,18 +44,24 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
             name += "_input"
         header[position] = name
     table = cells.set_axis(range(len(header)), axis=1).apply(harmless, decimal=options.decimal)
-    table = table.assign(**dict(zip(_RESULTS, (curve.mean, curve.sd, *curve.interval().T), strict=True)))
+    table = table.assign(**dict(zip(_RESULTS, (result.mean, result.sd, *result.interval().T), strict=True)))
     names = [*harmless(pd.Series(header, dtype=str), "."), *_RESULTS]
     table.to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
 
 
-def _read(options: argparse.Namespace, design: Any, messages: Messages) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Every cell as text, and the model's inputs as the fit read them."""
+def input_uses(design: Any) -> dict[str, set[str]]:
+    """How to read the model's inputs as the fit read them."""
     kinds = design.kinds if isinstance(design, FormulaDesign) else {}
-    uses = {name: {"text" if kinds.get(name) == "text" else "number"} for name in design.input_names}
+    return {name: {"text" if kinds.get(name) == "text" else "number"} for name in design.input_names}
+
+
+def read(
+    options: argparse.Namespace, uses: dict[str, set[str]], messages: Messages, optional: Collection[str] = ()
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Every cell as text, and the columns of `uses`, of which those that are `optional` may be absent."""
     if not parquet.is_parquet(options.file):
-        return read_table(options, uses, messages)
+        return read_table(options, uses, messages, optional)
     with parquet.reading(options.file):
-        source = parquet.Source(options, uses)
+        source = parquet.Source(options, uses, optional)
         table = parquet.read_whole(source, every_column=True)
         return table.astype(str).mask(table.isna(), ""), parquet.read_whole(source)

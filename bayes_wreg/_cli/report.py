@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
+import pandas as pd
+from scipy.special import ndtr, ndtri, stdtrit
 
 from bayes_wreg._cli.messages import printable
 from bayes_wreg._errors import InputError, Piece, Rows, quietly, warn
@@ -16,8 +17,11 @@ from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.priors import Flat
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
-from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.distribution import Distribution, Draws
 from bayes_wreg._view import view
+
+_FARTHEST = 3.2
+"""The normal score beyond which there are too few draws for a quantile."""
 
 
 def student_dof(post: Posterior) -> int | None:
@@ -27,20 +31,35 @@ def student_dof(post: Posterior) -> int | None:
     return post.n_rows - len(post.coef_names) if np.isnan(post.hyper["scale"].interval()).all() else None
 
 
-def show(post: Posterior, check: Any, *, as_json: bool, dof: int | None) -> None:
+def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_json: bool, dof: int | None) -> None:
     """Print the result, and warn of a bad χ². With `dof`, the coefficients' intervals are Student's t."""
     goodness, table, size = post.goodness_of_fit(), post.summary(), len(post.coef_names)
     if dof:
         table.iloc[:size, 2:] = post.coef.mean[:, None] + np.outer(post.coef.sd, stdtrit(dof, [0.025, 0.975]))
+    further = {text: _derived_row(value, dof) for text, value in derived.items()}
     if as_json:
-        print(json.dumps(_record(post, table, check), allow_nan=False))
+        print(json.dumps(_record(post, table, further, check), allow_nan=False))
     else:
+        rows = pd.DataFrame(further.values(), list(further), table.columns, dtype=float)
+        attrs, table = table.attrs, pd.concat([table, rows])
+        table.attrs = attrs
         lines = [view(post).heading, report.shown(table).to_string()]
         lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
         lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
     if flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale"):
         warn(flag, *(_far_row(post, goodness) if goodness.p_value < 0.5 else ()))
+
+
+def _derived_row(value: Distribution, dof: int | None) -> list[float]:
+    """With `dof`, the interval reaches as far into the tails as Student's t does, which for a ratio is Fieller's."""
+    mean, sd, t = float(value.mean), float(value.sd), stdtrit(dof, 0.975) if dof else ndtri(0.975)
+    if dof and not isinstance(value, Draws):
+        return [mean, sd, mean - t * sd, mean + t * sd]
+    if t < _FARTHEST:
+        return [mean, sd, *value.quantile(ndtr([-t, t]))]
+    warn(f"A --derive that is not linear has no interval on {dof} degrees of freedom.", cure="Leave --reml out.")
+    return [mean, sd, np.nan, np.nan]
 
 
 def _far_row(post: Posterior, goodness: Any) -> tuple[Piece, ...]:
@@ -67,13 +86,15 @@ def _numbers(distribution: Distribution) -> dict[str, Any]:
     return {key: _plain(values) for key, values in columns.items()}
 
 
-def _record(post: Posterior, table: Any, check: Any) -> dict[str, Any]:
+def _record(post: Posterior, table: Any, derived: dict[str, list[float]], check: Any) -> dict[str, Any]:
     rows = zip(post.coef_names, _plain(table.to_numpy()), strict=False)
     coef = {name: dict(zip(table.columns, row, strict=True)) for name, row in rows}
     groups = {"labels": [label if isinstance(label, int | float) else str(label) for label in post.noise_groups]}
     hyper = {name: _numbers(value) | (groups if post.noise_groups else {}) for name, value in post.hyper.items()}
     cov = _plain(post.coef.cov)
-    return {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
+    record = {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
+    further = {text: dict(zip(table.columns, _plain(row), strict=True)) for text, row in derived.items()}
+    return record | ({"derived": further} if further else {})
 
 
 def require_picture(path: Path) -> None:
@@ -91,5 +112,5 @@ def draw(post: Posterior, path: Path) -> None:
     from bayes_wreg import plots
 
     figure = Figure(figsize=(8, 5), layout="constrained")
-    plots.fit(post, ax=figure.subplots())
+    plots.fit(post, ax=figure.subplots(), observed=view(post).noise_is_learned)
     figure.savefig(path, dpi=150)

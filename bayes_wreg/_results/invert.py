@@ -46,7 +46,7 @@ class Inverted(Distribution):
     def _require_single(self, what: str) -> None:
         if self._size > 1:
             raise InputError(
-                f"Readings are inverted one by one, though they share one curve, so there is no joint {what} for several.",
+                f"Readings are inverted one by one, though they share one curve, so several have no joint {what}.",
                 cure="Take one of them, as in x[0].",
             )
 
@@ -174,7 +174,7 @@ class _Search:
         return live, heights, np.sqrt(squares[live]) @ self.weights, pieces
 
     def run(self, low: float, high: float) -> tuple[Panels, Array, Array, Array]:
-        """The densities; and the masks of readings that pile up at a bound, are far from the curve, or are unresolved."""
+        """The densities; and which readings pile up at a bound, are far from the curve, or are unresolved."""
         count, edges = len(self.y), np.linspace(low, high, _START + 1)
         owner, left, right = np.repeat(np.arange(count), _START), np.tile(edges[:-1], count), np.tile(edges[1:], count)
         batch = _START * max(1, 2**22 // (_START * len(NODES) * len(self.weights)))
@@ -206,7 +206,7 @@ class _Search:
 
 
 def _inputs(names: tuple[str, ...], x: Any, given: Any, count: int) -> tuple[str, dict[str, Any], Array]:
-    """The input sought; the others, with an entry per reading; and for each reading, the first with the same entries."""
+    """The input sought; the others, with an entry per reading; and for each reading, the first with equal ones."""
     if given is not None and not hasattr(given, "keys") and not hasattr(given, "columns"):
         raise InputError(Argument("given"), f" must be a dict or a table, not {type(given).__name__}.")
     has = [] if given is None else list(given.columns if hasattr(given, "columns") else given)

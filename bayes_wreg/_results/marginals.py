@@ -98,7 +98,7 @@ class GaussianMixtures(Marginals):
 
 
 def _halley_step(weights: Array, mean: Array, sd: Array, score: Array, x: Array) -> Array:
-    """Towards the x whose normal score is `score`. On that scale a mixture's distribution function is nearly straight."""
+    """Towards the x whose normal score is `score`. On that scale a distribution function is nearly straight."""
     z = (x[:, None] - mean) / sd
     densities = np.exp(-0.5 * z * z) / sd
     here, density = ndtri(ndtr(z) @ weights), densities @ weights

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from bayes_wreg._errors import InputError
 from bayes_wreg._results.check import Check
-from bayes_wreg.plots._drawing import axes, caption, plain
+from bayes_wreg.plots._drawing import COLOURS, axes, caption, plain
 
 _MOST_ROWS = 20
 _METHODS = (("primal", "primal_mean", "o"), ("dual", "dual_mean", "s"), ("MAP", "map", "D"), ("MCMC", "mcmc_mean", "^"))
@@ -21,8 +21,16 @@ def check(check: Check, *, ax: Axes | None = None) -> Axes:
     All are measured from the closed form's mean in units of its sd, so bars that agree run from −1 to 1. The margin
     gives `z_mean` and `z_sd`, in red beyond the limit. Of more than 20 quantities, those furthest off are shown.
 
-    Args:
-        ax: Where to draw; by default a new figure.
+    Parameters
+    ----------
+    check
+        The result of `Posterior.check`.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     if not isinstance(check, Check):
         raise InputError(f"bw.plots.check takes the Check that post.check() returns, not {type(check).__name__}.")
@@ -39,7 +47,7 @@ def check(check: Check, *, ax: Axes | None = None) -> Axes:
     for index, (name, column, marker) in enumerate(_METHODS):
         if table[column].notna().any():
             sd = None if column == "map" else table[column.replace("mean", "sd")] / unit
-            style: dict[str, Any] = {"color": f"C{index}", "markersize": 4, "elinewidth": 1.3, "label": name}
+            style: dict[str, Any] = {"color": COLOURS[index], "markersize": 4, "elinewidth": 1.3, "label": name}
             ax.errorbar((table[column] - centre) / unit, place + 0.17 * (index - 1.5), xerr=sd, fmt=marker, **style)
     ax.set_yticks(place, [plain(name, 32) for name in table.index])
     ax.set(ylim=(len(table) - 0.5, -0.5 - 0.12 * (len(table) + 4)), xlabel="mean ± 1 sd, in sds of the closed form")
@@ -48,7 +56,7 @@ def check(check: Check, *, ax: Axes | None = None) -> Axes:
     margin.set_ylabel("z of the draws' mean, and of their sd", fontsize="small")
     for label, z in zip(margin.get_yticklabels(), worst[shown], strict=True):
         if z > check._limit:
-            label.set_color("crimson")
+            label.set(color="crimson", fontweight="bold")
     some = f" (the {len(table)} furthest off, of {len(worst):,})" if len(table) < len(worst) else ""
     caption(ax, f"Check: {check.status}{some}", *check._remarks[:1])
     ax.legend(ncols=4, loc="upper center", fontsize="small", frameon=False)

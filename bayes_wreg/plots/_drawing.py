@@ -15,6 +15,12 @@ from bayes_wreg._errors import InputError
 MOST_POINTS = 2000
 """Beyond this many rows, their density is drawn."""
 
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+"""Okabe and Ito's, which the colour-blind can tell apart, with grey for their yellow."""
+MARKERS = "os^Dv<P>"
+LINES = ("-", "--", "-.", ":", (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (2, 3)), (0, (8, 2, 2, 2)))
+"""With a marker and a line for each colour, a plot can also be read in grey."""
+
 _LONGEST = 60
 _GREYS = LinearSegmentedColormap.from_list("rows", ["0.85", "0.4"])
 
@@ -42,6 +48,21 @@ def caption(ax: Axes, *sentences: str) -> None:
     width = max(30, int(15 * ax.bbox.width / ax.figure.dpi))
     lines = [line for sentence in sentences for line in textwrap.wrap(sentence, width, max_lines=3, placeholder=" …")]
     ax.set_title("\n".join(plain(line, width) for line in lines), fontsize="small")
+
+
+def legend(ax: Axes) -> None:
+    """A legend in as few rows as fit, at the top of the axes, which are stretched so that nothing lies under it."""
+    if engine := ax.figure.figure.get_layout_engine():
+        engine.execute(ax.figure.figure)
+    for columns in (4, 3, 2, 1):
+        box = ax.legend(loc="upper center", ncols=columns, fontsize="small", frameon=False, columnspacing=1.2)
+        if box.get_window_extent().width < 0.97 * ax.bbox.width:
+            break
+    box.set_in_layout(False)
+    share = min(0.5, (box.get_window_extent().height + 0.12 * ax.figure.dpi) / ax.bbox.height)
+    scale = ax.yaxis.get_transform()
+    bottom, top = scale.transform(ax.get_ylim())
+    ax.set_ylim(*scale.inverted().transform([bottom, bottom + (top - bottom) / (1 - share)]))
 
 
 def marker_size(n_rows: int) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,18 @@ from matplotlib.axes import Axes
 from bayes_wreg._common import Array, probability, slices
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
-from bayes_wreg.plots._drawing import MOST_POINTS, axes, bin_means, caption, density, marker_size, plain
+from bayes_wreg.plots._drawing import (
+    COLOURS,
+    LINES,
+    MOST_POINTS,
+    axes,
+    bin_means,
+    caption,
+    density,
+    legend,
+    marker_size,
+    plain,
+)
 from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Categories, Inputs
 
 _DISCOUNTED = 0.5
@@ -24,19 +36,45 @@ class _Curve:
     position: Array
     mean: Array
     band: Array
+    inputs: Any
 
 
-def fit(post: Posterior, *, ax: Axes | None = None, x: str | int | None = None, prob: float = 0.95) -> Axes:
-    """Draw the measurements with error bars of one sd, the curve's posterior mean, and its band.
+def fit(
+    post: Posterior[Any],
+    *,
+    ax: Axes | None = None,
+    x: str | int | None = None,
+    prob: float = 0.95,
+    observed: bool = False,
+) -> Axes:
+    """Draw the measurements with bars of one stated sd, the curve's posterior mean, and its band.
 
     With several inputs, a category of few levels gets a curve for each. The others are held at their median or
     commonest level, and each point is moved to those values along the fitted surface, so that its distance from the
     curve is still its residual. The title says so.
 
-    Args:
-        ax: Where to draw; by default a new figure.
-        x: The name or position of the input to plot along; by default the first number that varies.
-        prob: The probability that the band holds at each x. It covers the curve, not new measurements.
+    Parameters
+    ----------
+    post
+        The fit.
+    ax
+        Where to draw; by default a new figure.
+    x
+        The name or position of the input to plot along; by default the first number that varies.
+    prob
+        The probability that a band holds at each x.
+    observed
+        Whether to add the band of new measurements, which shows any learned noise. They have the median stated sd.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> post = bw.Model("y ~ ablat", noise=bw.Noise(extra_sd=bw.Auto())).fit(bw.datasets.bcg(), noise_sd="sd")
+    >>> bw.plots.fit(post, observed=True).get_xlabel()
+    'ablat'
     """
     prob, inputs = probability(prob), Inputs(post, "bw.plots.fit")
     axis = inputs.axis(x)
@@ -58,16 +96,22 @@ def fit(post: Posterior, *, ax: Axes | None = None, x: str | int | None = None, 
 
     ax = axes(ax)
     for index, curve in enumerate(curves):
-        colour = "k" if colours and not split else f"C{index}"
-        _draw_curve(ax, curve, axis, colour, f"posterior mean and {100 * prob:.10g}% band" if index == 0 else "")
-    sd, meaning = _error_bars(inputs)
-    _draw_rows(ax, axis, y, sd, post.row_weight, colours, meaning)
-    _ignore_huge_bars(ax, np.concatenate([y, *(curve.band.ravel() for curve in curves)]), sd)
+        colour = "k" if colours and not split else COLOURS[index]
+        label = f"posterior mean and {100 * prob:.10g}% band" if index == 0 else ""
+        label = f"{label or 'the same'} for {plain(split.levels[index], 30)}" if split else label
+        _draw_curve(ax, curve, axis, colour, LINES[index], label)
+        own = np.ones(len(y), bool) if split is None else split.codes == index
+        for group, band, label in _new_measurements(post, inputs, axis, curve, own, prob) if observed else ():
+            shade = COLOURS[group] if colours and colours is groups else colour
+            _draw_outer_band(ax, curve, band, axis, shade, LINES[(group + 1) % len(LINES)], label if index == 0 else "")
+    _draw_rows(ax, inputs, axis, y, post.row_weight, colours)
+    if (sd := inputs.stated_sd) is not None:
+        _ignore_huge_bars(ax, np.concatenate([y, *(curve.band.ravel() for curve in curves)]), sd)
     axis.label(ax)
     ax.set_ylabel(plain(inputs.data.design.response_name) + (", adjusted" if moved else ""))
     if moved:
         caption(ax, f"Curve and points are adjusted to {_described(moved)}.")
-    ax.legend(fontsize="small")
+    legend(ax)
     return ax
 
 
@@ -83,8 +127,8 @@ def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], pr
         position = np.union1d(even, np.quantile(axis.position, np.linspace(0, 1, 150), method="nearest"))
         along = {axis.name: position}
     table = pd.DataFrame(held | along, index=pd.RangeIndex(len(position)))[inputs.names]
-    curve = post.predict(inputs.like_given(table))
-    return _Curve(position, inputs.view.centre(curve), curve.interval(prob))
+    curve = post.predict(given := inputs.like_given(table))
+    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given)
 
 
 def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any]) -> Array:
@@ -115,45 +159,72 @@ def _described(moved: dict[str, Any]) -> str:
     )
 
 
-def _error_bars(inputs: Inputs) -> tuple[Array, str]:
-    """Each row's noise sd, with learned values at their posterior medians, and what the legend calls it."""
-    stated, spread, unit = inputs.data.noise, inputs.view.noise_spread(), f"± 1 {inputs.view.spread}"
-    if inputs.view.noise_is_learned:
-        unit += " (learned)" if stated.argument is None else " (stated and learned)"
-    elif np.any(spread != np.sqrt(stated.row_variance)):
-        unit += " (as the model's Noise sets it)"
-    return spread, unit
+def _new_measurements(
+    post: Posterior[Any], inputs: Inputs, axis: Axis, curve: _Curve, own: Array, prob: float
+) -> Iterator[tuple[int, Array, str]]:
+    """For each noise group among the rows `own` (of very many, the commonest): its code, its band and a label."""
+    noise, sd, groups, count = inputs.data.noise, inputs.stated_sd, inputs.noise_groups, len(curve.position)
+    codes = groups.codes if groups else np.zeros(len(own), int)
+    present = np.unique(codes[own])
+    for code in present if len(present) <= MOST_COLOURS else [np.bincount(codes[own]).argmax()]:
+        given: dict[str, Any] = {}
+        label = f"{100 * prob:.10g}% of new measurements"
+        if groups:
+            given["noise_group"], label = [groups.levels[code]] * count, f"{label} in {plain(groups.levels[code], 30)}"
+        if sd is not None:
+            given["noise_sd"] = np.median(sd[codes == code])
+            label += f" with stated sd {given['noise_sd']:.2g}"
+        if noise.covariates is not None:
+            given["noise_covariates"] = np.column_stack([_along(each, axis, curve) for each in noise.covariates.T])
+        yield int(code), post.predict_observed(curve.inputs, **given).interval(prob), label
 
 
-def _draw_curve(ax: Axes, curve: _Curve, axis: Axis, colour: str, label: str) -> None:
+def _along(covariate: Array, axis: Axis, curve: _Curve) -> Array:
+    """A noise covariate along the curve: it follows the axis if it only rises or falls with it, or else is held."""
+    order = np.argsort(axis.position)
+    steps = np.diff(covariate[order])
+    if axis.name is not None and ((steps >= 0).all() or (steps <= 0).all()):
+        return np.interp(curve.position, axis.position[order], covariate[order])
+    return np.full(len(curve.position), np.median(covariate))
+
+
+def _draw_outer_band(ax: Axes, curve: _Curve, band: Array, axis: Axis, colour: str, line: Any, label: str) -> None:
+    style: dict[str, Any] = {"color": colour, "linewidth": 0.9, "linestyle": line, "zorder": 1.5}
+    if axis.categories is None:
+        ax.fill_between(curve.position, *band.T, color=colour, alpha=0.06, linewidth=0, zorder=0.4)
+        ax.plot(curve.position, band, label=[label, ""], **style)
+    else:
+        ax.vlines(curve.position, *band.T, label=label, **style)
+
+
+def _draw_curve(ax: Axes, curve: _Curve, axis: Axis, colour: str, line: Any, label: str) -> None:
     if axis.categories is None:
         ax.fill_between(curve.position, *curve.band.T, color=colour, alpha=0.2, linewidth=0, zorder=2.5)
-        ax.plot(curve.position, curve.mean, color=colour, linewidth=1.5, label=label, zorder=2.6)
+        ax.plot(curve.position, curve.mean, color=colour, linestyle=line, linewidth=1.5, label=label, zorder=2.6)
     else:
         width = min(7.0, 100 / len(curve.position))
         ax.vlines(curve.position, *curve.band.T, color=colour, alpha=0.35, linewidth=width, zorder=2.5)
         ax.plot(curve.position, curve.mean, "D", color=colour, markersize=max(width, 2), label=label, zorder=2.6)
 
 
-def _draw_rows(
-    ax: Axes, axis: Axis, y: Array, sd: Array, row_weight: Array, colours: Categories | None, meaning: str
-) -> None:
+def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, y: Array, row_weight: Array, colours: Categories | None) -> None:
     style: dict[str, Any]
-    x, size = axis.position, marker_size(len(y))
-    parts = list(colours.coloured()) if colours else [(np.ones(len(y), bool), "0.15", "data")]
+    x, size, sd = axis.position, marker_size(len(y)), inputs.stated_sd
+    parts = list(colours.coloured()) if colours else [(np.ones(len(y), bool), {"color": "0.15", "marker": "o"}, "data")]
     if len(y) > MOST_POINTS:
         density(ax, x, y)
-        precision = row_weight * (sd.min() / sd) ** 2
-        for rows, colour, label in parts:
+        spread = np.broadcast_to(inputs.view.noise_spread(), len(y))
+        precision = row_weight * (spread.min() / spread) ** 2
+        for rows, look, label in parts:
             means = bin_means(axis.bins[rows], precision[rows], x[rows], y[rows])
-            ax.plot(*means, "o", color=colour, markersize=3.5, label=f"{label}, weighted means in bins", zorder=2.7)
+            ax.plot(*means, linestyle="", markersize=3.5, label=f"{label}, weighted means in bins", zorder=2.7, **look)
     else:
-        for rows, colour, label in parts:
-            style = {"color": colour, "markersize": size, "elinewidth": size / 5, "label": f"{label} {meaning}"}
-            # The legend finds its place by avoiding markers, so the caps keep it off the bars.
-            points, caps, bars = ax.errorbar(x[rows], y[rows], sd[rows], fmt="o", capsize=size / 4, **style)
-            for part in (*caps, *bars):
-                part.set_alpha(size / 10)
+        for rows, look, label in parts:
+            label += "" if sd is None else " ± 1 stated sd"
+            style = {**look, "linestyle": "", "markersize": size, "elinewidth": size / 5, "label": label}
+            points, _, bars = ax.errorbar(x[rows], y[rows], None if sd is None else sd[rows], **style)
+            for part in bars:
+                part.set_alpha(size / 8)
             points.set_zorder(2.7 if len(y) < 300 else 2.1)
     if (discounted := row_weight < _DISCOUNTED).any():
         label = f"discounted: row_weight below {_DISCOUNTED}"

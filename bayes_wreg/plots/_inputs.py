@@ -18,7 +18,7 @@ from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._view import view
-from bayes_wreg.plots._drawing import plain
+from bayes_wreg.plots._drawing import COLOURS, MARKERS, plain
 
 MOST_COLOURS = 8
 _MOST_TICKS = 40
@@ -35,10 +35,14 @@ class Categories:
     codes: Array
     levels: Sequence[Any]
 
-    def coloured(self) -> Iterator[tuple[Array, str, str]]:
-        """Each level's rows as a mask, its colour and its label."""
+    def coloured(self) -> Iterator[tuple[Array, dict[str, Any], str]]:
+        """Each level's rows as a mask, its colour and marker, and its label."""
         for code, level in enumerate(self.levels):
-            yield self.codes == code, f"C{code}", f"{plain(self.name)} = {plain(level, 30)}"
+            yield (
+                self.codes == code,
+                {"color": COLOURS[code], "marker": MARKERS[code]},
+                f"{plain(self.name)} = {plain(level, 30)}",
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +91,10 @@ class Inputs:
         else:
             self.table = self.data.inputs
         self.varying = [name for name, column in self.table.items() if (column != column.iloc[0]).any()]
+
+    @property
+    def stated_sd(self) -> Array | None:
+        return np.sqrt(self.data.noise.row_variance) if self.view.states_noise else None
 
     def like_given(self, table: pd.DataFrame) -> Any:
         """A table of inputs in the form that the fit took them."""

@@ -20,7 +20,15 @@ LINE, PRIOR = bw.basis.Polynomial(1), bw.HalfNormal(2)
 def test_arviz_works_unchanged():
     post = bw.Model(basis=LINE, prior_sd=[5, 5]).fit(X, Y, noise_sd=SD)
     tree = post.to_datatree(rng=1)
-    assert set(tree.children) == {"posterior", "log_likelihood", "posterior_predictive", "observed_data", "prior"}
+    assert set(tree.children) == {
+        "posterior",
+        "log_likelihood",
+        "posterior_predictive",
+        "observed_data",
+        "prior",
+        "log_prior",
+        "constant_data",
+    }
     assert tree["posterior"]["w"].dims == ("chain", "draw", "coef")
     table = azs.summary(tree, round_to="none").astype(float)
     assert list(table.index) == ["w[1]", "w[x]"]

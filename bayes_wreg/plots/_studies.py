@@ -1,0 +1,189 @@
+"""The pictures of a meta-analysis: the forest and the funnel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from scipy.special import ndtri
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
+from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, density, legend, marker_size, plain
+from bayes_wreg.plots._inputs import Inputs
+
+_Z = float(ndtri(0.975))
+_MOST_ROWS = 200
+
+
+def forest(
+    post: Posterior[Any],
+    *,
+    labels: Sequence[Hashable] | str | None = None,
+    by: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each row with its stated 95% interval and its true value, above the pooled estimate.
+
+    With moderators, each row has its fitted value instead, and nothing is pooled.
+
+    Parameters
+    ----------
+    post
+        The fit.
+    labels
+        One for each row, or the name of an input. By default, the table's index.
+    by
+        A grouping, whose effects are then drawn in place of the rows.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> post = bw.Model("y ~ 1", noise=bw.Noise(extra_sd=bw.Auto())).fit(bw.datasets.bcg(), noise_sd="sd")
+    >>> bw.plots.forest(post).get_yticklabels()[-2].get_text()
+    'pooled'
+    """
+    inputs = Inputs(post, "bw.plots.forest")
+    if by is not None:
+        fault = f" is {by!r}, which is no grouping of this fit."
+        raise InputError(Argument("by"), fault, cure="Leave it out to draw the rows.")
+    if post.n_rows > _MOST_ROWS:
+        fault = (
+            f"A forest plot has a line for each row, and {post.n_rows:,} are over the {_MOST_ROWS} that can be read."
+        )
+        raise InputError(fault, cure="Use bw.plots.funnel.")
+    names, y, sd = _labels(inputs, labels), inputs.data.response, inputs.stated_sd
+    place, fitted = np.arange(len(y)), inputs.view.fitted()
+    summaries = [] if inputs.varying else list(_summaries(post, inputs, fitted))
+    truth = post.true_values if inputs.view.has_true_values else None
+    ax = axes(ax, height=1.4 + (0.27 + 0.12 * (truth is not None and not summaries)) * (len(y) + len(summaries) + 1))
+
+    others = [(truth, "o", COLOURS[0], "true value"), (None if summaries else fitted, "D", COLOURS[1], "fitted value")]
+    shown = [each for each in others if each[0] is not None]
+    row, weight = place - 0.14 * len(shown), inputs.view.noise_spread() ** -2.0
+    ends = y[:, None] + np.outer(np.nan if sd is None else sd, [-_Z, _Z])
+    ax.hlines(row, *ends.T, color="0.15", linewidth=1)
+    label = "measured" + ("" if sd is None else ", with stated 95% interval")
+    ax.scatter(y, row, 6 + 36 * weight / weight.max(), "0.15", marker="s", label=label, zorder=3)
+    for step, (values, marker, colour, label) in enumerate(shown, 1):
+        assert values is not None
+        ax.hlines(row + 0.29 * step, *values.interval().T, color=colour, linewidth=1)
+        style: dict[str, Any] = {"color": colour, "markerfacecolor": "w", "markersize": 3.5, "label": label}
+        ax.plot(inputs.view.centre(values), row + 0.29 * step, marker, **style)
+
+    figures, below = list(np.column_stack([y, ends])), len(y) + 0.5 + np.arange(len(summaries))
+    for at, (name, value) in zip(below, summaries, strict=True):
+        centre, (low, high) = float(inputs.view.centre(value)[0]), value.interval().ravel()
+        if name == "pooled":
+            ax.fill([low, centre, high, centre], at + np.array([0, -0.35, 0, 0.35]), color=COLOURS[0], linewidth=0)
+            ax.vlines(centre, -0.6, at, color="0.5", linewidth=0.8, linestyle=":", zorder=0)
+        else:
+            ax.plot([low, high], [at, at], "|-", color=COLOURS[0], linewidth=1.5)
+        figures.append(np.array([centre, low, high]))
+    if ax.get_xlim()[0] < 0 < ax.get_xlim()[1]:
+        ax.vlines(0, -0.6, len(figures) + 0.5, color="0.75", linewidth=0.8, zorder=0)
+    for at in place[::2]:
+        ax.axhspan(at - 0.5, at + 0.5, color="0.96", linewidth=0, zorder=-1)
+    ticks = np.r_[place, below]
+    ax.set_yticks(ticks, [plain(name, 32) for name in (*names, *(name for name, _ in summaries))])
+    ax.set(ylim=(ticks[-1] + 0.7, -0.7), xlabel=plain(inputs.data.design.response_name))
+    margin = ax.secondary_yaxis("right")
+    margin.set_ticks(ticks, _written(np.array(figures)), fontsize="small")
+    for side in (ax, margin):
+        side.tick_params(axis="y", length=0, labelsize="small")
+    legend(ax)
+    return ax
+
+
+def _labels(inputs: Inputs, labels: Any) -> list[Any]:
+    data = inputs.data
+    if labels is None:
+        return data.labels or [f"row {row}" for row in data.rows]
+    if isinstance(labels, str):
+        if labels not in inputs.names:
+            fault = f" is {labels!r}, but the fit keeps only its inputs: {listed(inputs.names) or 'none'}."
+            cure = f"{near_miss(labels, inputs.names)} Pass the column itself, as table[{labels!r}]."
+            raise InputError(Argument("labels"), fault, cure=cure.strip())
+        return inputs.table[labels].tolist()
+    if isinstance(labels, pd.Series) and labels.index.is_unique and data.index is not None:
+        own = data.index[data.rows]
+        labels = labels.loc[own] if own.isin(labels.index).all() else labels
+    given = list(labels) if np.iterable(labels) else [labels]
+    if len(given) not in (data.n_given, data.n_rows):
+        fault = f" has {len(given):,} entries, but the fit was given {data.n_given:,} rows."
+        raise InputError(Argument("labels"), fault, cure="Give one for each.")
+    return given if len(given) == data.n_rows else [given[row] for row in data.rows]
+
+
+def _summaries(post: Posterior[Any], inputs: Inputs, fitted: Distribution) -> Iterator[tuple[str, Distribution]]:
+    """The pooled value, and where rows scatter about it, that of a new row without a stated error."""
+    yield "pooled", fitted[:1]
+    noise, groups = inputs.data.noise, inputs.noise_groups
+    if not inputs.view.has_extra_sd and noise.argument is not None:
+        return
+    given: dict[str, Any] = {"noise_sd": None if noise.argument is None else 0.0}
+    if noise.covariates is not None:
+        given["noise_covariates"] = np.median(noise.covariates, axis=0, keepdims=True)
+    for level in groups.levels if groups else [None]:
+        new = post.predict_observed(inputs.like_given(inputs.table[:1]), noise_group=groups and [level], **given)
+        yield "a new row" + (f" of {level}" if groups else ""), new
+
+
+def _written(figures: Array) -> list[str]:
+    """Each line's value and interval, to the digits that the narrowest warrants."""
+    widths = figures[:, 2] - figures[:, 1]
+    narrowest = min(widths[widths > 0], default=np.ptp(figures[:, 0]) or 1.0)
+    digits, largest = 1 - int(np.floor(np.log10(narrowest))), np.nanmax(np.abs(figures))
+    plainly = digits <= 6 and largest < 1e7
+    spec = f".{max(digits, 0)}f" if plainly else f".{max(1, digits + int(np.log10(largest or 1.0) // 1))}e"
+    texts = [[format(number, spec).replace("-", "−").replace("e−", "e-") for number in line] for line in figures]
+    return [value if low == "nan" else f"{value} [{low}, {high}]" for value, low, high in texts]
+
+
+def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
+    """Draw each row against its stated sd, the most precise at the top. A lopsided cloud suggests missing studies.
+
+    With moderators, the residuals are drawn.
+
+    Parameters
+    ----------
+    post
+        A fit with stated errors.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    inputs = Inputs(post, "bw.plots.funnel")
+    if (sd := inputs.stated_sd) is None:
+        fault = "A funnel plot sets rows against their stated errors, and this fit has none."
+        raise InputError(fault, cure="Fit with noise_sd, or use bw.plots.residuals.", argument="noise_sd")
+    x, fitted, name = inputs.data.response, inputs.view.centre(inputs.view.fitted()), inputs.data.design.response_name
+    x, centre, name = (x - fitted, 0.0, f"residual of {name}") if inputs.varying else (x, fitted[0], name)
+    ax, levels = axes(ax), np.linspace(0, 1.08 * sd.max() or 1.0, 100)
+    if len(x) > MOST_POINTS:
+        density(ax, x, sd)
+    else:
+        ax.plot(x, sd, "o", color="0.15", markersize=marker_size(len(x)), label="rows", zorder=3)
+    band: dict[str, Any] = {"color": "0.9", "linewidth": 0, "zorder": 0, "label": "95% under the stated errors"}
+    ax.fill_betweenx(levels, centre - _Z * levels, centre + _Z * levels, **band)
+    ax.plot([centre] * 2, levels[[0, -1]], ":", color="0.3", linewidth=1)
+    if (spread := inputs.view.spread_at(levels)) is not None:
+        for side, label in ((-_Z, "95% with the model's scatter"), (_Z, "")):
+            ax.plot(centre + side * spread, levels, "--", color=COLOURS[0], linewidth=1.2, label=label)
+    ax.set(ylim=(levels[-1], 0), xlabel=plain(name), ylabel="stated sd")
+    legend(ax)
+    ax.set_yticks([tick for tick in ax.get_yticks() if 0 <= tick <= levels[-1]])
+    return ax
