@@ -68,14 +68,13 @@ def test_without_axes_there_is_a_new_figure(crews, plot):
 
 
 @pytest.mark.parametrize("method", ["auto", "optimize"])
-def test_learned_noise_lengthens_the_bars_and_the_legend_says_so(ax, method):
+def test_learned_noise_leaves_the_bars_as_stated(ax, method):
     trials = bw.datasets.bcg()
     post = bw.Model("y ~ 1", noise=bw.Noise(extra_sd=bw.Auto())).fit(trials, noise_sd="sd", method=method)
     bw.plots.fit(post, ax=ax)
-    median = np.median(post.hyper["extra_sd"].sample(100_000, rng=0))
-    assert_allclose(bars(ax), [np.arange(13), trials["y"], np.hypot(trials["sd"], median)], rtol=0.01)
+    assert_allclose(bars(ax), [np.arange(13), trials["y"], trials["sd"]])
     assert_allclose(line(ax, "posterior")[1], post.coef.mean[0])
-    assert "data ± 1 sd (stated and learned)" in legend(ax)
+    assert "data ± 1 stated sd" in legend(ax)
     assert ax.get_xlabel() == "row"
 
 
@@ -158,8 +157,6 @@ def test_student_t_marks_the_discounted_row(ax):
     x = np.arange(12.0)
     post = bw.Model("y ~ x", noise=bw.Noise(dof=4)).fit({"x": x, "y": x + 20 * (x == 5)}, noise_sd=1, rng=0)
     assert_allclose(line(bw.plots.fit(post, ax=ax), "discounted"), [[5], [25]])
-    with pytest.raises(bw.InputError, match=r"plots\.residuals has no closed form.*row_weight"):
-        bw.plots.residuals(post, ax=ax)
 
 
 def test_one_worthless_row_does_not_flatten_the_plot(ax):
@@ -209,7 +206,9 @@ def test_residuals_and_points_are_coloured_by_noise_group(ax):
     bw.plots.residuals(post, ax=ax, x="z")
     z = post.goodness_of_fit().z[30:]
     assert_allclose(line(ax, f"lab = b: rms {np.sqrt(np.mean(z**2)):.2f}"), [rows["z"][30:], z])
-    assert_allclose(bars(bw.plots.fit(post, ax=Figure().subplots()), 1)[2], post.hyper["scale"].mean[1])
+    drawn = bw.plots.fit(post, ax=Figure().subplots(), observed=True)
+    assert not any(each.has_yerr for each in drawn.containers)
+    assert "95% of new measurements in b" in legend(drawn)
 
 
 def test_too_many_groups_to_colour_go_along_the_axis(ax):

@@ -18,6 +18,7 @@ from bayes_wreg._infer import Options, infer
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._parts.likelihood import log_gaussian, log_normal
 from bayes_wreg._parts.parameter import trace_labels
+from bayes_wreg._parts.priors import Flat
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
@@ -56,10 +57,13 @@ def _improper(fit: Fit, group: str) -> InputError | None:
 
 def _chosen_groups(fit: Fit, groups: Sequence[str] | str | None, total: int, further_rows: int) -> list[str]:
     data = fit.problem.data
+    priors = {prior for each in fit.problem.parameters for prior in each.priors}
     has_unknowns = bool(data.design.coef_names) or not fit.learned.is_single
     if groups is None:
         absent = {*(() if isinstance(data, Observations) else _PER_ROW)}
-        absent |= {"prior", "log_prior"} if not has_unknowns else {"prior"} if _improper(fit, "prior") else set()
+        absent |= {"prior"} if not has_unknowns or _improper(fit, "prior") else set()
+        if fit.problem.coefficients.flat.all() and (fit.learned.is_single or priors <= {Flat()}):
+            absent.add("log_prior")  # It is constant, which ArviZ cannot take.
         chosen = [name for name in _DEFAULT if name not in absent]
     else:
         asked = [groups] if isinstance(groups, str) else groups

@@ -10,7 +10,7 @@ from scipy.special import expit, ndtr, ndtri
 
 from bayes_wreg._common import Array, slices
 
-IN_CACHE = 2**16
+IN_CACHE = 2**15
 """How many numbers to work on at a time, so that each pass finds them in the processor's cache."""
 _ROUGH = 256
 
@@ -99,11 +99,17 @@ class GaussianMixtures(Marginals):
 
 def _halley_step(weights: Array, mean: Array, sd: Array, score: Array, x: Array) -> Array:
     """Towards the x whose normal score is `score`. On that scale a distribution function is nearly straight."""
-    z = (x[:, None] - mean) / sd
-    densities = np.exp(-0.5 * z * z) / sd
-    here, density = ndtri(ndtr(z) @ weights), densities @ weights
+    z = x[:, None] - mean
+    z /= sd
+    here, terms = ndtri(ndtr(z) @ weights), np.square(z)
+    terms *= -0.5
+    np.exp(terms, out=terms)  # In place, since new arrays of this size cost more than the arithmetic.
+    terms /= sd
+    density = terms @ weights
+    terms *= z
+    terms /= sd
     slope = density * np.exp(here**2 / 2)
-    bend = here * slope - (densities * z / sd) @ weights / density
+    bend = here * slope - terms @ weights / density
     newton = (score - here) / slope
     return newton / (1 + newton * bend / 2).clip(0.5, 2)
 

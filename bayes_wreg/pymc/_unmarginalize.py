@@ -65,7 +65,8 @@ def _replace(model: pm.Model, y: Any, layout: Layout) -> None:
     X, noise, mean, root = y.owner.op.dist_params(y.owner)
     has_absent = layout.drops_rows and noise.ndim == 1 and np.isinf(at_some_point(model, [noise])[0]).any()
     curve = X @ _coefficients(f"{y.name}_coef", layout, mean, root) if len(layout.flat) else pt.zeros(X.shape[:1])
-    observed = model.rvs_to_values[y]
+    observed = model.rvs_to_values.pop(y)
+    del model.values_to_rvs[observed], model.rvs_to_transforms[y]
     model.observed_RVs.remove(y)
     del model.named_vars[y.name]
     rest = {

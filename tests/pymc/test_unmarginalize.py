@@ -11,6 +11,12 @@ from bayes_wreg.pymc._compile import interpreted
 
 X, Y = np.vander(np.arange(5.0), 2, True), np.array([10.0, 21, 29, 41, 50])
 NEW = np.array([[1, 7.0], [1, -2]])
+OTHER_PRIORS = [
+    {},
+    {"prior_sd": [np.inf, 9]},
+    {"prior_cov": [[90, 9], [9, 90]]},
+    {"prior_precision": [[0, 0], [0, 0.1]]},
+]
 QUICK = {"progressbar": False, "random_seed": 0}
 
 
@@ -37,11 +43,8 @@ def assert_agrees(draws, expected):
 @pytest.mark.parametrize(
     "prior",
     [
-        {},
         {"prior_sd": [9, 9]},
-        {"prior_sd": [np.inf, 9]},
-        {"prior_cov": [[90, 9], [9, 90]]},
-        {"prior_precision": [[0, 0], [0, 0.1]]},
+        *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_PRIORS),
     ],
 )
 def test_prediction_at_new_inputs(prior):

@@ -221,8 +221,11 @@ def test_arviz_reads_the_export(trials, names):
         assert_allclose(tree["log_prior"]["extra_sd"], stats.halfnorm.logpdf(draws["extra_sd"]))
 
 
-def test_sensitivity_to_a_flat_prior_is_zero():
-    assert_allclose(azs.psense_summary(fit().to_datatree(rng=0))["prior"].astype(float), 0)
+def test_flat_priors_add_nothing_to_the_log_prior():
+    assert "log_prior" not in fit().to_datatree(draws=5).children
+    tree = fit(noise=SCATTER).to_datatree(draws=200, rng=0)
+    assert not tree["log_prior"]["w"].any()
+    assert azs.psense_summary(tree).loc["extra_sd", "prior"] > 0
 
 
 def test_awkward_names_and_a_full_prior(tmp_path):
@@ -238,7 +241,7 @@ def test_awkward_names_and_a_full_prior(tmp_path):
 
 @pytest.mark.parametrize("amplitude", [2.0, bw.HalfNormal(2)])
 def test_prior_predictive(amplitude):
-    post = fit(prior_sd=[1, 1], prior_mean=[10, 10], kernel=bw.kernels.RBF(1, amplitude))
+    post = fit(prior_sd=[1, 1], prior_mean=[10, 10], kernel=bw.kernels.RBF(1, amplitude, columns=["x"]))
     y = post.to_datatree(groups="prior_predictive", rng=0)["prior_predictive"]["y"].values.reshape(-1, 5)
     x = FIVE["x"].to_numpy()
     cov = 1 + np.outer(x, x) + 4 * np.exp(-0.5 * np.subtract.outer(x, x) ** 2) + np.eye(5)

@@ -16,7 +16,9 @@ FITS = {
     "gaussian": lambda: bw.Model("y ~ x").fit(FIVE, noise_sd=1),
     "dual": lambda: bw.Model("y ~ x + offset(x**2)", prior_sd=[3, 3]).fit(FIVE, noise_sd=5, form="dual"),
     "mixture": lambda: bw.Model("y ~ x", noise=SCATTER).fit(FIVE, noise_sd=1),
-    "kernel": lambda: bw.Model("y ~ x", kernel=bw.kernels.RBF(2, bw.HalfNormal(1))).fit(FIVE, noise_sd=1),
+    "kernel": lambda: bw.Model("y ~ x", kernel=bw.kernels.RBF(2, bw.HalfNormal(1), columns=["x"])).fit(
+        FIVE, noise_sd=1
+    ),
     "student": lambda: bw.Model("y ~ x", noise=bw.Noise(dof=8)).fit(FIVE, noise_sd=1, rng=1, draws=500),
 }
 
