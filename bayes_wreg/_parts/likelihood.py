@@ -157,8 +157,8 @@ class Likelihood(ABC):
         return np.inf
 
     def multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
-        """Shares (R,), and factors (R, size) on the precision at `size` points, whose Gaussians mix into the noise."""
-        return np.ones(1), np.ones((1, size))
+        """Factors on the weight and on the precision of `size` points, whose Gaussians then mix into the noise."""
+        return np.ones(size), np.ones(size)
 
 
 class Gaussian(Likelihood):

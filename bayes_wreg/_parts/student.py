@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -70,10 +71,14 @@ class StudentT(Augmented):
         return 1.0 if least <= 1 else 2.0 if least <= 2 or is_learned(self.noise.dof) else np.inf
 
     def multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
-        # Evenly spaced levels go to the points on a lattice, so that narrow and wide noise each meet all levels.
-        half = np.broadcast_to(self.dof(values) / 2, size)
+        # Every other draw takes a level from the tail. Within each half, evenly spaced levels go to the points on a
+        # lattice, so that narrow and wide noise each meet all of them.
+        half, shares, levels = np.broadcast_to(self.dof(values) / 2, size), *np.empty((2, size))
         spread = np.log(self.of(self.stated.rows_alone(slice(1))).variance(values).clip(1e-300)).sum(axis=-1)
-        levels = np.empty(size)
-        levels[np.argsort(spread + 1 / half)[np.argsort(np.arange(size) * _GOLDEN % 1)]] = np.arange(size) + 0.5
-        levels = np.array([_TAIL * levels / size, 1 - (1 - _TAIL) * levels / size])
-        return np.array([_TAIL, 1 - _TAIL]), np.maximum(gammaincinv(half, levels) / half, 1e-100)
+        edges = (0, _TAIL, 1) if size > 1 else (0, 1)
+        for first, (low, high) in enumerate(pairwise(edges)):
+            ranked = first + 2 * np.argsort((spread + 1 / half)[first::2])
+            steps = np.arange(len(ranked))
+            levels[ranked[np.argsort(steps * _GOLDEN % 1)]] = low + (high - low) * (steps + 0.5) / len(steps)
+            shares[ranked] = (high - low) * size / len(steps)
+        return shares, np.maximum(gammaincinv(half, levels) / half, 1e-100)

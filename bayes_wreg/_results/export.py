@@ -50,7 +50,7 @@ def _improper(fit: Fit, group: str) -> InputError | None:
         cure = ("Give each a proper one with ", Argument("prior_sd"), f", as in prior_sd={{{culprits[0]!r}: 10, …}}.")
         return InputError(f"{fault}{listed(culprits)}.", cure=cure, argument="prior_sd")
     if not fit.learned.is_single and (culprits := [each.name for each in fit.problem.parameters if not each.is_proper]):
-        cure = (f"Give {culprits[0]} a proper one, such as ", "bw.HalfNormal(1)", ".")
+        cure = ("Give ", Argument(culprits[0]), " a proper one, such as bw.HalfNormal(1).")
         return InputError(f"{fault}{listed(culprits)}.", cure=cure, argument=culprits[0])
     return None
 

@@ -97,7 +97,7 @@ class _Search:
         self.fit, self.y, self.noise, self.x, self.given, self.setting = fit, y, noise, x, given, setting
         self.values = fit.problem.split(fit.learned.points[fit.active])
         shares, self.multipliers = fit.problem.likelihood.multipliers(self.values, len(fit.active))
-        self.weights = np.outer(shares, fit.weights).ravel()
+        self.weights = shares * fit.weights
         self.log_mass = np.full(len(y), -np.inf)
         """For each reading, a low estimate of the log of its integral."""
         self._last: tuple[Array, _Curve] | None = None
@@ -115,14 +115,13 @@ class _Search:
                 cure = "Check bounds and given." if self.given else "Narrow bounds to where the curve is defined."
                 raise InputError("The curve cannot be computed: ", *fault, cure=cure, argument="bounds") from None
             moments = self.fit.moments(self.fit.problem.query(data))
-            tiled = (np.tile(each.T, len(self.multipliers)).reshape(len(keys), len(NODES), -1) for each in moments)
-            self._last = keys, _Curve.of(*tiled)
+            self._last = keys, _Curve.of(*(each.T.copy().reshape(len(keys), len(NODES), -1) for each in moments))
         return self._last[1]
 
     def _noise(self, readings: Array) -> Array:
         """The variance of each reading in each component."""
         variance = self.fit.problem.likelihood.of(self.noise.rows_alone(readings)).variance(self.values)
-        return np.maximum(variance / self.multipliers[..., None], 1e-300).reshape(-1, len(readings)).T.copy()
+        return np.maximum(variance / self.multipliers[:, None], 1e-300).T.copy()
 
     def _log_density(self, squares: Array, variance: Array) -> Array:
         """Of the mixture along the last axis, from each component's squared z. `squares` is overwritten."""
@@ -176,7 +175,8 @@ class _Search:
     def run(self, low: float, high: float) -> tuple[Panels, Array, Array, Array]:
         """The densities; and which readings pile up at a bound, are far from the curve, or are unresolved."""
         count, edges = len(self.y), np.linspace(low, high, _START + 1)
-        owner, left, right = np.repeat(np.arange(count), _START), np.tile(edges[:-1], count), np.tile(edges[1:], count)
+        owner: Array = np.repeat(np.arange(count), _START)
+        left, right = np.tile(edges[:-1], count), np.tile(edges[1:], count)
         batch = _START * max(1, 2**22 // (_START * len(NODES) * len(self.weights)))
         done, used, unresolved = [], np.zeros(count, int), np.zeros(count, bool)
         while len(owner):
@@ -192,7 +192,7 @@ class _Search:
                 rough.append([each[split] for each in (who, start, end, pieces)])
             who, start, end, pieces = map(np.concatenate, zip(*rough, strict=True))
             place = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
-            owner, start, end, pieces = (np.repeat(each, pieces) for each in (who, start, end, pieces))
+            owner, start, end, pieces = map(np.repeat, (who, start, end, pieces), [pieces] * 4)
             left = start + (end - start) * (place / pieces)
             right = np.where(place + 1 == pieces, end, np.roll(left, -1))
 

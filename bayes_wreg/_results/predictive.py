@@ -99,16 +99,16 @@ class Predictive(Distribution):
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
         """Mixtures of Gaussians, with heavy-tailed noise written as one too."""
-        count = len(self._points)
-        shares, multipliers = np.ones(1), np.ones((1, count))
+        shares, multipliers, start = *np.ones((2, len(self._points))), 0
         if self._noise is not None:
-            shares, multipliers = self._noise.multipliers(self._values, count)
-        weights, start = np.outer(shares, self._fit.weights).ravel(), 0
+            shares, multipliers = self._noise.multipliers(self._values, len(self._points))
         for mean, variance, noise in self._blocks():
-            for part in slices(mean.shape[1], 2**19 // len(weights)):
-                total = variance[:, part] + noise[:, part] / multipliers[..., None]
-                moments = np.tile(mean[:, part], (len(multipliers), 1)), total.reshape(len(weights), -1)
-                yield start + np.arange(part.start, part.stop), GaussianMixtures.of(weights, *moments)
+            for part in slices(mean.shape[1], 2**18 // len(shares)):
+                moments = mean[:, part], variance[:, part] + noise[:, part] / multipliers[:, None]
+                yield (
+                    start + np.arange(part.start, part.stop),
+                    GaussianMixtures.of(shares * self._fit.weights, *moments),
+                )
             start += mean.shape[1]
 
     @property

@@ -166,7 +166,7 @@ def _new_measurements(
     noise, sd, groups, count = inputs.data.noise, inputs.stated_sd, inputs.noise_groups, len(curve.position)
     codes = groups.codes if groups else np.zeros(len(own), int)
     present = np.unique(codes[own])
-    for code in present if len(present) <= MOST_COLOURS else [np.bincount(codes[own]).argmax()]:
+    for code in map(int, present if len(present) <= MOST_COLOURS else [np.bincount(codes[own]).argmax()]):
         given: dict[str, Any] = {}
         label = f"{100 * prob:.10g}% of new measurements"
         if groups:
@@ -176,7 +176,7 @@ def _new_measurements(
             label += f" with stated sd {given['noise_sd']:.2g}"
         if noise.covariates is not None:
             given["noise_covariates"] = np.column_stack([_along(each, axis, curve) for each in noise.covariates.T])
-        yield int(code), post.predict_observed(curve.inputs, **given).interval(prob), label
+        yield code, post.predict_observed(curve.inputs, **given).interval(prob), label
 
 
 def _along(covariate: Array, axis: Axis, curve: _Curve) -> Array:

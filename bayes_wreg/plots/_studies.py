@@ -135,7 +135,8 @@ def _summaries(post: Posterior[Any], inputs: Inputs, fitted: Distribution) -> It
     if noise.covariates is not None:
         given["noise_covariates"] = np.median(noise.covariates, axis=0, keepdims=True)
     for level in groups.levels if groups else [None]:
-        new = post.predict_observed(inputs.like_given(inputs.table[:1]), noise_group=groups and [level], **given)
+        given["noise_group"] = [level] if groups else None
+        new = post.predict_observed(inputs.like_given(inputs.table[:1]), **given)
         yield "a new row" + (f" of {level}" if groups else ""), new
 
 
