@@ -44,7 +44,7 @@ class _Values(dict[str, Array]):
         points = (
             values_at(learned, components, rng) if learned.estimate is None else np.tile(learned.estimate, (size, 1))
         )
-        w = fit.draw(Predictive(fit).query_of(list(coefs)), components, rng).T if coefs else np.empty(0)
+        w: Any = fit.draw(Predictive(fit).query_of(list(coefs)), components, rng).T if coefs else np.empty(0)
         hyper = problem.split(points) | dict(zip(problem.entry_names, points.T, strict=True))
         both = hyper.keys() & problem.data.design.coef_names
         super().__init__(pair for pair in (*zip(coefs, w, strict=True), *hyper.items()) if pair[0] not in both)
