@@ -38,6 +38,7 @@ from typing import TYPE_CHECKING, Any
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import FitWarning, InputError
 from bayes_wreg._model import Model, load
+from bayes_wreg._parts.correlations import LKJ
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.priors import (
     Auto,
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from bayes_wreg import testing as testing
 
 __all__ = [
+    "LKJ",
     "Auto",
     "Check",
     "Distribution",

@@ -21,8 +21,12 @@ def fit_data(
     resolved = auto.resolved(model, data) if isinstance(data, Observations) else model
     problem = bind(resolved, data)
     solver = plan(problem, options.form)
+    for term in problem.terms:
+        term.require_learnable(problem.rows, problem.coefficients.flat, options.method != "optimize")
     fit = Fit(resolved, solver, infer(solver, options), saw_data or resolved is not model)
     for message in solver.doubts(fit.central):
         warn(message)
+    for term in problem.terms if fit.learned.estimate is not None else ():
+        term.review(problem.split(fit.learned.estimate))
     warn_of_far_covariates(problem)
     return resolved, fit

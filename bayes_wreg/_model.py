@@ -35,7 +35,7 @@ class Model(Description):
     Parameters
     ----------
     formula
-        Such as ``"y ~ x + lab"``. Without one, `fit` takes arrays and adds no intercept.
+        Such as ``"y ~ x + (1 | lab)"``. Without one, `fit` takes arrays and adds no intercept.
     basis
         A callable from inputs to the design matrix, such as ``bw.basis.Polynomial(3)``.
     prior_precision, prior_sd, prior_cov
@@ -47,6 +47,11 @@ class Model(Description):
         Adds a Gaussian process to the linear part.
     noise
         How stated errors become variances. By default they are taken as they are.
+    group_sd
+        The sds of the effects of a term such as ``(x | lab)``: a number, a `Prior`, or a dict by grouping of these or
+        of lists with one per column.
+    group_corr
+        The prior on their correlations: an `LKJ`, or a dict by grouping.
 
     Raises
     ------

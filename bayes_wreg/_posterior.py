@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, Seed, frozen, require_memory
 from bayes_wreg._data.noise import noise_arguments
-from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_new
+from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_at
 from bayes_wreg._data.records import Observations, is_lazy
 from bayes_wreg._errors import InputError
 from bayes_wreg._fitting import fit_data
@@ -23,6 +23,7 @@ from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
 from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.effects import effects_of, levels_of, loo_by
 from bayes_wreg._results.evidence import log_evidence
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import GoodnessOfFit
@@ -97,19 +98,33 @@ class Posterior(Generic[Described]):
         """The marginal posterior of each hyperparameter, by name. Under "optimize" it holds the estimate alone."""
         return ByName(hyper_distributions(self._fit))
 
+    @cached_property
+    def effects(self) -> Mapping[str, Distribution]:
+        """By grouping, the posterior of its effects, shape (levels, columns): each level's departure from `coef`."""
+        return effects_of(self._fit)
+
+    @property
+    def levels(self) -> Mapping[str, list[Hashable]]:
+        """By grouping, the sorted labels that `effects` follows."""
+        return levels_of(self._fit)
+
     @property
     def row_weight(self) -> Array:
         """The posterior mean of the multiplier on each row's precision under Student-t noise, and otherwise ones."""
         weights = self._fit.learned.row_weight
         return frozen(np.ones(len(self.rows)) if weights is None else weights)
 
-    def predict(self, X: Inputs) -> Distribution:
+    def predict(self, X: Inputs, *, effects: bool = True, new_levels: bool = False) -> Distribution:
         """The posterior of the curve at new inputs, without measurement noise or `extra_sd`.
 
         Parameters
         ----------
         X
             M rows of inputs, in the form that `fit` took. A table needs no response.
+        effects
+            False gives the population's curve, which needs no grouping column.
+        new_levels
+            Whether a label that the fit never saw gets an effect from the prior, shared by its rows.
 
         Returns
         -------
@@ -122,7 +137,7 @@ class Posterior(Generic[Described]):
         >>> post.predict({"x": [2]}).interval().round(2)
         array([[2.92, 4.68]])
         """
-        return Predictive.at(self._fit, observe_new(self._fit.problem.data.design.source(X, response=False)))
+        return Predictive.at(self._fit, observe_at(self._fit.problem.data.design, X, effects, new_levels))
 
     def predict_observed(
         self,
@@ -134,12 +149,14 @@ class Posterior(Generic[Described]):
         noise_cov: PerRow = None,
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
+        effects: bool = True,
+        new_levels: bool = False,
     ) -> Distribution:
         """The posterior predictive distribution of new measurements, whose noise is independent of the old.
 
         Parameters
         ----------
-        X
+        X, effects, new_levels
             As in `predict`.
         noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates
             The new rows' noise, in the kinds of argument that the fit had. ``noise_sd=0`` leaves only `extra_sd`: a
@@ -151,7 +168,7 @@ class Posterior(Generic[Described]):
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         data = self._fit.problem.data
-        return Predictive.at(self._fit, observe_new(data.design.source(X, response=False), noise, data.noise), True)
+        return Predictive.at(self._fit, observe_at(data.design, X, effects, new_levels, noise, data.noise), True)
 
     @property
     def log_evidence(self) -> float:
@@ -236,15 +253,20 @@ class Posterior(Generic[Described]):
         """
         return check(self._fit, trace=trace, draws=draws, chains=chains, rng=rng)
 
-    def loo(self) -> ELPDData:
+    def loo(self, *, by: str | None = None) -> ELPDData:
         """Leave-one-out cross-validation, exact given the hyperparameters.
+
+        Parameters
+        ----------
+        by
+            A grouping, to leave out a whole level at a time.
 
         Returns
         -------
         arviz_stats.utils.ELPDData
             The expected log predictive density, in all and by row. ``az.compare`` takes it.
         """
-        return loo(self._fit)
+        return loo(self._fit) if by is None else loo_by(self._fit, by)
 
     def goodness_of_fit(self) -> GoodnessOfFit:
         """Test whether the error bars are believable.

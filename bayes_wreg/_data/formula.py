@@ -17,10 +17,11 @@ import pandas as pd
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.formula_library import Term
 from bayes_wreg._data.formula_rounding import is_rounding
-from bayes_wreg._data.formula_safety import BASES, TESTS, Call, Column, formula_error
+from bayes_wreg._data.formula_safety import BASES, TESTS, Call, Column, column_uses, formula_error
 from bayes_wreg._data.formula_syntax import Formula, parse
 from bayes_wreg._data.formula_terms import TermColumns, blocks, find_term, term_name
-from bayes_wreg._data.formula_values import Coded, Evaluator
+from bayes_wreg._data.formula_values import Coded, Evaluator, warn_of_twins
+from bayes_wreg._data.groupings import Grouping, levels_of
 from bayes_wreg._data.tables import (
     Table,
     as_floats,
@@ -58,6 +59,35 @@ def _products(block: list[Coded]) -> list[tuple[int, ...]]:
     return [picks[::-1] for picks in itertools.product(*(range(len(factor.names)) for factor in reversed(block)))]
 
 
+def _column_names(term_blocks: list[list[Coded]]) -> list[str]:
+    return [
+        term_name(tuple(factor.names[pick] for factor, pick in zip(block, picks, strict=True)))
+        for block in term_blocks
+        for picks in _products(block)
+    ]
+
+
+def _matrix(term_blocks: list[list[Coded]], evaluator: Evaluator) -> Array:
+    names = _column_names(term_blocks)
+    shape = (len(evaluator.inputs), len(names))
+    require_memory(
+        float(shape[0]) * shape[1],
+        f"The formula's matrix of {shape[0]:,} rows by {shape[1]:,} columns",
+        "Check for a category with very many levels, which (1 | g) takes, or fit in pieces with Model.summarize.",
+    )
+    matrix = np.empty(shape, order="F")
+    columns = zip(names, matrix.T, strict=True)
+    for block in term_blocks:
+        for picks in _products(block):
+            name, column = next(columns)
+            column[:] = block[0].column(picks[0]) if block else 1.0
+            for factor, pick in zip(block[1:], picks[1:], strict=True):
+                with np.errstate(over="ignore"):
+                    column *= factor.column(pick)
+                evaluator.require_finite(name, column)
+    return matrix
+
+
 @dataclass(frozen=True, eq=False)
 class FormulaDesign:
     """The design of a model with a formula. Its fields are small, and of JSON's types.
@@ -66,6 +96,7 @@ class FormulaDesign:
         every_level: Keys of the terms that have a column for every level.
         kinds: What each input holds: "number", "text" (labels), or "code" (labels that are numbers).
         state: The levels, knots and centres of the first fit, by the text of the factor or call that they belong to.
+        has_effects: False where the formula's group terms are left out.
     """
 
     formula: str
@@ -73,10 +104,18 @@ class FormulaDesign:
     kernel_names: tuple[str, ...]
     kinds: Mapping[str, str]
     state: dict[str, Any]
+    has_effects: bool = True
 
     @property
     def _parsed(self) -> Formula:
-        return parse(self.formula)
+        return parse(self.formula) if self.has_effects else replace(parse(self.formula), groups=())
+
+    @property
+    def population(self) -> FormulaDesign:
+        """Without the group terms, and without the inputs that only they read."""
+        design = replace(self, has_effects=False)
+        needed = {*design._parsed.uses(response=False), *self.kernel_names}
+        return replace(design, kinds={name: kind for name, kind in self.kinds.items() if name in needed})
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -86,29 +125,25 @@ class FormulaDesign:
     def response_name(self) -> str:
         return self._parsed.response
 
-    def _coded(self, evaluator: Evaluator) -> dict[Term, list[list[Coded]]]:
-        """Each term as blocks of factors, whose columns multiply each other."""
+    def _coded(self, evaluator: Evaluator, of_group: tuple[Term, ...] = ()) -> dict[Term, list[list[Coded]]]:
+        """Each term, or each of a group term's, as blocks of factors whose columns multiply each other."""
         parsed = self._parsed
-        factors = {name: evaluator.factor(name, parsed.factors[name]) for name in parsed.predictors}
+        terms = of_group or parsed.terms
+        names = dict.fromkeys(name for term in terms for name in term)
+        factors = {name: evaluator.factor(name, parsed.factors[name]) for name in names}
         levelled = frozenset(name for name, factor in factors.items() if factor.levelled)
-        random = [term for key in self.every_level if (term := find_term(parsed, key))]
+        random = [term for key in self.every_level if not of_group and (term := find_term(parsed, key))]
         return {
             term: [[factors[name].coded(baseline) for name, baseline in block] for block in term_blocks]
-            for term, term_blocks in blocks(parsed.terms, levelled, random).items()
+            for term, term_blocks in blocks(terms, levelled, random).items()
         }
 
     @cached_property
     def _names(self) -> dict[Term, list[str]]:
         """Each term's coefficients. The state settles them, so a table without rows shows them."""
         empty = {name: pd.Series(dtype=float if kind == "number" else "category") for name, kind in self.kinds.items()}
-        return {
-            term: [
-                term_name(tuple(factor.names[pick] for factor, pick in zip(block, picks, strict=True)))
-                for block in term_blocks
-                for picks in _products(block)
-            ]
-            for term, term_blocks in self._coded(Evaluator(pd.DataFrame(empty), None, self.state)).items()
-        }
+        coded = self._coded(Evaluator(pd.DataFrame(empty), None, self.state))
+        return {term: _column_names(term_blocks) for term, term_blocks in coded.items()}
 
     @cached_property
     def coef_names(self) -> tuple[str, ...]:
@@ -136,24 +171,23 @@ class FormulaDesign:
         return TableSource(self.formula, X, kernel_columns=self.kernel_names, design=self, response=response)
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Array:
-        shape = (len(inputs), len(self.coef_names))
-        require_memory(
-            float(shape[0]) * shape[1],
-            f"The formula's matrix of {shape[0]:,} rows by {shape[1]:,} columns",
-            "Check for a category with very many levels, or fit in pieces with Model.summarize.",
-        )
         evaluator = Evaluator(inputs, rows, self.state)
-        matrix = np.empty(shape, order="F")
-        columns = zip(self.coef_names, matrix.T, strict=True)
-        for block in itertools.chain.from_iterable(self._coded(evaluator).values()):
-            for picks in _products(block):
-                name, column = next(columns)
-                column[:] = block[0].column(picks[0]) if block else 1.0
-                for factor, pick in zip(block[1:], picks[1:], strict=True):
-                    with np.errstate(over="ignore"):
-                        column *= factor.column(pick)
-                    evaluator.require_finite(name, column)
-        return matrix
+        return _matrix([*itertools.chain.from_iterable(self._coded(evaluator).values())], evaluator)
+
+    def groupings(self, inputs: Any, rows: Array | None = None) -> tuple[Grouping, ...]:
+        """Each grouping, with the levels that occur in these rows."""
+        parsed, evaluator, found = self._parsed, Evaluator(inputs, rows, self.state), []
+        for name, groups in parsed.groupings.items():
+            parts = [[*itertools.chain.from_iterable(self._coded(evaluator, one.terms).values())] for one in groups]
+            ends = [0, *itertools.accumulate(len(_column_names(part)) for part in parts)]
+            every = [block for part in parts for block in part]
+            names, runs = tuple(_column_names(every)), tuple(itertools.starmap(range, itertools.pairwise(ends)))
+            if not all(runs) or len(set(names)) < len(names):
+                fault = f"A term of the grouping {name!r} makes no column, or one that another makes too."
+                raise formula_error(fault, cure="Remove it.")
+            codes, labels = levels_of([inputs[parsed.label_column(factor)] for factor in groups[0].by])
+            found.append(Grouping(name, codes, labels, names, _matrix(every, evaluator), runs))
+        return tuple(found)
 
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
         return _offset(self._parsed, Evaluator(inputs, rows, self.state))
@@ -186,6 +220,7 @@ class TableSource:
         in_pieces: Whether this is one piece of the data, from whose rows nothing may be learned.
         design: The design of an earlier fit, to be reused.
         has_prior: Whether a prior was given, which may hold the coefficient of a column that says nothing.
+        fixed_keys: Keys of the terms whose columns all have one fixed, proper prior.
     """
 
     def __init__(
@@ -199,9 +234,11 @@ class TableSource:
         design: FormulaDesign | None = None,
         response: bool = True,
         has_prior: bool = False,
+        fixed_keys: Collection[str] = (),
     ) -> None:
-        self.has_prior = has_prior
-        self.parsed, self.design, self.response, self.in_pieces = parse(formula), design, response, in_pieces
+        self.has_prior, self.fixed_keys = has_prior, fixed_keys
+        self.parsed = parse(formula) if design is None else design._parsed
+        self.design, self.response, self.in_pieces = design, response, in_pieces
         self.blank = FormulaDesign(formula, tuple(sorted(every_level)), tuple(kernel_columns), {}, {})
         self.input_names = list(dict.fromkeys([*self.parsed.uses(response=False), *kernel_columns]))
         uses = self.parsed.uses(response=response)
@@ -211,12 +248,21 @@ class TableSource:
         self.n_rows, self.indexes = self.table.n_rows, self.table.indexes
         self.columns = {name: self._read(name, use) for name, use in uses.items()}
 
+    @property
+    def _only_grouping(self) -> set[str]:
+        """The columns that nothing but a grouping reads."""
+        parsed = self.parsed
+        read = {name for each in parsed.predictors for name, _ in column_uses(parsed.factors[each], "any")}
+        return {parsed.label_column(name) for group in parsed.groups for name in group.by} - read
+
     def _read(self, name: str, uses: set[str]) -> pd.Series:
         """A column as numbers, or as a categorical."""
         asker = "kernel" if name in self.blank.kernel_names else "formula"
         column = self.table.column(name, asker)
         if self.design is not None:
             labels = self.design.kinds.get(name, "number") != "number"
+            if not self.response and uses == {"label"} and name in self._only_grouping:
+                labels = holds_labels(column)  # A new level may be called "new" among numbers.
         elif "number" in uses and column.dtype == "category" and "any" in uses:
             cure = f"Make it numeric, and write C({name}) where its levels are meant."
             raise column_error(name, asker, "is categorical, but is also used as a number.", cure=cure)
@@ -266,10 +312,12 @@ class TableSource:
             raise formula_error(
                 f"The formula makes two coefficients called {listed(repeated)}.", cure="Rename the column."
             )
-        if not design.coef_names and not design.kernel_names:
+        if not design.coef_names and not design.kernel_names and not self.parsed.groups:
             raise formula_error("The formula has no coefficients.", cure="For a plain average, write 'y ~ 1'.")
         if evaluator.warns:
             self._doubt(design, used)
+            self._doubt_groups(design, used)
+            self._doubt_priors(design, used)
         return design
 
     def _doubt(self, design: FormulaDesign, used: pd.DataFrame) -> None:
@@ -289,6 +337,48 @@ class TableSource:
                     warn(fault, cure=cure, argument="formula")
         for doubt in [doubt for doubt in self.parsed.doubts if doubt.if_numbers <= numeric][:5]:
             warn(f"In the formula, {doubt.fault}", cure=doubt.cure, argument="formula")
+
+    def _doubt_groups(self, design: FormulaDesign, used: pd.DataFrame) -> None:
+        parsed = self.parsed
+        for name in dict.fromkeys(parsed.label_column(name) for group in parsed.groups for name in group.by):
+            if name not in design.state and used[name].dtype.kind not in "iub":
+                warn_of_twins(used[name].unique().tolist(), name)
+        for term in (group.terms[0] for group in parsed.groups if group.is_split):
+            if any(len(design.state.get(name, {}).get("levels", ())) > 1 for name in term):
+                warn(
+                    f"As in lme4, || separates terms and not columns: {term_name(term)} gets an effect for each of "
+                    "its categories, and these still correlate.",
+                    cure="For independent effects, write an indicator for each, such as I(f == 'b').",
+                    argument="formula",
+                )
+
+    def _doubt_priors(self, design: FormulaDesign, used: pd.DataFrame) -> None:
+        """Warn of a prior that was likely meant to give each label an effect."""
+        for key in (*design.every_level, *self.fixed_keys):
+            if len(term := find_term(self.parsed, key) or ()) != 1:
+                continue
+            name, factor = term[0], self.parsed.factors[term[0]]
+            column = next(column_uses(factor, "any"))[0]
+            column = column if column.isidentifier() else f"`{column}`"
+            cure = f"For an effect of each label, write (1 | {column}), or C({column}) with a learned prior."
+            levels = design.state.get(name, {}).get("levels", ())
+            if key in self.fixed_keys:
+                is_plain = "contrasts" not in getattr(factor, "options", {})
+                if is_plain and 1 < len(design.terms[key]) < len(levels):
+                    fault = (
+                        f"The prior on {key!r} is on differences from the baseline {levels[0]!r}, which has no effect "
+                        "of its own, so the answer depends on which label comes first."
+                    )
+                    warn(fault, cure=f"{cure} If it is meant, write C({column}, Treatment({levels[0]!r})).")
+            elif factor == Column(name) and not levels and not self.in_pieces and _are_codes(used[name]):
+                fault = f"{key!r} has a learned prior, but holds numbers, so it gets one slope and no effect per label."
+                warn(fault, cure=f"{cure} If a slope is meant, write I({column}).")
+
+
+def _are_codes(column: pd.Series) -> bool:
+    """Whether numbers look like labels: whole, of more than two values, and each on two rows or more on average."""
+    values = column.unique()
+    return bool(2 < len(values) <= len(column) / 2 and (values % 1 == 0).all())
 
 
 def _taken(column: pd.Series, rows: Array | None) -> Any:

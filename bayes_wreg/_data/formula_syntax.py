@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from bayes_wreg._data.formula_algebra import expand
+from bayes_wreg._data.formula_groups import GroupTerm, take_groups
 from bayes_wreg._data.formula_library import UNREADABLE, Term, tokens
 from bayes_wreg._data.formula_safety import (
     BASES,
+    Call,
     Column,
     Constant,
     Doubt,
@@ -39,17 +41,37 @@ _STAND_IN = re.compile(r"\bf\d+\b")
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A parsed formula. `factors` holds the expression behind each name in `response`, `terms` and `offsets`."""
+    """A parsed formula. `factors` holds the expression behind each name in the other fields."""
 
     response: str
     terms: tuple[Term, ...]
     offsets: tuple[str, ...]
     factors: Mapping[str, Expression]
     doubts: tuple[Doubt, ...]
+    groups: tuple[GroupTerm, ...] = ()
 
     @property
     def predictors(self) -> list[str]:
-        return list(dict.fromkeys(name for term in self.terms for name in term))
+        terms = (*self.terms, *(term for group in self.groups for term in group.terms))
+        return list(dict.fromkeys(name for term in terms for name in term))
+
+    @property
+    def groupings(self) -> dict[str, list[GroupTerm]]:
+        """The group terms of each grouping, under its name as first written."""
+        found = defaultdict(list)
+        for group in self.groups:
+            found[frozenset(map(self.label_column, group.by))].append(group)
+        return {":".join(groups[0].by): groups for groups in found.values()}
+
+    def label_column(self, name: str) -> str:
+        """The column that a factor of a grouping reads."""
+        factor = self.factors[name]
+        if isinstance(factor, Call) and factor.function == "C" and not factor.options:
+            factor = factor.arguments[0]
+        if not isinstance(factor, Column):
+            fault = f"A grouping is made of columns, but {brief(name)} is an expression."
+            raise formula_error(fault, cure="Compute it as a column of the table.")
+        return factor.name
 
     def uses(self, *, response: bool) -> dict[str, set[str]]:
         """What each column must hold: "number", "label", or "any" where its own type decides."""
@@ -58,6 +80,8 @@ class Formula:
         for name, alone in wanted:
             for column, use in column_uses(self.factors[name], alone):
                 found[column].add(use)
+        for name in (name for group in self.groups for name in group.by):
+            found[self.label_column(name)].add("label")
         return dict(found)
 
 
@@ -124,12 +148,6 @@ class _Skeleton:
             elif word == ".":
                 fault = "A formula cannot use '.', which would make the errors an input too."
                 raise formula_error(fault, cure="Name the columns.")
-            elif "|" in word:
-                raise formula_error(
-                    "A formula has no '|'.",
-                    cure="For a random effect such as (1 | lab), write + C(lab) and give Model "
-                    "prior_sd={'lab': bw.HalfNormal(1)}; for a random slope, + C(lab):x and the key 'lab:x'.",
-                )
             words.append("%in%" if word == "in" else word)
         return " ".join(words), translator.doubts
 
@@ -141,8 +159,8 @@ class _Skeleton:
         return any(is_offset(self.factors[self.names[word]]) for word in _STAND_IN.findall(text))
 
 
-def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[Doubt]]:
-    """The terms, made of stand-ins and numbers, and the doubts. The response is `f0`."""
+def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[GroupTerm], list[Doubt]]:
+    """The terms and group terms, made of stand-ins and numbers, and the doubts. The response is `f0`."""
     try:
         bare, doubts = skeleton.read(text)
         left, _, right = bare.partition("~")
@@ -158,7 +176,9 @@ def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[Doubt]]:
         if power := re.search(r"(f\d+) (\^|\*\*)(-?) ([\w.]+)?", right):
             cure = skeleton.spell(f"For a power, write I({power[1]}**{power[3]}{power[4] or '(…)'}).")
             raise formula_error(f"In a formula, {power[2]} crosses terms, and takes no power.", cure=cure)
+        right, groups, of_groups = take_groups(right, skeleton.spell)
         terms, more = expand(right, skeleton.spell)
+        more += of_groups
     except InputError:
         raise
     except UNREADABLE as error:
@@ -166,33 +186,45 @@ def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[Doubt]]:
         why = brief(re.sub(r"`(f\d+)`", lambda match: repr(skeleton.names.get(match[1], match[1])), why), 200)
         cure = f"Put arithmetic inside I(…). {_BACKTICKS}"
         raise formula_error(f"The formula {brief(text)!r} cannot be read: {why}.", cure=cure) from None
-    if any(map(skeleton.has_offset, [*(" ".join(term) for term in terms if term[1:]), *(one.fault for one in more)])):
+    inner = [*(term for term in terms if term[1:]), *(term for group in groups for term in (group.by, *group.terms))]
+    if any(map(skeleton.has_offset, [*map(" ".join, inner), *(one.fault for one in more)])):
         cure = "Add each offset once, with its arithmetic inside, as in 'y ~ x + offset(-2 * z)'."
         raise formula_error("An offset has no coefficient, so it can only be added as a term of its own.", cure=cure)
     for fault, cure, words in more:
         doubts.append(
             Doubt(skeleton.spell(fault), skeleton.spell(cure), frozenset(map(skeleton.names.__getitem__, words)))
         )
-    return terms, doubts
+    return terms, groups, doubts
 
 
 @lru_cache(maxsize=256)
 def parse(text: str) -> Formula:
     """The formula that `text` states. Nothing in it is evaluated."""
     skeleton = _Skeleton()
-    expanded, doubts = _terms(text, skeleton)
+    expanded, groups, doubts = _terms(text, skeleton)
     response, factors = skeleton.names["f0"], skeleton.factors
-    numbers = [word for term in expanded for word in term if word not in skeleton.names]
+    words = [word for term in (*expanded, *(term for one in groups for term in (one.by, *one.terms))) for word in term]
+    numbers = [word for word in words if word not in skeleton.names]
     if numbers or len(set(map(frozenset, expanded))) < len(expanded):  # x*1 is x and x:1.
         cure = next((one.cure for one in doubts if "a number" in one.fault), "Put arithmetic inside I(…) or offset(…).")
         raise formula_error(f"The formula has the number {brief([*numbers, '1'][0])} in a term.", cure=cure)
-    terms = [tuple(skeleton.names[word] for word in term) for term in expanded]
+
+    def named(term: Term) -> Term:
+        return tuple(skeleton.names[word] for word in term)
+
+    terms = list(map(named, expanded))
     if getattr(factors[response], "function", None) in ("C", *BASES):
         raise formula_error(f"The response must be one column of numbers, but {response} is not.", cure="Name one.")
-    if any(response in term for term in terms):
+    if "f0" in words:
         fault = f"The formula {brief(text)!r} has {response} on both sides of the ~."
         raise formula_error(fault, cure="Remove it from the right.")
     offsets = tuple(name for term in terms for name in term if is_offset(factors[name]))
-    return Formula(
-        response, tuple(term for term in terms if {*term}.isdisjoint(offsets)), offsets, factors, tuple(doubts)
-    )
+    groups = [GroupTerm(named(one.by), tuple(map(named, one.terms)), one.is_split) for one in groups]
+    terms = [term for term in terms if {*term}.isdisjoint(offsets)]
+    formula = Formula(response, tuple(terms), offsets, factors, tuple(doubts), tuple(groups))
+    for name, parts in formula.groupings.items():
+        own = [term for part in parts for term in part.terms]
+        if twice := [term for at, term in enumerate(own) if {*term} in map(set, own[:at])]:
+            fault = f"The grouping {name!r} has an effect of {':'.join(twice[0]) or 'the intercept'} twice."
+            raise formula_error(fault, cure="Keep one. (x | g) includes an intercept, and (0 + x | g) has none.")
+    return formula

@@ -74,7 +74,7 @@ def _composed(label: Any) -> Any:
     return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
-def _warn_of_twins(levels: list[Any], name: str) -> None:
+def warn_of_twins(levels: list[Any], name: str) -> None:
     warn_of_lookalikes(levels, name)
     numbers = sorted(level for level in levels if isinstance(level, float))
     if twins := [pair for pair in pairwise(numbers) if isclose(*pair, rel_tol=4 * EPS)]:
@@ -259,5 +259,5 @@ class Evaluator:
                 )
             levels = labels.categories.tolist()
         if self.warns:
-            _warn_of_twins(levels, name)
+            warn_of_twins(levels, name)
         return levels

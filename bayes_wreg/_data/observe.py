@@ -10,7 +10,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, choice
 from bayes_wreg._data.noise import GivenNoise, sorted_labels, warn_of_lookalikes
-from bayes_wreg._data.records import Observations, Source, StatedNoise
+from bayes_wreg._data.records import Design, Observations, Source, StatedNoise
 from bayes_wreg._errors import Argument, InputError, Piece, Pieces, Rows, listed
 
 
@@ -83,6 +83,22 @@ def observe_new(
     design, inputs, _ = source.build(None)
     rows = np.arange(source.n_rows)
     return Observations(design, inputs, design.matrix(inputs, rows), np.empty(0), stated, rows, source.n_rows)
+
+
+def observe_at(
+    design: Design,
+    X: Any,
+    effects: bool,
+    new_levels: bool,
+    arguments: Mapping[str, Any] | None = None,
+    training: StatedNoise | None = None,
+) -> Observations:
+    """`observe_new` for the arguments of `predict`."""
+    for name, flag in (("effects", effects), ("new_levels", new_levels)):
+        if not isinstance(flag, bool | np.bool_):
+            raise InputError(Argument(name), f" must be True or False, not {flag!r}.")
+    design = design if effects else getattr(design, "population", design)
+    return replace(observe_new(design.source(X, response=False), arguments, training), new_levels=bool(new_levels))
 
 
 def matched_noise(new: StatedNoise, training: StatedNoise) -> StatedNoise:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._linalg.covariance import Covariance, Dense, Independent
 
@@ -203,6 +204,7 @@ class Observations:
         y: The response less `offset`.
         rows: Each row's position among the `n_given` rows of the input.
         n_missing: How many rows `missing="drop"` removed. The others that are absent had zero precision.
+        new_levels: Whether these rows of a prediction may have levels of a grouping that the fit never saw.
     """
 
     design: Design
@@ -213,6 +215,7 @@ class Observations:
     rows: Array
     n_given: int
     n_missing: int = 0
+    new_levels: bool = False
     _spots: Array | None = field(init=False, default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -238,6 +241,11 @@ class Observations:
     @cached_property
     def kernel_inputs(self) -> Array:
         return self.design.kernel_inputs(self.inputs)
+
+    @cached_property
+    def groupings(self) -> tuple[Grouping, ...]:
+        """Only a formula has any."""
+        return self.design.groupings(self.inputs, self.rows) if hasattr(self.design, "groupings") else ()
 
     def _read_spots(self) -> Array:
         n_rows, n_columns = self.inputs.shape

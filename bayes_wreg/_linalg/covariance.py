@@ -48,6 +48,11 @@ class Covariance(ABC):
     def uncorrelated(self) -> Array:
         """The mask of rows that are known to correlate with no other."""
 
+    @property
+    def labels(self) -> Array:
+        """For each row, the number of its block: rows of different blocks are known not to correlate."""
+        return np.cumsum(self.uncorrelated) * self.uncorrelated
+
     def variance(self, factor: Any, extra_sd: Any) -> Any:
         """C's diagonal, for a batch of arrays or for tensors."""
         return factor**2 * self.diagonal + extra_sd**2

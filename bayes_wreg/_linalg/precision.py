@@ -65,6 +65,14 @@ class Precision(ABC):
     def times(self, A: Array) -> Array:
         return self.root_transposed(self.root(A))
 
+    def sparse_root(self) -> Any:
+        """R as a sparse matrix, triangular within each block."""
+        from scipy import sparse
+
+        if self.uncorrelated.all():
+            return sparse.diags_array(np.sqrt(self.diagonal), format="csr")
+        return sparse.csr_array(self.root(np.eye(len(self.diagonal))))
+
     def times_double(self, A: Double, precise: bool = True) -> Double:
         # The factor is itself rounded, so more digits in the product would add nothing.
         return Double(self.times(A.hi))

@@ -12,6 +12,7 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError, warn
 from bayes_wreg._parts.coefficients import Coefficients
 from bayes_wreg._parts.description import Described, Description
+from bayes_wreg._parts.group_arguments import entry_for, sds_for
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._parts.priors import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior
@@ -22,7 +23,7 @@ from bayes_wreg.kernels import Kernel, Periodic, _as_kernel, _Combination, _Prod
 def has_auto(value: Any) -> bool:
     """Whether `Auto()` stands anywhere in a model, or in one of its arguments."""
     if isinstance(value, Description):
-        return has_auto((value._prior, value.noise, value.kernel))
+        return has_auto((value._prior, value.noise, value.kernel, _group_sds(value)))
     if isinstance(value, Noise):
         return has_auto((value.scale, value.extra_sd, value.scale_slope, value.dof))
     if isinstance(value, Kernel):
@@ -30,6 +31,10 @@ def has_auto(value: Any) -> bool:
     if isinstance(value, ByName | tuple):
         return any(map(has_auto, value.values() if isinstance(value, ByName) else value))
     return isinstance(value, Auto)
+
+
+def _group_sds(model: Description) -> tuple[Any, ...]:
+    return tuple(entry_for(model.group_sd, "group_sd", name) for name in model._groupings)
 
 
 def resolved(model: Described, data: Observations) -> Described:
@@ -41,6 +46,8 @@ def resolved(model: Described, data: Observations) -> Described:
         changes["noise"] = resolve_noise(model._noise, data)
     if has_auto(model.kernel):
         changes["kernel"] = resolve_kernel(_as_kernel(model.kernel), data)
+    if has_auto(_group_sds(model)):
+        changes["group_sd"] = resolve_group_sd(model.group_sd, data)
     return replace(model, **changes) if changes else model
 
 
@@ -87,6 +94,19 @@ def resolve_noise(noise: Noise, data: Observations) -> Noise:
             for slope, column in zip(noise._slopes(data.noise), z.T, strict=True)
         )
     return replace(noise, **changes)
+
+
+def resolve_group_sd(given: Any, data: Observations) -> ByName:
+    """`group_sd` without `Auto()`. An intercept lies at x = 0, so its prior covers what the slopes add on the way."""
+    resolved = {}
+    for grouping in data.groupings:
+        sds = list(sds_for(given, grouping))
+        for column in (column for column, sd in enumerate(sds) if isinstance(sd, Auto)):
+            spreads = [_usable(each, "group_sd", "the sd of a slope's column") for each in grouping.spreads]
+            reach = 1 + np.sum(np.abs(grouping.centres) / spreads) if column == grouping.intercept else 1
+            sds[column] = HalfNormal(2 * _sd_y(data, "group_sd") * float(reach) / spreads[column])
+        resolved[grouping.name] = tuple(sds)
+    return ByName(resolved)
 
 
 def _auto_amplitudes(kernel: Kernel) -> int:

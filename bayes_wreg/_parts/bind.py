@@ -7,6 +7,7 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts import auto
 from bayes_wreg._parts.description import Description
+from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented, Gaussian, Likelihood
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
@@ -15,7 +16,7 @@ from bayes_wreg._parts.term import Term
 
 
 def _terms(model: Description) -> list[type[Term]]:
-    return [Process] if model.kernel is not None else []
+    return [Process] if model.kernel is not None else [Groups] if model._groupings else []
 
 
 def _likelihood(model: Description) -> type[Likelihood]:
@@ -31,7 +32,7 @@ def bind(model: Description, data: Observations | Summaries) -> Problem:
 
 def require_summable(model: Description) -> None:
     """Raise unless summaries hold all that this model needs."""
-    if auto.has_auto(model):
+    if auto.has_auto(model) and not model._groupings:
         raise InputError(
             "Auto() takes its scale from the data, and nothing may be learned from one piece alone.",
             cure="State the prior, such as bw.HalfNormal(1), or use bw.LogFlat() for scale.",

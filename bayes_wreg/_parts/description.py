@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,14 +12,17 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg._data.arrays import ArraySource
 from bayes_wreg._data.records import Design, Source
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._parts.coefficients import Coefficients, lay_out
+from bayes_wreg._parts.correlations import LKJ
+from bayes_wreg._parts.group_arguments import DEFAULTS, checked_group_argument
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.prior_arguments import checked_argument
 from bayes_wreg._parts.priors import Prior
 from bayes_wreg.kernels import Kernel, _as_kernel
 
 Spread: TypeAlias = ArrayLike | Prior | Mapping[str, ArrayLike | Prior]
+GroupSd: TypeAlias = float | Prior | Sequence[float | Prior]
 
 _PRIOR_SPELLINGS = ("prior_precision", "prior_sd", "prior_cov")
 
@@ -45,6 +48,8 @@ class Description:
     prior_mean: ArrayLike | Mapping[str, ArrayLike] = 0.0
     kernel: Kernel | Callable[..., ArrayLike] | None = None
     noise: Noise | None = None
+    group_sd: GroupSd | Mapping[str, GroupSd] = DEFAULTS["group_sd"]
+    group_corr: LKJ | Mapping[str, LKJ] = DEFAULTS["group_corr"]
 
     def __post_init__(self) -> None:
         # A lambda that comes back from another process is a new object, but its model is still this one.
@@ -72,6 +77,22 @@ class Description:
                 f"{(*spelled, 'prior_mean')[0]} was given, but a kernel on arrays has no linear part unless there is a "
                 "basis. Add one, such as basis=bw.basis.Polynomial(1), or set the kernel's amplitude instead."
             )
+        for name in DEFAULTS:
+            object.__setattr__(self, name, checked_group_argument(getattr(self, name), name, self._groupings))
+        if self._groupings and self.kernel is not None:
+            raise InputError(
+                Argument("kernel"),
+                " cannot be used with a group term such as (1 | g).",
+                cure="Use a spline in the formula, or C(g) with a learned prior_sd.",
+            )
+
+    @property
+    def _groupings(self) -> list[str]:
+        if self.formula is None:
+            return []
+        from bayes_wreg._data.formula_syntax import parse
+
+        return list(parse(self.formula).groupings)
 
     def _check_formula(self) -> None:
         if not isinstance(self.formula, str):
@@ -118,6 +139,7 @@ class Description:
             kernel_columns=self._kernel_columns(),
             in_pieces=in_pieces,
             has_prior=self._prior is not None,
+            fixed_keys=[key for key, entry in by_name.items() if isinstance(entry, float) and 0 < entry < np.inf],
         )
 
     def _layout(self, design: Design) -> Coefficients:
@@ -137,7 +159,7 @@ class Description:
         with np.printoptions(threshold=12):
             for field in fields(self)[1:]:
                 value = getattr(self, field.name)
-                if value is not None and not (field.name == "prior_mean" and isinstance(value, float) and value == 0):
+                if value is not None and not (isinstance(value, float | Prior) and value == field.default):
                     shown.append(f"{field.name}={value!r}")
         return f"Model({', '.join(shown)})"
 

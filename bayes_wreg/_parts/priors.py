@@ -254,6 +254,8 @@ def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> floa
             "Use bw.HalfNormal, bw.LogNormal or bw.Gamma."
         )
     if isinstance(value, Prior):
+        if hasattr(value, "eta"):
+            raise InputError(f"{argument} cannot take {value!r}, a prior on correlations. Use bw.HalfNormal, say.")
         return value
     return number(value, argument, at_least=0) if zero else number(value, argument, above=0)
 

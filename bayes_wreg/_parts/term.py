@@ -35,6 +35,14 @@ class Term(ABC):
         """What the heading of a fit adds to its formula."""
         return ""
 
+    def require_learnable(self, data: Observations, flat: Array, integrated: bool) -> None:
+        """Before inference, refuse a prior that these rows cannot make proper. `flat` masks the coefficients."""
+        return
+
+    def review(self, estimate: Values) -> None:
+        """Warn of what is doubtful in optimised values."""
+        return
+
     @abstractmethod
     def inputs(self, data: Observations) -> Any:
         """What it reads of some rows: its entry in a `Query`."""

@@ -8,6 +8,7 @@ from bayes_wreg._common import choice, require_memory
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._linalg.covariance import Independent
+from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
@@ -36,6 +37,8 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
     match problem.terms:
         case (Process() as process,):
             return KernelSolver(problem, process, form)
+        case (Groups() as groups,):
+            return _grouped(problem, groups, form)
     exact = _linear(problem, form)
     if isinstance(problem.likelihood, Augmented):
         return _batched(problem, Reweighted)
@@ -46,6 +49,14 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
         narrow = (PrimalSolver if len(narrowing.problem.coefficients.mean) else DualSolver)(narrowing.problem)
         return Narrowed(exact, narrowing, _fastest(narrow))
     return _fastest(exact)
+
+
+def _grouped(problem: Problem, groups: Groups, form: str) -> Solver:
+    if form == "dual":
+        raise InputError(_FORM, " does not apply to group terms, which are solved by blocks.", cure='Use form="primal".')
+    from bayes_wreg._solvers.groups import GroupSolver  # Only now is Numba imported.
+
+    return GroupSolver(problem, groups)
 
 
 def _is_wide(problem: Problem) -> bool:

@@ -77,6 +77,8 @@ class Solver(ABC):
         Whether a point costs so little that every draw can be solved.
     is_cheap
         Whether it costs about as little as proposing the point.
+    is_costly
+        Whether a point costs so much that a sharp mode should end the search for others.
     reads_rows
         Whether a solution goes back to X for its variances.
     """
@@ -84,6 +86,7 @@ class Solver(ABC):
     form = "primal"
     batched = False
     is_cheap = False
+    is_costly = False
     reads_rows = False
 
     def __init__(self, problem: Problem) -> None:

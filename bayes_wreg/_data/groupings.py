@@ -1,0 +1,135 @@
+"""A grouping on some rows: each row's level, and its columns."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
+
+
+def _dense_codes(keys: Array) -> tuple[Array, Array]:
+    """The distinct keys in order, and each one's position among them."""
+    if keys.dtype.kind == "i" and len(keys) and int(keys.max()) - int(keys.min()) < 4 * len(keys) + 1000:
+        least = int(keys.min())
+        shifted = keys.astype(np.int64) - least
+        present = np.bincount(shifted) > 0
+        return np.flatnonzero(present) + least, (np.cumsum(present) - 1)[shifted]
+    return np.unique(keys, return_inverse=True)
+
+
+def levels_of(columns: Sequence[Any]) -> tuple[Array, tuple[list[Any], ...]]:
+    """Each row's position among the combinations of labels that occur, and each column's label in each of those."""
+    codes: Array = np.empty(0)
+    labels: list[Array] = []
+    for column in columns:
+        is_category = column.dtype == "category"
+        found, own = _dense_codes((column.cat.codes if is_category else column).to_numpy())
+        found = column.cat.categories.to_numpy()[found] if is_category else found
+        if labels:
+            pairs, codes = _dense_codes(codes * len(found) + own)
+            labels = [*(each[pairs // len(found)] for each in labels), found[pairs % len(found)]]
+        else:
+            codes, labels = own, [found]
+    return codes.astype(np.int64, copy=False), tuple(each.tolist() for each in labels)
+
+
+def _text(label: Any) -> str:
+    """A whole number reads the same whether or not a missing value once made its column float."""
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def _composed(key: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(unicodedata.normalize("NFC", part) if isinstance(part, str) else part for part in key)
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """One grouping, such as `a:b`.
+
+    Attributes
+    ----------
+    codes, labels
+        (N,) positions among the levels that occur; and for each of its factors, the label in each level.
+    names, matrix
+        Its k columns, (N, k).
+    blocks
+        The runs of columns whose effects correlate.
+    """
+
+    name: str
+    codes: Array
+    labels: tuple[list[Any], ...]
+    names: tuple[str, ...]
+    matrix: Array
+    blocks: tuple[range, ...]
+
+    @cached_property
+    def levels(self) -> list[Any]:
+        if len(self.labels) == 1:
+            return self.labels[0]
+        return [":".join(map(_text, key)) for key in zip(*self.labels, strict=True)]
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.labels[0])
+
+    @cached_property
+    def intercept(self) -> int | None:
+        return self.names.index("Intercept") if "Intercept" in self.names else None
+
+    @cached_property
+    def centres(self) -> Array:
+        """The mean of each slope's column, and 0 for the intercept."""
+        return np.where(np.arange(len(self.names)) == self.intercept, 0.0, self.matrix.mean(axis=0))
+
+    @cached_property
+    def spreads(self) -> Array:
+        """The sd of each column, but 1 for the intercept and for an indicator."""
+        return np.array([1.0 if ((z == 0) | (z == 1)).all() else z.std() * bool(np.ptp(z)) for z in self.matrix.T])
+
+    @cached_property
+    def _positions(self) -> dict[tuple[Any, ...], int]:
+        keys = list(zip(*self.labels, strict=True))
+        return {_composed(key): at for at, key in enumerate(keys)} | {key: at for at, key in enumerate(keys)}
+
+    def locate(self, other: Grouping, rows: Array, new_levels: bool) -> Array:
+        """The codes of other rows among these levels. With `new_levels`, unseen ones are numbered after them."""
+        known = self._positions
+        keys = zip(*other.labels, strict=True)
+        places = np.array([known.get(key, known.get(_composed(key), -1)) for key in keys], dtype=np.int64)
+        if not len(unseen := np.flatnonzero(places < 0)):
+            return places[other.codes]
+        strangers = [other.levels[at] for at in unseen]
+        spelled = {_text(level).strip().casefold() for level in self.levels}
+        twins = [at for at in unseen if _text(other.levels[at]).strip().casefold() in spelled]
+        if twins:
+            raise InputError(
+                f"The grouping {self.name!r} has {listed([other.levels[at] for at in twins])} in ",
+                Rows(rows[np.isin(other.codes, twins)]),
+                ", which differs from a fitted level only by type, case or spaces.",
+                cure=f"Spell it as the fit did: {listed(self.levels)}.",
+                argument="X",
+            )
+        if not new_levels:
+            raise InputError(
+                f"The grouping {self.name!r} has {listed(strangers)} in ",
+                Rows(rows[places[other.codes] < 0]),
+                f", which the fit never saw.{near_miss(strangers[0], self.levels[:2000])}",
+                cure=(
+                    "Pass ",
+                    Argument("new_levels", "new_levels=True"),
+                    " to give each new level an effect from the prior, or ",
+                    Argument("effects", "effects=False"),
+                    " for the population's curve.",
+                ),
+                argument="X",
+            )
+        places[unseen] = self.n_levels + np.arange(len(unseen))
+        return places[other.codes]

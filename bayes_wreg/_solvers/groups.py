@@ -1,0 +1,201 @@
+"""The solver for models with groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bayes_wreg._common import EPS, Array, require_memory, slices
+from bayes_wreg._errors import InputError
+from bayes_wreg._linalg.levels import Factors
+from bayes_wreg._parts.groups import Groups
+from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.query import COEFFICIENTS, Query
+from bayes_wreg._solvers.group_system import GroupGaussians, GroupSystem
+from bayes_wreg._solvers.solution import DOUBT, RowSolution
+from bayes_wreg._solvers.solver import Components, Points, Solver
+
+_CURE = "Centre and scale the inputs, state realistic errors, or make a grouping whose levels differ so much a plain term."
+_CANCELS = "the groups' effects are too large beside the noise for float64"
+
+
+@dataclass(frozen=True)
+class _Derivatives:
+    """A `Sensitivity` for a batch of points."""
+
+    by_variance: Array
+    by_log_precision: Array
+    effect_moments: list[Array]
+
+    @property
+    def by_covariance(self) -> Array:
+        raise NotImplementedError("Correlated rows are differentiated through their solution.")
+
+
+class GroupSolution(RowSolution):
+    """The posterior at one point. Below, A is [Z X], and Σ the covariance of the effects and coefficients."""
+
+    def __init__(self, system: GroupSystem, point: Array, precisions: Array | None = None) -> None:
+        self.system, self.point, problem = system, point, system.problem
+        grams = None if precisions is None else system.grams(point[None], precisions[None])
+        self.factors, (self._log_marginal,) = system.factor(point[None], grams)
+        if np.isnan(self._log_marginal):
+            raise InputError(f"This model cannot be solved: {_CANCELS}.", cure=_CURE, argument="group_sd")
+        self.G, self.H = problem.likelihood.precision(problem.split(point)), problem.coefficients.precision(problem.split(point))
+        self.matrices, self.doubts = {"prior": self.H, "noise": self.G}, list(system.plain.doubts)
+        if EPS * self.factors.loss[0] > DOUBT:
+            self.doubts.append(f"Fewer than six digits of this result can be vouched for: {_CANCELS}. {_CURE}")
+
+    def _of(self, query: Query) -> GroupGaussians:
+        return GroupGaussians(self.factors, self.system.locate(query))
+
+    def mean(self, query: Query) -> Array:
+        return self._of(query).mean()[0]
+
+    def variance(self, query: Query) -> Array:
+        return self._of(query).variance()[0]
+
+    def covariance(self, query: Query) -> Array:
+        return self._of(query).covariance(np.ones(1))
+
+    def draw(self, query: Query, size: int, rng: np.random.Generator) -> Array:
+        return self._of(query).draw(np.zeros(size, int), rng)
+
+    @property
+    def chi2(self) -> float:
+        return float(self.factors.chi2[0])
+
+    @property
+    def log_marginal(self) -> float:
+        return float(self._log_marginal)
+
+    @cached_property
+    def gram(self) -> Array | None:  # type: ignore[override]
+        """From the coefficients' posterior, less their prior."""
+        try:
+            precision = np.linalg.inv(self.covariance(COEFFICIENTS))
+        except np.linalg.LinAlgError:
+            return None
+        mean, prior_mean = self.mean(COEFFICIENTS), self.system.problem.coefficients.mean
+        cross = precision @ mean - self.H.times(prior_mean)
+        last = self.chi2 + mean @ precision @ mean - prior_mean @ self.H.times(prior_mean)
+        return np.block([[precision - self.H.dense(), cross[:, None]], [cross, abs(last)]])
+
+    @property
+    def by_log_precision(self) -> Array:
+        shift = self.mean(COEFFICIENTS) - self.system.problem.coefficients.mean
+        return 0.5 * (1 - self.H.diagonal * (self.variance(COEFFICIENTS) + shift**2))
+
+    @property
+    def effect_moments(self) -> list[Array]:
+        return [each[0] for each in self.system.factor(self.point[None])[0].second_moments()]
+
+    @cached_property
+    def residual(self) -> Array:
+        return -GroupGaussians(self.factors, self.system.fitted).mean()[0]
+
+    @cached_property
+    def dual_coef(self) -> Array:
+        return self.G.times(self.residual)
+
+    @cached_property
+    def _diagonals(self) -> Array:
+        """Of AΣAᵀG and of GAΣAᵀG."""
+        fitted = self.system.fitted
+        if self.system.is_independent:
+            leverage = self.G.diagonal * self.factors.products(fitted.reach)[0]
+            return np.array([leverage, self.G.diagonal * leverage])
+        root, count = self.G.sparse_root(), len(fitted.origin)
+        both = fitted.structure.reach(sparse.vstack([fitted.rows, root.T @ (root @ fitted.rows)], format="csr"))
+        pairs = np.array([np.arange(2 * count), count + np.arange(2 * count) % count])
+        return self.factors.products(both, pairs).reshape(2, count)
+
+    def leverage(self) -> Array:
+        return self._diagonals[0]
+
+    def hat_matrix(self) -> Array:
+        count = len(self.residual)
+        require_memory(5.0 * count**2, f"An N×N matrix for {count:,} rows", "Use leverage, or a sparse noise_cov.")
+        return self.G.times(self.factors.covariance(self.system.fitted.reach, np.ones(1))).T
+
+    def residual_precision(self) -> Array:
+        return self.G.dense() - self.G.times(self.hat_matrix())
+
+    def leave_one_out(self) -> tuple[Array, Array]:
+        precision = self.G.diagonal - self._diagonals[1]
+        lost = precision < self.rounding * self.G.diagonal
+        variance = 1 / np.where(lost, 1.0, precision)
+        return np.where(lost, np.nan, self.dual_coef * variance), np.where(lost, np.inf, variance)
+
+    @property
+    def rounding(self) -> float:
+        """The share of a row's information below which what the other rows say of it is rounding."""
+        return 1e3 * EPS * max(1.0, self.factors.loss[0])
+
+
+class GroupSolver(Solver):
+    def __init__(self, problem: Problem, groups: Groups) -> None:
+        super().__init__(problem)
+        self.system = system = GroupSystem(problem, groups)
+        cost = system.structure.cost + (system.cells is None) * 10.0 * system.rows.nnz
+        self.batched = cost < 2e5 and (system.is_independent or system.cells is not None)
+        self.is_costly = cost > 2e6
+
+    def _batches(self, count: int, further: int = 0) -> Iterator[slice]:
+        system = self.system
+        return slices(count, 2**19 // (system.structure.size + further + (system.cells is None) * system.rows.nnz))
+
+    def solve_rows(self, point: Array) -> GroupSolution:
+        return GroupSolution(self.system, point)
+
+    def log_marginal(self, points: Array) -> Array:
+        if not self.system.is_independent and self.system.cells is None:
+            return super().log_marginal(points)
+        return np.concatenate([np.empty(0), *(self.system.factor(points[part])[1] for part in self._batches(len(points)))])
+
+    def gradient(self, points: Array) -> tuple[Array, Array]:
+        if not self.system.is_independent and self.system.cells is None:
+            return super().gradient(points)
+        result, gradient = np.empty(len(points)), np.empty(points.shape)
+        for part in self._batches(len(points)):
+            factors, result[part] = self.system.factor(points[part])
+            gradient[part] = self._gradients(points[part], factors)
+        return result, gradient
+
+    def _gradients(self, points: Array, factors: Factors) -> Array:
+        """By the log of a form's multiplier g, the derivative is ½(its rows − g · its posterior mean)."""
+        system, prior, likelihood = self.system, self.problem.coefficients, self.problem.likelihood
+        if system.cells is None:
+            fitted, g, counts = GroupGaussians(factors, system.fitted), system.precisions(points), np.ones(1)
+            expected = fitted.mean() ** 2 + fitted.variance()
+        moments = factors.second_moments()
+        if system.cells is not None:
+            g, counts, likelihood = system.cell_factors(points), system.cells[1], self._over_cells
+            expected = system.structure.traces(system.cells[0], factors.values)
+        by_log_precision = np.empty(0)
+        if prior.learned:
+            corner = factors.upper[:, -len(prior.mean) - 1 :, -len(prior.mean) - 1 :]
+            spread = (system.prior_rows @ (np.triu(corner) + np.triu(corner, 1).mT) * system.prior_rows).sum(axis=-1)
+            by_log_precision = 0.5 * (1 - prior.diagonal(self.problem.split(points)) * spread)
+        by = _Derivatives(0.5 * g * (g * expected - counts), by_log_precision, moments)
+        return self.problem.gradient(points, by, likelihood)
+
+    @cached_property
+    def _over_cells(self) -> Any:
+        return self.problem.likelihood.over_summaries()
+
+    def _factors(self, learned: Points, which: Array) -> tuple[Factors, Array]:
+        return self.system.factor(learned.points[which])
+
+    def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
+        located = self.system.locate(query)
+        for part in self._batches(len(which), len(located.reach[1])):
+            factors, log_marginal = self._factors(learned, which[part])
+            if np.isnan(log_marginal).any():
+                raise InputError(f"This model cannot be solved: {_CANCELS}.", cure=_CURE, argument="group_sd")
+            yield np.arange(len(which))[part], GroupGaussians(factors, located)
