@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from bayes_wreg._common import Array, Seed, choice, count, generator
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError
@@ -39,11 +41,12 @@ def _nuts(problem: Problem, run: Run, with_w: bool) -> tuple[Array, Array | None
     from bayes_wreg.pymc._marginal import marginal_model
     from bayes_wreg.pymc._sampling import sample
 
-    model = joint_model(problem) if with_w else marginal_model(problem)
+    # With its effects integrated out, a model with groups would be N×N in PyMC.
+    model = joint_model(problem) if with_w or problem.rows.groupings else marginal_model(problem)
     trace = sample(model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress))
     drawn, total = trace["posterior"], run.draws * run.chains
     points = problem.join({each.name: drawn[each.trace_name].values for each in problem.parameters}, (total,))
-    w = drawn["w"].values.reshape(total, -1) if with_w else None
+    w = np.hstack([drawn[each.name].values.reshape(total, -1) for each in problem.latents]) if with_w else None
     return points, w, int(trace["sample_stats"]["diverging"].values.sum())
 
 

@@ -55,6 +55,11 @@ class View:
             return False
         return True
 
+    @property
+    def hyper_labels(self) -> dict[str, tuple[Any, ...]]:
+        """For each hyperparameter that is a vector, what its entries belong to."""
+        return {each.name: each.labels for each in self._fit.problem.parameters if each.labels is not None}
+
     def noise_spread(self) -> Array:
         """Each row's, with the hyperparameters at their posterior medians."""
         problem, learned = self._fit.problem, self._fit.learned

@@ -150,5 +150,7 @@ def parser() -> argparse.ArgumentParser:
     predict = command("predict", "evaluate a saved fit at the rows of a table", _PREDICT)
     predict.add_argument("model", metavar="MODEL", type=Path, help="a file from 'bayes-wreg fit --save' or post.save")
     predict.add_argument("file", metavar="FILE", type=Path, help="a table with the model's inputs, read as in 'fit'")
+    predict.add_argument("--no-effects", dest="effects", action="store_false", help="the population's curve")
+    predict.add_argument("--new-levels", action="store_true", help="give unseen labels of (1 | g) effects of their own")
     _add_reading(predict)
     return main

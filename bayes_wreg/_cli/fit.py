@@ -29,7 +29,9 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
     columns = {argument: column_key(name) for argument, name in named.items() if name is not None}
     _require_sense(options, columns)
     noise = Noise(**{value.replace("-", "_"): Flat() if options.reml else Auto() for value in options.learn})
-    model = Model(options.formula, prior_precision=None if options.reml else options.prior_precision, noise=noise)
+    group_sd = Flat() if options.reml and parse(options.formula).groups else Auto()
+    prior_precision = None if options.reml else options.prior_precision
+    model = Model(options.formula, prior_precision=prior_precision, noise=noise, group_sd=group_sd)
     post = _fit(model, options, columns, messages)
     if options.plot:
         report.draw(post, options.plot)

@@ -11,6 +11,9 @@ from bayes_wreg._errors import Argument, FitWarning, InputError, Piece, Rows, li
 _FLAGS = {
     **{f"noise_{name}": f"--{name}" for name in ("sd", "var", "precision", "group")},
     **dict.fromkeys(("prior_precision", "prior_sd"), "--prior-precision"),
+    "new_levels": "--new-levels",
+    "effects": "--no-effects",
+    "integrate": "a fit without --reml",
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
     "scale": "--learn scale",

@@ -17,6 +17,7 @@ from bayes_wreg._cli.cells import Uses, numbers_in
 from bayes_wreg._cli.names import locate
 from bayes_wreg._common import require_memory
 from bayes_wreg._data.formula import TableSource
+from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
 
 PIECE = 2**18
@@ -73,7 +74,7 @@ class Source:
             TableSource(formula, empty.astype(labels), in_pieces=True).build(None)
         except InputError:
             return False
-        return self.n_rows > 0
+        return self.n_rows > 0 and not parse(formula).groups
 
     def pieces(self) -> Iterator[pd.DataFrame]:
         """The rows in order. Files are opened one by one, since a scan of them all reads far ahead."""

@@ -24,10 +24,10 @@ _RESULTS = ("mean", "sd", "lower", "upper")
 def run(options: argparse.Namespace, messages: Messages) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
-    design = view(post).design
+    design = view(post).design if options.effects else getattr(view(post).design, "population", view(post).design)
     cells, inputs = _read(options, design, messages)
     messages.rows = inputs.index
-    curve = post.predict(inputs)
+    curve = post.predict(inputs, effects=options.effects, new_levels=options.new_levels)
     if (dof := report.student_dof(post)) and dof < 100:
         cure = f"For Student's t, as lm gives, take mean ± {stdtrit(dof, 0.975):.4f} sd."
         warn(f"lower and upper take the scale as exact, though it has only {dof} degrees of freedom.", cure=cure)

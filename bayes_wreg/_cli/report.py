@@ -70,10 +70,25 @@ def _numbers(distribution: Distribution) -> dict[str, Any]:
 def _record(post: Posterior, table: Any, check: Any) -> dict[str, Any]:
     rows = zip(post.coef_names, _plain(table.to_numpy()), strict=False)
     coef = {name: dict(zip(table.columns, row, strict=True)) for name, row in rows}
-    groups = {"labels": [label if isinstance(label, int | float) else str(label) for label in post.noise_groups]}
-    hyper = {name: _numbers(value) | (groups if post.noise_groups else {}) for name, value in post.hyper.items()}
+    labels = {name: {"labels": _labels(each)} for name, each in view(post).hyper_labels.items()}
+    hyper = {name: _numbers(value) | labels.get(name, {}) for name, value in post.hyper.items()}
     cov = _plain(post.coef.cov)
-    return {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
+    return {
+        "n_rows": post.n_rows,
+        "coef": coef,
+        "cov": cov,
+        "hyper": hyper,
+        "check": check and check.status,
+    } | _effects(post)
+
+
+def _labels(labels: Any) -> list[Any]:
+    return [label if isinstance(label, int | float) else str(label) for label in labels]
+
+
+def _effects(post: Posterior) -> dict[str, Any]:
+    found = {by: _numbers(each) | {"labels": _labels(post.levels[by])} for by, each in post.effects.items()}
+    return {"effects": found} if found else {}
 
 
 def require_picture(path: Path) -> None:

@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.arrays import column_labels, pandas_index
 from bayes_wreg._data.matrices import require_positive_definite, require_semidefinite, symmetric
 from bayes_wreg._data.records import Source, StatedNoise
+from bayes_wreg._data.sparse_noise import checked_sparse, read_sparse
 from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed, warn
 from bayes_wreg._numbers import as_columns, floats, foreign, is_missing
 
@@ -101,6 +103,9 @@ class GivenNoise:
     def _stated(self, argument: str, given: Any) -> Array:
         n = self.n_rows
         self.name = self._note(argument, given)
+        if issparse(given):
+            matrix, self.missing[self.name] = read_sparse(given, argument, n)
+            return matrix
         values = self.source.numbers(given, argument) if isinstance(given, str) else floats(given, argument)
         if values.shape == (n, n) and argument in ("noise_cov", "noise_precision"):
             index = self.indexes.get(argument)
@@ -162,12 +167,16 @@ class GivenNoise:
             return self.values == (0 if self.argument == "noise_precision" else np.inf)
         if self.argument == "noise_precision":
             return np.count_nonzero(self.values, axis=0) + np.count_nonzero(self.values, axis=1) == 0
-        return np.diagonal(self.values) == np.inf
+        return self.values.diagonal() == np.inf
 
     def take(self, rows: Array | None, *, zero_allowed: bool, training: StatedNoise | None = None) -> StatedNoise:
         """The checked noise of `rows`. With `training`, groups are matched to the fit's."""
         keep: Any = slice(None) if rows is None else rows
-        if self.values.ndim == 2:
+        argument = self.argument
+        if issparse(self.values):
+            values = checked_sparse(self.values, np.arange(self.n_rows)[keep], zero_allowed)
+            argument = "noise_var" if values.ndim == 1 else argument
+        elif self.values.ndim == 2:
             values = self._checked_matrix(np.arange(self.n_rows)[keep], zero_allowed)
         else:
             values = self.values[keep]
@@ -175,7 +184,7 @@ class GivenNoise:
                 self._check_vector(values, rows, zero_allowed)
         groups, labels = (None, ()) if self.codes is None else self._groups(self.codes[keep], training)
         covariates = None if self.covariates is None else self.covariates[keep]
-        return StatedNoise(self.argument, values, groups, labels, covariates, self.covariate_names, self.columns)
+        return StatedNoise(argument, values, groups, labels, covariates, self.covariate_names, self.columns)
 
     def _check_vector(self, values: Array, rows: Array | None, zero_allowed: bool) -> None:
         def refuse(mask: Array, fault: str, cure: Pieces) -> None:

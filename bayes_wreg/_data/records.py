@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._linalg.blocks import Blocks
 from bayes_wreg._linalg.covariance import Covariance, Dense, Independent
 
 
@@ -110,7 +112,7 @@ class StatedNoise:
 
     Attributes:
         argument: "noise_sd", "noise_var", "noise_precision" or "noise_cov"; None if nothing was stated (all ones).
-        values: (N,), or (N, N) for a full matrix.
+        values: (N,), or (N, N) for a full matrix, which as "noise_cov" may be a `csr_array`.
         groups: (N,) positions in `labels`, which are sorted.
         covariates: (N, Z), with `covariate_names`.
         columns: For each argument that was given as column names, those names.
@@ -126,6 +128,8 @@ class StatedNoise:
 
     @cached_property
     def covariance(self) -> Covariance:
+        if sparse.issparse(self.values):
+            return Blocks(self.values)
         values = self.values**2 if self.argument == "noise_sd" else self.values
         return (Dense if values.ndim == 2 else Independent)(values, inverted=self.argument == "noise_precision")
 
@@ -143,6 +147,9 @@ class StatedNoise:
 
     def followed_by(self, other: StatedNoise) -> StatedNoise:
         """The stated errors of two sets of rows that are independent of each other. Groups are left as they are."""
+        if sparse.issparse(self.values) or sparse.issparse(other.values):
+            both = sparse.block_diag([self._sparse(), other._sparse()], format="csr")
+            return replace(self, argument="noise_cov", values=both)
         if max(self.values.ndim, other.values.ndim) == 2:
             return replace(
                 self, argument="noise_cov", values=block_diag(self.covariance.dense(), other.covariance.dense())
@@ -150,6 +157,11 @@ class StatedNoise:
         if self.argument == other.argument:
             return replace(self, values=np.concatenate([self.values, other.values]))
         return replace(self, argument="noise_var", values=np.concatenate([self.row_variance, other.row_variance]))
+
+    def _sparse(self) -> Any:
+        if self.values.ndim == 1:
+            return sparse.diags_array(self.row_variance)
+        return sparse.csr_array(self.values if sparse.issparse(self.values) else self.covariance.dense())
 
     def rows_alone(self, rows: Any) -> StatedNoise:
         """Some rows, each with its own variance and without their correlations."""

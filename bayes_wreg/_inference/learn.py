@@ -11,6 +11,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, warn
 from bayes_wreg._inference.gibbs import Gibbs
+from bayes_wreg._inference.group_gibbs import GroupGibbs
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, find_modes
@@ -19,6 +20,7 @@ from bayes_wreg._inference.quadrature import integrate
 from bayes_wreg._inference.sampler import chain_fault, evidence_from_draws, sample
 from bayes_wreg._inference.tails import Tails, measure_tails
 from bayes_wreg._parts.doubts import require_integrable, require_scatter
+from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.reweighted import Reweighted
 from bayes_wreg._solvers.solver import Solver
@@ -45,11 +47,11 @@ class Run:
 def learn(solver: Solver, method: str, run: Run) -> Learned:
     """`method` is "auto", "nuts" or "optimize"."""
     problem = solver.problem
-    if not problem.parameters and not isinstance(solver, Reweighted):
+    if not problem.parameters and not isinstance(problem.likelihood, Augmented):
         return Learned()
     if method != "optimize":
         require_integrable(problem)
-    elif isinstance(solver, Reweighted):
+    elif isinstance(problem.likelihood, Augmented):
         fault = f"{problem.likelihood.title} has no marginal density in closed form to optimize."
         raise InputError(fault, cure='Use method="auto".', argument="method")
     if method == "nuts" and run.nuts is None:
@@ -71,7 +73,7 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
 
 
 def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, run: Run) -> Learned:
-    if isinstance(density.solver, Reweighted):
+    if isinstance(density.solver.problem.likelihood, Augmented):
         learned, fault = _with_row_unknowns(density, modes[0], method, run)
     elif method == "nuts":
         learned, fault = _nuts(density, modes, run)
@@ -99,7 +101,7 @@ def _run_nuts(density: Marginal, run: Run, with_w: bool) -> tuple[Array, Array, 
 
 def _with_row_unknowns(density: Marginal, mode: Mode, method: str, run: Run) -> tuple[Learned, str | None]:
     with np.errstate(all="ignore"):
-        gibbs = Gibbs(density, mode, run.draws * run.chains)
+        gibbs = (Gibbs if isinstance(density.solver, Reweighted) else GroupGibbs)(density, mode, run.draws * run.chains)
         if method != "nuts":
             return gibbs.sample(run.draws, run.chains, run.rng)
         _, u, w, fault = _run_nuts(density, run, True)

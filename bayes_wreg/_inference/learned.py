@@ -27,6 +27,7 @@ class Learned:
             it, and the order below which moments exist for whatever grows along it.
         frame, factors, row_weight: Where rows have unknowns, so that a point does not fix its Gaussian: the `Frame`
             matrix (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean weight of each row (N,).
+            With groups there is no frame, and the factors (B, N) are those on the rows' precisions.
     """
 
     method: str = "fixed"

@@ -156,7 +156,8 @@ def _search(density: Marginal) -> list[Mode]:
             "The hyperparameters cannot be evaluated at their start.", cure="Check the priors against the units of y."
         )
     modes = [first]
-    if first.converged:
+    # So many rows leave no room for a second mode beside a sharp one, and the search for it would cost most of the fit.
+    if first.converged and not (density.solver.is_costly and np.linalg.norm(first.root, axis=1).max() < 1):
         modes = [first := _settled(density, first)]
         for start in _beyond_a_valley(
             density, np.array([other, *further_starts(density, first.u, first.distance)]), first

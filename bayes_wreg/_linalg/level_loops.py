@@ -1,30 +1,19 @@
-"""The loops over levels of `_linalg/levels.py`, which describes the storage. Importing this file imports Numba.
+"""The loops over levels of `_linalg/levels.py`, which describes the storage.
 
 `values` is a batch of stored matrices (B, size). `where` is (pointers, columns, the number of dense columns).
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._linalg.jit import compiled
 
 Where = tuple[Array, Array, int]
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:  # No folder for the cache can be written.
-        return numba.njit(function, **_OPTIONS)
-
-
-@_compiled
+@compiled
 def add_rows(values: Array, where: Where, starts: Array, index: Array, entries: Array, weights: Array) -> None:
     """Add the Gram matrix of rows in CSR form, under each of B sets of weights."""
     pointers, columns, dense = where
@@ -46,7 +35,7 @@ def add_rows(values: Array, where: Where, starts: Array, index: Array, entries: 
                         values[b, at + index[j]] += weighted * entries[j]
 
 
-@_compiled
+@compiled
 def eliminate(values: Array, where: Where, first: int, own: tuple[int, ...], roots: Array, inverses: Array) -> Array:
     """Integrate out one grouping's levels, and give Σ log det(I + ΛᵀAΛ).
 
@@ -115,7 +104,7 @@ def eliminate(values: Array, where: Where, first: int, own: tuple[int, ...], roo
     return logdet
 
 
-@_compiled
+@compiled
 def second_moments(
     values: Array, where: Where, first: int, own: tuple[int, ...], inverses: Array, widest: int
 ) -> Array:
@@ -171,7 +160,7 @@ def second_moments(
     return totals
 
 
-@_compiled
+@compiled
 def substitute(values: Array, where: Where, which: Array, z: Array) -> None:
     """b = F(ε − Wz), last level first. Each row of `z` holds ε in the sparse columns, and goes with matrix `which`."""
     pointers, columns, _ = where
@@ -193,7 +182,7 @@ def substitute(values: Array, where: Where, which: Array, z: Array) -> None:
             end = first
 
 
-@_compiled
+@compiled
 def propagate(values: Array, where: Where, sizes: Array, starts: Array, index: Array, entries: Array) -> None:
     """Rewrite CSR rows over the effects as rows over each level's ε and the dense columns. `entries` is (B, ·)."""
     pointers, columns, _ = where
@@ -217,7 +206,7 @@ def propagate(values: Array, where: Where, sizes: Array, starts: Array, index: A
                 here += k
 
 
-@_compiled
+@compiled
 def products(starts: Array, index: Array, entries: Array, covariance: Array, offset: int, pairs: Array) -> Array:
     """The covariances (B, P) of `pairs` (2, P) of propagated rows. `covariance` is of the columns from `offset` on."""
     result = np.zeros((len(entries), pairs.shape[1]))

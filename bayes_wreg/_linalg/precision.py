@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import block_diag, lapack, solve_triangular
 
 from bayes_wreg._common import Array, slices
@@ -67,8 +68,6 @@ class Precision(ABC):
 
     def sparse_root(self) -> Any:
         """R as a sparse matrix, triangular within each block."""
-        from scipy import sparse
-
         if self.uncorrelated.all():
             return sparse.diags_array(np.sqrt(self.diagonal), format="csr")
         return sparse.csr_array(self.root(np.eye(len(self.diagonal))))

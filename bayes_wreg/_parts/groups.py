@@ -139,7 +139,9 @@ class Effects:
         """Refuse, or warn of, levels that cannot tell its sd."""
         grouping, name = self.grouping, self.grouping.name
         if grouping.n_levels == 1:
-            fault = f"The grouping {name!r} has just one level, {grouping.levels[0]!r}, so nothing varies between levels."
+            fault = (
+                f"The grouping {name!r} has just one level, {grouping.levels[0]!r}, so nothing varies between levels."
+            )
             if self.sd is not None:
                 raise InputError(fault, cure="Remove its term, or add rows from other levels.", argument="formula")
             warn(fault, cure="Its effect only widens the coefficients' errors.", argument="formula")
@@ -198,7 +200,11 @@ class Effects:
         warn(
             f"The estimate for the grouping {grouping.name!r} lies on the boundary: {fault}. That is a singular fit, "
             "whose errors leave out variation that the data cannot rule out.",
-            cure='Use method="auto", which integrates over it, or a simpler group term.',
+            cure=(
+                "Use ",
+                Argument("integrate", 'method="auto"'),
+                ", which integrates over it, or a simpler group term.",
+            ),
             argument="group_sd",
         )
 
@@ -261,7 +267,11 @@ class Groups(Term):
             Latent(
                 each.trace_name,
                 each.axes,
-                [f"{each.trace_name}[{level}, {name}]" for level in each.grouping.levels for name in each.grouping.names],
+                [
+                    f"{each.trace_name}[{level}, {name}]"
+                    for level in each.grouping.levels
+                    for name in each.grouping.names
+                ],
                 each.query(curve.X.shape[1]),
             )
             for each in self.effects

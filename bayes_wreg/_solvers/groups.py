@@ -17,11 +17,19 @@ from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._solvers.group_system import GroupGaussians, GroupSystem
-from bayes_wreg._solvers.solution import DOUBT, RowSolution
+from bayes_wreg._solvers.solution import DOUBT, RowSolution, Solution, matrix_doubts
 from bayes_wreg._solvers.solver import Components, Points, Solver
 
-_CURE = "Centre and scale the inputs, state realistic errors, or make a grouping whose levels differ so much a plain term."
+_CURE = (
+    "Centre and scale the inputs, state realistic errors, or make a grouping whose levels differ so much a plain term."
+)
 _CANCELS = "the groups' effects are too large beside the noise for float64"
+
+
+def _solved(factors: Factors, log_marginal: Array) -> tuple[Factors, Array]:
+    if np.isnan(log_marginal).any():
+        raise InputError(f"This model cannot be solved: {_CANCELS}.", cure=_CURE, argument="group_sd")
+    return factors, log_marginal
 
 
 @dataclass(frozen=True)
@@ -40,13 +48,10 @@ class _Derivatives:
 class GroupSolution(RowSolution):
     """The posterior at one point. Below, A is [Z X], and Σ the covariance of the effects and coefficients."""
 
-    def __init__(self, system: GroupSystem, point: Array, precisions: Array | None = None) -> None:
-        self.system, self.point, problem = system, point, system.problem
-        grams = None if precisions is None else system.grams(point[None], precisions[None])
-        self.factors, (self._log_marginal,) = system.factor(point[None], grams)
-        if np.isnan(self._log_marginal):
-            raise InputError(f"This model cannot be solved: {_CANCELS}.", cure=_CURE, argument="group_sd")
-        self.G, self.H = problem.likelihood.precision(problem.split(point)), problem.coefficients.precision(problem.split(point))
+    def __init__(self, system: GroupSystem, point: Array) -> None:
+        self.system, self.point, problem, values = system, point, system.problem, system.problem.split(point)
+        self.G, self.H = problem.likelihood.precision(values), problem.coefficients.precision(values)
+        self.factors, (self._log_marginal,) = _solved(*system.factor(point[None]))
         self.matrices, self.doubts = {"prior": self.H, "noise": self.G}, list(system.plain.doubts)
         if EPS * self.factors.loss[0] > DOUBT:
             self.doubts.append(f"Fewer than six digits of this result can be vouched for: {_CANCELS}. {_CURE}")
@@ -126,6 +131,10 @@ class GroupSolution(RowSolution):
     def residual_precision(self) -> Array:
         return self.G.dense() - self.G.times(self.hat_matrix())
 
+    def _explained(self, pairs: Array, own: Array) -> Array:
+        root, fitted = self.G.sparse_root(), self.system.fitted
+        return self.factors.products(fitted.structure.reach((root.T @ (root @ fitted.rows)).tocsr()), pairs)[0]
+
     def leave_one_out(self) -> tuple[Array, Array]:
         precision = self.G.diagonal - self._diagonals[1]
         lost = precision < self.rounding * self.G.diagonal
@@ -156,7 +165,9 @@ class GroupSolver(Solver):
     def log_marginal(self, points: Array) -> Array:
         if not self.system.is_independent and self.system.cells is None:
             return super().log_marginal(points)
-        return np.concatenate([np.empty(0), *(self.system.factor(points[part])[1] for part in self._batches(len(points)))])
+        return np.concatenate(
+            [np.empty(0), *(self.system.factor(points[part])[1] for part in self._batches(len(points)))]
+        )
 
     def gradient(self, points: Array) -> tuple[Array, Array]:
         if not self.system.is_independent and self.system.cells is None:
@@ -195,7 +206,27 @@ class GroupSolver(Solver):
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
         located = self.system.locate(query)
         for part in self._batches(len(which), len(located.reach[1])):
-            factors, log_marginal = self._factors(learned, which[part])
-            if np.isnan(log_marginal).any():
-                raise InputError(f"This model cannot be solved: {_CANCELS}.", cure=_CURE, argument="group_sd")
-            yield np.arange(len(which))[part], GroupGaussians(factors, located)
+            yield np.arange(len(which))[part], GroupGaussians(_solved(*self._factors(learned, which[part]))[0], located)
+
+
+class ReweightedGroups(GroupSolver):
+    """As `Reweighted`. A draw's `factors` are those on its rows' precisions."""
+
+    def _factors(self, learned: Points, which: Array) -> tuple[Factors, Array]:
+        assert learned.factors is not None
+        points = learned.points[which]
+        return self.system.factor(
+            points, self.system.grams(points, learned.factors[which] * self.system.precisions(points))
+        )
+
+    def _batches(self, count: int, further: int = 0) -> Iterator[slice]:
+        return super()._batches(count, further + self.problem.data.n_rows)
+
+    def draw_rows(self, points: Array, grams: tuple[Array, Array], rng: np.random.Generator) -> tuple[Array, Array]:
+        """One draw at each point, given the rows' precisions: its residuals, and its coefficients (or one effect)."""
+        fitted, factors = self.system.fitted, _solved(*self.system.factor(points, grams))[0]
+        z = factors.unknowns(np.arange(len(points)), rng.standard_normal((len(points), fitted.rows.shape[1])))
+        return -fitted.origin - (fitted.rows @ z.T).T, z[:, min(fitted.structure.n_effects, z.shape[1] - 1) :]
+
+    def doubts(self, solution: Solution) -> list[str]:
+        return [*solution.doubts, *matrix_doubts(**solution.matrices)]

@@ -14,6 +14,7 @@ from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._solvers.batched import Batched
 from bayes_wreg._solvers.dual import DualSolver
+from bayes_wreg._solvers.groups import GroupSolver, ReweightedGroups
 from bayes_wreg._solvers.kernel import KernelSolver
 from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
 from bayes_wreg._solvers.primal import PrimalSolver
@@ -53,10 +54,10 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
 
 def _grouped(problem: Problem, groups: Groups, form: str) -> Solver:
     if form == "dual":
-        raise InputError(_FORM, " does not apply to group terms, which are solved by blocks.", cure='Use form="primal".')
-    from bayes_wreg._solvers.groups import GroupSolver  # Only now is Numba imported.
-
-    return GroupSolver(problem, groups)
+        raise InputError(
+            _FORM, " does not apply to group terms, which are solved by blocks.", cure='Use form="primal".'
+        )
+    return (ReweightedGroups if isinstance(problem.likelihood, Augmented) else GroupSolver)(problem, groups)
 
 
 def _is_wide(problem: Problem) -> bool:

@@ -141,6 +141,10 @@ class Primal(CoefficientSolution, RowSolution):
         weighted = self.G.times(self.factor.right(self.X))
         return self.G.dense() - weighted @ weighted.T
 
+    def _explained(self, pairs: Array, own: Array) -> Array:
+        weighted = self.G.times(self.factor.right(self.X))
+        return sum((column[pairs[0]] * column[pairs[1]] for column in weighted.T), np.zeros(len(own)))
+
     def leave_one_out(self) -> tuple[Array, Array]:
         own = self.G.diagonal
         precision = own - np.concatenate([squares(weighted) for _, weighted in self._roots()])

@@ -170,6 +170,16 @@ class RowSolution(Solution):
         """The derivative of `log_marginal` by the covariance of y: ½(aaᵀ − P)."""
         return 0.5 * (np.outer(self.dual_coef, self.dual_coef) - self.residual_precision())
 
+    def by_entries(self, pairs: Array) -> Array:
+        """Its entries at `pairs` (2, P) of rows."""
+        root, (first, second) = self.matrices["noise"].sparse_root(), pairs
+        own = (root.T @ root).tocsr()[first, second]
+        return 0.5 * (self.dual_coef[first] * self.dual_coef[second] - own + self._explained(pairs, own))
+
+    def _explained(self, pairs: Array, own: Array) -> Array:
+        """G − P at `pairs`, where G is `own`. A solver that can should spare the N×N matrix."""
+        return own - self.residual_precision()[pairs[0], pairs[1]]
+
     @cached_property
     def by_variance(self) -> Array:
         """Its diagonal."""

@@ -23,11 +23,13 @@ from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._storage import netcdf, rows
+from bayes_wreg._storage.added import completed
 from bayes_wreg._storage.values import decode, encode
 from bayes_wreg._version import __version__
 
 # Each key in the file, with the field that it fills. Those of the model are its public arguments.
 _MODEL = ("formula", "basis", "prior_precision", "prior_sd", "prior_cov", "prior_mean", "kernel", "noise")
+_MODEL += ("group_sd", "group_corr")
 _LEARNED = {
     "method": "method",
     "points": "points",
@@ -85,12 +87,14 @@ def read(path: str | os.PathLike[str], kind: type[Described]) -> tuple[Described
     description, arrays = netcdf.read(path)
     try:
         with quietly():  # Whoever made the fit was warned.
-            return _restore(description, arrays, kind)
+            return _restore(completed(description), arrays, kind)
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, ArithmeticError, RecursionError) as error:
         raise netcdf.damaged(path, error) from error
 
 
 def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Described]) -> tuple[Described, Fit]:
+    if unknown := description["model"].keys() - _MODEL:
+        raise ValueError(f"its model has the unknown argument {min(unknown)!r}")
     # Making the model holds its formula to the documented functions.
     model = kind(**{key: decode(description["model"][key], arrays) for key in _MODEL})
     if auto.has_auto(model):

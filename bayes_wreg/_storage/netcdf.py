@@ -20,7 +20,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError
 
 FORMAT = "bayes_wreg posterior"
-VERSION = 1
+VERSION = 2
 
 
 class Arrays:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from bayes_wreg._data.arrays import ArrayDesign
 from bayes_wreg._data.formula import FormulaDesign
@@ -54,13 +55,19 @@ def restore_design(stored: Mapping[str, Any], arrays: Arrays, formula: str | Non
 
 
 def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
-    arrays.put("noise", noise.values, "row")
+    if is_sparse := sparse.issparse(noise.values):
+        entries = sparse.coo_array(noise.values)
+        arrays.put("noise", entries.data, "entry")
+        arrays.put("noise_pairs", np.column_stack(entries.coords).astype(np.int64), "entry")
+    else:
+        arrays.put("noise", noise.values, "row")
     if noise.groups is not None:
         arrays.put("noise_group", noise.groups.astype(np.int64), "row")
     if noise.covariates is not None:
         arrays.put("noise_covariates", noise.covariates, "row")
     return {
         "argument": noise.argument,
+        "sparse": is_sparse,
         "groups": encode(noise.labels, "noise_group", arrays),
         "covariates": noise.covariate_names,
         "columns": dict(noise.columns),
@@ -70,9 +77,12 @@ def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
 def _restore_noise(stored: Mapping[str, Any], arrays: Arrays) -> StatedNoise:
     if stored["argument"] not in (None, *SPELLINGS):
         raise ValueError(f"it states its noise as {stored['argument']!r}")
+    values = arrays["noise"]
+    if stored["sparse"]:
+        values = sparse.csr_array((values, tuple(arrays["noise_pairs"].T)), (len(arrays["y"]),) * 2)
     return StatedNoise(
         stored["argument"],
-        arrays["noise"],
+        values,
         arrays.get("noise_group"),
         decode(stored["groups"], arrays),
         arrays.get("noise_covariates"),

@@ -13,6 +13,7 @@ import pandas as pd
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts import priors
+from bayes_wreg._parts.correlations import LKJ
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.prior_arguments import ByName, Labelled
 from bayes_wreg._storage.netcdf import Arrays
@@ -32,6 +33,7 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Flat": (priors.Flat, ()),
     "LogFlat": (priors.LogFlat, ()),
     "Auto": (priors.Auto, ()),
+    "LKJ": (LKJ, ("eta",)),
     "basis.Polynomial": (basis.Polynomial, ("degree",)),
     "basis.Gaussian": (basis.Gaussian, ("centers", "width")),
     "basis.Fourier": (basis.Fourier, ("period", "order")),

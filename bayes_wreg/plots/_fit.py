@@ -42,12 +42,16 @@ def fit(post: Posterior, *, ax: Axes | None = None, x: str | int | None = None, 
     axis = inputs.axis(x)
     split = inputs.colours(axis) if axis.categories is None else None
     shown = (axis.name, split and split.name)
+    effects = inputs.grouping_columns <= set(shown)
+    read = inputs.names if effects else inputs.view.design.population.input_names  # type: ignore[attr-defined]
+    split = split if split and split.name in read else None
+    shown = (axis.name, split and split.name)
     held = {name: inputs.typical(name) for name in inputs.names if name not in shown}
-    moved = {name: value for name, value in held.items() if name in inputs.varying}
+    moved = {name: value for name, value in held.items() if name in inputs.varying and name in read}
     levels = [{}] if split is None else [{split.name: level} for level in split.levels]
     try:
-        curves = [_curve(post, inputs, axis, held | level, prob) for level in levels]
-        y = inputs.data.response + (_shift(post, inputs, moved) if moved else 0)
+        curves = [_curve(post, inputs, axis, held | level, prob, effects) for level in levels]
+        y = inputs.data.response + (_shift(post, inputs, moved, effects) if moved else 0)
     except InputError as reason:
         raise InputError(
             f"The curve cannot be drawn along {axis.name!r}{' with the other inputs held' if moved else ''}: {reason} "
@@ -65,13 +69,14 @@ def fit(post: Posterior, *, ax: Axes | None = None, x: str | int | None = None, 
     _ignore_huge_bars(ax, np.concatenate([y, *(curve.band.ravel() for curve in curves)]), sd)
     axis.label(ax)
     ax.set_ylabel(plain(inputs.data.design.response_name) + (", adjusted" if moved else ""))
-    if moved:
-        caption(ax, f"Curve and points are adjusted to {_described(moved)}.")
+    remarks = [f"Curve and points are adjusted to {_described(moved)}."] if moved else []
+    if remarks := remarks + ["The curve is the population's; the points keep their groups' effects."] * (not effects):
+        caption(ax, *remarks)
     ax.legend(fontsize="small")
     return ax
 
 
-def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], prob: float) -> _Curve:
+def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], prob: float, effects: bool) -> _Curve:
     along: dict[str, Any]
     if axis.name is None:
         position, along = np.array([axis.position.min() - 0.5, axis.position.max() + 0.5]), {}
@@ -83,17 +88,17 @@ def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], pr
         position = np.union1d(even, np.quantile(axis.position, np.linspace(0, 1, 150), method="nearest"))
         along = {axis.name: position}
     table = pd.DataFrame(held | along, index=pd.RangeIndex(len(position)))[inputs.names]
-    curve = post.predict(inputs.like_given(table))
+    curve = post.predict(inputs.like_given(table), effects=effects)
     return _Curve(position, inputs.view.centre(curve), curve.interval(prob))
 
 
-def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any]) -> Array:
+def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any], effects: bool) -> Array:
     """How the fitted value of each row changes when some of its inputs are moved."""
 
     def fitted(table: pd.DataFrame) -> Array:
         given, design = inputs.like_given(table), inputs.view.design
         if not inputs.view.is_linear:
-            return inputs.view.centre(post.predict(given))
+            return inputs.view.centre(post.predict(given, effects=effects))
         # The mean of a linear fit needs no pass over the mixture's components.
         return design.matrix(given) @ inputs.view.centre(post.coef) + design.offset(given)
 

@@ -12,17 +12,24 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Gaussian
 from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._parts.student import StudentT
 from bayes_wreg.pymc._coefficients import coefficients
+from bayes_wreg.pymc._groups import with_groups
 from bayes_wreg.pymc._likelihoods import gaussian, student
 from bayes_wreg.pymc._process import with_process
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters, tensor
 
-_BUILDERS: dict[type, Callable[..., Any]] = {Process: with_process, Gaussian: gaussian, StudentT: student}
+_BUILDERS: dict[type, Callable[..., Any]] = {
+    Process: with_process,
+    Groups: with_groups,
+    Gaussian: gaussian,
+    StudentT: student,
+}
 
 
 def joint_model(problem: Problem, fixed: Values | None = None) -> pm.Model:

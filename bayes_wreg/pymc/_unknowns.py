@@ -10,9 +10,11 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._data.records import Observations
+from bayes_wreg._parts.correlations import Correlations
 from bayes_wreg._parts.parameter import Parameter, Values
 from bayes_wreg._parts.priors import Flat, LogFlat, Prior
 from bayes_wreg._parts.problem import Problem
+from bayes_wreg.pymc._correlations import lkj
 
 
 def tensor(value: Any) -> Any:
@@ -34,6 +36,8 @@ def hyperparameters(problem: Problem, fixed: Values | None = None) -> dict[str, 
 
 def _random(parameter: Parameter) -> Any:
     pm.modelcontext(None).add_coords(parameter.axes)
+    if isinstance(parameter, Correlations):
+        return lkj(parameter)
     if len({type(prior) for prior in parameter.priors}) == 1:
         return _variable(parameter.trace_name, parameter.priors, parameter.positive[0], parameter.dim)
     entries = zip(parameter.entry_names, parameter.priors, parameter.positive, strict=True)

@@ -1,0 +1,23 @@
+"""The keys that format 2 added. To add one, write it where its record is stored, and list it here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_WHERE_ABSENT: dict[tuple[str, ...], Any] = {
+    ("model", "group_sd"): None,
+    ("model", "group_corr"): None,
+    ("rows", "noise", "sparse"): False,
+    ("summaries", "noise", "sparse"): False,
+}
+"""Each key's path in the description, and the stored value that a file without it stands for."""
+
+
+def completed(description: dict[str, Any]) -> dict[str, Any]:
+    """An earlier file's description, filled in as this release would have written it."""
+    for (*path, key), value in _WHERE_ABSENT.items():
+        record = description
+        for step in path:
+            record = record.get(step, {})
+        record.setdefault(key, value)
+    return description
