@@ -60,7 +60,7 @@ def _has_arrived(density: Marginal, u: Array, log_density: float, known: Sequenc
     )
 
 
-def _ascend(density: Marginal, start: Array, root: Array, known: Sequence[Mode]) -> Array | None:
+def _ascend(density: Marginal, start: Array, root: Array, known: Sequence[Mode], rough: bool = False) -> Array | None:
     """One run of L-BFGS in the coordinates that `root` whitens. None if it reaches a known mode."""
     from scipy.optimize import fmin_l_bfgs_b
 
@@ -79,7 +79,7 @@ def _ascend(density: Marginal, start: Array, root: Array, known: Sequence[Mode])
         return -value, -gradient @ root
 
     try:
-        tolerance = 0.02 if density.jacobian else 1e-5
+        tolerance = 0.02 if density.jacobian or rough else 1e-5
         fmin_l_bfgs_b(objective, np.zeros(len(start)), pgtol=tolerance, factr=1e3, maxiter=200, m=20)
     except StopIteration:
         return None
@@ -93,9 +93,10 @@ def climb(density: Marginal, u: Array, root: Array | None = None, known: Sequenc
     be near the mode already.
     """
     start: Array | None = u
+    costly, sharpest = density.solver.is_costly, 1e4 + 4 * density.solver.is_costly * density.solver.problem.data.n_rows
     if root is None:
         root = np.eye(len(u))
-        start = _ascend(density, u, root, known)
+        start = _ascend(density, u, root, known, rough=costly)
     tolerance, previous, mode = 1e-3 if density.jacobian else 1e-11, -np.inf, None
     for _ in range(40):
         if (u := start) is None:  # type: ignore[assignment]
@@ -112,8 +113,10 @@ def climb(density: Marginal, u: Array, root: Array | None = None, known: Sequenc
         rotation, widths, _ = np.linalg.svd(whiten)
         root = rotation * np.minimum(widths, _WIDEST)
         mode = Mode(u, values[0], root, bool(gain < max(floor, 1e-2)))
-        if curvature.max() > 1e4:  # The differences were too wide for this peak, so measure again.
+        if curvature.max() > sharpest:  # The differences were too wide for this peak, so measure again.
             continue
+        if costly and gain < 1e-3 and np.abs(step).max() < 3e-3:  # This step leaves an error of about its square.
+            return Mode(u + step, values[0], root, True)
         if (1e-8 * density.jacobian) < gain < floor and np.abs(step).max() < (0.1 if density.jacobian else 1e-2):
             return Mode(u + step, values[0], root, True)
         stalled, previous = values[0] <= previous + floor / 100, values[0]

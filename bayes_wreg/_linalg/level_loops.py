@@ -1,11 +1,13 @@
 """The loops over levels of `_linalg/levels.py`, which describes the storage.
 
 `values` is a batch of stored matrices (B, size). `where` is (pointers, columns, the number of dense columns).
+In the innermost loops, an `unsigned` index spares the test for a negative one, as does `max(·, 0)` on a start.
 """
 
 from __future__ import annotations
 
 import numpy as np
+from numpy import uint64 as unsigned
 
 from bayes_wreg._common import Array
 from bayes_wreg._linalg.jit import compiled
@@ -14,8 +16,10 @@ Where = tuple[Array, Array, int]
 
 
 @compiled
-def add_rows(values: Array, where: Where, starts: Array, index: Array, entries: Array, weights: Array) -> None:
-    """Add the Gram matrix of rows in CSR form, under each of B sets of weights."""
+def add_rows(
+    values: Array, where: Where, full: int, starts: Array, index: Array, entries: Array, weights: Array
+) -> None:
+    """Add the Gram matrix of CSR rows under B sets of weights. A row of `full` entries has all that its levels meet."""
     pointers, columns, dense = where
     sparse = len(pointers) - 1
     for b in range(len(values)):
@@ -23,7 +27,11 @@ def add_rows(values: Array, where: Where, starts: Array, index: Array, entries: 
             end = starts[row + 1]
             for i in range(starts[row], end):
                 weighted = weights[b, row] * entries[i]
-                if index[i] < sparse:
+                if index[i] < sparse and end - starts[row] == full:  # A search would wait on memory at each row.
+                    at = pointers[index[i] + 1] - end
+                    for j in range(i, end):
+                        values[b, unsigned(at + j)] += weighted * entries[unsigned(j)]
+                elif index[i] < sparse:
                     at = pointers[index[i]]
                     for j in range(i, end):
                         while columns[at] != index[j]:
@@ -32,7 +40,7 @@ def add_rows(values: Array, where: Where, starts: Array, index: Array, entries: 
                 else:
                     at = pointers[sparse] + (index[i] - sparse) * dense - sparse
                     for j in range(i, end):
-                        values[b, at + index[j]] += weighted * entries[j]
+                        values[b, unsigned(at + index[unsigned(j)])] += weighted * entries[unsigned(j)]
 
 
 @compiled
@@ -48,8 +56,8 @@ def eliminate(values: Array, where: Where, first: int, own: tuple[int, ...], roo
     for b in range(len(values)):
         v, root, lost = values[b], roots[b], 0.0
         for level in range(inverses.shape[1]):
-            start = pointers[first + level * k]
-            width = pointers[first + level * k + 1] - start
+            start = max(pointers[first + level * k], 0)
+            width = max(pointers[first + level * k + 1] - start, 0)
             for i in range(k):
                 for j in range(k):
                     total = 0.0
@@ -97,10 +105,10 @@ def eliminate(values: Array, where: Where, first: int, own: tuple[int, ...], roo
                 for j in range(i, start + width):
                     total = 0.0
                     for m in range(k):
-                        total += v[i + m * width] * v[j + m * width]
+                        total += v[unsigned(i + m * width)] * v[unsigned(j + m * width)]
                     while is_sparse and columns[at] != columns[j]:
                         at += 1
-                    v[at if is_sparse else at + columns[j]] -= total
+                    v[unsigned(at if is_sparse else at + columns[unsigned(j)])] -= total
     return logdet
 
 
@@ -118,8 +126,8 @@ def second_moments(
     for b in range(len(values)):
         v = values[b]
         for level in range(inverses.shape[1]):
-            start = pointers[first + level * k]
-            width = pointers[first + level * k + 1] - start
+            start = max(pointers[first + level * k], 0)
+            width = max(pointers[first + level * k + 1] - start, 0)
             for i in range(k, width):
                 for m in range(k):
                     Y[i, m] = 0.0
@@ -130,11 +138,11 @@ def second_moments(
                 for j in range(i, width):
                     while is_sparse and columns[at] != columns[start + j]:
                         at += 1
-                    moment = v[at if is_sparse else at + columns[start + j]]
+                    moment = v[unsigned(at if is_sparse else at + columns[unsigned(start + j)])]
                     for m in range(k):
-                        Y[i, m] += moment * v[start + m * width + j]
+                        Y[unsigned(i), m] += moment * v[unsigned(start + m * width + j)]
                         if j > i:
-                            Y[j, m] += moment * v[start + m * width + i]
+                            Y[unsigned(j), m] += moment * v[unsigned(start + m * width + i)]
             for i in range(k):
                 for j in range(k):
                     total = 1.0 if i == j else 0.0

@@ -123,7 +123,9 @@ class Structure:
     def gram(self, rows: sparse.csr_array, weights: Array) -> Array:
         """rowsᵀ diag(weights) rows, stored, for weights (B, N)."""
         values = np.zeros((len(weights), self.size))
-        loops.add_rows(values, self.where, *csr_parts(rows), np.require(weights, float, "CW"))
+        loops.add_rows(
+            values, self.where, 0 if self.crossed else self.widest, *csr_parts(rows), np.require(weights, float, "CW")
+        )
         return values
 
     @cached_property
@@ -131,9 +133,11 @@ class Structure:
         own = np.arange(self.n_sparse) - self.columns[self.pointers[:-1]]
         return np.r_[self.pointers[:-1] + own, len(self.columns) + np.arange(self.n_dense) * (self.n_dense + 1)]
 
-    def traces(self, grams: Array, moments: Array) -> Array:
-        """tr(gram · moment) for each of C stored Gram matrices and B stored moments, (B, C)."""
-        return 2 * moments @ grams.T - moments[:, self._diagonal] @ grams[:, self._diagonal].T
+    def for_traces(self, grams: Array) -> Array:
+        """The matrix that takes B stored moments to tr(gram · moment), (B, C), for each of C stored Gram matrices."""
+        doubled = 2 * grams
+        doubled[:, self._diagonal] /= 2
+        return doubled.T
 
     def reach(self, rows: sparse.csr_array) -> tuple[Array, Array, Array]:
         """`rows` in CSR form, with a stored zero in every further column that their levels meet, but for y."""
@@ -152,14 +156,14 @@ class Structure:
         return starts, index, entries.real
 
 
-def _inverse(upper: Array) -> Array:
-    """The upper triangle of (RᵀR)⁻¹ for each R, which may be overwritten."""
+def _invert(upper: Array) -> None:
+    """Replace each R by the upper triangle of (RᵀR)⁻¹. Each must be contiguous, as for `_factor`."""
     if upper.shape[1] <= _SMALL:
         root = np.linalg.inv(upper)
-        return root @ root.mT
+        upper[:] = root @ root.mT
+        return
     for each in upper:
-        each.T[:] = lapack.dpotri(each.T, lower=True, overwrite_c=True)[0]
-    return upper
+        lapack.dpotri(each.T, lower=True, overwrite_c=True)
 
 
 def _factor(squares: Array) -> None:
@@ -211,7 +215,8 @@ class Factors:
         self.logdet += np.log(pivots[:, :-1]).sum(axis=1)
         pivots[:, -1] = np.maximum(self.chi2, n_rows)
         self.loss = (before / pivots).max(axis=1) + 0 * self.logdet
-        self.upper[np.isnan(self.loss)] = np.eye(structure.n_dense) if np.isnan(self.loss).any() else 0
+        if np.isnan(self.loss).any():
+            self.upper[np.isnan(self.loss)] = np.eye(structure.n_dense)
         diagonal[:, -1] = 1
 
     def _blocks(self, squares: Array, span: Span) -> tuple[slice, Array]:
@@ -237,7 +242,7 @@ class Factors:
     def second_moments(self) -> list[Array]:
         """Turn `values` into E[zzᵀ], which ends their use as factors. Gives each grouping's Σ E[uuᵀ], where b = Λu."""
         structure, totals = self.structure, {}
-        self.upper[:] = _inverse(self.upper)
+        _invert(self.upper)
         for span in structure.crossed:
             totals[span.which] = self._blocks(self.upper, span)[1].sum(axis=1)
         self._congruence(self.upper, [root.mT for root in self.roots])
@@ -250,7 +255,7 @@ class Factors:
     def unknowns(self, which: Array, noise: Array) -> Array:
         """z without its −1, from the matrices `which`: draws if `noise` is standard normal, and means if it is 0."""
         structure = self.structure
-        z = np.column_stack([noise, -np.ones(len(noise))])
+        z = np.ascontiguousarray(np.column_stack([noise, -np.ones(len(noise))]))
         dense = z[:, structure.n_sparse :]
         if structure.n_dense <= _SMALL:
             dense[:] = np.linalg.solve(self.upper[which], dense[..., None])[..., 0]
@@ -267,7 +272,7 @@ class Factors:
     def _covariance(self, first: int) -> Array:
         """Of the dense columns from `first` on, which is where the crossed effects or the coefficients start."""
         start = first - self.structure.n_sparse
-        covariance = _inverse(self.upper[:, start:-1, start:-1].copy())
+        _invert(covariance := self.upper[:, start:-1, start:-1].copy())
         if first < self.structure.n_effects:
             self._congruence(covariance, [root.mT for root in self.roots])
         return np.triu(covariance) + np.triu(covariance, 1).mT
@@ -286,7 +291,7 @@ class Factors:
         return entries, self._dense_covariance, structure.n_sparse
 
     def products(self, reach: tuple[Array, Array, Array], pairs: Array | None = None) -> Array:
-        """The covariances (B, P) of `pairs` (2, P) of the rows that `Structure.reach` gave; by default the variances."""
+        """The covariances (B, P) of `pairs` (2, P) of the rows that `Structure.reach` gave, or else the variances."""
         pairs = np.tile(np.arange(len(reach[0]) - 1), (2, 1)) if pairs is None else pairs
         entries, covariance, offset = self._propagated(reach)
         return loops.products(*reach[:2], entries, np.ascontiguousarray(covariance), offset, pairs)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaln
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import EPS, Array
 from bayes_wreg._parts.parameter import Parameter
 from bayes_wreg._parts.priors import Prior
 
@@ -33,6 +33,7 @@ class LKJ(Prior):
 
     eta: float = 1.0
     _positive = False
+    _of_correlations = True
 
 
 def pairs(blocks: Sequence[range]) -> list[tuple[int, int]]:
@@ -41,16 +42,19 @@ def pairs(blocks: Sequence[range]) -> list[tuple[int, int]]:
 
 
 def correlation_root(values: Array, blocks: Sequence[range]) -> Array:
-    """The lower Cholesky factor (…, k, k) of the matrix with `values` at `pairs`. It may be singular, or complex."""
+    """The lower Cholesky factor (…, k, k) of the matrix with `values` at `pairs`, which may be complex.
+
+    A pivot that is lost in the rounding of the values is taken at that rounding, so the factor can be inverted.
+    """
     size, entry = blocks[-1].stop, {pair: at for at, pair in enumerate(pairs(blocks))}
     root = np.zeros((*values.shape[:-1], size, size), values.dtype)
     for block in blocks:
         for j in block:
             for i in range(block.start, j):
                 left = values[..., entry[i, j]] - (root[..., i, :i] * root[..., j, :i]).sum(axis=-1)
-                root[..., j, i] = left / np.where(root[..., i, i] == 0, np.inf, root[..., i, i])
+                root[..., j, i] = left / root[..., i, i]
             left = 1 - (root[..., j, :j] ** 2).sum(axis=-1)
-            root[..., j, j] = np.sqrt(np.where(left.real < 0, 0, left))
+            root[..., j, j] = np.sqrt(np.where(left.real < EPS, EPS, left))
     return root
 
 
@@ -95,8 +99,7 @@ class Correlations(Parameter):
 
     def coordinates(self, values: Array) -> Array:
         root = correlation_root(values, self.blocks)
-        with np.errstate(divide="ignore"):
-            ratios = [root[..., j, i] / np.linalg.norm(root[..., j, i + 1 :], axis=-1) for i, j in pairs(self.blocks)]
+        ratios = [root[..., j, i] / np.linalg.norm(root[..., j, i + 1 :], axis=-1) for i, j in pairs(self.blocks)]
         return np.arcsinh(np.stack(ratios, axis=-1)) - self.origin
 
     def log_jacobian(self, u: Array) -> Array:
@@ -108,8 +111,7 @@ class Correlations(Parameter):
         if self.eta == 1:
             return constant + 0 * values[..., 0]
         pivots = np.diagonal(correlation_root(values, self.blocks), axis1=-2, axis2=-1)
-        # Rounding to a correlation of 1 must not give an infinite density.
-        return constant + 2 * (self.eta - 1) * np.log(np.where(pivots == 0, np.nan, pivots)).sum(axis=-1)
+        return constant + 2 * (self.eta - 1) * np.log(pivots).sum(axis=-1)
 
     def typical(self) -> Array:
         return self.coordinates(np.zeros(self.size))

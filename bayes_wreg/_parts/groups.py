@@ -53,7 +53,7 @@ class Loadings:
 
 @dataclass(frozen=True, eq=False)
 class Effects:
-    """One grouping's prior. `given` has a number or a prior for each column's sd; `sd` and `corr` are what is learned."""
+    """One grouping's prior. `given` has a number or a prior for each column's sd; `sd` and `corr` are learned."""
 
     grouping: Grouping
     given: tuple[Any, ...]
@@ -68,6 +68,7 @@ class Effects:
         for block in grouping.blocks:
             if grouping.intercept in block:
                 root[grouping.intercept, block] -= (grouping.centres * root.diagonal())[block]
+                _require_near_zero(grouping, block)
         unit, sd, corr = np.linalg.norm(root, axis=1), None, None
         if is_learned(given):
             sd = Parameter.of(f"group_sd.{name}", given, unit, _axis(name, "sd"), names, stretch=1)
@@ -109,8 +110,7 @@ class Effects:
     def pullback(self, values: Values, moments: Array) -> dict[str, Array]:
         """The log marginal's derivative by ΛΛᵀ is ½ Λ⁻ᵀ Σ(E[uuᵀ] − I) Λ⁻¹."""
         identity, root, gradient = np.eye(len(self.given)), self._correlation_root(values), {}
-        regular = (np.diagonal(root, axis1=-2, axis2=-1) > 0).all(axis=-1)[..., None, None]
-        inverse = np.where(regular, np.linalg.inv(np.where(regular, root, identity)), np.nan)
+        inverse = np.linalg.inv(root)
         half = inverse.mT @ (moments - self.grouping.n_levels * identity)
         if self.sd is not None:
             learned = [isinstance(entry, Prior) for entry in self.given]
@@ -207,6 +207,19 @@ class Effects:
             ),
             argument="group_sd",
         )
+
+
+def _require_near_zero(grouping: Grouping, block: range) -> None:
+    """At r sds from zero, a slope's correlation with the intercept is within about 1/r² of ±1."""
+    for column in block:
+        if abs(grouping.centres[column]) > 1e5 * grouping.spreads[column] > 0:
+            name = grouping.names[column]
+            raise InputError(
+                f"{name!r} lies over 100,000 sds from zero, where the intercepts of {grouping.name!r} apply. They "
+                "then correlate with its slopes too closely for float64.",
+                cure=f"Subtract a typical value, as center({name}) does.",
+                argument="formula",
+            )
 
 
 def _norms(rows: Array) -> Array:

@@ -44,7 +44,7 @@ class Noise:
 
     def __post_init__(self) -> None:
         def slope(value: Any) -> float | Prior:
-            return value if isinstance(value, Prior) else number(value, "scale_slope")
+            return value if isinstance(value, Prior) and not value._of_correlations else number(value, "scale_slope")
 
         given: Any = self.scale_slope
         object.__setattr__(self, "scale_slope", tuple(map(slope, given)) if is_list(given) else slope(given))

@@ -29,6 +29,7 @@ class Prior:
     """Whether it allows positive values only."""
     _heavy: ClassVar[bool] = False
     """Whether its upper tail falls off as a power, so that the posterior may lack moments."""
+    _of_correlations: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -254,7 +255,7 @@ def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> floa
             "Use bw.HalfNormal, bw.LogNormal or bw.Gamma."
         )
     if isinstance(value, Prior):
-        if hasattr(value, "eta"):
+        if value._of_correlations:
             raise InputError(f"{argument} cannot take {value!r}, a prior on correlations. Use bw.HalfNormal, say.")
         return value
     return number(value, argument, at_least=0) if zero else number(value, argument, above=0)

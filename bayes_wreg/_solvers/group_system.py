@@ -30,7 +30,7 @@ _MOST_LOSS = 1e14
 
 @dataclass(frozen=True, eq=False)
 class Located:
-    """A query's values: origin + rows @ z, plus the effects of unseen levels, by grouping as (rows, levels, weights)."""
+    """A query's values: origin + rows @ z, plus unseen levels' effects, by grouping as (rows, levels, weights)."""
 
     structure: Structure
     origin: Array

@@ -187,7 +187,7 @@ class GroupSolver(Solver):
         moments = factors.second_moments()
         if system.cells is not None:
             g, counts, likelihood = system.cell_factors(points), system.cells[1], self._over_cells
-            expected = system.structure.traces(system.cells[0], factors.values)
+            expected = factors.values @ self._for_traces
         by_log_precision = np.empty(0)
         if prior.learned:
             corner = factors.upper[:, -len(prior.mean) - 1 :, -len(prior.mean) - 1 :]
@@ -195,6 +195,11 @@ class GroupSolver(Solver):
             by_log_precision = 0.5 * (1 - prior.diagonal(self.problem.split(points)) * spread)
         by = _Derivatives(0.5 * g * (g * expected - counts), by_log_precision, moments)
         return self.problem.gradient(points, by, likelihood)
+
+    @cached_property
+    def _for_traces(self) -> Array:
+        assert self.system.cells is not None
+        return self.system.structure.for_traces(self.system.cells[0])
 
     @cached_property
     def _over_cells(self) -> Any:

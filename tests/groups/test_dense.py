@@ -96,7 +96,9 @@ def test_every_result(table, terms, ties):
                 post.loo(by=by)
             continue
         spreads = [np.linalg.inv(P[mask][:, mask]) for mask in masks]
-        expected = [stats.multivariate_normal(cov=S).logpdf(S @ a[mask]) for S, mask in zip(spreads, masks, strict=True)]
+        expected = [
+            stats.multivariate_normal(cov=S).logpdf(S @ a[mask]) for S, mask in zip(spreads, masks, strict=True)
+        ]
         assert_allclose(post.loo(by=by).elpd_i, expected, **CLOSE)
 
     # New levels are further columns, which no fitted row has.
@@ -154,14 +156,19 @@ def test_integrating_an_sd_equals_the_dense_substitute(table):
     post = bw.Model("y ~ x + (1 | a)", group_sd=prior, noise=noise).fit(table, noise_sd="sd")
     dense = bw.Model("y ~ x + a", prior_sd={"a": prior}, noise=noise).fit(table, noise_sd="sd")
     assert_allclose(post.hyper["group_sd.a"].interval()[0], dense.hyper["prior_sd.a"].interval(), rtol=1e-3)
-    assert_allclose(np.vstack([post.coef.interval(), post.effects["a"].interval()[:, 0]]), dense.coef.interval(), atol=1e-4)
+    assert_allclose(
+        np.vstack([post.coef.interval(), post.effects["a"].interval()[:, 0]]), dense.coef.interval(), atol=1e-4
+    )
 
 
 def test_far_inputs_and_a_huge_offset_lose_nothing(table):
     def fit(rows):
-        model = bw.Model("y ~ z + (z | a) + (1 | c)", noise=bw.Noise(scale=bw.Flat()), group_sd=bw.Flat())
+        model = bw.Model("y ~ x + z + (z | a) + (1 | c)", noise=bw.Noise(scale=bw.Flat()), group_sd=bw.Flat())
         return model.fit(rows, method="optimize").predict(rows)
 
+    table["y"] += table["z"] * table["a"].map({"p": 1, "q": -1, "r": 0, "s": 2, "t": -2})
+    with pytest.raises(bw.InputError, match=r"center\(z\)"):
+        fit(table.assign(z=table["z"] + 1e9))
     near, far = fit(table), fit(table.assign(z=table["z"] + 2000, y=table["y"] + 1e9))
     assert_allclose(far.mean - 1e9, near.mean, atol=1e-4)
     assert_allclose(far.sd, near.sd, rtol=1e-4)
