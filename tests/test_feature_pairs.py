@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import bayes_wreg as bw
 
@@ -27,12 +28,14 @@ FEATURES = {
     "full noise": ({}, {}, {"noise_sd": None, "noise_cov": np.diag(TABLE["sd"] ** 2) + 0.01}),
     "learned scale": ({}, {"scale": PRIOR}, {}),
     "extra scatter": ({}, {"extra_sd": PRIOR}, {}),
-    "groups": ({}, {"scale": PRIOR}, {"noise_group": TABLE["group"]}),
+    "noise groups": ({}, {"scale": PRIOR}, {"noise_group": TABLE["group"]}),
     "covariates": ({}, {"scale_slope": bw.Normal(0, 0.2)}, {"noise_covariates": TABLE["x"]}),
     "Student-t": ({}, {"dof": 8}, {}),
     "optimize": ({}, {"scale": PRIOR}, {"method": "optimize"}),
     "dual form": ({}, {}, {"form": "dual"}),
     "summaries": ({}, {}, {}),
+    "sparse noise": ({}, {}, {"noise_sd": None, "noise_cov": sparse.kron(np.eye(N // 2), [[0.2, 0.05], [0.05, 0.2]])}),
+    "group terms": ({"formula": "y ~ 0 + x + (1 | group)", "group_sd": 0.3}, {}, {}),
 }
 
 

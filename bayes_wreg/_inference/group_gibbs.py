@@ -5,18 +5,21 @@ The sweep is that of `gibbs.py`. The effects are too many for a frame, so each d
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
 
 from bayes_wreg._common import Array, require_memory, slices
-from bayes_wreg._inference.gibbs import _WARM_UP, _too_unequal, _Walker
+from bayes_wreg._inference.gibbs import _too_unequal, _Walker
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode
 from bayes_wreg._inference.sampler import chain_fault
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._solvers.groups import ReweightedGroups
+
+_WARM_UP = 400
 
 
 class GroupGibbs:
@@ -68,6 +71,9 @@ class GroupGibbs:
     def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
         """Draws, and why they cannot be trusted if thinning did not mend that."""
         space, system, size = self.space, self.solver.system, self.space.size
+        # On a small model four states cost little more than one, so each chain is joined from the runs of four.
+        joined = math.gcd(draws, 4) if self.solver.is_cheap else 1
+        draws, chains = draws // joined, chains * joined
         on_noise = np.array([each in self.likelihood.parameters for each in space.owners], dtype=bool)
         widths = np.linalg.norm(self.mode.root, axis=1).clip(max=1)
         noise_walker, prior_walker = _Walker(on_noise, widths), _Walker(~on_noise, widths)
@@ -104,4 +110,4 @@ class GroupGibbs:
             if (fault := chain_fault(kept)) is None:
                 break
         u = kept.reshape(chains * draws, -1)[:, :size]
-        return self._learned("gibbs", u, multipliers.reshape(len(u), -1), total, chains), fault
+        return self._learned("gibbs", u, multipliers.reshape(len(u), -1), total, chains // joined), fault

@@ -48,6 +48,11 @@ class Mode:
         return np.linalg.norm((u - self.u) @ self._whitener, axis=-1)
 
 
+def is_sharp(density: Marginal, mode: Mode) -> bool:
+    """Whether so many rows make this mode that a search for another, which would cost most of the fit, is left out."""
+    return density.solver.is_costly and mode.converged and np.linalg.norm(mode.root, axis=1).max() < 0.5
+
+
 def _has_arrived(density: Marginal, u: Array, log_density: float, known: Sequence[Mode]) -> bool:
     """Whether a search at u can only end at a known mode."""
     # A mode that only seeds an integral need not be told from its neighbours as closely as one that is the answer.
@@ -96,7 +101,7 @@ def climb(density: Marginal, u: Array, root: Array | None = None, known: Sequenc
     costly, sharpest = density.solver.is_costly, 1e4 + 4 * density.solver.is_costly * density.solver.problem.data.n_rows
     if root is None:
         root = np.eye(len(u))
-        start = _ascend(density, u, root, known, rough=costly)
+        start = _ascend(density, u, root * density.solver.widths, known, rough=costly)
     tolerance, previous, mode = 1e-3 if density.jacobian else 1e-11, -np.inf, None
     for _ in range(40):
         if (u := start) is None:  # type: ignore[assignment]
@@ -159,8 +164,7 @@ def _search(density: Marginal) -> list[Mode]:
             "The hyperparameters cannot be evaluated at their start.", cure="Check the priors against the units of y."
         )
     modes = [first]
-    # So many rows leave no room for a second mode beside a sharp one, and the search for it would cost most of the fit.
-    if first.converged and not (density.solver.is_costly and np.linalg.norm(first.root, axis=1).max() < 1):
+    if first.converged and not is_sharp(density, first):
         modes = [first := _settled(density, first)]
         for start in _beyond_a_valley(
             density, np.array([other, *further_starts(density, first.u, first.distance)]), first

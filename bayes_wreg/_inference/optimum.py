@@ -7,7 +7,7 @@ import numpy as np
 from bayes_wreg._errors import InputError, listed, warn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode, climb
+from bayes_wreg._inference.modes import Mode, climb, is_sharp
 from bayes_wreg._parts.doubts import warn_of_ridge
 
 
@@ -17,7 +17,7 @@ def optimum(density: Marginal, mode: Mode) -> Learned:
     u, estimate = mode.u.copy(), space.natural(mode.u)
     slack = 1e-9 + 1e-13 * abs(mode.log_density)
     undetermined = []
-    for index in np.flatnonzero(space.positive):
+    for index in np.flatnonzero(space.positive & (not is_sharp(density, mode))):
         ends = np.tile(u, (2, 1))
         reach = 20.0 * max(1, abs(space.stretch[index]))
         ends[:, index] = min(u[index], 0.0) - reach, max(u[index], 0.0) + reach

@@ -153,7 +153,11 @@ class GroupSolver(Solver):
         self.system = system = GroupSystem(problem, groups)
         cost = system.structure.cost + (system.cells is None) * 10.0 * system.rows.nnz
         self.batched = cost < 2e5 and (system.is_independent or system.cells is not None)
-        self.is_costly = cost > 2e6
+        self.is_cheap, self.is_costly = self.batched and cost < 1e4, cost > 2e5
+        if self.is_costly and problem.parameters:
+            counts = {part: each.grouping.n_levels for each in groups.effects for part in (each.sd, each.corr)}
+            sizes = [counts.get(each, problem.data.n_rows if each.of_noise else 1) for each in problem.parameters]
+            self.widths = np.repeat(np.sqrt(min(sizes) / np.array(sizes)), [each.size for each in problem.parameters])
 
     def _batches(self, count: int, further: int = 0) -> Iterator[slice]:
         system = self.system

@@ -77,8 +77,9 @@ class Solver(ABC):
         Whether a point costs so little that every draw can be solved.
     is_cheap
         Whether it costs about as little as proposing the point.
-    is_costly
-        Whether a point costs so much that a sharp mode should end the search for others.
+    is_costly, widths
+        Whether a point costs so much that a sharp mode should end the search for others; and then a guess at each
+        coordinate's posterior sd, up to one factor.
     reads_rows
         Whether a solution goes back to X for its variances.
     """
@@ -87,6 +88,7 @@ class Solver(ABC):
     batched = False
     is_cheap = False
     is_costly = False
+    widths: Array | float = 1.0
     reads_rows = False
 
     def __init__(self, problem: Problem) -> None:

@@ -134,7 +134,7 @@ def test_the_command_line(table, tmp_path, monkeypatch, capsys, name):
     post = model.fit(table, noise_group="crew", method="optimize")
     assert_allclose(record["effects"]["c"]["mean"], post.effects["c"].mean, rtol=1e-6)
     assert [each["labels"] for each in record["hyper"].values()] == [["day", "night"], ["Intercept"]]
-    Path("new.csv").write_text("x,c\n1,2\n1,fresh\n")
+    Path("new.csv").write_text("x,c\n1,2\n1,9\n")
     assert main(["predict", "fit.nc", "new.csv"]) == 2
     assert "--new-levels" in capsys.readouterr().err
     for flag, options in (("--new-levels", {"new_levels": True}), ("--no-effects", {"effects": False})):
