@@ -77,7 +77,7 @@ class Structure:
         self.width = self.n_effects + n_coefs + 1
         self.n_dense = self.width - self.n_sparse
         require_memory(
-            4.0 * self.n_dense**2,
+            7.0 * self.n_dense**2,
             f"The dense block of {self.n_dense - 1:,} columns, for the coefficients"
             + "".join(f" and the crossed grouping {names[span.which]!r}" for span in self.crossed)
             + ",",
@@ -120,9 +120,9 @@ class Structure:
         """A view of the dense squares of a batch."""
         return values[:, len(self.columns) :].reshape(len(values), self.n_dense, self.n_dense)
 
-    def gram(self, rows: sparse.csr_array, weights: Array) -> Array:
-        """rowsᵀ diag(weights) rows, stored, for weights (B, N)."""
-        values = np.zeros((len(weights), self.size))
+    def gram(self, rows: sparse.csr_array, weights: Array, values: Array | None = None) -> Array:
+        """rowsᵀ diag(weights) rows, stored, for weights (B, N); added to `values`, if given."""
+        values = np.zeros((len(weights), self.size)) if values is None else values
         loops.add_rows(
             values, self.where, 0 if self.crossed else self.widest, *csr_parts(rows), np.require(weights, float, "CW")
         )

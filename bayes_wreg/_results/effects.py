@@ -41,6 +41,7 @@ class EffectsDistribution(Predictive):
     def __init__(self, fit: Fit, prior: Effects) -> None:
         super().__init__(fit, prior.query(len(fit.problem.coefficients.mean)))
         self._shape, self._what = (prior.grouping.n_levels, len(prior.given)), "these effects"
+        self._labels = (prior.grouping.levels, prior.grouping.names)
 
 
 def effects_of(fit: Fit) -> Mapping[str, EffectsDistribution]:

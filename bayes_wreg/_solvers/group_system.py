@@ -114,10 +114,14 @@ class GroupSystem:
             prior.mean[self.turned],
             np.array(data.design.coef_names)[self.turned].tolist(),
         )
-        self.rows = self._matrix(problem.query(data), self.plain.residual)[0]
+        self.n_entries = data.n_rows * (sum(len(each.names) for each in groupings) + len(prior.mean) + 1)
         basis, origin = self._coordinates(np.eye(len(prior.mean)))
         self.prior_rows = np.column_stack([basis, prior.mean - origin])
         self.cells = self._cells()
+
+    @cached_property
+    def rows(self) -> sparse.csr_array:
+        return self._matrix(self.problem.query(self.problem.rows), self.plain.residual)[0]
 
     def _coordinates(self, X: Array, with_origin: bool = True) -> tuple[Array, Any]:
         """Rows over the coefficients as rows over their coordinates, and their values where those are 0."""
@@ -160,18 +164,21 @@ class GroupSystem:
         """Where the noise changes by one factor per noise group: each one's Gram matrix and rows, and log det G."""
         likelihood, stated = self.problem.likelihood, self.problem.rows.noise
         count = len(stated.labels) or 1
-        too_many = count > 1 and (not self.is_independent or count * self.structure.size > 4 * self.rows.nnz)
+        too_many = count > 1 and (not self.is_independent or count * self.structure.size > 4 * self.n_entries)
         if too_many or not likelihood.noise._only_scale_varies:
             return None
         G = likelihood.precision({"scale": np.ones(len(stated.labels) or ())} if likelihood.is_learned else {})
-        if count == 1:
-            return self._gram(G), np.array([self.rows.shape[0]]), G.logdet
-        grams = [self.structure.gram(self.rows, (G.diagonal * (stated.groups == at))[None]) for at in range(count)]
-        return np.vstack(grams), np.bincount(stated.groups), G.logdet
+        data = self.problem.rows
+        cell = np.zeros(data.n_rows, int) if stated.groups is None else stated.groups
+        if not self.is_independent:
+            return self._gram(G), np.bincount(cell), G.logdet
+        query, grams = self.problem.query(data), np.zeros((count, self.structure.size))
+        for part in slices(data.n_rows, 2**14):  # A part stays in the cache, and the whole may never be needed.
+            rows = self._matrix(query.take(part), self.plain.residual[part])[0]
+            self.structure.gram(rows, G.diagonal[part] * (cell[part] == np.arange(count)[:, None]), grams)
+        return grams, np.bincount(cell), G.logdet
 
     def _gram(self, G: Any) -> Array:
-        if self.is_independent:
-            return self.structure.gram(self.rows, G.diagonal[None])
         return self.structure.gram(G.sparse_root() @ self.rows, np.ones((1, self.rows.shape[0])))
 
     def cell_factors(self, points: Array) -> Array:

@@ -151,7 +151,7 @@ class GroupSolver(Solver):
     def __init__(self, problem: Problem, groups: Groups) -> None:
         super().__init__(problem)
         self.system = system = GroupSystem(problem, groups)
-        cost = system.structure.cost + (system.cells is None) * 10.0 * system.rows.nnz
+        cost = system.structure.cost + (system.cells is None) * 10.0 * system.n_entries
         self.batched = cost < 2e5 and (system.is_independent or system.cells is not None)
         self.is_cheap, self.is_costly = self.batched and cost < 1e4, cost > 2e5
         if self.is_costly and problem.parameters:
@@ -161,7 +161,7 @@ class GroupSolver(Solver):
 
     def _batches(self, count: int, further: int = 0) -> Iterator[slice]:
         system = self.system
-        return slices(count, 2**19 // (system.structure.size + further + (system.cells is None) * system.rows.nnz))
+        return slices(count, 2**19 // (system.structure.size + further + (system.cells is None) * system.n_entries))
 
     def solve_rows(self, point: Array) -> GroupSolution:
         return GroupSolution(self.system, point)
