@@ -41,9 +41,10 @@ def _nuts(problem: Problem, run: Run, with_w: bool) -> tuple[Array, Array | None
     from bayes_wreg.pymc._marginal import marginal_model
     from bayes_wreg.pymc._sampling import sample
 
+    grouped = bool(problem.rows.groupings)
     # With its effects integrated out, a model with groups would be N×N in PyMC.
-    model = joint_model(problem) if with_w or problem.rows.groupings else marginal_model(problem)
-    trace = sample(model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress))
+    model = joint_model(problem) if with_w or grouped else marginal_model(problem)
+    trace = sample(model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress), curved=grouped)
     drawn, total = trace["posterior"], run.draws * run.chains
     points = problem.join({each.name: drawn[each.trace_name].values for each in problem.parameters}, (total,))
     w = np.hstack([drawn[each.name].values.reshape(total, -1) for each in problem.latents]) if with_w else None

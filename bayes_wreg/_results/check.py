@@ -93,7 +93,9 @@ def check(fit: Fit, *, trace: Any = None, draws: int = 1000, chains: int = 4, rn
     fixed = problem.split(learned.centre) if learned.is_single else {}
     model = joint_model(problem, fixed)
     if trace is None:
-        trace = sample(model, draws=draws, chains=chains, rng=random, progress=False)
+        trace = sample(
+            model, draws=draws, chains=chains, rng=random, progress=False, curved=bool(problem.rows.groupings)
+        )
     tree = traces.as_tree(trace)
     samples = [traces.draws_of(tree, variable.name, variable.axes) for variable in variables]
 

@@ -36,9 +36,15 @@ def run(program: Any, **settings: Any) -> xr.DataTree:
     return convert_to_datatree(trace)
 
 
-def sample(model: pm.Model, *, draws: int, chains: int, rng: np.random.Generator, progress: bool) -> xr.DataTree:
-    """Draws of the model's variables. A run that diverges is repeated with smaller steps, at most twice."""
-    program = compiled(model)
+def sample(
+    model: pm.Model, *, draws: int, chains: int, rng: np.random.Generator, progress: bool, curved: bool = False
+) -> xr.DataTree:
+    """Draws of the model's variables. A run that diverges is repeated with smaller steps, at most twice.
+
+    Low-rank adaptation misjudges a `curved` posterior, such as that of non-centred effects, and diverges. There it
+    is taken up only once the trajectories prove too long.
+    """
+    program, adaptation = compiled(model), {} if curved else LOW_RANK
     for target_accept in (0.85, 0.97, 0.995):
         trace = run(
             program,
@@ -48,9 +54,11 @@ def sample(model: pm.Model, *, draws: int, chains: int, rng: np.random.Generator
             seed=int(rng.integers(1, 2**31)),
             target_accept=target_accept,
             progress_bar=bool(progress),
-            **LOW_RANK,
+            **adaptation,
         )
-        if not trace["sample_stats"]["diverging"].any():
+        if not adaptation and trace["sample_stats"]["n_steps"].mean() > 300:
+            adaptation = LOW_RANK
+        elif not trace["sample_stats"]["diverging"].any():
             break
     names = [variable.name for variable in model.free_RVs + model.deterministics]
     trace["posterior"] = trace["posterior"].to_dataset()[names]

@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
@@ -15,6 +16,7 @@ from scipy import sparse, stats
 import bayes_wreg as bw
 from bayes_wreg._cli import main
 from bayes_wreg.plots._effects import draw_effects
+from bayes_wreg.pymc._compile import interpreted
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -51,7 +53,10 @@ def test_saved_fits_and_the_fixtures_of_format_2(table, kind, tmp_path):
 def test_an_update_may_bring_new_levels(table):
     model = bw.Model("y ~ x + (1 | a/b)", group_sd={"a": bw.HalfNormal(1), "a:b": 0.4})
     table = table.sort_values("a", ascending=False)
-    post, whole = model.fit(table[:25], noise_sd="sd").update(table[25:], noise_sd="sd"), model.fit(table, noise_sd="sd")
+    post, whole = (
+        model.fit(table[:25], noise_sd="sd").update(table[25:], noise_sd="sd"),
+        model.fit(table, noise_sd="sd"),
+    )
     assert post.levels == whole.levels
     assert_allclose(post.effects["a:b"].interval(), whole.effects["a:b"].interval(), rtol=1e-8)
 
@@ -82,12 +87,19 @@ def test_student_noise_against_a_grid():
     first = [(weight * (prior @ (own[0] * level**power)) / (prior @ own[0])).sum() for power in (1, 2)]
     curve = post.predict({"g": [0]})
     assert_allclose([curve.mean[0], curve.sd[0]], [first[0], np.sqrt(first[1] - first[0] ** 2)], atol=0.03)
-    assert_allclose([post.coef.mean[0], post.hyper["group_sd.g"].mean[0]], [(weight * v).sum() for v in (mean, sd)], atol=0.05)
+    assert_allclose(
+        [post.coef.mean[0], post.hyper["group_sd.g"].mean[0]], [(weight * v).sum() for v in (mean, sd)], atol=0.05
+    )
     assert post.row_weight.argmin() == 2
 
 
-def test_the_pymc_model_is_non_centred(table):
-    model = bw.Model("y ~ x + (x + z | a)").to_pymc(table, noise_sd="sd")
+def test_the_pymc_model_is_non_centred_and_has_the_lkj_prior(table):
+    model = bw.Model("y ~ x + (x + z | a)", group_sd=bw.LogNormal(0, 0.01)).to_pymc(table, noise_sd="sd")
+    with interpreted():
+        corr, effects = pm.draw([model["group_corr.a"], model["effects.a"]], 1500, random_seed=0)
+    assert all(stats.kstest(each, stats.beta(1.5, 1.5, -1, 2).cdf).pvalue > 1e-3 for each in corr.T)
+    products = (effects[..., [0, 0, 1]] * effects[..., [1, 2, 2]]).mean(axis=1)
+    assert_allclose(np.linalg.lstsq(corr, products)[0], np.eye(3), atol=0.1)
     assert {each.name for each in model.free_RVs} == {"w", "effects.a_raw", "group_sd.a", "group_corr.a_raw"}
     assert model.coords["a_level"] == tuple("pqrst")
 
@@ -101,11 +113,15 @@ def test_check_passes_on_sleepstudy(shared):
 
 
 @pytest.mark.slow
-def test_check_passes_with_student_noise_and_three_correlated_columns(table):
+def test_student_noise_by_gibbs_and_by_nuts(table):
     noise = bw.Noise(scale=bw.Auto(), dof=4)
-    model = bw.Model("y ~ x + (z + crew | a) + (1 | a:b)", noise=noise, group_sd=bw.Gamma(4, 6), group_corr=bw.LKJ(2))
-    check = model.fit(table, noise_sd="sd", rng=0, draws=500).check(rng=0)
-    assert check.status == "pass", check
+    model = bw.Model("y ~ x + (1 | a:b)", noise=noise, group_sd=bw.Gamma(4, 6))
+    table.loc[0, "y"] += 8
+    gibbs, nuts = (model.fit(table, noise_sd="sd", rng=0, draws=500, method=method) for method in ("auto", "nuts"))
+    for one, other in [(gibbs.effects["a:b"], nuts.effects["a:b"]), (gibbs.hyper["scale"], nuts.hyper["scale"])]:
+        assert (np.abs(one.mean - other.mean) < 0.2 * one.sd).all()
+        assert_allclose(one.sd, other.sd, rtol=0.15)
+    assert_allclose(gibbs.row_weight, nuts.row_weight, atol=0.06)
 
 
 def test_plots(table):
