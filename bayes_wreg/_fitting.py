@@ -26,7 +26,8 @@ def fit_data(
     fit = Fit(resolved, solver, infer(solver, options), saw_data or resolved is not model)
     for message in solver.doubts(fit.central):
         warn(message)
-    for term in problem.terms if fit.learned.estimate is not None else ():
-        term.review(problem.split(fit.learned.estimate))
+    if fit.learned.estimate is not None:
+        for term in problem.terms:
+            term.review(problem.split(fit.learned.estimate))
     warn_of_far_covariates(problem)
     return resolved, fit

@@ -1,6 +1,6 @@
 """Multilevel models, from the table to the summary, beside lme4, mixedlm-rs and Bambi.
 
-Arguments name the jobs to run: insteval, slopes, sleepstudy, bayes, scaling. The tables of lme4 are read from ../shared.
+Arguments name the jobs to run: insteval, slopes, sleepstudy, bayes, scaling. lme4's tables come from ../shared.
 """
 
 import functools
@@ -118,7 +118,7 @@ def least_ess(posterior, names):
 
 
 def sleepstudy():
-    """Both sides draw the coefficients, the sds and every effect. Bambi 0.17 has no correlation, so it has less to do."""
+    """Both sides draw the coefficients, the sds and every effect. Bambi has no correlation, so has less to do."""
     if not importlib.util.find_spec("bambi"):
         raise SkippedError("Bambi is not installed")
     import bambi

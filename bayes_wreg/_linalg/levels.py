@@ -124,7 +124,11 @@ class Structure:
         """rowsᵀ diag(weights) rows, stored, for weights (B, N); added to `values`, if given."""
         values = np.zeros((len(weights), self.size)) if values is None else values
         loops.add_rows(
-            values, self.where, 0 if self.crossed else self.widest, *csr_parts(rows), np.require(weights, float, "CW")
+            values,
+            self.where,
+            0 if self.crossed else self.widest,
+            *csr_parts(rows),
+            np.require(weights, float, ["C", "W"]),
         )
         return values
 

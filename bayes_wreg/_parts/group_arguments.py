@@ -38,7 +38,7 @@ def checked_group_argument(value: Any, argument: str, groupings: Sequence[str]) 
     if hasattr(value, "iloc") and value.ndim == 1 and all(isinstance(label, str) for label in value.index):
         value = value.to_dict()
     if isinstance(value, Mapping):
-        checked = ByName({key: check(entry, f"{argument}[{key!r}]") for key, entry in value.items()})
+        checked: Any = ByName({key: check(entry, f"{argument}[{key!r}]") for key, entry in value.items()})
     else:
         checked = check(value, argument)
     if not groupings and checked != DEFAULTS[argument]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
@@ -145,6 +146,12 @@ class Effects:
             if self.sd is not None:
                 raise InputError(fault, cure="Remove its term, or add rows from other levels.", argument="formula")
             warn(fault, cure="Its effect only widens the coefficients' errors.", argument="formula")
+        has_colons = len(grouping.labels) > 1 and any(
+            ":" in str(label) for label in {*grouping.labels[0], *grouping.labels[-1]}
+        )
+        if has_colons and (twice := [level for level, times in Counter(grouping.levels).items() if times > 1]):
+            fault = f"Two levels of the grouping {name!r} both read {listed(twice)}."
+            raise InputError(fault, cure="Take the colons out of the labels.", argument="X")
         rivals = [rival for rival in ("scale", "extra_sd") if is_learned(getattr(noise, rival))]
         if grouping.n_levels == len(grouping.codes) and rivals and self.sd and grouping.intercept is not None:
             warn(
@@ -222,6 +229,17 @@ def _require_near_zero(grouping: Grouping, block: range) -> None:
             )
 
 
+def _size(noise: Noise, data: Observations) -> float:
+    """Of the effects where a search starts: that of y, as for a learned noise; or else of what the columns leave."""
+    if is_learned((noise.scale, noise.extra_sd)) or not 0 < data.X.shape[1] <= 200:
+        return or_one(data.y.std() or abs(data.y[0]))
+    some = slice(None, None, 1 + data.n_rows // 2000)
+    X, y = data.dense_X[some], data.y[some]
+    X = X / np.abs(X).max(axis=0).clip(1e-300)
+    left = y - X @ np.linalg.lstsq(X, y)[0]
+    return or_one(np.sqrt(np.mean(left**2) + np.median(data.noise.row_variance[some])))
+
+
 def _norms(rows: Array) -> Array:
     return np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300)
 
@@ -242,7 +260,7 @@ class Groups(Term):
 
     @classmethod
     def on(cls, model: Description, data: Observations) -> Groups:
-        size = or_one(data.y.std() or abs(data.y[0]))
+        size = _size(model._noise, data)
         effects = tuple(Effects.on(grouping, model, size) for grouping in data.groupings)
         for each in effects:
             each.require_levels(model._noise)

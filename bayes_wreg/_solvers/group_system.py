@@ -24,7 +24,7 @@ from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.primal import Primal
 from bayes_wreg._solvers.solution import log_marginal, squares
 
-_MOST_LOSS = 1e14
+MOST_LOSS = 1e14
 """Where cancellation has magnified rounding by more than this, a point has no density."""
 
 
@@ -70,7 +70,7 @@ class GroupGaussians:
     def covariance(self, weights: Array) -> Array:
         total = self.factors.covariance(self.located.reach, weights)
         for rows, levels, roots in self._unseen():
-            stacked = np.hstack(np.sqrt(weights)[:, None, None] * roots)
+            stacked = np.concatenate(np.sqrt(weights)[:, None, None] * roots, axis=1)
             total[np.ix_(rows, rows)] += stacked @ stacked.T * (levels[:, None] == levels)
         return total
 
@@ -222,7 +222,7 @@ class GroupSystem:
             factors = Factors(self.structure, stored, roots, problem.data.n_rows)
             logdet = factors.logdet + self.plain.factor.logdet
             result = log_marginal(logdet, logdet_noise, logdet_prior, factors.chi2, problem.dof)
-            return factors, np.where(factors.loss < _MOST_LOSS, result, np.nan)
+            return factors, np.where(factors.loss < MOST_LOSS, result, np.nan)
 
     @cached_property
     def _prior_form(self) -> Array:

@@ -16,7 +16,7 @@ from bayes_wreg._linalg.levels import Factors
 from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import COEFFICIENTS, Query
-from bayes_wreg._solvers.group_system import GroupGaussians, GroupSystem
+from bayes_wreg._solvers.group_system import MOST_LOSS, GroupGaussians, GroupSystem
 from bayes_wreg._solvers.solution import DOUBT, RowSolution, Solution, matrix_doubts
 from bayes_wreg._solvers.solver import Components, Points, Solver
 
@@ -80,7 +80,7 @@ class GroupSolution(RowSolution):
         return float(self._log_marginal)
 
     @cached_property
-    def gram(self) -> Array | None:  # type: ignore[override]
+    def gram(self) -> Array | None:
         """From the coefficients' posterior, less their prior."""
         try:
             precision = np.linalg.inv(self.covariance(COEFFICIENTS))
@@ -165,6 +165,24 @@ class GroupSolver(Solver):
 
     def solve_rows(self, point: Array) -> GroupSolution:
         return GroupSolution(self.system, point)
+
+    def centre_on(self, point: Array) -> None:
+        if self.problem.likelihood.is_learned and not self.is_costly:
+            self._require_scatter(self.system.factor(point[None])[0])
+
+    def doubts(self, solution: Solution) -> list[str]:
+        assert isinstance(solution, GroupSolution)
+        self._require_scatter(solution.factors)
+        return super().doubts(solution)
+
+    def _require_scatter(self, factors: Factors) -> None:
+        """A search that ends this near the limit of float64 was stopped by it."""
+        if self.problem.parameters and factors.loss[0] > MOST_LOSS / 30:
+            raise InputError(
+                f"The model fits the rows within its groups perfectly, or nearly so: {_CANCELS}.",
+                cure=("State realistic errors, fit one row per level, or make that grouping a plain term."),
+                argument="group_sd",
+            )
 
     def log_marginal(self, points: Array) -> Array:
         if not self.system.is_independent and self.system.cells is None:

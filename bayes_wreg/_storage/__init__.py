@@ -28,7 +28,16 @@ from bayes_wreg._storage.values import decode, encode
 from bayes_wreg._version import __version__
 
 # Each key in the file, with the field that it fills. Those of the model are its public arguments.
-_MODEL = ("formula", "basis", "prior_precision", "prior_sd", "prior_cov", "prior_mean", "kernel", "noise")
+_MODEL: tuple[str, ...] = (
+    "formula",
+    "basis",
+    "prior_precision",
+    "prior_sd",
+    "prior_cov",
+    "prior_mean",
+    "kernel",
+    "noise",
+)
 _MODEL += ("group_sd", "group_corr")
 _LEARNED = {
     "method": "method",

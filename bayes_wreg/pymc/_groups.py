@@ -30,7 +30,7 @@ def _correlated(prior: Effects, values: Values, raw: Any) -> Any:
     """`raw` times the transposed Cholesky factor of the correlations, written out since they may be singular."""
     if prior.corr is None:
         return raw
-    blocks, root, columns = prior.grouping.blocks, {}, []
+    blocks, root, columns = prior.grouping.blocks, dict[tuple[int, int], Any](), []
     entries = [pair for block in blocks for pair in combinations(block, 2)]
     for block in blocks:
         for j in block:

@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
+from scipy.sparse import issparse
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._data.arrays import ArrayDesign, ArraySource, pandas_index
@@ -148,6 +149,8 @@ def _checked_rows(source: ArraySource, X: _Argument, stated: _Argument) -> tuple
     """The design, and the mask of rows that count for nothing. Of a random argument only the shape is checked."""
     if not source.n_rows:
         raise InputError("X and observed have no rows. Give at least one.")
+    if issparse(stated.value):
+        raise InputError(f"{stated.name} is a sparse matrix.", cure=f"Pass {stated.name}.toarray().")
     noise = GivenNoise(source, {stated.name: stated.value})
     weightless = noise.weightless()
     if noise.values.ndim == 2 and weightless.any():

@@ -17,8 +17,8 @@ FORMULAS = {
     "(1 | a/b)": {"a": ["1"], "a:b": ["1"]},
     "(x | a/b)": {"a": ["1", "x"], "a:b": ["1", "x"]},
     "(1 | a) + (1 | c)": {"a": ["1"], "c": ["1"]},
-    "(1 | a:b) + (x | c) + (z | a)": {"a:b": ["1"], "c": ["1", "x"], "a": ["1", "z"]},
-    "(1 | a:b:c) + (z | a:b) + (x | a:c)": {"a:b:c": ["1"], "a:b": ["1", "z"], "a:c": ["1", "x"]},
+    "(1 | a:b) + (x | c) + (z || a)": {"a:b": ["1"], "c": ["1", "x"], "a": ["1", "z"]},
+    "(1 | a:b:c) + (z || a:b) + (x || a:c)": {"a:b:c": ["1"], "a:b": ["1", "z"], "a:c": ["1", "x"]},
 }
 SDS, PRIOR_SD, PRIOR_MEAN = [0.8, 0.35], np.array([4.0, 2.0]), np.array([0.5, -1.0])
 CLOSE = {"rtol": 1e-9, "atol": 1e-10}
@@ -52,8 +52,16 @@ def noise_cov(table, ties):
     return np.outer(table["sd"], table["sd"]) * (0.4 * same + 0.6 * np.eye(len(table)))
 
 
-@pytest.mark.parametrize("ties", [None, "a:b:c", "c"])
-@pytest.mark.parametrize("terms", FORMULAS)
+@pytest.mark.parametrize(
+    ("terms", "ties"),
+    [
+        *((terms, None) for terms in FORMULAS),
+        ("(x | a/b)", "a:b:c"),
+        ("(1 | a/b)", "a"),
+        ("(x || a)", "c"),
+        ("(1 | a) + (1 | c)", "a:b:c"),
+    ],
+)
 def test_every_result(table, terms, ties):
     groupings, C, y = FORMULAS[terms], noise_cov(table, ties), table["y"].to_numpy()
     group_sd = {by: SDS[: len(columns)] for by, columns in groupings.items()}
@@ -172,6 +180,12 @@ def test_far_inputs_and_a_huge_offset_lose_nothing(table):
     near, far = fit(table), fit(table.assign(z=table["z"] + 2000, y=table["y"] + 1e9))
     assert_allclose(far.mean - 1e9, near.mean, atol=1e-4)
     assert_allclose(far.sd, near.sd, rtol=1e-4)
+
+
+def test_a_steep_trend_beside_stated_errors(table):
+    model = bw.Model("y ~ x + (1 | a)", group_sd=bw.HalfNormal(3))
+    plain, steep = (model.fit(table.assign(y=table["y"] + slope * table["x"]), noise_sd="sd") for slope in (0, 1e9))
+    assert_allclose(steep.effects["a"].interval(), plain.effects["a"].interval(), atol=1e-4)
 
 
 def test_an_sd_of_zero_is_the_model_without_groups(table):

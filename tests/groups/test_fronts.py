@@ -51,7 +51,7 @@ def test_saved_fits_and_the_fixtures_of_format_2(table, kind, tmp_path):
 
 
 def test_an_update_may_bring_new_levels(table):
-    model = bw.Model("y ~ x + (1 | a/b)", group_sd={"a": bw.HalfNormal(1), "a:b": 0.4})
+    model = bw.Model("y ~ x + (1 | a/b)", group_sd={"a": 1, "a:b": 0.4})
     table = table.sort_values("a", ascending=False)
     post, whole = (
         model.fit(table[:25], noise_sd="sd").update(table[25:], noise_sd="sd"),
@@ -117,7 +117,7 @@ def test_student_noise_by_gibbs_and_by_nuts(table):
     noise = bw.Noise(scale=bw.Auto(), dof=4)
     model = bw.Model("y ~ x + (1 | a:b)", noise=noise, group_sd=bw.Gamma(4, 6))
     table.loc[0, "y"] += 8
-    gibbs, nuts = (model.fit(table, noise_sd="sd", rng=0, draws=500, method=method) for method in ("auto", "nuts"))
+    gibbs, nuts = (model.fit(table, noise_sd="sd", rng=0, method=method) for method in ("auto", "nuts"))
     for one, other in [(gibbs.effects["a:b"], nuts.effects["a:b"]), (gibbs.hyper["scale"], nuts.hyper["scale"])]:
         assert (np.abs(one.mean - other.mean) < 0.2 * one.sd).all()
         assert_allclose(one.sd, other.sd, rtol=0.15)

@@ -143,6 +143,17 @@ def test_levels_that_cannot_tell_an_sd(table):
         bw.Model("y ~ a + (1 | a)").fit(table, noise_sd="sd")
 
 
+@pytest.mark.parametrize("method", ["auto", "optimize"])
+def test_no_scatter_within_the_groups(table, method):
+    with pytest.raises(bw.InputError, match="perfectly"):
+        bw.Model("y ~ (1 | c)", noise=SCALE).fit(table.assign(y=table["c"] ** 2), method=method)
+
+
+def test_two_levels_cannot_read_alike():
+    with pytest.raises(bw.InputError, match="both read 'p:q:r'"):
+        fixed("y ~ (1 | a:b)", {"y": [1, 2], "a": ["p:q", "p"], "b": ["r", "q:r"]}, noise_sd=1)
+
+
 def test_a_row_per_level_is_extra_sd():
     table, prior = bw.datasets.bcg().reset_index(names="study"), bw.HalfNormal(1)
     post = bw.Model("y ~ ablat + (1 | study)", group_sd=prior).fit(table, noise_sd="sd")
