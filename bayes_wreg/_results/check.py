@@ -174,7 +174,7 @@ def _map(fit: Fit, model: Any, variables: list[_Variable], notes: list[str]) -> 
     elif (found := mode(model, [variable.name for variable in variables])) is None:
         notes.append("The MAP is left out: rounding in the plain PyMC model keeps the optimiser from settling.")
     else:
-        return {"map": np.concatenate(list(found.values()))}
+        return {"map": np.concatenate(list(found.values()), axis=None)}
     return {}
 
 
