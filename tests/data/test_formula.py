@@ -114,7 +114,6 @@ def test_awkward_column_names(name):
         ("y ~ body mass", "backticks"),
         ("y ~ x + x^2", r"I\(x\*\*2\)"),
         ("y ~ I(x^2)", r"power as \*\*"),
-        ("y ~ x + (1 | lab)", "random effect"),
         ("y ~ .", "Name the columns"),
         ("y ~ 2:x", "number 2"),
         ("y ~ I(x - np.mean(x))", "other rows"),

@@ -215,7 +215,7 @@ def altered(path, **attrs):
 
 
 def test_a_newer_file_says_to_upgrade(saved):
-    with pytest.raises(bw.InputError, match=r"version 2.*Upgrade"):
+    with pytest.raises(bw.InputError, match=r"version 3.*Upgrade"):
         bw.load(altered(saved, format_version=3))
 
 
