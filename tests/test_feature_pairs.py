@@ -43,7 +43,7 @@ FEATURES = {
 def fitted(*features):
     """The posterior, and its inputs, data and per-row arguments."""
     model, noise, given = {}, {}, {"noise_sd": TABLE["sd"]}
-    for feature in features:
+    for feature in sorted(features, key=list(FEATURES).index):
         for arguments, added in zip((model, noise, given), FEATURES[feature], strict=True):
             arguments.update(added)
     if "kernel" in model and "formula" not in model:

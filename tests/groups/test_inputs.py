@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse, stats
 
 import bayes_wreg as bw
+from bayes_wreg._errors import quietly
 
 SCALE = bw.Noise(scale=bw.Auto())
 
@@ -145,7 +146,7 @@ def test_levels_that_cannot_tell_an_sd(table):
 
 @pytest.mark.parametrize("method", ["auto", "optimize"])
 def test_no_scatter_within_the_groups(table, method):
-    with pytest.raises(bw.InputError, match="perfectly"):
+    with pytest.raises(bw.InputError, match="perfectly"), quietly():  # The search also warns that it did not settle.
         bw.Model("y ~ (1 | c)", noise=SCALE).fit(table.assign(y=table["c"] ** 2), method=method)
 
 
@@ -216,7 +217,7 @@ def test_a_bad_sparse_covariance(entries, message, rows):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"kernel": bw.kernels.RBF(1, columns="x")}, {"noise": bw.Noise(extra_sd=bw.HalfNormal(1))}]
+    "arguments", [{}, {"kernel": bw.kernels.RBF(1, columns="x")}, {"noise": bw.Noise(extra_sd=bw.LogNormal())}]
 )
 @pytest.mark.parametrize("form", ["auto", "dual"])
 def test_a_sparse_covariance_without_groups_is_the_dense_one(table, arguments, form):
@@ -226,7 +227,7 @@ def test_a_sparse_covariance_without_groups_is_the_dense_one(table, arguments, f
     model = bw.Model("y ~ x", prior_sd=[3.0, 3.0], **arguments)
 
     def results(form_of):
-        post = model.fit(table, noise_cov=form_of(C), missing="drop", form=form)
+        post = model.fit(table, noise_cov=form_of(C), missing="drop", form=form, method="optimize")
         new = post.predict_observed(table[6:], noise_cov=form_of(C[6:, 6:]))
         more = post.update(table[:3], noise_sd="sd")
         return post.coef.cov, post.log_evidence, post.loo().elpd, post.leverage, new.cov, more.coef.mean
