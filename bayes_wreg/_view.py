@@ -65,6 +65,11 @@ class View:
             return False
         return True
 
+    @property
+    def hyper_labels(self) -> dict[str, tuple[Any, ...]]:
+        """For each hyperparameter that is a vector, what its entries belong to."""
+        return {each.name: each.labels for each in self._fit.problem.parameters if each.labels is not None}
+
     def medians(self) -> dict[str, Array]:
         """The hyperparameters' posterior medians, or their optimised values."""
         if self._fit.learned.is_single:

@@ -181,6 +181,8 @@ def parser() -> argparse.ArgumentParser:
     noise = invert.add_argument_group("noise", "The readings' errors, if the fit had stated ones.")
     _add_stated_noise(noise)
     noise.add_argument("--group", metavar="COL", help="the column of labels, if the fit had --group")
+    predict.add_argument("--no-effects", dest="effects", action="store_false", help="the population's curve")
+    predict.add_argument("--new-levels", action="store_true", help="give unseen labels of (1 | g) effects of their own")
     _add_reading(predict)
     _add_reading(invert)
     return main

@@ -27,9 +27,10 @@ _RESULTS = ("mean", "sd", "lower", "upper")
 def run(options: argparse.Namespace, messages: Messages) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
-    cells, inputs = read(options, input_uses(view(post).design), messages)
+    design = view(post).design if options.effects else getattr(view(post).design, "population", view(post).design)
+    cells, inputs = read(options, input_uses(design), messages)
     messages.rows = inputs.index
-    write(post, cells, post.predict(inputs), options)
+    write(post, cells, post.predict(inputs, effects=options.effects, new_levels=options.new_levels), options)
 
 
 def write(post: Posterior[Any], cells: pd.DataFrame, result: Distribution, options: argparse.Namespace) -> None:

@@ -97,7 +97,9 @@ def check(fit: Fit, *, trace: Any = None, draws: int = 1000, chains: int = 4, rn
     fixed = problem.split(learned.centre) if learned.is_single else {}
     model = joint_model(problem, fixed)
     if trace is None:
-        trace = sample(model, draws=draws, chains=chains, rng=random, progress=False)
+        trace = sample(
+            model, draws=draws, chains=chains, rng=random, progress=False, curved=bool(problem.rows.groupings)
+        )
     tree = traces.as_tree(trace)
     samples = [traces.draws_of(tree, variable.name, variable.axes) for variable in variables]
 
@@ -176,7 +178,7 @@ def _map(fit: Fit, model: Any, variables: list[_Variable], notes: list[str]) -> 
     elif (found := mode(model, [variable.name for variable in variables])) is None:
         notes.append("The MAP is left out: rounding in the plain PyMC model keeps the optimiser from settling.")
     else:
-        return {"map": np.concatenate(list(found.values()))}
+        return {"map": np.concatenate(list(found.values()), axis=None)}
     return {}
 
 
