@@ -39,7 +39,7 @@ def fit(model: Model, source: parquet.Source, data: dict[str, Any], how: dict[st
 
 
 def _scale_prior(formula: str, pieces: Iterator[pd.DataFrame], data: dict[str, Any], step: int) -> HalfNormal:
-    """What `Auto()` makes of every `step`-th row, widened or narrowed to the sd of y over all the rows."""
+    """What `Auto()` makes of every `step`-th row, with y stretched to its sd over all the rows."""
     argument = next((name for name in ("noise_sd", "noise_var", "noise_precision") if name in data), "noise_sd")
     given, moments, samples = data.get(argument, 1.0), [], []
     for piece in pieces:
@@ -55,7 +55,8 @@ def _scale_prior(formula: str, pieces: Iterator[pd.DataFrame], data: dict[str, A
         return HalfNormal(1.0)
     (count, mean, variance), (y, stated) = np.transpose(moments), np.hstack(samples)
     sd = np.sqrt(np.average(variance + (mean - np.average(mean, weights=count)) ** 2, weights=count))
-    sample: dict[str, Any] = {"X": np.ones(len(y)), "y": y, argument: stated}
+    sample: dict[str, Any] = {"X": np.ones(len(y)), "y": y * (sd / y.std() if np.ptp(y) else 1)}
+    sample |= {argument: stated} if argument in data else {}
     with quietly():
         resolved: Any = Model(noise=Noise(scale=Auto())).fit(**sample, method="optimize").model.noise
-    return HalfNormal(resolved.scale.sigma * sd / y.std())
+    return resolved.scale

@@ -269,6 +269,15 @@ class Observations:
         """Only a formula has any."""
         return self.design.groupings(self.inputs, self.rows) if hasattr(self.design, "groupings") else ()
 
+    def take(self, rows: Array) -> Observations:
+        """Some of the rows, under the same design."""
+        noise = self.noise.rows_alone(rows)
+        if self.noise.values.ndim == 2:
+            matrix: Any = self.noise.values if sparse.issparse(self.noise.values) else self.noise.covariance.dense()
+            noise = replace(noise, argument="noise_cov", values=matrix[np.ix_(rows, rows)])
+        inputs = self.inputs.iloc[rows] if hasattr(self.inputs, "iloc") else self.inputs[rows]
+        return replace(self, inputs=inputs, X=self.X[rows], y=self.y[rows], noise=noise, rows=self.rows[rows])
+
     def _read_spots(self) -> Array:
         n_rows, n_columns = self.inputs.shape
         return np.array(self.inputs[np.linspace(0, n_rows - 1, min(n_rows, max(8, 2**16 // n_columns))).astype(int)])

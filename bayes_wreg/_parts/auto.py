@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import InputError, warn
+from bayes_wreg._errors import Argument, InputError, warn
 from bayes_wreg._parts.coefficients import Coefficients
 from bayes_wreg._parts.description import Described, Description
 from bayes_wreg._parts.group_arguments import entry_for, sds_for
@@ -18,6 +20,11 @@ from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._parts.priors import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior
 from bayes_wreg._parts.process import input_spread, unit_sd
 from bayes_wreg.kernels import Kernel, Periodic, _as_kernel, _Combination, _Product
+
+_USELESS = 30.0
+"""How many times the median error a row's must be for it to be left out in sizing a prior."""
+_LEAST_SCALE = 0.5
+"""The narrowest prior on a factor on stated errors. It still allows them to be right."""
 
 
 def has_auto(value: Any) -> bool:
@@ -45,7 +52,7 @@ def resolved(model: Described, data: Observations) -> Described:
     if has_auto(model.noise):
         changes["noise"] = resolve_noise(model._noise, data)
     if has_auto(model.kernel):
-        changes["kernel"] = resolve_kernel(_as_kernel(model.kernel), data)
+        changes["kernel"] = resolve_kernel(_as_kernel(model.kernel), data, model._noise)
     if has_auto(_group_sds(model)):
         changes["group_sd"] = resolve_group_sd(model.group_sd, data)
     return replace(model, **changes) if changes else model
@@ -54,14 +61,36 @@ def resolved(model: Described, data: Observations) -> Described:
 def _usable(size: float, argument: str, what: str) -> float:
     if not 0 < size < math.inf:
         raise InputError(
-            f"Auto() for {argument} takes its scale from {what}, which is {size:g} here. "
-            "State a prior, such as bw.HalfNormal(1)."
+            "Auto() for ",
+            Argument(argument),
+            f" takes its scale from {what}, which is {size:g} here.",
+            cure="State a prior, such as bw.HalfNormal(1).",
         )
     return float(size)
 
 
-def _sd_y(data: Observations, argument: str) -> float:
-    return _usable(float(np.std(data.y)) if np.ptp(data.y) else 0.0, argument, "the sd of y")
+def _sd_y(data: Observations, argument: str, least: float = 0.0) -> float:
+    return _usable(max(float(np.std(data.y)) if np.ptp(data.y) else 0.0, least), argument, "the sd of y")
+
+
+def _useful(data: Observations) -> Observations:
+    """Without the rows whose errors are so large that they say next to nothing, and so must not size a prior."""
+    variance = data.noise.row_variance
+    if variance.max() <= _USELESS**2 * variance.min() or not (limit := _USELESS**2 * np.median(variance)):
+        return data
+    return data if variance.max() <= limit else data.take(np.flatnonzero(variance <= limit))
+
+
+def _sized(measure: Callable[[Observations], float], data: Observations, argument: str, what: str) -> float:
+    """A size from the `_useful` rows, or from all if those give none."""
+    size = measure(_useful(data))
+    return size if 0 < size < math.inf else _usable(measure(data), argument, what)
+
+
+def _scatter(data: Observations, noise: Noise, argument: str) -> float:
+    """The sd of y, or the typical stated error if that is larger: rows that agree by chance rule out no smaller sd."""
+    factor = 0.0 if data.noise.argument is None else 1.0 if isinstance(noise.scale, Prior) else noise.scale
+    return _sd_y(data, argument, factor * math.sqrt(np.median(data.noise.row_variance)))
 
 
 def resolve_prior(given: Any, prior: Coefficients, data: Observations) -> Any:
@@ -69,7 +98,7 @@ def resolve_prior(given: Any, prior: Coefficients, data: Observations) -> Any:
     resolved: dict[Any, Prior] = {}
     for term in prior.learned:
         if isinstance(term.prior, Auto):
-            size = _usable(prior.typical_size(term, data), term.name, "the size of y over that of its columns")
+            size = _sized(partial(prior.typical_size, term), data, term.name, "the size of y over that of its columns")
             # Columns that nearly cancel need coefficients far above `size`, so both priors reach well beyond it.
             resolved[term.key] = LogNormal(math.log(size), 2.0) if term.is_sd else LogNormal(-2 * math.log(size), 4.0)
     return ByName({**given, **resolved}) if isinstance(given, ByName) else resolved.get(None, given)
@@ -79,10 +108,10 @@ def resolve_noise(noise: Noise, data: Observations) -> Noise:
     """`noise` without `Auto()`."""
     changes: dict[str, Any] = {}
     if isinstance(noise.scale, Auto):
-        stated = _usable(math.sqrt(np.mean(data.noise.row_variance)), "scale", "the rms of the stated sds")
-        changes["scale"] = HalfNormal(_sd_y(data, "scale") / stated)
+        stated = _usable(math.sqrt(np.mean(_useful(data).noise.row_variance)), "scale", "the rms of the stated sds")
+        changes["scale"] = HalfNormal(_sd_y(data, "scale", _LEAST_SCALE * stated * bool(data.noise.argument)) / stated)
     if isinstance(noise.extra_sd, Auto):
-        changes["extra_sd"] = HalfNormal(_sd_y(data, "extra_sd"))
+        changes["extra_sd"] = HalfNormal(_scatter(data, noise, "extra_sd"))
     if isinstance(noise.dof, Auto):
         changes["dof"] = Gamma(2.0, 0.1)
     if has_auto(noise.scale_slope) and (z := data.noise.covariates) is not None:
@@ -117,16 +146,21 @@ def _auto_amplitudes(kernel: Kernel) -> int:
     return int(isinstance(getattr(kernel, "amplitude", None), Auto))
 
 
-def resolve_kernel(kernel: Kernel, data: Observations) -> Kernel:
+def resolve_kernel(kernel: Kernel, data: Observations, noise: Noise) -> Kernel:
     """`kernel` without `Auto()`."""
     if _auto_amplitudes(kernel) > 1:
-        raise InputError("A product of kernels has Auto() for two amplitudes, but only their product counts. Fix one.")
+        raise InputError(
+            "A product of kernels has Auto() for two amplitudes, but only their product counts.",
+            cure="Fix one.",
+            argument="kernel",
+        )
     leaves = kernel._located(data.design.kernel_names)._leaves()
 
     def lengthscale(name: str, index: int, columns: Any) -> Prior:
         if isinstance(leaves[index], Periodic):
             return LogNormal(0.0, 1.0)
-        spread = _usable(input_spread(data.kernel_inputs[:, list(columns)]), name, "the spread of its inputs")
+        what = "the spread of its inputs"
+        spread = _sized(lambda rows: input_spread(rows.kernel_inputs[:, list(columns)]), data, name, what)
         return LogNormal(math.log(spread / 2), 1.0)
 
     resolved: dict[str, Any] = {}
@@ -135,14 +169,20 @@ def resolve_kernel(kernel: Kernel, data: Observations) -> Kernel:
             continue
         columns = leaves[index]._columns
         if argument == "amplitude":
-            resolved[name] = HalfNormal(_sd_y(data, name))
+            resolved[name] = HalfNormal(_scatter(data, noise, name))
             if (size := unit_sd(leaves[index], data.kernel_inputs)) < 0.2:
                 warn(
                     f"Auto() for {name} suits inputs of size 1, but these are of size {size:.2g}, so it holds the "
-                    "curve too near zero. Rescale the inputs, or state a wider prior."
+                    "curve too near zero.",
+                    cure="Rescale the inputs, or state a wider prior.",
+                    argument="kernel",
                 )
         elif argument != "lengthscale":
-            raise InputError(f"Auto() cannot guess {name}. State a prior, such as bw.LogNormal(mu, sigma).")
+            raise InputError(
+                f"Auto() cannot guess {name}.",
+                cure="State a prior, such as bw.LogNormal(mu, sigma).",
+                argument="kernel",
+            )
         elif isinstance(given, tuple):
             resolved[name] = tuple(
                 lengthscale(name, index, [column]) if isinstance(entry, Auto) else entry
