@@ -1,12 +1,13 @@
 """The modes of a posterior with an unknown for each row. Each is a choice of which rows are the outliers.
 
 The Gaussian fit is drawn to a precise or distant outlier, and so is a chain that starts there. So reweighted least
-squares is run from many starts, most of which leave rows out.
+squares is run from many starts, most of which leave rows out. One leaves out all, and so starts at the prior.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Basin:
 
 
 def _start_weights(model: Conditionals, point: Array) -> Array:
-    """Precisions (S, N): as stated, all equal, without the rows of most leverage, and on random subsets."""
+    """Precisions (S, N): as stated, all equal, without the rows of most leverage, on subsets, and on no row at all."""
     n_rows, size = len(model.data.rows), len(model.frame.origin)
     stated = 1 / model.likelihood.variance(model.problem.split(point))
     equal = np.full(n_rows, np.median(stated))
@@ -39,7 +40,12 @@ def _start_weights(model: Conditionals, point: Array) -> Array:
     order = np.random.default_rng(0).random((20, n_rows)).argsort(axis=1)
     sizes = np.repeat([max(size + 1, n_rows // 2), size + 1], [6, 14])
     kept = np.vstack([rank >= np.array([1, 1 + n_rows // 10, 1 + n_rows // 4])[:, None], order < sizes[:, None]])
-    return np.vstack([stated, equal, equal * np.where(kept, 1.0, 1e-8 / n_rows)])
+    # Any D rows can be fitted exactly, and precise ones make a mode of that. Try the most precise, in every way.
+    best = np.argsort(-stated * np.ones(n_rows))[: size + (12 if size < 3 else 3)]
+    exact = [np.isin(np.arange(n_rows), rows) for rows in islice(combinations(best, size), 40 * (n_rows <= 200))]
+    faint = np.full(n_rows, 1e-12 * np.min(stated))
+    subsets = [*(equal * np.where(kept, 1.0, 1e-8 / n_rows)), *(np.where(rows, stated, faint) for rows in exact)]
+    return np.vstack([stated, equal, *subsets, faint])
 
 
 def log_density(model: Conditionals, space: Space, u: Array, residuals: Array) -> Array:

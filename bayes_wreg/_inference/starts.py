@@ -8,6 +8,7 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.space import Space
 
 _NEARBY = np.array([-8.0, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8])
 
@@ -23,19 +24,16 @@ def _peaks(values: Array) -> Array:
     return np.flatnonzero((values > padded[:-2] + 1e-6) & (values >= padded[2:]))
 
 
-def _along_axes(density: Marginal, mode: Array) -> list[Array]:
-    """The other peaks along each axis through a mode. The scan also passes the data's own scale, at 0."""
-    lines, starts = [], []
-    for index, parameter in enumerate(density.space.owners):
+def _axes(space: Space, mode: Array) -> list[Array]:
+    """A line of points along each axis through a mode. It also passes the data's own scale, at 0."""
+    lines = []
+    for index, parameter in enumerate(space.owners):
         further: Array = (
             np.empty(0) if parameter.scan is None else parameter.coordinates(parameter.scan()[:, None])[:, 0]
         )
         positions = np.unique(np.r_[mode[index] + _NEARBY, np.arange(-4.5, 2), further])
         lines.append(np.where(np.arange(len(mode)) == index, positions[:, None], mode))
-    ends = np.cumsum([len(line) for line in lines])[:-1]
-    for line, values in zip(lines, np.split(log_densities(density, np.vstack(lines)), ends), strict=True):
-        starts += [(values[peak], line[peak]) for peak in _peaks(values) if np.abs(line[peak] - mode).max() > 1e-9]
-    return [u for _, u in sorted(starts, key=lambda start: -start[0])[:6]]
+    return lines
 
 
 def _up_the_spreads(density: Marginal, mode: Array) -> list[Array]:
@@ -54,15 +52,31 @@ def _up_the_spreads(density: Marginal, mode: Array) -> list[Array]:
     return [u[peak, values[peak].argmax()] for peak in peaks[:4]]
 
 
-def _scattered(density: Marginal) -> Array:
-    """Points scattered around the data's scale, best first. The scatter is fixed, so that a fit is repeatable."""
-    space = density.space
+def _trades(space: Space, mode: Array) -> list[Array]:
+    """For each spread, a line on which it grows to explain the data alone, with the others at their priors' bulk."""
+    spreads = dict.fromkeys(each for each in space.owners if each.stretch)
+    sides = [space.stretch * [owner is each for owner in space.owners] for each in spreads if len(spreads) > 1]
+    bulk = np.where(space.stretch, space.typical(), mode)
+    return [np.where(side, mode, bulk) + np.array([0, 2, 4, 7, 11])[:, None] * side for side in sides]
+
+
+def _scattered(space: Space) -> Array:
+    """Points around the data's scale. The scatter is fixed, so that a fit is repeatable."""
     scatter = np.random.default_rng(0).uniform(-1, 1, (16 * space.size * (space.size > 1), space.size))
-    u = np.where(space.positive, 3 * scatter - 1, 0.5 * scatter) * np.where(space.stretch, space.stretch, 1)
-    return u[np.argsort(-log_densities(density, u))]
+    return np.where(space.positive, 3 * scatter - 1, 0.5 * scatter) * np.where(space.stretch, space.stretch, 1)
 
 
 def further_starts(density: Marginal, mode: Array, distance: Callable[[Array], Array]) -> list[Array]:
-    """`distance` is from the mode, in its sds."""
-    scattered = _scattered(density)
-    return [*_along_axes(density, mode), *_up_the_spreads(density, mode), *scattered[distance(scattered) > 3][:3]]
+    """The best other peaks along the axes, any on the trades, and the best scattered points.
+
+    `distance` is from the mode, in its sds.
+    """
+    space = density.space
+    sets = [*_axes(space, mode), *_trades(space, mode), _scattered(space)]
+    ends = np.cumsum([len(each) for each in sets])[:-1]
+    *lines, (scattered, heights) = zip(sets, np.split(log_densities(density, np.vstack(sets)), ends), strict=True)
+    peaks = [(values[peak], line[peak]) for line, values in lines[: space.size] for peak in _peaks(values)]
+    along = [u for _, u in sorted(peaks, key=lambda peak: -peak[0]) if np.abs(u - mode).max() > 1e-9]
+    traded = [line[values.argmax()] for line, values in lines[space.size :] if values.argmax()]
+    scattered = scattered[np.argsort(-heights)]
+    return [*along[:6], *_up_the_spreads(density, mode), *traded, *scattered[distance(scattered) > 3][:3]]

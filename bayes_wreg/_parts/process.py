@@ -13,12 +13,11 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.parameter import Parameter, Values, filled, or_one
+from bayes_wreg._parts.periods import periods_to_try
 from bayes_wreg._parts.priors import is_learned
 from bayes_wreg._parts.query import Latent, Query, Sensitivity
 from bayes_wreg._parts.term import Term
 from bayes_wreg.kernels import Kernel, Linear, Polynomial, _as_kernel, _Leaf
-
-_MOST_PERIODS = 2000
 
 
 def input_spread(inputs: Array) -> float:
@@ -37,15 +36,6 @@ def unit_sd(leaf: _Leaf, inputs: Array) -> float:
     return float(np.sqrt(leaf._bound(learned)._diagonal(inputs[:: 1 + len(inputs) // 1000]).mean()))
 
 
-def _periods(inputs: Array, unit: float) -> Array:
-    """A period's peaks are evenly narrow in frequency: about one cycle over the span of the inputs."""
-    span = np.ptp(inputs, axis=0).max()
-    step = 1 / (6 * span) if span else 1 / unit
-    reach = min(20 / unit, _MOST_PERIODS * step)
-    first = max(step, 1 / unit - reach / 2) if reach < 20 / unit else step
-    return 1 / np.arange(first, first + reach, step)
-
-
 def _parameter(name: str, leaf: _Leaf, argument: str, given: Any, data: Observations) -> Parameter:
     inputs = data.kernel_inputs
 
@@ -58,7 +48,8 @@ def _parameter(name: str, leaf: _Leaf, argument: str, given: Any, data: Observat
         )
     if argument == "period":
         period = given._typical() or half_spread(leaf.columns)
-        return Parameter.of(name, given, period, levels_off_at_infinity=True, scan=partial(_periods, inputs, period))
+        scan = partial(periods_to_try, name, given, period, leaf.columns, data)
+        return Parameter.of(name, given, period, levels_off_at_infinity=True, scan=scan)
     if argument != "lengthscale":
         return Parameter.of(name, given, given._typical() or 1.0)
     unit: Any = 1.0  # A periodic kernel's lengthscale has no units.
