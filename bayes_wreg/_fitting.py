@@ -11,6 +11,7 @@ from bayes_wreg._parts.bind import bind
 from bayes_wreg._parts.description import Described
 from bayes_wreg._parts.doubts import warn_of_far_covariates
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.verdicts import warn_of_verdicts
 from bayes_wreg._solvers.plan import plan
 
 
@@ -24,10 +25,12 @@ def fit_data(
     for term in problem.terms:
         term.require_learnable(problem.rows, problem.coefficients.flat, options.method != "optimize")
     fit = Fit(resolved, solver, infer(solver, options), saw_data or resolved is not model)
-    for message in solver.doubts(fit.central):
+    for message in (doubts := solver.doubts(fit.central)):
         warn(message)
     if fit.learned.estimate is not None:
         for term in problem.terms:
             term.review(problem.split(fit.learned.estimate))
+    if not doubts:  # A verdict would only repeat one, or rest on digits that are in doubt.
+        warn_of_verdicts(fit)
     warn_of_far_covariates(problem)
     return resolved, fit

@@ -22,6 +22,7 @@ from bayes_wreg._parts.description import Described
 from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
+from bayes_wreg._results.diagnostics import diagnostics
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.effects import effects_of, levels_of, loo_by
 from bayes_wreg._results.evidence import log_evidence
@@ -269,6 +270,24 @@ class Posterior(Generic[Described]):
         """
         return report.summary(self._fit, self._parts(), prob)
 
+    def diagnostics(self) -> pd.DataFrame:
+        """Tabulate how well each row of `summary` was sampled.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The bulk effective sample size `ess`, the rank-normalised `r_hat`, and `mcse`, the Monte Carlo error of the
+            mean. They are NaN, NaN and 0 where nothing was drawn.
+
+        Examples
+        --------
+        >>> model = bw.Model("y ~ x", noise=bw.Noise(dof=4))
+        >>> post = model.fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1, rng=1)
+        >>> bool((post.diagnostics()["r_hat"] < 1.01).all())
+        True
+        """
+        return diagnostics(self._fit, self._parts())
+
     def to_datatree(
         self,
         *,
@@ -320,7 +339,7 @@ class Posterior(Generic[Described]):
         return check(self._fit, trace=trace, draws=draws, chains=chains, rng=rng)
 
     def loo(self, *, by: str | None = None) -> ELPDData:
-        """Leave-one-out cross-validation, exact given the hyperparameters.
+        """Leave-one-out cross-validation, exact given the hyperparameters; under Student-t noise, by PSIS.
 
         Parameters
         ----------

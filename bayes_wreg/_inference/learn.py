@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, warn
+from bayes_wreg._errors import InputError, listed, quietly, warn
 from bayes_wreg._inference.gibbs import Gibbs
 from bayes_wreg._inference.group_gibbs import GroupGibbs
 from bayes_wreg._inference.learned import Learned
@@ -18,7 +18,7 @@ from bayes_wreg._inference.modes import Mode, find_modes
 from bayes_wreg._inference.optimum import optimum
 from bayes_wreg._inference.quadrature import integrate
 from bayes_wreg._inference.sampler import chain_fault, evidence_from_draws, sample
-from bayes_wreg._inference.tails import Tails, measure_tails
+from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._parts.doubts import require_integrable, require_scatter
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._progress import Progress
@@ -69,7 +69,22 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         tails = measure_tails(density, modes[0].u)
         density.centre_on(modes[0].u)
         learned = _integrate(density, modes, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
-    return replace(learned, orders=tails.orders, probes=tails.probes, probe_orders=tails.probe_orders)
+        orders = orders_for_draws(density, modes[0], tails, len(learned.weights)) if learned.chains else tails.orders
+    return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
+
+
+def log_integral(solver: Solver) -> float:
+    """The `log_evidence` that `learn` would find under Gaussian noise, or NaN where it would warn or need NUTS."""
+    require_integrable(solver.problem)
+    with Progress("Refitting", None) as progress, quietly():
+        density = Marginal(solver, True, progress)
+        modes = find_modes(density)
+        require_scatter(solver.problem, density.space.natural(modes[0].u))
+        tails = measure_tails(density, modes[0].u)
+        density.centre_on(modes[0].u)
+        rule = integrate(density, modes, tails) if density.space.size <= 2 else None
+        learned, fault = rule or sample(density, modes, 1000, 4, np.random.default_rng(0))
+    return np.nan if fault or not (rule or modes[0].converged) else learned.log_evidence
 
 
 def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, run: Run) -> Learned:
@@ -78,7 +93,10 @@ def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, 
     elif method == "nuts":
         learned, fault = _nuts(density, modes, run)
     elif density.space.size <= 2 and (rule := integrate(density, modes, tails)) is not None:
-        return rule
+        learned, is_cut_short = rule
+        if is_cut_short:
+            _warn_of_cut(density.space.names)
+        return learned
     else:
         learned, fault = sample(density, modes, run.draws, run.chains, run.rng)
         if fault is not None and run.nuts is not None:
@@ -87,7 +105,16 @@ def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, 
         fault = "the search for the mode did not settle, so mass may lie where it cannot be computed"
     if fault is not None:
         warn(f"The draws of this fit cannot be trusted: {fault}.", cure="Use more draws, or more informative priors.")
+    elif (extreme := density.space.is_extreme(density.space.coordinates(learned.points)).any(axis=0)).any():
+        _warn_of_cut(np.array(density.space.names)[extreme])
     return learned
+
+
+def _warn_of_cut(names: Iterable[str]) -> None:
+    warn(
+        f"The posterior of {listed(names)} reaches values too extreme to compute, and is cut off there.",
+        cure="Use a prior with lighter tails, such as bw.LogNormal or bw.Auto().",
+    )
 
 
 def _run_nuts(density: Marginal, run: Run, with_w: bool) -> tuple[Array, Array, Any, str | None]:

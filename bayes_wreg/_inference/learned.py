@@ -22,8 +22,8 @@ class Learned:
         log_evidence, evidence_error: The integral over the hyperparameters, and its Monte Carlo error.
         estimate: (K,) under "optimize". It is 0 or infinite at a boundary, where the point is just very near it.
         grid, cdf: (K, F) under quadrature: each value's marginal distribution function.
-        orders: (K,) each value's moments exist below this order.
-        probes, probe_orders: (P, 2, K) and (P,): for each tail too heavy for a second moment, two points far out in
+        orders: (K,) each value's moments exist below this order. See also `orders_for_draws`.
+        probes, probe_orders: (P, 2, K) and (P,): for each tail too heavy for a third moment, two points far out in
             it, and the order below which moments exist for whatever grows along it.
         frame, factors, row_weight: Where rows have unknowns, so that a point does not fix its Gaussian: the `Frame`
             matrix (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean weight of each row (N,).

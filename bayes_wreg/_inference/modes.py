@@ -125,7 +125,7 @@ def climb(density: Marginal, u: Array, root: Array | None = None, known: Sequenc
         if (1e-8 * density.jacobian) < gain < floor and np.abs(step).max() < (0.1 if density.jacobian else 1e-2):
             return Mode(u + step, values[0], root, True)
         stalled, previous = values[0] <= previous + floor / 100, values[0]
-        if gain < floor or stalled or np.abs(u * density.space.positive).max() > density.space.farthest - 50:
+        if gain < floor or stalled or density.space.is_extreme(u).any():
             break
         # So near the mode, one Newton step does more than a line search can resolve.
         start = u + step if gain < 1e-2 and np.abs(step).max() < 0.1 else _ascend(density, u, root, known)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import listed, warn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, climb
@@ -19,6 +18,11 @@ from bayes_wreg._inference.tails import MARGIN, Tails
 _REACH = 100.0
 _MOST_NODES = 30_000
 _TABLE = 8193
+
+
+def depth(size: int) -> float:
+    """How far below its peak the log density is followed, for this many hyperparameters."""
+    return 25.0 if size == 1 else 16.0
 
 
 class _Grid:
@@ -34,7 +38,7 @@ class _Grid:
         ).astype(int)
         self.log_densities = np.full(2 * self.half + 1, -np.inf)
         self.known = np.zeros(self.log_densities.shape, bool)
-        self.depth = 25.0 if self.size == 1 else 16.0
+        self.depth = depth(self.size)
         # The tails must be followed as far as they matter to the highest moment, up to the second, that exists.
         up, down = (np.minimum(np.ceil(o - MARGIN) - 1, 2).clip(0) for o in (tails.orders, tails.lower_orders))
         self.up, self.down = up * density.space.positive, down / 2 * (density.space.stretch < 0)
@@ -125,8 +129,8 @@ class _Grid:
         return self.centre[axis] + self.width[axis] * np.sinh(fine), cdf / cdf[-1]
 
 
-def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> Learned | None:
-    """The quadrature rule, or None if it does not settle within its budget of nodes."""
+def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> tuple[Learned, bool] | None:
+    """The quadrature rule, and whether it is cut short; or None if it does not settle within its budget of nodes."""
     grid = _Grid(density, modes, tails)
     # The change on halving is the error of the coarser rule; that of the finer one is about its square.
     tolerance, finest = (1e-5, 1 / 12) if grid.size == 1 else (3e-3, 1 / 6)
@@ -147,18 +151,12 @@ def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> Learned | N
             break
         previous = current
         grid.halve()
-    if grid.is_cut_short():
-        warn(
-            f"The posterior of {listed(density.space.names)} reaches values too extreme to compute, and is cut off "
-            "there.",
-            cure="Use a prior with lighter tails, such as bw.LogNormal or bw.Auto().",
-        )
     indices, log_weights, importance = grid.nodes()
     weights = np.exp(log_weights - current[0])
     axes, cdf = zip(*(grid.marginal(axis, indices, weights) for axis in range(grid.size)), strict=True)
     kept = importance > log_weights.max() - grid.depth
     natural = density.space.natural
-    return Learned(
+    rule = Learned(
         "quadrature",
         natural(grid.u(grid.t(indices[kept]))),
         weights[kept] / weights[kept].sum(),
@@ -167,3 +165,4 @@ def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> Learned | N
         grid=natural(np.array(axes).T).T,
         cdf=np.array(cdf),
     )
+    return rule, grid.is_cut_short()

@@ -35,6 +35,10 @@ class Space:
     def coordinates(self, points: Array) -> Array:
         return np.concatenate([points[..., :0], *(each.coordinates(points[..., at]) for each, at in self._parts)], -1)
 
+    def is_extreme(self, u: Array) -> Array:
+        """Whether each coordinate is near the end of what can be computed."""
+        return np.abs(u * self.positive) > self.farthest - 50
+
     def typical(self) -> Array:
         """The coordinates of each prior's bulk."""
         return np.concatenate([each.typical() for each, _ in self._parts])

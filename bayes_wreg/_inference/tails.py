@@ -5,15 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.modes import Mode
 from bayes_wreg._parts.doubts import CURE
 from bayes_wreg._parts.priors import Flat, InverseGamma, LogNormal
 
 MARGIN = 0.02
 """A tail's power is measured, so it must pass an order by this much for that moment to count as existing."""
+
+FOR_DRAWS = 1.5
+"""Draws give a moment only if those of this many times its order exist: its terms then have a Pareto k under 2/3."""
 
 PROBE_GAP = 2.0
 _PROBE_START = 8.0
@@ -69,5 +74,28 @@ def measure_tails(density: Marginal, mode: Array) -> Tails:
         up = (direction > 0) & space.positive
         orders[up] = np.minimum(orders[up], power)
         lower_orders[direction == -2] = np.minimum(lower_orders[direction == -2], power)
-    kept = powers <= 2 + MARGIN
+    kept = powers <= 2 * FOR_DRAWS + MARGIN
     return Tails(orders, lower_orders, space.natural(probes[kept]), powers[kept])
+
+
+def orders_for_draws(density: Marginal, mode: Mode, tails: Tails, count: int) -> Array:
+    """`tails.orders`, lowered for each value that has over 15% of a moment beyond the reach of `count` draws.
+
+    All of a log-normal's moments exist, yet draws may miss most of one. The density along each axis through the mode
+    stands for that value's marginal.
+    """
+    orders, widths = tails.orders.copy(), np.linalg.norm(mode.root, axis=1)
+    # Under a prior with a light upper tail, that takes a posterior spread over decades.
+    least = [0.25 if prior._heavy or isinstance(prior, LogNormal) else 1.5 for prior in density.space.priors]
+    if not len(wide := np.flatnonzero(density.space.positive & (widths > least))):
+        return orders
+    steps = np.arange(-4, 16, 0.5)
+    lines = mode.u + steps[:, None] * np.eye(len(widths))[wide, None]
+    log_densities = np.nan_to_num(density(lines.reshape(-1, len(widths))), nan=-np.inf).reshape(len(wide), -1)
+    for order in (2, 1):
+        mass, moment = (softmax(log_densities + power * steps, axis=1) for power in (0, order))
+        beyond = np.cumsum(mass[:, ::-1], axis=1)[:, ::-1]
+        unreached = ((1 / count - beyond + mass) / np.maximum(mass, 1e-300)).clip(0, 1)
+        lost = wide[(moment * unreached).sum(axis=1) > 0.15]
+        orders[lost] = np.minimum(orders[lost], order * FOR_DRAWS)
+    return orders

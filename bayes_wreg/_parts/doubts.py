@@ -95,13 +95,18 @@ def _require_no_ties(problem: Problem) -> None:
             raise _perfect_fit(data.noise.labels, [group])
 
 
-def warn_of_ridge(problem: Problem) -> bool:
-    """Warn, and say so, if only the sum of two variances counts, so that their optimum is a line."""
+def has_ridge(problem: Problem) -> bool:
+    """Whether only the sum of two variances counts, so that their optimum is a line."""
     noise, stated = problem.likelihood.noise, problem.data.noise
     if not noise.scale == noise.extra_sd == Flat() or noise._has_slope or not stated.covariance.uncorrelated.all():
         return False
     groups = np.zeros(len(stated.values)) if stated.groups is None else stated.groups
-    if equal := any(np.ptp(stated.values[groups == group]) == 0 for group in np.unique(groups)):
+    return any(np.ptp(stated.values[groups == group]) == 0 for group in np.unique(groups))
+
+
+def warn_of_ridge(problem: Problem) -> bool:
+    """Warn, and say so, if it `has_ridge`."""
+    if equal := has_ridge(problem):
         warn(
             "The stated errors are all equal, so the data cannot tell scale from extra_sd, and this optimum is one of "
             "many.",

@@ -184,5 +184,9 @@ class Augmented(Likelihood):
     """What to use where there is no closed form."""
 
     @abstractmethod
+    def log_cdf(self, values: Values, residuals: Array) -> Array:
+        """(B, N): the log of the chance of a lower residual. The noise is symmetric."""
+
+    @abstractmethod
     def impute(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
         """The rows' precisions (B, N) under drawn unknowns (expected ones without `rng`), and their mean weights."""

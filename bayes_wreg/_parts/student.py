@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import betaln, gammaincinv
+from scipy.special import betaln, gammaincinv, stdtr
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations
@@ -26,7 +26,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 class StudentT(Augmented):
     title = "Student-t noise (dof)"
     spread = "Student-t scale"
-    instead = "row_weight shows which rows were discounted, and az.loo(post.to_datatree()) gives leave-one-out."
+    instead = "row_weight shows which rows were discounted, and loo() compares fits."
 
     @classmethod
     def on(cls, noise: Noise, data: Observations | Summaries, alone: bool) -> Self:
@@ -52,6 +52,9 @@ class StudentT(Augmented):
         dof = self._per_row(values)
         spread = dof * self.variance(values)
         return -betaln(dof / 2, 0.5) - 0.5 * np.log(spread) - (dof + 1) / 2 * np.log1p(residuals**2 / spread)
+
+    def log_cdf(self, values: Values, residuals: Array) -> Array:
+        return np.log(np.maximum(stdtr(self._per_row(values), residuals / np.sqrt(self.variance(values))), 1e-300))
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         return np.sqrt(self.variance(values)) * rng.standard_t(self._per_row(values), (size, len(self.stated.values)))

@@ -279,7 +279,8 @@ class Distribution(ABC):
             return None
         warn(
             f"The posterior of {self._what} has tails so heavy that its {'mean' if order == 1 else 'sd'} does not "
-            "exist, and is given as NaN. Use interval(), more rows, or a prior with lighter tails."
+            "exist or cannot be had from draws, and is given as NaN.",
+            cure="Use interval(), more rows, or a prior with lighter tails.",
         )
         return absent
 

@@ -11,21 +11,24 @@ from bayes_wreg._results.fit import Fit
 def log_evidence(fit: Fit) -> float:
     """Optimised values are plugged in, so their priors do not enter."""
     problem, learned, names = fit.problem, fit.learned, fit.problem.data.design.coef_names
-    problem.likelihood.require_gaussian("log_evidence", "Compare with az.loo(post.to_datatree()).")
+    problem.likelihood.require_gaussian("log_evidence", "Compare with loo().")
     if flat := [names[j] for j in np.flatnonzero(problem.coefficients.flat)]:
         raise InputError(
-            f"log_evidence is undefined, because the prior is flat on {listed(flat)}. "
-            "Give every coefficient a proper prior, such as prior_sd={name: 10, ...}, or compare fits with loo()."
+            f"log_evidence is undefined, because the prior is flat on {listed(flat)}.",
+            cure="Give every coefficient a proper prior, such as prior_sd={name: 10, ...}, or compare fits with loo().",
         )
     if improper := [each.name for each in problem.parameters if not each.is_proper]:
         raise InputError(
-            f"log_evidence is undefined, because the prior is flat on {listed(improper)}. "
-            "Give a proper prior, such as bw.HalfNormal(1), or compare fits with loo()."
+            f"log_evidence is undefined, because the prior is flat on {listed(improper)}.",
+            cure="Give a proper prior, such as bw.HalfNormal(1), or compare fits with loo().",
         )
     if fit.saw_data:
-        warn("The prior from Auto() saw the data, so this evidence is no fair test between models. State the priors.")
+        warn(
+            "The prior from Auto() saw the data, so this evidence is no fair test between models.",
+            cure="State the priors.",
+        )
     if learned.evidence_error > 0.1:
-        warn(f"This log evidence has a Monte Carlo error of {learned.evidence_error:.2g}. Fit with more draws.")
+        warn(f"This log evidence has a Monte Carlo error of {learned.evidence_error:.2g}.", cure="Fit with more draws.")
     if not learned.is_single:
         return learned.log_evidence
     fit.problem.data.verify()

@@ -8,11 +8,11 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._inference.tails import MARGIN
 from bayes_wreg._parts.parameter import Parameter
 from bayes_wreg._results.distribution import Distribution, Estimate, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import Empirical, Marginals, Tables
+from bayes_wreg._results.moments import hyper_lacks
 
 
 def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> Array:
@@ -39,7 +39,7 @@ class Integrated(Distribution):
         self._points = learned.points[:, entries]
 
     def _lacks(self, order: int) -> Array | None:
-        return None if self._learned.orders is None else self._learned.orders[self._entries] <= order + MARGIN
+        return hyper_lacks(self._learned, self._entries, order)
 
     @property
     def _mean(self) -> Array:

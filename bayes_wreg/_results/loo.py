@@ -1,88 +1,224 @@
 """Leave-one-out cross-validation.
 
-It is exact within each component. Leaving row n out divides a component's weight by p(yₙ | the other rows), so the
-components are reweighted row by row, which is sound as long as they still cover the posterior without that row.
+It is exact within each Gaussian component. Leaving row n out divides a component's weight by p(yₙ | the other rows),
+so the components are reweighted row by row. Where they do not cover the posterior without that row, it is integrated
+afresh, and p(yₙ | the others) is a ratio of two evidences. Other noise takes importance sampling of the draws.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri_exp
+from scipy.special import log_ndtr, logsumexp, ndtri_exp
 
-from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, name_rows, warn
-from bayes_wreg._parts.likelihood import log_normal
+from bayes_wreg._common import EPS, Array, slices
+from bayes_wreg._errors import InputError, Rows, warn
+from bayes_wreg._inference.learn import log_integral
+from bayes_wreg._inference.quadrature import depth
+from bayes_wreg._inference.space import Space
+from bayes_wreg._parts.bind import bind
+from bayes_wreg._parts.likelihood import Augmented, log_normal
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.moments import lone_rows
+from bayes_wreg._solvers.plan import plan
+
+_MOST_REFITS = 16
+_PROBES = np.array([-26.0, -22, -18, -15, -12, -10, -8, -6.5, -5, -4, -3, -2, -1, 1, 2, 3, 4.5, 6, 8, 11])
+"""Steps from the mode, in the log of a spread, at which to look for mass that the components lack."""
+_LATTICE = np.array([-12, -7, -3.5, -1.5, 1.5, 3.5, 7, 12])
+_FEW_ROWS = 50
+"""Among more, one row can still shift a spread, but hardly trade one for another."""
+_SUSPECT = 0.25
+"""A row is refitted if, without it, the log posterior falls by under this share as much at some probe."""
+_GOOD_K = 0.5
+"""Above this Pareto k the weights have no variance. Under Gaussian noise, a row's k is its leverage."""
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """For each row: log p(yₙ | the others), log p(yₙ | all rows), and the residual from the others over its sd."""
+    """For each row: log p(yₙ | the others), log p(yₙ | all rows), and the normal score of yₙ given the others.
+
+    Under importance sampling, `pareto_k` is each row's diagnostic.
+    """
 
     log_density: Array
     log_fitted: Array
     z: Array
     unreliable: Array
+    pareto_k: Array | None = None
 
 
 def leave_each_out(fit: Fit) -> LeftOut:
     """NaN for a row that alone identifies a flat coefficient."""
-    problem, learned = fit.problem, fit.learned
+    with np.errstate(all="ignore"):
+        if isinstance(fit.problem.likelihood, Augmented):
+            return _importance_sampled(fit, fit.problem.likelihood)
+        if not fit.learned.is_single:
+            return _reweighted(fit)
+        _, residual, variance, own = (each[0] for each in next(_solved(fit)))
+        fitted, z = _log_fitted(residual, variance, own), residual / np.sqrt(variance)
+        return LeftOut(log_normal(residual, variance), fitted, z, np.zeros(len(z), bool))
+
+
+def _log_fitted(residual: Array, variance: Array, own: Array) -> Array:
+    kept = own / variance  # One less the leverage.
+    return log_normal(kept * residual, (2 - kept) * own)
+
+
+def _normal_score(below: Array, above: Array) -> Array:
+    """From the logs of the mass on either side. A mixture may have no sd, but it always has this."""
+    return np.sign(above - below) * ndtri_exp(np.minimum(below, above).clip(max=np.log(0.5)))
+
+
+def _solved(fit: Fit) -> Iterator[tuple[Array, ...]]:
+    """Blocks of B components: weights (B, 1); each row's residual from the others, its variance, and the noise's."""
+    problem = fit.problem
+    for weight, point, solution in fit.row_solutions("loo"):
+        own = 1 / problem.likelihood.precision(problem.split(point)).diagonal
+        yield tuple(each[None] for each in (np.array([weight]), *solution.leave_one_out(), own))
+
+
+def _batched(fit: Fit) -> Iterator[tuple[Array, ...]]:
+    """As `_solved`, from the fitted values of all components at once. Those at which that cancels are solved."""
+    problem, data, points = fit.problem, fit.rows("loo"), fit.learned.points
+    mean, variance = fit.moments(problem.query(data))
+    own = np.broadcast_to(problem.likelihood.variance(problem.split(points)), mean.shape)
+    kept = 1 - variance / own
+    residual, variance = (data.response - mean) / kept, own / kept
+    for index in np.flatnonzero((kept < 1e-5 + 1e-9 * np.abs(mean) / np.sqrt(variance.clip(own))).any(axis=1)):
+        residual[index], variance[index] = fit.solver.solve_rows(points[index]).leave_one_out()
+    yield fit.weights[:, None], residual, variance, own
+
+
+def _reweighted(fit: Fit) -> LeftOut:
+    data, learned = fit.rows("loo"), fit.learned
+    at_once = fit.solver.batched and data.noise.covariance.uncorrelated.all()
+    blocks = _batched(fit) if at_once and len(fit.active) * data.n_rows < 2**21 else _solved(fit)
     # Running sums over the components, as logarithms: of the new weights, their squares, those on the grid's faint
     # rim, and the predictive mass below and above each measurement.
-    total, squared, rim, below, above, fitted = np.full((6, problem.data.n_rows), -np.inf)
-    count = 0
-    with np.errstate(invalid="ignore", divide="ignore"):
-        for weight, point, solution in fit.row_solutions("loo"):
-            residual, variance = solution.leave_one_out()
-            own = problem.likelihood.precision(problem.split(point)).diagonal
-            kept = 1 / (variance * own)  # One less the leverage.
-            fitted = np.logaddexp(fitted, np.log(weight) + log_normal(kept * residual, (2 - kept) / own))
-            z = residual / np.sqrt(variance)
-            if learned.is_single:
-                return LeftOut(log_normal(residual, variance), fitted, z, np.zeros(len(own), bool))
-            log_weight = np.log(weight) - log_normal(residual, variance)
-            total, squared = np.logaddexp(total, log_weight), np.logaddexp(squared, 2 * log_weight)
-            if weight < 1e-6 * learned.weights.max():
-                rim = np.logaddexp(rim, log_weight)
-            below, above = np.logaddexp(below, log_weight + log_ndtr(z)), np.logaddexp(above, log_weight + log_ndtr(-z))
-            count += 1
-        effective = np.exp(2 * total - squared)
-        unreliable = effective < min(50, count / 10) if learned.chains else rim - total > np.log(0.2)
-        # A mixture may have no sd, but its tail probability always has a normal score.
-        z = np.sign(above - below) * ndtri_exp(np.minimum(below, above) - total)
-        return LeftOut(-total, fitted, z, unreliable)
+    sums, count = np.full((6, data.n_rows), -np.inf), 0
+    for weight, residual, variance, own in blocks:
+        new, z = np.log(weight) - log_normal(residual, variance), residual / np.sqrt(variance)
+        faint = np.where(weight < 1e-6 * learned.weights.max(), new, -np.inf)
+        fitted = np.log(weight) + _log_fitted(residual, variance, own)
+        terms = np.array([new, 2 * new, faint, new + log_ndtr(z), new + log_ndtr(-z), fitted])
+        sums, count = np.logaddexp(sums, np.logaddexp.reduce(terms, axis=1)), count + len(weight)
+    total, squared, rim, below, above, fitted = sums
+    # How far each row is beyond the point at which reweighting can be trusted, as a logarithm.
+    strain = squared - 2 * total + np.log(count / 4) if learned.chains else rim - total - np.log(3e-3)
+    beyond, suspect = _probe(fit)
+    strain = np.where(np.isnan(total), -np.inf, np.fmax(strain, beyond))
+    unreliable, whole = strain > 0, learned.log_evidence
+    order = np.argsort(-strain)
+    refits = order[(unreliable | (suspect & ~np.isnan(total)))[order]][:_MOST_REFITS]
+    if len(refits) and np.isnan(whole):
+        whole = log_integral(fit.solver)
+    for row in refits:
+        if np.isfinite(refitted := _log_integral_without(fit, row) - whole):
+            total[row], unreliable[row] = refitted, False
+    # The smaller tail's mass lies where the row fits, so the components cover it even where they miss the total.
+    return LeftOut(-total, fitted, _normal_score(below - total, above - total), unreliable)
+
+
+def _probe_steps(space: Space, n_rows: int) -> Array:
+    """Along each axis, along all the spreads together, and among few rows across the noise and the other spreads."""
+    axes = np.diag(np.where(space.stretch, space.stretch, 1.0))
+    directions = np.unique([*axes, space.stretch * space.of_noise, space.stretch], axis=0)
+    steps = (_PROBES[:, None, None] * directions[directions.any(axis=1)]).reshape(-1, space.size)
+    plane = axes if space.size == 2 else space.stretch * np.array([space.of_noise, ~space.of_noise])
+    if n_rows > _FEW_ROWS or not plane.any(axis=1).all():
+        return steps
+    return np.vstack([steps, np.array(list(product(_LATTICE, repeat=2))) @ plane])
+
+
+def _probe(fit: Fit) -> tuple[Array, Array]:
+    """Look where the components do not reach, for the posterior without each row.
+
+    The first result is positive if that is high at some probe. A narrow peak is low at every probe, so the second says
+    whether the row alone accounts for most of the posterior's fall at one.
+    """
+    space, n_rows = Space(fit.problem), fit.problem.data.n_rows
+    centre = space.coordinates(fit.learned.centre)
+    points, log_priors = space.with_prior(np.vstack([centre, centre + _probe_steps(space, n_rows), space.typical()]))
+    reach = 8.0 + space.size if fit.learned.chains else depth(space.size) - 1
+    peak = log_priors[0] + fit.central.log_marginal
+    at_mode = peak - log_normal(*fit.solver.solve_rows(points[0]).leave_one_out())
+    within, beyond, suspect = at_mode, np.full(n_rows, -np.inf), np.zeros(n_rows, bool)
+    # No probe can raise the likelihood by more than this, so those that the prior puts lower are not solved.
+    possible = log_priors > log_priors[0] - fit.central.chi2 / 2 - n_rows * np.abs(_PROBES).max() - reach
+    for point, log_prior in zip(points[possible][1:], log_priors[possible][1:], strict=True):
+        try:
+            solution = fit.solver.solve_rows(point)
+            whole, own = log_prior + solution.log_marginal, log_normal(*solution.leave_one_out())
+        except InputError:
+            continue
+        if whole > peak - reach:
+            within = np.fmax(within, whole - own)
+        else:
+            beyond = np.fmax(beyond, whole - own + 100 * EPS * np.abs(own))  # With room for the rounding.
+            suspect |= at_mode - (whole - own) < _SUSPECT * min(peak - whole, 1e3)
+    return beyond - within + (4.0 if fit.learned.chains else 8.0), suspect
+
+
+def _log_integral_without(fit: Fit, row: int) -> float:
+    data = fit.problem.rows
+    try:
+        return log_integral(plan(bind(fit.model, data.take(np.delete(np.arange(data.n_rows), row)))))
+    except InputError:
+        return np.nan
+
+
+def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
+    """Pareto-smoothed, by ArviZ. The draws of the curve are always the same, so a fit has one answer."""
+    from bayes_wreg._results.elpd import smoothed_weights
+
+    problem, data, learned = fit.problem, fit.rows("loo"), fit.learned
+    query, values, parts = problem.query(data), problem.split(learned.points[fit.active]), []
+    rng, count = np.random.default_rng(0), len(fit.active)
+    for rows in slices(data.n_rows, 2**21 // count):
+        some = likelihood.of(data.noise.rows_alone(rows))
+        residuals = data.response[rows] - fit.draw(query.take(rows), fit.active, rng)
+        log_density = some.log_density(values, residuals)
+        log_weights, pareto_k = smoothed_weights(log_density)
+        below, above = (logsumexp(log_weights + some.log_cdf(values, sign * residuals), axis=0) for sign in (1, -1))
+        left_out, fitted = (logsumexp(each + log_density, axis=0) for each in (log_weights, -np.log(count)))
+        leverage = some.impute(values, residuals, None)[0].mean(axis=0) * residuals.var(axis=0)
+        parts.append([left_out, fitted, _normal_score(below, above), pareto_k, leverage])
+    left_out, fitted, z, pareto_k, leverage = np.hstack(parts)
+    alone = lone_rows(problem)[0]
+    left_out[alone] = z[alone] = np.nan
+    # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
+    reliable = (pareto_k <= _GOOD_K) & (leverage <= _GOOD_K)
+    return LeftOut(left_out, fitted, z, ~reliable & ~np.isnan(z), pareto_k)
 
 
 def loo(fit: Fit) -> Any:
-    import xarray as xr
-    from arviz_stats import utils
+    from bayes_wreg._results.elpd import elpd
 
-    rows = fit.rows("loo").rows
-    left = leave_each_out(fit)
+    rows, left = fit.rows("loo").rows, leave_each_out(fit)
     if (alone := np.isnan(left.log_density)).any():
         raise InputError(
-            f"Leave-one-out is undefined for {name_rows(rows[alone])}: without it, a coefficient with a flat prior is "
-            "not identified. Give that coefficient a prior, or merge its category with another."
+            "Leave-one-out is undefined for ",
+            Rows(rows[alone]),
+            ": without it, a coefficient with a flat prior is not identified.",
+            cure="Give that coefficient a prior, or merge its category with another.",
         )
     if left.unreliable.any():
         warn(
-            f"Leave-one-out is unreliable for {name_rows(rows[left.unreliable])}: leaving it out changes the learned "
-            "values too much for reweighting to follow. Refit without it to get its value."
+            "Leave-one-out is unreliable for ",
+            Rows(rows[left.unreliable]),
+            ": leaving it out changes the posterior too much to follow.",
+            cure="Refit without it to get its value.",
         )
-    elpd = float(left.log_density.sum())
-    fields = {
-        "elpd": elpd,
-        "se": float(np.sqrt(len(rows) * left.log_density.var())),
-        "p": float(left.log_fitted.sum()) - elpd,
-        "n_samples": len(fit.active),
-        "n_data_points": len(rows),
-        "scale": "log",
-        "warning": bool(left.unreliable.any()),
-        "good_k": 0.7,
-        "elpd_i": xr.DataArray(left.log_density, coords={"obs": rows}, dims="obs", name="y"),
-    }
-    return utils.ELPDDataLOO(**fields) if hasattr(utils, "ELPDDataLOO") else utils.ELPDData(kind="loo", **fields)
+    if left.pareto_k is not None:
+        how = f"Pareto-smoothed importance sampling of {len(fit.active):,} draws"
+    elif fit.learned.is_single:
+        how = "exact" + (", with the optimised values plugged in" if fit.problem.parameters else "")
+    else:
+        how = "exact given the learned values, which are " + ("sampled" if fit.learned.chains else "integrated out")
+    fields = {"n_samples": len(fit.active), "warning": bool(left.unreliable.any()), "pareto_k": left.pareto_k}
+    return elpd(rows, left.log_density, left.log_fitted, how, good_k=_GOOD_K, **fields)

@@ -9,13 +9,14 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
-from bayes_wreg._inference.tails import MARGIN, PROBE_GAP
+from bayes_wreg._inference.tails import PROBE_GAP
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.mapped import Affine, Mapped
 from bayes_wreg._results.marginals import GaussianMixtures, Marginals
+from bayes_wreg._results.moments import curve_lacks
 
 _MOST_MOMENTS = 2**22
 
@@ -172,7 +173,8 @@ class Predictive(Distribution):
         return orders
 
     def _lacks(self, order: int) -> Array | None:
-        return self._orders <= order + MARGIN
+        few = len(self._points) * self._size <= _MOST_MOMENTS
+        return curve_lacks(self._fit, self._query, self._orders, order, (lambda: self._all_moments) if few else None)
 
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         if not self._fit.learned.chains:

@@ -11,6 +11,7 @@ import numpy as np
 
 from bayes_wreg._common import probability
 from bayes_wreg._errors import InputError
+from bayes_wreg._results.diagnostics import row_names
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import GoodnessOfFit
@@ -24,6 +25,8 @@ _METHODS = {
     "gibbs": "Student-t noise, sampled",
 }
 _MOST_ROWS = 60
+_ERRORS = "_monte_carlo_errors"
+"""The key in a sampled summary's `attrs` of each row's errors: of its mean, and of its sd."""
 
 
 def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
@@ -31,9 +34,13 @@ def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
 
     probability(prob)
     rows = [np.column_stack([part.mean.ravel(), part.sd.ravel(), part.interval(prob).reshape(-1, 2)]) for part in parts]
-    index = [*fit.problem.data.design.coef_names, *fit.problem.entry_names]
+    index = row_names(fit)
     table = pd.DataFrame(np.vstack([np.empty((0, 4)), *rows]), index=index, columns=["mean", "sd", "lower", "upper"])
     table.attrs.update(n_rows=fit.problem.data.n_rows, n_dropped=fit.problem.data.n_missing)
+    if fit.learned.chains:
+        with np.errstate(all="ignore"):
+            errors = np.hstack([part._monte_carlo_error() for part in parts])
+        table.attrs[_ERRORS] = dict(zip(index, np.nan_to_num(errors.T).tolist(), strict=True))
     return table
 
 
@@ -62,13 +69,27 @@ def _flag(fit: Fit) -> str | None:
     return None
 
 
+def _held(value: float, most: int, error: float, fewest: int) -> str:
+    """With at most `most` significant digits, and none that its Monte Carlo error would change by more than about 1."""
+    if not (error > 0 and 0 < abs(value) < np.inf):
+        return f"{value:.{most}g}"
+    digits = int(np.clip(np.floor(np.log10(abs(value))) - np.ceil(np.log10(error / 1.5)) + 1, fewest, most))
+    rounded = np.format_float_positional(value, digits, unique=False, fractional=False).rstrip(".")
+    return rounded if 1e-4 <= abs(value) < 10.0 ** max(digits, 4) else f"{value:.{digits - 1}e}"
+
+
 def formatted(table: Any) -> Any:
-    """A summary as text, each row with the digits that its sd warrants."""
+    """A summary as text, each row with the digits that its sd warrants and its draws allow."""
+    errors = table.attrs.get(_ERRORS, {})
 
     def row(values: Any) -> Any:
         mean, sd = values.iloc[0], values.iloc[1]
         digits = int(np.clip(np.log10(abs(mean) / sd) + 4, 4, 16)) if sd > 0 and 0 < abs(mean) < np.inf else 6
-        return values.map(lambda value: f"{value:.{digits}g}").where(values.index != "sd", f"{sd:.4g}")
+        of_mean, of_sd = errors.get(values.name, (0.0, 0.0))
+        # An end is about two sds from the mean. Where there is no sd, its error is a share of the interval.
+        of_end = np.hypot(of_mean, 2 * of_sd) if sd > 0 or not of_mean else 0.03 * np.ptp(values.iloc[2:4])
+        cells = [_held(mean, digits, of_mean, 1), _held(sd, 4, of_sd, 1)]
+        return type(values)([*cells, *(_held(end, digits, of_end, 2) for end in values.iloc[2:])], values.index)
 
     if len(table) <= _MOST_ROWS:
         return table.apply(row, axis=1)

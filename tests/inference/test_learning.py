@@ -71,7 +71,7 @@ REFUSALS = [
         {"noise": bw.Noise(scale=FLAT)},
         {"X": X[:2], "y": Y[:2], "noise_sd": 1, "method": "optimize"},
     ),
-    ("sd of y, which is 0", {"noise": bw.Noise(extra_sd=AUTO)}, {"y": 0 * X + 0.1}),
+    ("sd of y, which is 0", {"noise": bw.Noise(extra_sd=AUTO)}, {"y": 0 * X + 0.1, "noise_sd": 0}),
     ("cannot guess kernel.period", {"kernel": bw.kernels.Periodic(AUTO, 1)}, {}),
     ("needs noise_covariates", {"noise": bw.Noise(scale_slope=AUTO)}, {}),
     ("No noise was stated", {"noise": bw.Noise(extra_sd=AUTO)}, {"noise_sd": None}),
@@ -126,7 +126,7 @@ def test_student_t_against_integration():
     new = post.predict_observed([1], noise_sd=1)
     assert_allclose(new.sd**2, spread**2 + 3, rtol=0.01)
     assert_allclose([density @ stats.t(3).cdf(end - w) for end in new.interval()[0]], [0.025, 0.975], atol=1e-3)
-    for use in (post.loo, post.goodness_of_fit, lambda: post.log_evidence, lambda: post.leverage):
+    for use in (post.goodness_of_fit, lambda: post.log_evidence, lambda: post.leverage):
         with pytest.raises(bw.InputError, match="no closed form under Student-t"):
             use()
 
@@ -139,7 +139,8 @@ def test_student_t_discounts_the_outliers(shared):
     assert abs(post.coef.mean[1] - clean) < 2 * post.coef.sd[1]
 
 
-def test_leave_one_out_warns_where_reweighting_fails():
+def test_leave_one_out_warns_where_reweighting_fails(monkeypatch):
+    monkeypatch.setattr("bayes_wreg._results.loo._MOST_REFITS", 0)
     y = np.r_[Y[:12], 500.0]
     post = bw.Model(noise=bw.Noise(scale=bw.LogFlat())).fit(np.ones(13), y)
     with pytest.warns(bw.FitWarning, match="unreliable for row 12 "):

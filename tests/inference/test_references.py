@@ -180,7 +180,8 @@ def test_a_second_mode():
 
     axis = np.arange(-8, 8, 0.02)
     evidence, mean, _ = on_a_grid(log_density, [axis])
-    post = bw.Model(prior_sd=[1], noise=bw.Noise(scale=bw.LogNormal(0, 4))).fit(np.ones(6), y)
+    with pytest.warns(bw.FitWarning, match="conflict"):
+        post = bw.Model(prior_sd=[1], noise=bw.Noise(scale=bw.LogNormal(0, 4))).fit(np.ones(6), y)
     assert 0.05 < np.mean(post.hyper["scale"].sample(4000, rng=1) < 0.5) < 0.95
     assert_allclose([post.log_evidence, post.hyper["scale"].mean], [evidence, mean[0]], rtol=1e-6)
 

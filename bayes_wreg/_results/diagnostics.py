@@ -1,0 +1,42 @@
+"""How far the draws of a sampled fit can be trusted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.fit import Fit
+
+
+def row_names(fit: Fit) -> list[str]:
+    """Of `summary`."""
+    return [*fit.problem.data.design.coef_names, *fit.problem.entry_names]
+
+
+def _mixing(draws: Array, chains: int) -> Array:
+    """ArviZ's bulk effective sample size and rank-normalised R-hat (2, M) of draws (B, M), chain after chain."""
+    from arviz_stats.base import array_stats
+
+    by_chain = draws.reshape(chains, -1, draws.shape[1])
+    halves = by_chain if chains > 1 else draws[: len(draws) // 2 * 2].reshape(2, -1, draws.shape[1])
+    with np.errstate(all="ignore"):
+        return np.array([array_stats.ess(by_chain, 0, 1, method="bulk"), array_stats.rhat(halves, 0, 1)])
+
+
+def diagnostics(fit: Fit, parts: list[Distribution]) -> Any:
+    """`mcse` is the reported mean's. A coefficient's averages exact conditional means, so may be below sd/√ess."""
+    import pandas as pd
+
+    learned = fit.learned
+    table = pd.DataFrame({"ess": np.nan, "r_hat": np.nan, "mcse": 0.0}, index=row_names(fit))
+    if learned.chains:
+        w = [fit.draw(COEFFICIENTS, fit.active, np.random.default_rng(0))] if len(fit.problem.coefficients.mean) else []
+        mixing = [_mixing(draws, learned.chains) for draws in (*w, learned.points) if draws.size]
+        table["ess"], table["r_hat"] = np.hstack(mixing)
+        errors = [np.where(np.isnan(part.mean.ravel()), np.nan, part._monte_carlo_error()[0]) for part in parts]
+        table["mcse"] = np.concatenate(errors)
+    return table

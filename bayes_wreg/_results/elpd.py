@@ -1,0 +1,55 @@
+"""ArviZ's leave-one-out result. This module imports ArviZ, so import it on first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz_stats import utils
+from arviz_stats.base import array_stats
+
+from bayes_wreg._common import Array
+
+_Base: Any = getattr(utils, "ELPDDataLOO", utils.ELPDData)
+
+
+class ELPD(_Base):
+    """It differs from ArviZ's own only in the first line that it prints."""
+
+    heading = ""
+
+    def __str__(self) -> str:
+        return "\n".join([self.heading, *super().__str__().splitlines()[1:]])
+
+    __repr__ = __str__
+
+
+def smoothed_weights(log_likelihood: Array) -> tuple[Array, Array]:
+    """The normalised log weights (B, N) that leave each row out of B draws, and each row's Pareto k."""
+    weights, pareto_k = np.full(log_likelihood.shape, -np.log(len(log_likelihood))), np.zeros(log_likelihood.shape[1])
+    # ArviZ cannot fit a tail to weights that are all equal, as those of a row with a huge error are.
+    if (varies := np.ptp(log_likelihood, axis=0) > 1e-6).any():
+        smoothed, pareto_k[varies] = array_stats.psislw(log_likelihood.T[varies], axis=-1)
+        weights[:, varies] = smoothed.T
+    return weights, pareto_k
+
+
+def elpd(rows: Array, left_out: Array, fitted: Array, how: str, **fields: Any) -> Any:
+    """From each row's log density given the others and given all. Any array among `fields` has a value per row."""
+    fields = {"elpd_i": left_out, **({"kind": "loo"} if _Base is utils.ELPDData else {}), **fields}
+    by_row = {
+        name: xr.DataArray(value, coords={"obs": rows}, dims="obs", name="y")
+        for name, value in fields.items()
+        if isinstance(value, np.ndarray)
+    }
+    result = ELPD(
+        elpd=float(left_out.sum()),
+        se=float(np.sqrt(len(rows) * left_out.var())),
+        p=float(fitted.sum() - left_out.sum()),
+        n_data_points=len(rows),
+        scale="log",
+        **(fields | by_row),
+    )
+    result.heading = f"Leave-one-out of {len(rows):,} {'row' if len(rows) == 1 else 'rows'}: {how}."
+    return result
