@@ -156,7 +156,8 @@ def _twins(fit: Fit, space: Space) -> list[tuple[str, str]]:
             ratio = a / b  # A baseline level has no column, so one row may differ.
             if np.count_nonzero(~(np.abs(ratio / np.median(ratio) - 1) < 0.02)) <= (not b.all()):
                 pairs.append((first, second))
-    if pairs or not (problem.terms or len(problem.coefficients.learned) > 1):
+    # A grouping warns of this itself.
+    if pairs or not (any(term.is_full_rank for term in problem.terms) or len(problem.coefficients.learned) > 1):
         return pairs
     # In general, the derivatives by two such variances keep one ratio wherever they are taken.
     spreads, centre = np.flatnonzero(space.stretch), space.coordinates(fit.learned.centre)
