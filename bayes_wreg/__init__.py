@@ -54,6 +54,7 @@ from bayes_wreg._parts.priors import (
     Normal,
     Prior,
 )
+from bayes_wreg._parts.ranges import LogUniform, Uniform
 from bayes_wreg._posterior import Posterior, compare
 from bayes_wreg._results.check import Check
 from bayes_wreg._results.distribution import Distribution
@@ -87,12 +88,14 @@ __all__ = [
     "Kernel",
     "LogFlat",
     "LogNormal",
+    "LogUniform",
     "Model",
     "Noise",
     "Normal",
     "Posterior",
     "Prior",
     "SufficientStats",
+    "Uniform",
     "basis",
     "compare",
     "kernels",

@@ -237,7 +237,7 @@ class TableSource:
         fixed_keys: Collection[str] = (),
     ) -> None:
         self.has_prior, self.fixed_keys = has_prior, fixed_keys
-        self.parsed = parse(formula) if design is None else design._parsed
+        self.parsed = self._parse(formula) if design is None else design._parsed
         self.design, self.response, self.in_pieces = design, response, in_pieces
         self.blank = FormulaDesign(formula, tuple(sorted(every_level)), tuple(kernel_columns), {}, {})
         self.input_names = list(dict.fromkeys([*self.parsed.uses(response=False), *kernel_columns]))
@@ -247,6 +247,9 @@ class TableSource:
         self.table = Table(table, uses)
         self.n_rows, self.indexes = self.table.n_rows, self.table.indexes
         self.columns = {name: self._read(name, use) for name, use in uses.items()}
+
+    def _parse(self, formula: str) -> Formula:
+        return parse(formula)
 
     @property
     def _only_grouping(self) -> set[str]:

@@ -35,8 +35,12 @@ from bayes_wreg._errors import InputError
 _QUOTED_OR_WORD = re.compile(r"""`[^`]+`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w[\w.]*""")
 _RESERVED = frozenset(keyword.kwlist) - {"True", "False", "None", "in"}
 _BACKTICKS = "Put a column's name in backticks if it has spaces or signs, as in `mass (kg)`."
+_LIKE_EQUATION = "Write it like 'y = a * exp(-x / tau)', with one = and every *."
 _DEEPEST = 400
 _STAND_IN = re.compile(r"\bf\d+\b")
+_MARKS = re.compile(_QUOTED_OR_WORD.pattern + r"|[<>=!]=|[=~()\[\]{}]")
+RIGHT = "="
+"""The key in `factors` of an equation's right side."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,11 @@ class Formula:
     factors: Mapping[str, Expression]
     doubts: tuple[Doubt, ...]
     groups: tuple[GroupTerm, ...] = ()
+
+    @property
+    def is_equation(self) -> bool:
+        """An equation has no terms. Its whole right side stands as one offset, and any name in it may be a column."""
+        return RIGHT in self.offsets
 
     @property
     def predictors(self) -> list[str]:
@@ -197,9 +206,39 @@ def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[GroupTerm],
     return terms, groups, doubts
 
 
+def _equals_sign(text: str) -> int | None:
+    """Where a lone = stands outside brackets and quotes, unless a ~ comes first."""
+    depth = 0
+    for mark in _MARKS.finditer(text):
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if not depth and mark[0] in ("=", "~"):
+            return mark.start() if mark[0] == "=" else None
+    return None
+
+
+def _side(text: str, equation: str) -> tuple[str, Expression, list[Doubt]]:
+    """One side of an equation: its name, its expression, and what is doubtful in it."""
+    try:
+        mask = _Mask(" ".join(text.splitlines()))
+        node, translator = ast.parse(mask.text.strip(), mode="eval").body, Translator(mask.meanings, mask.spell)
+        _require_shallow(node)
+        expression = translator.expression(node)
+        if not any(column_uses(expression, "any")):
+            raise formula_error(f"A side of the equation {brief(equation)!r} has no name in it.", cure=_LIKE_EQUATION)
+    except InputError:
+        raise
+    except UNREADABLE:
+        cure = f"{_LIKE_EQUATION} {_BACKTICKS}"
+        raise formula_error(f"The equation {brief(equation)!r} cannot be read.", cure=cure) from None
+    return expression.name if isinstance(expression, Column) else translator.text(node), expression, translator.doubts
+
+
 @lru_cache(maxsize=256)
 def parse(text: str) -> Formula:
-    """The formula that `text` states. Nothing in it is evaluated."""
+    """The formula or equation that `text` states. Nothing in it is evaluated."""
+    if (sign := _equals_sign(text)) is not None:
+        (response, left, _), (_, right, doubts) = _side(text[:sign], text), _side(text[sign + 1 :], text)
+        return Formula(response, (), (RIGHT,), {response: left, RIGHT: right}, tuple(doubts))
     skeleton = _Skeleton()
     expanded, groups, doubts = _terms(text, skeleton)
     response, factors = skeleton.names["f0"], skeleton.factors

@@ -85,6 +85,10 @@ class Table:
             columns = [self._given(name, "formula") for name in wanted] or table.values()
             self.n_rows = next((len(column) for column in columns if _is_column(column)), 1)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._names)
+
     def _given(self, name: str, asker: str) -> Any:
         found = self._names.get(_key(name), [])
         if len(found) > 1:

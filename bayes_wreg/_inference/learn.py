@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed, quietly, warn
+from bayes_wreg._inference import curves
 from bayes_wreg._inference.gibbs import Gibbs
 from bayes_wreg._inference.group_gibbs import GroupGibbs
 from bayes_wreg._inference.learned import Learned
@@ -22,6 +24,7 @@ from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._parts.doubts import require_integrable, require_scatter
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._progress import Progress
+from bayes_wreg._solvers.curve import CurveSolver
 from bayes_wreg._solvers.reweighted import Reweighted
 from bayes_wreg._solvers.solver import Solver
 
@@ -42,6 +45,7 @@ class Run:
     rng: np.random.Generator
     progress: bool | None
     nuts: Callable[[Run, bool], tuple[Array, Array | None, int]] | None
+    mode: Array | None = None
 
 
 def learn(solver: Solver, method: str, run: Run) -> Learned:
@@ -61,14 +65,17 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
             argument="method",
         )
     with Progress("Learning", run.progress) as progress:
-        density = Marginal(solver, method != "optimize", progress)
-        modes = find_modes(density) if problem.parameters else [Mode(np.empty(0), 0.0, np.empty((0, 0)), True)]
+        if method == "optimize" and isinstance(solver, CurveSolver):
+            return curves.least_squares(solver, progress, partial(learn, method=method, run=run))
+        density, modes = _searched(solver, method != "optimize", progress)
         require_scatter(problem, density.space.natural(modes[0].u))
         if method == "optimize":
             return optimum(density, modes[0])
         tails = measure_tails(density, modes[0].u)
         density.centre_on(modes[0].u)
         learned = _integrate(density, modes, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
+        if isinstance(density, curves.CurveMarginal):
+            curves.review(density, modes, learned)
         orders = orders_for_draws(density, modes[0], tails, len(learned.weights)) if learned.chains else tails.orders
     return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
 
@@ -77,14 +84,27 @@ def log_integral(solver: Solver) -> float:
     """The `log_evidence` that `learn` would find under Gaussian noise, or NaN where it would warn or need NUTS."""
     require_integrable(solver.problem)
     with Progress("Refitting", None) as progress, quietly():
-        density = Marginal(solver, True, progress)
-        modes = find_modes(density)
+        density, modes = _searched(solver, True, progress)
         require_scatter(solver.problem, density.space.natural(modes[0].u))
         tails = measure_tails(density, modes[0].u)
         density.centre_on(modes[0].u)
         rule = integrate(density, modes, tails) if density.space.size <= 2 else None
-        learned, fault = rule or sample(density, modes, 1000, 4, np.random.default_rng(0))
+        learned, fault = rule or _sample(density, modes, 1000, 4, np.random.default_rng(0))
     return np.nan if fault or not (rule or modes[0].converged) else learned.log_evidence
+
+
+def _searched(solver: Solver, jacobian: bool, progress: Progress) -> tuple[Marginal, list[Mode]]:
+    if isinstance(solver, CurveSolver):
+        return curves.searched(solver, progress)
+    density = Marginal(solver, jacobian, progress)
+    return density, find_modes(density) if density.space.size else [Mode(np.empty(0), 0.0, np.empty((0, 0)), True)]
+
+
+def _sample(
+    density: Marginal, modes: list[Mode], draws: int, chains: int, rng: np.random.Generator
+) -> tuple[Learned, str | None]:
+    centres = curves.along_ridges(density, modes, rng) if isinstance(density, curves.CurveMarginal) else modes
+    return sample(density, centres, draws, chains, rng)
 
 
 def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, run: Run) -> Learned:
@@ -98,7 +118,7 @@ def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, 
             _warn_of_cut(density.space.names)
         return learned
     else:
-        learned, fault = sample(density, modes, run.draws, run.chains, run.rng)
+        learned, fault = _sample(density, modes, run.draws, run.chains, run.rng)
         if fault is not None and run.nuts is not None:
             learned, fault = _nuts(density, modes, run)
     if fault is None and not modes[0].converged:
@@ -121,7 +141,7 @@ def _run_nuts(density: Marginal, run: Run, with_w: bool) -> tuple[Array, Array, 
     """The points, their coordinates, any draws of w, and why they cannot be trusted."""
     assert run.nuts is not None
     points, w, divergences = run.nuts(run, with_w)
-    u = density.space.coordinates(points)
+    u = density.space.coordinates(points := density.relabelled(points))
     watched = (u if w is None else np.hstack([u, w])).reshape(run.chains, run.draws, -1)
     return points, u, w, f"NUTS had {divergences} divergences" if divergences else chain_fault(watched)
 
@@ -138,7 +158,7 @@ def _with_row_unknowns(density: Marginal, mode: Mode, method: str, run: Run) -> 
 
 def _nuts(density: Marginal, modes: list[Mode], run: Run) -> tuple[Learned, str | None]:
     problem, space = density.solver.problem, density.space
-    points, u, _, fault = _run_nuts(density, run, False)
+    points, u, _, fault = _run_nuts(density, replace(run, mode=space.natural(modes[0].u)), False)
     heaviest = max(mode.log_mass for mode in modes)
     if any(mode.log_mass > heaviest - 4 and mode.distance(u).min() > 2 + np.sqrt(space.size) for mode in modes):
         fault = "the posterior has a second mode that NUTS never visited"

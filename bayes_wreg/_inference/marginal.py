@@ -25,6 +25,10 @@ class Marginal:
         """Make evaluations near u accurate and quick."""
         self.solver.centre_on(self.space.natural(u))
 
+    def relabelled(self, points: Array) -> Array:
+        """Points of another sampler, in the labelling that this density has."""
+        return points
+
     def _batches(self, u: Array, log_prior: Array) -> list[Array]:
         """The positions worth solving, in the steps by which progress is shown. The rest of `log_prior` is blanked."""
         log_prior[np.abs(u * self.space.positive).max(axis=1, initial=0.0) > self.space.farthest] = np.nan

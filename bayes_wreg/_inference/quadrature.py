@@ -7,6 +7,8 @@ until the integral and the moments settle.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayes_wreg._common import Array
@@ -18,6 +20,7 @@ from bayes_wreg._inference.tails import MARGIN, Tails
 _REACH = 100.0
 _MOST_NODES = 30_000
 _TABLE = 8193
+_LATTICE = 1400
 
 
 def depth(size: int) -> float:
@@ -115,6 +118,27 @@ class _Grid:
             np.moveaxis(beyond, axis, 0)[[0, -1]] = True
         return bool((self.mask(10.0) & beyond).any())
 
+    def lattice(self) -> tuple[Array, Array]:
+        """Coordinates and weights on a finer lattice, turned so that no two nodes share a value.
+
+        Where the mean follows a hyperparameter closely, the Gaussians of the grid's few levels would not overlap.
+        """
+        cells = self.mask(self.depth)
+        occupied = np.argwhere(cells)
+        step = min(1.0, (len(occupied) / _LATTICE) ** (1 / self.size))
+        slope = (np.sqrt(5) - 1) / 2
+        axes = step * (np.array([[1, slope], [-slope, 1]]) / np.hypot(1, slope) if self.size == 2 else np.eye(1))
+        whole = occupied @ np.linalg.inv(axes)
+        ends = zip(np.floor(whole.min(axis=0) - 1 / step), whole.max(axis=0) + 1 / step + 1, strict=True)
+        places = np.stack(np.meshgrid(*(np.arange(*each) for each in ends)), axis=-1).reshape(-1, self.size) @ axes
+        nearest = np.rint(places).astype(int)
+        inside = np.flatnonzero(((nearest >= 0) & (nearest <= 2 * self.half)).all(axis=1))
+        t = self.t(places[inside[cells[tuple(nearest[inside].T)]]])
+        log_weights = self.density(self.u(t)) + np.log(np.cosh(t)).sum(axis=1)
+        log_weights -= np.nanmax(log_weights)
+        kept = log_weights + np.max(self.up * (self.u(t) - self.centre), axis=1).clip(0) > -self.depth
+        return self.u(t[kept]), np.exp(log_weights[kept]) / np.exp(log_weights[kept]).sum()
+
     def marginal(self, axis: int, indices: Array, weights: Array) -> tuple[Array, Array]:
         """Coordinates along one axis and the distribution function there, from a spline of the log density."""
         from scipy.integrate import cumulative_simpson
@@ -165,4 +189,7 @@ def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> tuple[Learn
         grid=natural(np.array(axes).T).T,
         cdf=np.array(cdf),
     )
+    if any(each.in_mean for each in density.space.owners):
+        u, weights = grid.lattice()
+        rule = replace(rule, method="lattice", points=natural(u), weights=weights)
     return rule, grid.is_cut_short()

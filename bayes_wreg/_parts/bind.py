@@ -6,6 +6,7 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts import auto
+from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented, Gaussian, Likelihood
@@ -16,6 +17,8 @@ from bayes_wreg._parts.term import Term
 
 
 def _terms(model: Description) -> list[type[Term]]:
+    if model._learned:
+        return [Curve]
     return [Process] if model.kernel is not None else [Groups] if model._groupings else []
 
 

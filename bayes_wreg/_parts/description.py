@@ -18,7 +18,8 @@ from bayes_wreg._parts.correlations import LKJ
 from bayes_wreg._parts.group_arguments import DEFAULTS, checked_group_argument
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.prior_arguments import checked_argument
-from bayes_wreg._parts.priors import Prior
+from bayes_wreg._parts.priors import Auto, Prior
+from bayes_wreg._parts.ranges import checked_parameters
 from bayes_wreg.kernels import Kernel, _as_kernel
 
 Spread: TypeAlias = ArrayLike | Prior | Mapping[str, ArrayLike | Prior]
@@ -50,6 +51,7 @@ class Description:
     noise: Noise | None = None
     group_sd: GroupSd | Mapping[str, GroupSd] = DEFAULTS["group_sd"]
     group_corr: LKJ | Mapping[str, LKJ] = DEFAULTS["group_corr"]
+    parameters: Mapping[str, float | Prior] | None = None
 
     def __post_init__(self) -> None:
         # A lambda that comes back from another process is a new object, but its model is still this one.
@@ -70,6 +72,8 @@ class Description:
             _as_kernel(self.kernel)
             if self._noise.dof is not None:
                 raise InputError("Student-t noise (dof) cannot be used with a kernel. Use a basis or a spline formula.")
+        object.__setattr__(self, "parameters", checked_parameters(self.parameters))
+        self._check_parameters()
         if self.formula is not None:
             self._check_formula()
         elif not self._is_linear and (spelled or np.any(self.prior_mean != 0)):
@@ -93,6 +97,36 @@ class Description:
         from bayes_wreg._data.formula_syntax import parse
 
         return list(parse(self.formula).groupings)
+
+    @property
+    def _is_equation(self) -> bool:
+        if not isinstance(self.formula, str):
+            return False
+        from bayes_wreg._data.formula_syntax import parse
+
+        return parse(self.formula).is_equation
+
+    @property
+    def _learned(self) -> dict[str, Prior]:
+        """The parameters of an equation that are not fixed."""
+        return {name: value for name, value in (self.parameters or {}).items() if isinstance(value, Prior)}
+
+    def _check_parameters(self) -> None:
+        if self._is_equation:
+            from bayes_wreg._data.equation import check_equation
+
+            check_equation(str(self.formula), self.parameters or ())
+        elif self.parameters:
+            cure = "Write one with = in place of ~, such as 'y = a * exp(-x / tau)'."
+            raise InputError(Argument("parameters"), " is for an equation, and this model has none.", cure=cure)
+        spreads = self._prior.values() if isinstance(self._prior, Mapping) else [self._prior]
+        if self._learned and any(isinstance(each, Auto) for each in spreads):
+            fault = " cannot be Auto(), which takes its scale from the columns: those of an equation are not fixed."
+            raise InputError(Argument(str(self._spelling)), fault, cure="State a prior, such as bw.HalfNormal(1).")
+        for argument, given in (("kernel", self.kernel), ("dof", self._noise.dof)):
+            if self._learned and given is not None:
+                fault = " cannot be used with an equation whose parameters are learned."
+                raise InputError(Argument(argument), fault, cure="Leave it out, or fix each parameter at a number.")
 
     def _check_formula(self) -> None:
         if not isinstance(self.formula, str):
@@ -128,6 +162,10 @@ class Description:
             return ArraySource(X, y, self.basis, self._is_linear)
         if y is not None:
             raise InputError("A model with a formula takes one table, which holds the response too. Leave y out.")
+        if self._is_equation:
+            from bayes_wreg._data.equation import EquationSource
+
+            return EquationSource(self.formula, X, self.parameters or {}, self._kernel_columns(), in_pieces)
         from bayes_wreg._data.formula import TableSource
 
         by_name = self._prior if isinstance(self._prior, Mapping) else {}

@@ -10,7 +10,7 @@ from bayes_wreg._common import number
 from bayes_wreg._data.noise import EXTRA_SD, SCALE, GivenNoise
 from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
+from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter, require_unbounded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,8 @@ class Noise:
 
     def __post_init__(self) -> None:
         def slope(value: Any) -> float | Prior:
-            return value if isinstance(value, Prior) and not value._of_correlations else number(value, "scale_slope")
+            is_prior = isinstance(value, Prior) and not value._of_correlations
+            return require_unbounded(value, "scale_slope") if is_prior else number(value, "scale_slope")
 
         given: Any = self.scale_slope
         object.__setattr__(self, "scale_slope", tuple(map(slope, given)) if is_list(given) else slope(given))

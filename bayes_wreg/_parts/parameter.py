@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -24,6 +24,13 @@ def or_one(size: float) -> float:
 def trace_labels(labels: Sequence[Any]) -> list[Any]:
     """Labels as PyMC and NetCDF can hold them: booleans, dates and the like become text."""
     return [label if type(label) in (str, int, float) else str(label) for label in labels]
+
+
+def own_name(name: str, parameters: Sequence[Parameter]) -> str:
+    """What a trace calls a variable of ours, such as `w`, where an equation's parameter may have taken that name."""
+    while any(each.name == name for each in parameters):
+        name += "_"
+    return name
 
 
 def filled(given: Sequence[Any], learned: Any) -> tuple[Any, ...]:
@@ -67,6 +74,9 @@ class Parameter:
     reach
         Gives the log of how far beyond `unit` its spread may have to go.
     """
+
+    in_mean: ClassVar[bool] = False
+    """Whether it moves the mean itself, as an equation's parameter does, and not just some variance."""
 
     name: str
     priors: tuple[Prior, ...]

@@ -28,6 +28,8 @@ class Prior:
     _proper: ClassVar[bool] = True
     _positive: ClassVar[bool] = True
     """Whether it allows positive values only."""
+    _bounded: ClassVar[bool] = False
+    """Whether it ends at two bounds."""
     _heavy: ClassVar[bool] = False
     """Whether its upper tail falls off as a power, so that the posterior may lack moments."""
     _of_correlations: ClassVar[bool] = False
@@ -265,6 +267,14 @@ class Auto(Prior):
     """A weakly informative proper prior, scaled to the data at `fit`. `post.model` shows what it became."""
 
 
+def require_unbounded(prior: Prior, argument: str) -> Prior:
+    """Refuse a range, for anything but a parameter of an equation."""
+    if prior._bounded:
+        fault = f"{argument} cannot take {prior!r}: a range is for the parameters of an equation."
+        raise InputError(fault, cure="Use a prior without hard ends, such as bw.LogNormal.", argument=argument)
+    return prior
+
+
 def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> float | Prior:
     """A positive number (or zero, if allowed), or a prior that can stand for one."""
     if isinstance(value, type) and issubclass(value, Prior):
@@ -275,6 +285,7 @@ def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> floa
             "Use bw.HalfNormal, bw.LogNormal or bw.Gamma."
         )
     if isinstance(value, Prior):
+        require_unbounded(value, argument)
         if value._of_correlations:
             raise InputError(f"{argument} cannot take {value!r}, a prior on correlations. Use bw.HalfNormal, say.")
         return value

@@ -68,8 +68,9 @@ class Problem:
 
     @property
     def dof(self) -> int:
-        """The rows, less the coefficients with a flat prior."""
-        return self.data.n_rows - int(np.count_nonzero(self.coefficients.flat))
+        """The rows, less the coefficients with a flat prior and an equation's parameters."""
+        n_parameters = sum(each.in_mean for each in self.parameters)
+        return self.data.n_rows - int(np.count_nonzero(self.coefficients.flat)) - n_parameters
 
     def query(self, data: Observations) -> Query:
         """The mean at some rows."""

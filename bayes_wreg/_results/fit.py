@@ -51,7 +51,7 @@ class Fit:
     @cached_property
     def central(self) -> Solution:
         """The solution at the mode, which for a single Gaussian is the posterior."""
-        return self.solver.solve(self.learned.centre)
+        return (self.solver.at_estimate if self.learned.is_single else self.solver.solve)(self.learned.centre)
 
     def _thinned(self) -> Array:
         every = np.arange(len(self.learned.weights))

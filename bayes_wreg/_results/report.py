@@ -20,6 +20,7 @@ _METHODS = {
     "fixed": "exact",
     "optimize": "learned values optimised and plugged in",
     "quadrature": "learned values integrated by quadrature",
+    "lattice": "learned values integrated by quadrature",
     "sampler": "learned values sampled",
     "nuts": "sampled by NUTS",
     "gibbs": "Student-t noise, sampled",

@@ -8,11 +8,13 @@ from bayes_wreg._common import choice, require_memory
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._linalg.covariance import Independent
+from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._solvers.batched import Batched
+from bayes_wreg._solvers.curve import CurveSolver
 from bayes_wreg._solvers.dual import DualSolver
 from bayes_wreg._solvers.groups import GroupSolver, ReweightedGroups
 from bayes_wreg._solvers.kernel import KernelSolver
@@ -40,6 +42,10 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
             return KernelSolver(problem, process, form)
         case (Groups() as groups,):
             return _grouped(problem, groups, form)
+        case (Curve() as curve,):
+            if form == "dual":
+                raise InputError(_FORM, " does not apply to an equation with parameters.", cure='Use form="primal".')
+            return CurveSolver(problem, curve)
     exact = _linear(problem, form)
     if isinstance(problem.likelihood, Augmented):
         return _batched(problem, Reweighted)

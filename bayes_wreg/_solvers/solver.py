@@ -102,6 +102,10 @@ class Solver(ABC):
         """The exact solution, by the cheapest way."""
         return self.solve_rows(point)
 
+    def at_estimate(self, point: Array) -> Solution:
+        """The posterior that an optimised `point` stands for."""
+        return self.solve(point)
+
     def centre_on(self, point: Array) -> None:
         """Make evaluations near `point` accurate and quick."""
         return
