@@ -12,7 +12,7 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._inference.learn import Run, learn
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.query import COEFFICIENTS
 from bayes_wreg._solvers.solver import Solver
 
 
@@ -36,15 +36,28 @@ class Options:
         object.__setattr__(self, "chains", count(self.chains, "chains"))
 
 
-def _nuts(problem: Problem, run: Run, with_w: bool) -> tuple[Array, Array | None, int]:
+def chain_start(solver: Solver, mode: Array | None) -> dict[str, Array]:
+    """Where NUTS begins, by a trace's names. From a random start it would not find an equation's mode."""
+    problem = solver.problem
+    if mode is None or not any(each.in_mean for each in problem.parameters):
+        return {}
+    values = problem.split(mode)
+    w = solver.solve(mode).mean(COEFFICIENTS)
+    return {problem.w_name: w} | {each.trace_name: values[each.name] for each in problem.parameters}
+
+
+def _nuts(solver: Solver, run: Run, with_w: bool) -> tuple[Array, Array | None, int]:
     from bayes_wreg.pymc._explicit import joint_model
     from bayes_wreg.pymc._marginal import marginal_model
     from bayes_wreg.pymc._sampling import sample
 
+    problem, start = solver.problem, chain_start(solver, run.mode)
     grouped = bool(problem.rows.groupings)
     # With its effects integrated out, a model with groups would be N×N in PyMC.
-    model = joint_model(problem) if with_w or grouped else marginal_model(problem)
-    trace = sample(model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress), curved=grouped)
+    model = joint_model(problem) if with_w or grouped or start else marginal_model(problem)
+    trace = sample(
+        model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress), curved=grouped, start=start
+    )
     drawn, total = trace["posterior"], run.draws * run.chains
     points = problem.join({each.name: drawn[each.trace_name].values for each in problem.parameters}, (total,))
     w = np.hstack([drawn[each.name].values.reshape(total, -1) for each in problem.latents]) if with_w else None
@@ -52,6 +65,6 @@ def _nuts(problem: Problem, run: Run, with_w: bool) -> tuple[Array, Array | None
 
 
 def infer(solver: Solver, options: Options) -> Learned:
-    nuts = partial(_nuts, solver.problem) if isinstance(solver.problem.data, Observations) else None
+    nuts = partial(_nuts, solver) if isinstance(solver.problem.data, Observations) else None
     run = Run(options.draws, options.chains, generator(options.rng), options.progress, nuts)
     return learn(solver, options.method, run)

@@ -35,7 +35,8 @@ class Model(Description):
     Parameters
     ----------
     formula
-        Such as ``"y ~ x + (1 | lab)"``. Without one, `fit` takes arrays and adds no intercept.
+        Such as ``"y ~ x + (1 | lab)"``, or an equation such as ``"y = base + a * exp(-x / tau)"``.
+        Without one, `fit` takes arrays and adds no intercept.
     basis
         A callable from inputs to the design matrix, such as ``bw.basis.Polynomial(3)``.
     prior_precision, prior_sd, prior_cov
@@ -52,6 +53,9 @@ class Model(Description):
         of lists with one per column.
     group_corr
         The prior on their correlations: an `LKJ`, or a dict by grouping.
+    parameters
+        For each unknown of an equation that is not linear: a proper prior such as `LogUniform`, or a number. Any
+        other name that is no column is a coefficient.
 
     Raises
     ------
@@ -103,6 +107,7 @@ class Model(Description):
             "primal" solves a D×D system, "dual" an N×N one, and "auto" the cheaper.
         method
             "auto" integrates over the hyperparameters, "nuts" does so with PyMC, and "optimize" plugs in their mode.
+            An equation's parameters are not plugged in, but linearised.
         missing
             "drop" leaves out each row with a NaN in anything used.
         rng, draws, chains

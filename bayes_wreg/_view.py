@@ -26,6 +26,10 @@ class View:
         The map from inputs to columns, with the names of the inputs and the response.
     heading
         One line that says what was fitted, and how.
+    roles
+        For an equation, a line that says what each name in it was taken for.
+    linearised
+        The parameters of an optimised equation.
     noise_is_learned
         Whether the size of the noise is.
     states_noise, has_extra_sd, is_gaussian, has_true_values
@@ -40,6 +44,7 @@ class View:
         self._post, self._fit = post, post._fit
         problem = self._fit.problem
         self.design, self.heading, self.is_linear = problem.data.design, report.heading(self._fit), not problem.terms
+        self.roles, self.linearised = report.roles(self._fit), self._fit.linearised
         self.noise_is_learned, self.spread = problem.likelihood.is_learned, problem.likelihood.spread
         self.states_noise, self.has_extra_sd = (
             problem.data.noise.argument is not None,

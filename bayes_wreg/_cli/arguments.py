@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 WORKBOOKS = (".xlsx", ".xlsm")
-_REPEATABLE = ("--learn", "--na", "--derive")
+_REPEATABLE = ("--learn", "--na", "--derive", "--range")
 
 _FIT = """\
 examples:
   bayes-wreg fit data.csv "y ~ x" --sd error
   bayes-wreg fit data.csv "y ~ x + C(lab)" --sd error --learn extra-sd --save model.nc
   bayes-wreg fit data.csv 'log(`mass (kg)`) ~ bs(age, df=5)' --learn scale --plot fit.png
+  bayes-wreg fit decay.csv "counts = base + a * exp(-t / tau)" --sd error --range tau=0.1:100
   bayes-wreg fit standards.xlsx "signal ~ amount" --sheet March --learn scale --reml
   bayes-wreg fit export.csv "y ~ x" --sd 0.02 --decimal , --skip-rows 2 --na -999 --drop-missing
 
@@ -26,6 +27,7 @@ formulas:
   log(x), I(x**2)    functions and arithmetic; also exp, sqrt, sin, center, scale, poly
   bs(x, df=5)        a spline
   `mass (kg)`        a name with spaces or signs; put such a formula in 'single quotes'
+  y = a * x**b       an equation; each unknown that is not linear needs a --range
 
 exit status: 0; 1 if --check did not pass; 2 for bad input"""
 
@@ -93,6 +95,13 @@ def _bounds(text: str) -> tuple[float, float]:
     return low, high
 
 
+def _range(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, ends = text.rpartition("=")
+    if not name.strip():
+        raise argparse.ArgumentTypeError(f"must be a name and two numbers, as in tau=0.1:100, not {text!r}")
+    return name.strip().strip("`"), _bounds(ends)
+
+
 def _separator(text: str) -> str:
     if not text or text in '"\r\n':
         raise argparse.ArgumentTypeError("cannot be empty, a quote or a line end")
@@ -144,6 +153,14 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
         metavar="B",
         type=_precision,
         help="a zero-mean prior with variance 1/B on every coefficient but the intercept (default: flat)",
+    )
+    add(
+        "--range",
+        metavar="NAME=LO:HI",
+        type=_range,
+        action="append",
+        default=[],
+        help="a parameter of an equation: log-uniform if both ends are positive, and otherwise uniform",
     )
     add("--reml", action="store_true", help="the classical estimates and standard errors, as from lm or metafor")
     add("--drop-missing", action="store_true", help="leave out rows with an empty cell in a column that is used")

@@ -11,12 +11,13 @@ from bayes_wreg._cli import parquet, report, streaming
 from bayes_wreg._cli.cells import numbers_in, warn_of_codes
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._cli.names import column_key
+from bayes_wreg._cli.names import Exact, column_key
 from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
 from bayes_wreg._model import Model
 from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import Auto, Flat
+from bayes_wreg._parts.priors import Auto, Flat, Prior
+from bayes_wreg._parts.ranges import LogUniform, Uniform
 from bayes_wreg._posterior import Posterior
 
 _SEED = 0
@@ -31,7 +32,13 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
     noise = Noise(**{value.replace("-", "_"): Flat() if options.reml else Auto() for value in options.learn})
     group_sd = Flat() if options.reml and parse(options.formula).groups else Auto()
     prior_precision = None if options.reml else options.prior_precision
-    model = Model(options.formula, prior_precision=prior_precision, noise=noise, group_sd=group_sd)
+    model = Model(
+        options.formula,
+        prior_precision=prior_precision,
+        noise=noise,
+        group_sd=group_sd,
+        parameters=_parameters(options.range),
+    )
     post = _fit(model, options, columns, messages)
     derived = {text: post.derive(text, rng=_SEED) for text in options.derive}
     if options.plot:
@@ -41,6 +48,13 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
     check = post.check(rng=_SEED) if options.check else None
     report.show(post, derived, check, as_json=options.json, dof=report.student_dof(post))
     return check is None or check.status == "pass"
+
+
+def _parameters(ranges: list[tuple[str, tuple[float, float]]]) -> dict[str, Prior]:
+    names = [name for name, _ in ranges]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--range names {twice[0]!r} twice.", cure="Keep one.")
+    return {name: (LogUniform if low > 0 else Uniform)(low, high) for name, (low, high) in ranges}
 
 
 def _require_sense(options: argparse.Namespace, columns: dict[str, str]) -> None:
@@ -77,7 +91,10 @@ def _require_sense(options: argparse.Namespace, columns: dict[str, str]) -> None
 
 
 def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], messages: Messages) -> Posterior:
-    uses = parse(options.formula).uses(response=True)
+    parsed = parse(options.formula)
+    uses = {Exact(name) if parsed.is_equation else name: use for name, use in parsed.uses(response=True).items()}
+    # The file's header settles which names on the right of an equation are columns.
+    unsettled = parsed.uses(response=False).keys() - columns.values() if parsed.is_equation else set()
     stated = [name for argument, name in columns.items() if argument != "noise_group" and name not in uses]
     numbers = numbers_in(stated, options.decimal)
     for argument, name in columns.items():
@@ -90,13 +107,17 @@ def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], mes
 
     if parquet.is_parquet(options.file):
         with parquet.reading(options.file):
-            source = parquet.Source(options, uses, numbers)
-            needs_rows = options.check or options.plot or "extra-sd" in options.learn
+            source = parquet.Source(options, uses, {*numbers, *unsettled})
+            needs_rows = options.check or options.plot or parsed.is_equation or "extra-sd" in options.learn
             if not needs_rows and source.can_stream(options.formula):
                 return streaming.fit(model, source, data(source.columns), how, messages)
-            table = parquet.read_whole(source)
+            header, table = source.dataset.schema.names, parquet.read_whole(source)
     else:
-        table = read_table(options, uses, messages, numbers)[1]
+        cells, table = read_table(options, uses, messages, {*numbers, *unsettled})
+        header = cells.columns
     messages.rows = table.index
     warn_of_codes(table, uses)
-    return model.fit(table, **data(table.columns), **how)
+    arguments = data(table.columns)
+    if parsed.is_equation:  # So that the fit can tell of a coefficient that is nearly a column.
+        table = table.reindex(columns=list(dict.fromkeys([*table.columns, *header])))
+    return model.fit(table, **arguments, **how)

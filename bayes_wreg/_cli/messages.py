@@ -16,6 +16,7 @@ _FLAGS = {
     "new_levels": "--new-levels",
     "effects": "--no-effects",
     "integrate": "a fit without --reml",
+    "parameters": "--range",
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
     "scale": "--learn scale",
@@ -42,6 +43,8 @@ class Messages:
         if isinstance(piece, Rows) and self.rows is not None:
             numbers = self.rows[piece.positions].to_numpy()
             return self.rows.name.format(f"{'row' if len(numbers) == 1 else 'rows'} {listed(numbers)}")
+        if isinstance(piece, Argument) and (names := re.findall(r"'(.*?)': bw.Uniform", str(piece))):
+            return " ".join(f"--range {name}=LO:HI" for name in names)
         if isinstance(piece, Argument) and piece.name in _FLAGS:
             remark = str(piece).removeprefix(piece.name)  # Such as the column that the argument names.
             return _FLAGS[piece.name] + (remark if remark.startswith(" ") else "")

@@ -8,6 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 from bayes_wreg._errors import InputError, listed, near_miss
 
 
+class Exact(str):
+    """A name whose case matters, as in an equation."""
+
+
 def column_key(name: str) -> str:
     """A column's name as headers and arguments are compared."""
     return unicodedata.normalize("NFC", name).strip()
@@ -22,7 +26,11 @@ def matches(header: Sequence[str], wanted: Iterable[str]) -> dict[str, list[int]
     folded = [key.casefold() for key in names.values() if key not in keys]
     found = {}
     for name, key in names.items():
-        among, sought = (keys, key) if key in keys or folded.count(key.casefold()) > 1 else (spare, key.casefold())
+        among, sought = (
+            (keys, key)
+            if key in keys or folded.count(key.casefold()) > 1 or isinstance(name, Exact)
+            else (spare, key.casefold())
+        )
         found[name] = [position for position, title in enumerate(among) if title == sought]
     return {name: positions for name, positions in found.items() if positions}
 

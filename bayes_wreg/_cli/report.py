@@ -26,16 +26,22 @@ _FARTHEST = 3.2
 
 def student_dof(post: Posterior) -> int | None:
     """The degrees of freedom of the classical intervals, if only `scale` was learned, and that by REML."""
-    if list(post.hyper) != ["scale"] or post.model != Model(post.model.formula, noise=Noise(scale=Flat())):
+    model, parameters = post.model, view(post).linearised
+    plain = Model(model.formula, noise=Noise(scale=Flat()), parameters=model.parameters)
+    if list(post.hyper) != ["scale", *parameters] or model != plain:
         return None
-    return post.n_rows - len(post.coef_names) if np.isnan(post.hyper["scale"].interval()).all() else None
+    return (
+        post.n_rows - len(post.coef_names) - len(parameters) if np.isnan(post.hyper["scale"].interval()).all() else None
+    )
 
 
 def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_json: bool, dof: int | None) -> None:
     """Print the result, and warn of a bad χ². With `dof`, the coefficients' intervals are Student's t."""
     goodness, table, size = post.goodness_of_fit(), post.summary(), len(post.coef_names)
     if dof:
-        table.iloc[:size, 2:] = post.coef.mean[:, None] + np.outer(post.coef.sd, stdtrit(dof, [0.025, 0.975]))
+        gaussian = np.arange(len(table)) != size  # All but the scale.
+        mean, sd = table.to_numpy()[gaussian, :2].T
+        table.iloc[gaussian, 2:] = mean[:, None] + np.outer(sd, stdtrit(dof, [0.025, 0.975]))
     further = {text: _derived_row(value, dof) for text, value in derived.items()}
     if as_json:
         print(json.dumps(_record(post, table, further, check), allow_nan=False))
@@ -43,7 +49,7 @@ def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_js
         rows = pd.DataFrame(further.values(), list(further), table.columns, dtype=float)
         attrs, table = table.attrs, pd.concat([table, rows])
         table.attrs = attrs
-        lines = [view(post).heading, report.shown(table).to_string()]
+        lines = [view(post).heading, *view(post).roles, report.shown(table).to_string()]
         lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
         lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
@@ -91,7 +97,9 @@ def _record(post: Posterior, table: Any, derived: dict[str, list[float]], check:
     coef = {name: dict(zip(table.columns, row, strict=True)) for name, row in rows}
     labels = {name: {"labels": _labels(each)} for name, each in view(post).hyper_labels.items()}
     hyper = {name: _numbers(value) | labels.get(name, {}) for name, value in post.hyper.items()}
-    cov = _plain(post.coef.cov)
+    for name in view(post).linearised:
+        hyper[name] = dict(zip(table.columns, _plain(table.loc[name].to_numpy()), strict=True))
+    cov = _plain(post.coef.cov) if post.coef_names else []
     record = {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
     further = {text: dict(zip(table.columns, _plain(row), strict=True)) for text, row in derived.items()}
     return record | _effects(post) | ({"derived": further} if further else {})

@@ -37,7 +37,7 @@ class Run:
     """How to draw.
 
     `nuts` runs PyMC, where the rows are at hand, and draws w too if its last argument says so. It returns the points
-    (B, K), chain after chain; any draws of w; and the number of divergences.
+    (B, K), chain after chain; any draws of w; and the number of divergences. `mode` is the best point.
     """
 
     draws: int

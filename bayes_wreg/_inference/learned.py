@@ -14,7 +14,7 @@ class Learned:
     """B weighted points, each of K hyperparameters. The posterior is the mixture of the Gaussians at them.
 
     Attributes:
-        method: "fixed", "optimize", "quadrature", "sampler", "nuts" or "gibbs".
+        method: "fixed", "optimize", "quadrature", "lattice", "sampler", "nuts" or "gibbs".
         points: (B, K). Draws are in order, one chain after another.
         weights: (B,), summing to 1.
         centre: (K,) the mode.

@@ -15,7 +15,7 @@ from bayes_wreg._errors import Argument, InputError, Rows, listed
 from bayes_wreg._linalg.precision import Diagonal, Precision
 from bayes_wreg._parts.coefficients import Coefficients
 from bayes_wreg._parts.description import Description
-from bayes_wreg._parts.parameter import Values
+from bayes_wreg._parts.parameter import Values, own_name
 from bayes_wreg._parts.priors import is_learned
 from bayes_wreg._parts.query import Latent, Query
 from bayes_wreg._parts.ranges import Shape
@@ -50,6 +50,11 @@ class Columns:
                 if (slope := self._at.slope(part, name)) is not None:
                     slopes[..., index, :] += weights[..., at, :] * slope
         return slopes
+
+    def mean(self, w: Array) -> Array:
+        """(…, M), at the coefficients w (…, D)."""
+        table = self.table()
+        return self.finite((w[..., None, :] @ table[..., :-1, :])[..., 0, :] + table[..., -1, :])
 
     def mean_slopes(self, w: Array) -> Array:
         """Those of the mean, at the coefficients w (…, D)."""
@@ -158,4 +163,6 @@ class Curve(Term):
         return query
 
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
-        raise NotImplementedError
+        """`drawn` must hold the parameters too."""
+        w = drawn.get(own_name("w", self.parameters), so_far[:, :0])
+        return self.columns(drawn, self.inputs(data)).mean(w)

@@ -14,7 +14,7 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.coefficients import Coefficients
 from bayes_wreg._parts.likelihood import Likelihood
-from bayes_wreg._parts.parameter import Parameter, Values
+from bayes_wreg._parts.parameter import Parameter, Values, own_name
 from bayes_wreg._parts.query import COEFFICIENTS, Latent, Query, Sensitivity
 from bayes_wreg._parts.term import Term
 
@@ -79,11 +79,16 @@ class Problem:
     def size(self, query: Query) -> int:
         return len(self.coefficients.mean if query.X is None else query.X)
 
+    @property
+    def w_name(self) -> str:
+        """What a trace calls the coefficients."""
+        return own_name("w", self.parameters)
+
     @cached_property
     def latents(self) -> list[Latent]:
         """The Gaussian variables of a trace, `w` first."""
         names = self.data.design.coef_names
-        found = [Latent("w", {"coef": names}, names, COEFFICIENTS)] if names else []
+        found = [Latent(self.w_name, {"coef": names}, names, COEFFICIENTS)] if names else []
         return found + [latent for term in self.terms for latent in term.latents(self.rows, self.query(self.rows))]
 
     @property

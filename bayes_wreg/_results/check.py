@@ -11,9 +11,11 @@ import numpy as np
 
 from bayes_wreg._common import EPS, Array, Seed, count, generator
 from bayes_wreg._errors import InputError, listed, quietly
+from bayes_wreg._infer import chain_start
 from bayes_wreg._parts.query import Query
 from bayes_wreg._results import traces
 from bayes_wreg._results.agreement import Agreement, Moments, compare, limit
+from bayes_wreg._results.curves import require_checkable
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import hyper_distributions
@@ -92,13 +94,20 @@ def check(fit: Fit, *, trace: Any = None, draws: int = 1000, chains: int = 4, rn
 
     draws, chains, random = count(draws, "draws", traces.MIN_DRAWS), count(chains, "chains"), generator(rng)
     fit.rows("check")
+    require_checkable(fit)
     problem, learned, variables = fit.problem, fit.learned, _variables(fit)
     # An estimate on a boundary is 0 or infinite. The posterior, and so this model, is that of a point very near it.
     fixed = problem.split(learned.centre) if learned.is_single else {}
     model = joint_model(problem, fixed)
     if trace is None:
         trace = sample(
-            model, draws=draws, chains=chains, rng=random, progress=False, curved=bool(problem.rows.groupings)
+            model,
+            draws=draws,
+            chains=chains,
+            rng=random,
+            progress=False,
+            curved=bool(problem.rows.groupings),
+            start=chain_start(fit.solver, learned.centre),
         )
     tree = traces.as_tree(trace)
     samples = [traces.draws_of(tree, variable.name, variable.axes) for variable in variables]

@@ -47,7 +47,7 @@ class _Values(dict[str, Array]):
         w: Any = fit.draw(Predictive(fit).query_of(list(coefs)), components, rng).T if coefs else np.empty(0)
         hyper = problem.split(points) | dict(zip(problem.entry_names, points.T, strict=True))
         both = hyper.keys() & problem.data.design.coef_names
-        super().__init__(pair for pair in (*zip(coefs, w, strict=True), *hyper.items()) if pair[0] not in both)
+        super().__init__(pair for pair in (*hyper.items(), *zip(coefs, w, strict=True)) if pair[0] not in both)
         self._fit = fit
 
     def __missing__(self, name: str) -> Any:
@@ -55,7 +55,8 @@ class _Values(dict[str, Array]):
 
 
 def derive(fit: Fit, expression: str | Callable[[dict[str, Array]], Any], draws: int, rng: Seed) -> Distribution:
-    draws, random, coefs = count(draws, "draws", 100), generator(rng), list(fit.problem.data.design.coef_names)
+    draws, random = count(draws, "draws", 100), generator(rng)
+    coefs = [*fit.problem.data.design.coef_names, *fit.linearised]
     if callable(expression):
         return _from_draws(expression, _Values(fit, coefs, draws, random), draws)
     if not isinstance(expression, str):

@@ -16,12 +16,15 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._linalg.compensated import Double, times
+from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.likelihood import log_gaussian, log_normal
-from bayes_wreg._parts.parameter import trace_labels
+from bayes_wreg._parts.parameter import Parameter, own_name, trace_labels
 from bayes_wreg._parts.priors import Flat
 from bayes_wreg._parts.problem import Problem
+from bayes_wreg._results.curves import curve_of, tangent_mean
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
+from bayes_wreg._results.predictive import Predictive
 
 _DRAWN_PER_ROW = ("log_likelihood", "posterior_predictive", "prior_predictive")
 _PER_ROW = (*_DRAWN_PER_ROW, "observed_data", "constant_data")
@@ -58,7 +61,7 @@ def _improper(fit: Fit, group: str) -> InputError | None:
 def _chosen_groups(fit: Fit, groups: Sequence[str] | str | None, total: int, further_rows: int) -> list[str]:
     data = fit.problem.data
     priors = {prior for each in fit.problem.parameters for prior in each.priors}
-    has_unknowns = bool(data.design.coef_names) or not fit.learned.is_single
+    has_unknowns = bool(data.design.coef_names) or bool(_drawn(fit))
     if groups is None:
         absent = {*(() if isinstance(data, Observations) else _PER_ROW)}
         absent |= {"prior"} if not has_unknowns or _improper(fit, "prior") else set()
@@ -98,16 +101,20 @@ def _ordered_components(fit: Fit, draws: int, chains: int, rng: np.random.Genera
     return fit, np.arange(len(learned.weights)).reshape(learned.chains, -1)[:chains, :draws].ravel()
 
 
+def _drawn(fit: Fit) -> list[Parameter]:
+    # A value that is plugged in has no draws: a constant would be reported as known exactly.
+    return [each for each in fit.problem.parameters if each.in_mean or not fit.learned.is_single]
+
+
 def _hyperparameters(fit: Fit, points: Array) -> _Variables:
-    # An optimised value has no draws: a constant would be reported as known exactly.
-    values, parameters = fit.problem.split(points), () if fit.learned.is_single else fit.problem.parameters
-    return {each.trace_name: (each.axes, values[each.name]) for each in parameters}
+    values = fit.problem.split(points)
+    return {each.trace_name: (each.axes, values[each.name]) for each in _drawn(fit)}
 
 
 def _prior(fit: Fit, total: int, rng: np.random.Generator) -> tuple[Array, Array]:
     """Draws of the hyperparameters and of w."""
     problem, points = fit.problem, np.tile(fit.learned.centre, (total, 1))
-    for each in () if fit.learned.is_single else problem.parameters:
+    for each in _drawn(fit):
         points[:, problem.entries[each.name]] = each.draw(rng, total)
     return points, problem.coefficients.draw(problem.split(points), total, rng)
 
@@ -116,6 +123,8 @@ def _prior_predictive(problem: Problem, points: Array, w: Array, rng: np.random.
     data = problem.rows
     y = w @ data.dense_X.T + data.offset + problem.likelihood.draw(problem.split(points), len(w), rng)
     for term in problem.terms:
+        if isinstance(term, Curve):
+            return y + term.columns(problem.split(points)).mean(w)
         require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
         z = rng.standard_normal(y.shape)
         for rows in [slice(None)] if (points == points[0]).all() else np.arange(len(w))[:, None]:
@@ -131,12 +140,12 @@ def _log_prior(fit: Fit, points: Array, w: Array | None) -> _Variables:
     if w is not None and prior.values.ndim == 1:
         precision = np.where(prior.flat, 1.0, prior.diagonal(problem.split(points)))
         each = np.where(prior.flat, 0.0, log_normal(w - prior.mean, 1 / precision))
-        found["w"] = {"coef": problem.data.design.coef_names}, each
+        found[problem.w_name] = {"coef": problem.data.design.coef_names}, each
     elif w is not None:
         H, proper, away = prior.fixed, np.flatnonzero(~prior.flat), w - prior.mean
         logdet = np.linalg.slogdet(prior.values[np.ix_(proper, proper)])[1] * (1 if prior.is_covariance else -1)
-        found["w"] = {}, log_gaussian(logdet, np.sum(away * H.times(away.T).T, axis=1), len(proper))
-    for one in () if fit.learned.is_single else problem.parameters:
+        found[problem.w_name] = {}, log_gaussian(logdet, np.sum(away * H.times(away.T).T, axis=1), len(proper))
+    for one in _drawn(fit):
         found[one.trace_name] = {}, one.log_prior(points[:, problem.entries[one.name]])
     return found
 
@@ -169,11 +178,15 @@ def _free(name: str, taken: Collection[str]) -> str:
 
 def _by_term(variables: _Variables, problem: Problem) -> _Variables:
     """With a variable for each term in place of `w`."""
-    if not variables.get("w", ({},))[0]:
+    if not variables.get(problem.w_name, ({},))[0]:
         return variables
-    design, w, found = problem.data.design, variables["w"][1], _Variables()
-    others = {name: each for name, each in variables.items() if name != "w"}
-    taken = {"obs", "mu", *(each.name for each in problem.latents if each.name != "w")}
+    design, w, found = problem.data.design, variables[problem.w_name][1], _Variables()
+    others = {name: each for name, each in variables.items() if name != problem.w_name}
+    taken = {
+        "obs",
+        own_name("mu", problem.parameters),
+        *(each.name for each in problem.latents if each.name != problem.w_name),
+    }
     taken |= {name for each in problem.parameters for name in (each.trace_name, *each.axes)}
     for term, columns in (design.terms or {name: (at,) for at, name in enumerate(design.coef_names)}).items():
         names, name = [design.coef_names[at] for at in columns], _free(term, {*taken, *found})
@@ -195,16 +208,30 @@ def _new_rows(fit: Fit, X: Any) -> tuple[Observations, bool]:
         return rows, False
 
 
-def _linear_part(data: Observations, drawn: Mapping[str, Array], total: int) -> Array:
-    w = drawn.get("w", np.empty((total, 0)))
-    curve = times(data.X, Double(w[0]), "w" in drawn).hi + times(data.X, Double((w - w[0]).T), precise=False).hi.T
+def _linear_part(data: Observations, w: Array) -> Array:
+    curve = times(data.X, Double(w[0]), w.size > 0).hi + times(data.X, Double((w - w[0]).T), precise=False).hi.T
     return curve + data.offset
 
 
-def _curve(problem: Problem, drawn: Mapping[str, Array], total: int) -> Array:
-    """Draws of the mean at the fitted rows."""
-    data = problem.rows
-    curve = _linear_part(data, drawn, total)
+def _unknowns(fit: Fit, components: Array, rng: np.random.Generator) -> tuple[Array, dict[str, Array]]:
+    """Joint draws of the hyperparameters, and of each of the problem's `latents`."""
+    problem, points = fit.problem, values_at(fit.learned, components, rng)
+    query = problem.latent_query
+    if fit.linearised:
+        query = Predictive(fit).query_of([*problem.data.design.coef_names, *fit.linearised])
+    *parts, theta = np.hsplit(
+        fit.draw(query, components, rng), np.cumsum([len(each.entry_names) for each in problem.latents], dtype=int)
+    )
+    points[:, points.shape[1] - theta.shape[1] :] = theta
+    return points, {each.name: part for each, part in zip(problem.latents, parts, strict=True)}
+
+
+def _curve(fit: Fit, data: Observations, points: Array, drawn: Mapping[str, Array]) -> Array:
+    """Draws of the mean: at the fitted rows, or at any rows unless a term has latents."""
+    problem, w = fit.problem, drawn.get(fit.problem.w_name, points[:, :0])
+    if fit.linearised:
+        return tangent_mean(fit, data, points, w)
+    curve, drawn = _linear_part(data, w), {**problem.split(points), **drawn}
     for term in problem.terms:
         curve = term.curve(drawn, data, curve)
     return curve
@@ -232,22 +259,20 @@ def to_datatree(
     obs: Any = {"obs": data.rows} if isinstance(data, Observations) else {}
     if has_mu and (labels := problem.rows.labels):
         obs = {"obs": trace_labels(labels)}
-    y = _free(data.design.response_name, ["obs", "mu"]) if by_formula else "y"
+    mu_name = own_name("mu", problem.parameters)
+    y = _free(data.design.response_name, ["obs", mu_name]) if by_formula else "y"
 
     tree: dict[str, _Variables] = {}
     if new is not None or {"posterior", "log_likelihood", "posterior_predictive", "log_prior"} & set(chosen):
         fit, components = _ordered_components(fit, draws, chains, main_rng)
-        points = values_at(fit.learned, components, main_rng)
-        ends = np.cumsum([len(each.entry_names) for each in problem.latents])
-        parts = np.hsplit(fit.draw(problem.latent_query, components, main_rng), ends[:-1])
-        drawn = {each.name: part for each, part in zip(problem.latents, parts, strict=True)}
+        points, drawn = _unknowns(fit, components, main_rng)
         tree["posterior"] = {
             each.name: (obs if "obs" in each.axes else each.axes, drawn[each.name]) for each in problem.latents
         }
         tree["posterior"] |= _hyperparameters(fit, points)
     if {"log_likelihood", "posterior_predictive", *["posterior"] * has_mu} & set(chosen):
-        curve, likelihood = _curve(problem, drawn, total), problem.likelihood
-        tree["posterior"] |= {"mu": (obs, curve)} if has_mu else {}
+        curve, likelihood = _curve(fit, problem.rows, points, drawn), problem.likelihood
+        tree["posterior"] |= {mu_name: (obs, curve)} if has_mu else {}
     if "log_likelihood" in chosen:
         # Where rows correlate, G is factored for each distinct point, so the nodes stand in for the draws around them.
         at = points if likelihood.stated.covariance.uncorrelated.all() else fit.learned.points[components]
@@ -255,7 +280,7 @@ def to_datatree(
     if "posterior_predictive" in chosen:
         tree["posterior_predictive"] = {y: (obs, curve + likelihood.draw(problem.split(points), total, noise_rng))}
     if "log_prior" in chosen:
-        tree["log_prior"] = _log_prior(fit, points, drawn.get("w"))
+        tree["log_prior"] = _log_prior(fit, points, drawn.get(problem.w_name))
     if "observed_data" in chosen:
         tree["observed_data"] = {y: (obs, problem.rows.response)}
     if "constant_data" in chosen:
@@ -263,8 +288,9 @@ def to_datatree(
     if new is not None:
         index = getattr(predictions, "index", None) if by_formula and hasattr(predictions, "iloc") else None
         there: Any = {"obs": new.rows if index is None or not index.is_unique else trace_labels(index.tolist())}
-        mu = fit.draw(problem.query(new), components, new_rng) if problem.terms else _linear_part(new, drawn, total)
-        tree["predictions"], tree["predictions_constant_data"] = {"mu": (there, mu)}, _inputs(new, there)
+        has_latents = problem.terms and not curve_of(fit)
+        mu = fit.draw(problem.query(new), components, new_rng) if has_latents else _curve(fit, new, points, drawn)
+        tree["predictions"], tree["predictions_constant_data"] = {mu_name: (there, mu)}, _inputs(new, there)
         if noisy:
             tree["predictions"][y] = (
                 there,
@@ -273,7 +299,7 @@ def to_datatree(
         chosen += ["predictions", "predictions_constant_data"]
     if {"prior", "prior_predictive"} & set(chosen):
         points, w = _prior(fit, total, prior_rng)
-        tree["prior"] = {"w": ({"coef": data.design.coef_names}, w)} if w.size else {}
+        tree["prior"] = {problem.w_name: ({"coef": data.design.coef_names}, w)} if w.size else {}
         tree["prior"] |= _hyperparameters(fit, points)
         if "prior_predictive" in chosen:
             tree["prior_predictive"] = {y: (obs, _prior_predictive(problem, points, w, prior_rng))}

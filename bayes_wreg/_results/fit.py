@@ -53,6 +53,11 @@ class Fit:
         """The solution at the mode, which for a single Gaussian is the posterior."""
         return (self.solver.at_estimate if self.learned.is_single else self.solver.solve)(self.learned.centre)
 
+    @property
+    def linearised(self) -> list[str]:
+        """An optimised equation's parameters. They are Gaussian with w, and follow it among a query's columns."""
+        return [each.name for each in self.problem.parameters if each.in_mean and self.learned.is_single]
+
     def _thinned(self) -> Array:
         every = np.arange(len(self.learned.weights))
         if not self.learned.chains:

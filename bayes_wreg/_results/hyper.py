@@ -13,16 +13,17 @@ from bayes_wreg._results.distribution import Distribution, Estimate, draw_errors
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import Empirical, Marginals, Tables
 from bayes_wreg._results.moments import hyper_lacks
+from bayes_wreg._results.predictive import Predictive
 
 
 def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> Array:
     """The hyperparameters (B, K) that go with drawn components.
 
     A quadrature node stands for a range of each value's distribution function, and the value is drawn within that
-    range, so its draws are continuous and have the right marginal.
+    range, so its draws are continuous and have the right marginal. A lattice is fine enough as it is.
     """
     points = learned.points[components]
-    if learned.grid is not None and learned.cdf is not None:
+    if learned.method != "lattice" and learned.grid is not None and learned.cdf is not None:
         for axis, (grid, cdf) in enumerate(zip(learned.grid, learned.cdf, strict=True)):
             level = np.unique(learned.points[:, axis], return_inverse=True)[1]
             mass = np.bincount(level, learned.weights)
@@ -68,6 +69,8 @@ def hyper_distributions(fit: Fit) -> dict[str, Distribution]:
         part: Distribution
         if learned.estimate is None:
             part = Integrated(learned, each, entries[problem.entries[each.name]])
+        elif each.in_mean:
+            part = Predictive(fit, Predictive(fit).query_of([each.name]))._alone(each.name)
         else:
             part = Estimate(problem.split(learned.estimate)[each.name])
         found[each.name] = part._labelled(each.labels) if each.shape else part

@@ -216,6 +216,8 @@ def loo(fit: Fit) -> Any:
         )
     if left.pareto_k is not None:
         how = f"Pareto-smoothed importance sampling of {len(fit.active):,} draws"
+    elif fit.linearised:
+        how = "exact for the equation linearised at its best fit"
     elif fit.learned.is_single:
         how = "exact" + (", with the optimised values plugged in" if fit.problem.parameters else "")
     else:

@@ -40,9 +40,9 @@ class Predictive(Distribution):
         return cls(fit, fit.problem.query(rows), rows, observed)
 
     def query_of(self, names: list[str]) -> Query:
-        """Of some coefficients."""
-        place = {name: index for index, name in enumerate(self.names or ())}
-        return self._rows_of(np.array([place[name] for name in names], dtype=np.intp))
+        """Of some coefficients, or linearised parameters."""
+        place = {name: index for index, name in enumerate((*(self.names or ()), *self._fit.linearised))}
+        return Query(1.0 * (np.array([place[name] for name in names])[:, None] == np.arange(len(place))))
 
     def _rows_of(self, which: Array) -> Query:
         if self._query.X is None:

@@ -60,7 +60,13 @@ def heading(fit: Fit) -> str:
     )
     subject = fit.model.formula or data.design.response_name
     terms = "".join(term.describe() for term in fit.problem.terms)
-    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {_METHODS[fit.learned.method]}"
+    method = "optimised and linearised" if fit.linearised else _METHODS[fit.learned.method]
+    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {method}"
+
+
+def roles(fit: Fit) -> list[str]:
+    """For an equation, a line that says what each name in it was taken for."""
+    return [found] if (found := getattr(fit.problem.data.design, "roles", None)) else []
 
 
 def _flag(fit: Fit) -> str | None:
@@ -110,11 +116,14 @@ def shown(summary: Any) -> Any:
 
 def text(fit: Fit, summary: Any) -> str:
     table, flag = shown(summary), _flag(fit)
-    return "\n".join([heading(fit), *([table.to_string()] if len(table) else []), *textwrap.wrap(flag or "", 110)])
+    return "\n".join(
+        [heading(fit), *roles(fit), *([table.to_string()] if len(table) else []), *textwrap.wrap(flag or "", 110)]
+    )
 
 
 def html(fit: Fit, summary: Any) -> str:
     table, flag = shown(summary), _flag(fit)
-    body = (table.to_html() if len(table) else "") + (f"<p>{escape(flag)}</p>" if flag else "")
+    body = "".join(f"<p>{escape(line)}</p>" for line in roles(fit))
+    body += (table.to_html() if len(table) else "") + (f"<p>{escape(flag)}</p>" if flag else "")
     # The classes keep MathJax from reading dollar signs in users' names as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading(fit))}</b></p>{body}</div>'

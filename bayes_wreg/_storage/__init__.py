@@ -38,7 +38,7 @@ _MODEL: tuple[str, ...] = (
     "kernel",
     "noise",
 )
-_MODEL += ("group_sd", "group_corr")
+_MODEL += ("group_sd", "group_corr", "parameters")
 _LEARNED = {
     "method": "method",
     "points": "points",
@@ -108,7 +108,7 @@ def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Desc
     model = kind(**{key: decode(description["model"][key], arrays) for key in _MODEL})
     if auto.has_auto(model):
         raise ValueError("its model has Auto() in place of a prior")
-    design = rows.restore_design(description["design"], arrays, model.formula, model.basis)
+    design = rows.restore_design(description["design"], arrays, model.formula, model.basis, model.parameters)
     if "rows" in description:
         problem = bind(model, rows.restore_rows(description["rows"], arrays, design))
     else:

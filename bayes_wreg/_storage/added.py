@@ -7,6 +7,7 @@ from typing import Any
 _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("model", "group_sd"): None,
     ("model", "group_corr"): None,
+    ("model", "parameters"): None,
     ("rows", "noise", "sparse"): False,
     ("summaries", "noise", "sparse"): False,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import pandas as pd
 from scipy import sparse
 
 from bayes_wreg._data.arrays import ArrayDesign
+from bayes_wreg._data.equation import EquationDesign
 from bayes_wreg._data.formula import FormulaDesign
+from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._data.noise import SPELLINGS
 from bayes_wreg._data.records import Design, Observations, StatedNoise
 from bayes_wreg._data.summaries import Summaries
@@ -39,7 +42,9 @@ def store_design(design: Design, arrays: Arrays) -> dict[str, Any]:
     }
 
 
-def restore_design(stored: Mapping[str, Any], arrays: Arrays, formula: str | None, basis: Any) -> Design:
+def restore_design(
+    stored: Mapping[str, Any], arrays: Arrays, formula: str | None, basis: Any, parameters: Any
+) -> Design:
     inputs, coefficients = tuple(stored["inputs"]), tuple(stored["coefficients"])
     if formula is None:
         flags = (stored["named_inputs"], stored["one_dimensional"])
@@ -49,6 +54,9 @@ def restore_design(stored: Mapping[str, Any], arrays: Arrays, formula: str | Non
     design = FormulaDesign(
         formula, tuple(stored["every_level"]), tuple(stored["kernel_inputs"]), kinds, stored["state"]
     )
+    if parse(formula).is_equation:
+        design = EquationDesign.of(formula, parameters or {}, inputs)
+        design = replace(design, kernel_names=tuple(stored["kernel_inputs"]), kinds=kinds, state=stored["state"])
     if design.coef_names != coefficients:
         raise ValueError("its formula does not make its coefficients")
     return design

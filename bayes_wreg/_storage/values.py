@@ -12,7 +12,7 @@ import pandas as pd
 
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
-from bayes_wreg._parts import priors
+from bayes_wreg._parts import priors, ranges
 from bayes_wreg._parts.correlations import LKJ
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.prior_arguments import ByName, Labelled
@@ -31,6 +31,8 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "LogNormal": (priors.LogNormal, ("mu", "sigma")),
     "Gamma": (priors.Gamma, ("alpha", "beta")),
     "InverseGamma": (priors.InverseGamma, ("alpha", "beta")),
+    "Uniform": (ranges.Uniform, ("lower", "upper")),
+    "LogUniform": (ranges.LogUniform, ("lower", "upper")),
     "Flat": (priors.Flat, ()),
     "LogFlat": (priors.LogFlat, ()),
     "Auto": (priors.Auto, ()),

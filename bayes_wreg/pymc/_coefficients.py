@@ -20,7 +20,7 @@ def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
     """Add w to the current model."""
     prior = problem.coefficients
     if prior.values.ndim == 2:
-        return _correlated(prior)
+        return _correlated(problem.w_name, prior)
     with np.errstate(divide="ignore"):
         sd, flat = tensor(prior.values**-0.5), prior.flat
         standardised = np.zeros(len(flat), bool)
@@ -34,10 +34,10 @@ def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
                 term_sd = values[term.name] if term.is_sd else values[term.name] ** -0.5
             sd = pt.where(np.isin(np.arange(len(flat)), term.columns), term_sd, sd)
     if not standardised.any():
-        return independent("w", prior.mean, sd, flat)
+        return independent(problem.w_name, prior.mean, sd, flat)
     raw = independent("w_raw", np.where(standardised, 0.0, prior.mean), pt.where(standardised, 1.0, sd), flat)
     w = prior.mean * standardised + pt.where(standardised, sd, 1.0) * raw
-    return pm.Deterministic("w", w, dims="coef")
+    return pm.Deterministic(problem.w_name, w, dims="coef")
 
 
 def independent(name: str, mean: Any, sd: Any, flat: Array, dim: str = "coef") -> Any:
@@ -49,13 +49,13 @@ def independent(name: str, mean: Any, sd: Any, flat: Array, dim: str = "coef") -
     return partly_flat(name, mean, flat, sd[np.flatnonzero(~flat)], pm.Normal, "sigma", dim)
 
 
-def _correlated(prior: Coefficients) -> Any:
+def _correlated(name: str, prior: Coefficients) -> Any:
     spelling, flat = "cov" if prior.is_covariance else "tau", prior.flat
     if flat.all():
-        return pm.Flat("w", dims="coef")
+        return pm.Flat(name, dims="coef")
     if not flat.any():
-        return pm.MvNormal("w", prior.mean, **{spelling: prior.values}, dims="coef")
-    return partly_flat("w", prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, spelling)
+        return pm.MvNormal(name, prior.mean, **{spelling: prior.values}, dims="coef")
+    return partly_flat(name, prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, spelling)
 
 
 def partly_flat(name: str, mean: Any, flat: Array, spread: Any, family: Any, spelling: str, dim: str = "coef") -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Gaussian
 from bayes_wreg._parts.parameter import Values
@@ -18,6 +19,7 @@ from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._parts.student import StudentT
 from bayes_wreg.pymc._coefficients import coefficients
+from bayes_wreg.pymc._curve import with_curve
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._groups import with_groups
 from bayes_wreg.pymc._likelihoods import gaussian, student
@@ -27,6 +29,7 @@ from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
 _BUILDERS: dict[type, Callable[..., Any]] = {
     Process: with_process,
     Groups: with_groups,
+    Curve: with_curve,
     Gaussian: gaussian,
     StudentT: student,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,18 @@ from bayes_wreg.pymc._compile import PYMC_5, interpreted
 LOW_RANK: dict[str, Any] = {"low_rank_modified_mass_matrix": True} if PYMC_5 else {"adaptation": "low_rank"}
 
 
-def compiled(model: pm.Model) -> Any:
-    """The model compiled for nutpie. Its density goes through Numba; its starting point needs no compiler."""
+def compiled(model: pm.Model, start: Mapping[str, Any] | None = None) -> Any:
+    """The model compiled for nutpie. Its density goes through Numba; its starting point needs no compiler.
+
+    Chains begin at the values in `start` where there is one, and otherwise scattered about the priors' centres.
+    """
+    free, settings = {variable.name for variable in model.free_RVs}, {}
+    if start:
+        logs = {f"log_{name}": np.log(value) for name, value in start.items() if f"log_{name}" in free}
+        points = {name: value for name, value in {**logs, **start}.items() if name in free}
+        settings = {"initial_points": points, "jitter_rvs": set()}
     with interpreted():
-        return nutpie.compile_pymc_model(model)
+        return nutpie.compile_pymc_model(model, **settings)
 
 
 def run(program: Any, **settings: Any) -> xr.DataTree:
@@ -37,14 +46,21 @@ def run(program: Any, **settings: Any) -> xr.DataTree:
 
 
 def sample(
-    model: pm.Model, *, draws: int, chains: int, rng: np.random.Generator, progress: bool, curved: bool = False
+    model: pm.Model,
+    *,
+    draws: int,
+    chains: int,
+    rng: np.random.Generator,
+    progress: bool,
+    curved: bool = False,
+    start: Mapping[str, Any] | None = None,
 ) -> xr.DataTree:
     """Draws of the model's variables. A run that diverges is repeated with smaller steps, at most twice.
 
     Low-rank adaptation misjudges a `curved` posterior, such as that of non-centred effects, and diverges. There it
     is taken up only once the trajectories prove too long.
     """
-    program, adaptation = compiled(model), {} if curved else LOW_RANK
+    program, adaptation = compiled(model, start), {} if curved else LOW_RANK
     for target_accept in (0.85, 0.97, 0.995):
         trace = run(
             program,

@@ -14,6 +14,7 @@ from bayes_wreg._parts.correlations import Correlations
 from bayes_wreg._parts.parameter import Parameter, Values
 from bayes_wreg._parts.priors import Flat, LogFlat, Prior
 from bayes_wreg._parts.problem import Problem
+from bayes_wreg._parts.ranges import LogUniform
 from bayes_wreg.pymc._correlations import lkj
 
 
@@ -52,6 +53,8 @@ def _variable(name: str, priors: tuple[Prior, ...], positive: bool, dim: str | N
     first = priors[0]
     if isinstance(first, LogFlat):
         return pm.Deterministic(name, pt.exp(pm.Flat(f"log_{name}", dims=dim)), dims=dim)
+    if isinstance(first, LogUniform):
+        return pm.Deterministic(name, pt.exp(pm.Uniform(f"log_{name}", *np.log([first.lower, first.upper]))))
     if isinstance(first, Flat):
         return (pm.HalfFlat if positive else pm.Flat)(name, dims=dim)
     parameters = {key: [getattr(prior, key) for prior in priors] for key in asdict(first)}
