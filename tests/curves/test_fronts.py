@@ -143,7 +143,7 @@ def test_the_pymc_model_has_the_same_density(decay, table):
 def test_check_passes_on_a_decay(decay, table):
     found = decay(noise=bw.Noise(scale=bw.Auto())).fit(table, noise_sd="sd").check(rng=0)
     assert found.status == "pass"
-    assert list(found.table.index) == ["w[base]", "w[a]", "scale", "tau"] or len(found.table) == 4
+    assert list(found.table.index) == ["base", "a", "scale", "tau"]
 
 
 @pytest.mark.slow
@@ -158,10 +158,10 @@ def test_nuts_starts_at_the_mode_of_a_ragged_posterior():
 
 def test_the_command_line(tmp_path, capsys, table, post):
     file, saved = tmp_path / "decay.csv", tmp_path / "fit.nc"
-    pd.DataFrame(table | {"TAU": 1, "Counts2": 0}).to_csv(file, index=False)
+    pd.DataFrame(table | {"TAU": 1}).to_csv(file, index=False)
     command = ["fit", str(file), "counts = base + a * exp(-t / tau)", "--sd", "sd"]
     assert main([*command, "--range", "tau=0.1:100", "--json", "--save", str(saved)]) == 0
-    assert json.dumps(json.loads(capsys.readouterr().out)).count(f"{post.hyper['tau'].mean:.6f}"[:-1])
+    assert json.loads(capsys.readouterr().out)["hyper"]["tau"]["mean"] == pytest.approx(post.hyper["tau"].mean)
     assert bw.load(saved).model.parameters == {"tau": bw.LogUniform(0.1, 100)}
     assert main(["predict", str(saved), str(file)]) == 0
     assert float(capsys.readouterr().out.splitlines()[1].split(",")[-4]) == pytest.approx(post.predict(table).mean[0])
@@ -172,6 +172,15 @@ def test_the_command_line(tmp_path, capsys, table, post):
     assert "--range tau=LO:HI" in capsys.readouterr().err
     assert main([*command, "--range", "tau=0.1:100", "--range", "tau=1:2"]) == 2
     assert "twice" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_reml_gives_students_intervals_on_the_rows_less_all_the_unknowns(tmp_path, capsys, table, suffix):
+    getattr(pd.DataFrame(table), f"to_{suffix}")(file := tmp_path / f"decay.{suffix}", index=False)
+    for equation, dof in (("counts = base + a * exp(-t / tau)", 22), ("counts = 1 + 5 * exp(-t / tau)", 24)):
+        assert main(["fit", str(file), equation, "--learn", "scale", "--reml", "--range", "tau=-1:9", "--json"]) == 0
+        tau = json.loads(capsys.readouterr().out)["hyper"]["tau"]
+        assert (tau["lower"], tau["upper"]) == pytest.approx(stats.t.interval(0.95, dof, tau["mean"], tau["sd"]))
 
 
 def test_case_matters_on_the_command_line(tmp_path, capsys, table):

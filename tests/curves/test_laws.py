@@ -7,7 +7,9 @@ from scipy import sparse, stats
 import bayes_wreg as bw
 from bayes_wreg._data.equation_algebra import Evaluation
 from bayes_wreg._data.formula_safety import ARITHMETIC, ELEMENTWISE, TESTS, Call, Column
-from bayes_wreg._errors import quietly
+from bayes_wreg._data.observe import observe
+from bayes_wreg._parts.bind import bind
+from bayes_wreg._solvers.plan import plan
 
 FUNCTIONS = ELEMENTWISE | ARITHMETIC | TESTS
 
@@ -68,8 +70,7 @@ def test_the_marginal_its_gradient_and_the_gaussians_are_those_of_dense_algebra(
         prior_mean={"a": 1.0},
         **arguments,
     )
-    with quietly():
-        solver = model.fit({"t": T, "y": Y}, method="optimize", **stated)._fit.solver
+    solver = plan(bind(model, observe(model._source({"t": T, "y": Y}, None), model._noise, stated)))
 
     def dense(point):
         values = solver.problem.split(point)
