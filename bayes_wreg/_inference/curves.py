@@ -37,6 +37,8 @@ class CurveMarginal(Marginal):
     ----------
     keys
         For each of the curve's `families`, the one of a term's parameters by which the terms are put in order.
+    is_at_edge
+        Whether the best θ that was found lies beside values at which nothing can be computed.
     """
 
     solver: CurveSolver
@@ -45,7 +47,7 @@ class CurveMarginal(Marginal):
         super().__init__(solver, jacobian, progress)
         self.start = self.space.size - len(solver.curve.parameters)
         self.families = [self.start + family for family in solver.curve.families]
-        self.keys = [0] * len(self.families)
+        self.keys, self.is_at_edge = [0] * len(self.families), False
         self._log_labellings = sum(math.lgamma(len(family) + 1) for family in self.families)
 
     def relabelled(self, points: Array) -> Array:
@@ -73,8 +75,10 @@ class CurveMarginal(Marginal):
         """The distinct ones, given the other hyperparameters. Terms are ordered by what best tells them apart."""
         search = self.search(others, self.solver.problem.likelihood.is_learned)
         found = search.run()
+        best, root = found.u[0], _root(found.hessian[0])
+        self.is_at_edge = bool(np.isinf(search.cost(best + 0.1 * np.vstack([root.T, -root.T]))).any())
         if self.families:
-            best, sd = found.u[0], np.linalg.norm(_root(found.hessian[0]), axis=1)
+            sd = np.linalg.norm(root, axis=1)
             for at, family in enumerate(self.solver.curve.families):
                 gaps = [np.abs(best[a] - best[b]) / np.hypot(sd[a], sd[b]) for a, b in combinations(family, 2)]
                 self.keys[at] = int(np.min(gaps, axis=0).argmax())
@@ -209,8 +213,15 @@ def _warn_of_bound(name: str, prior: object, at_lower: bool, at_upper: bool) -> 
 
 
 def _warn_of_modes(density: CurveMarginal, values: Array, consequence: str) -> None:
-    """Of terms that were put in order, and of rival `values` (B, K) of θ."""
+    """Of a search that was cut short, of terms that were put in order, and of rival `values` (B, K) of θ."""
     names, curve = np.array(density.space.names), density.solver.curve
+    if density.is_at_edge:
+        warn(
+            f"The best values of {listed(curve.design.learned)} lie at the edge of where the equation can be computed, "
+            "so a better fit may lie beyond: there it is undefined, or its columns are too large or small for float64.",
+            cure="Measure an input that lies far from zero from near the data, as in exp(-(t - 2000) / tau).",
+            argument="formula",
+        )
     for family, key in zip(density.families, density.keys, strict=True):
         warn(
             f"The terms with {' and with '.join(listed(term) for term in names[family])} can trade places, so they are "

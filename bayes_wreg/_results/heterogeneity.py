@@ -52,7 +52,7 @@ def _require_one_scatter(problem: Problem) -> None:
         "has no extra_sd": not noise._has_extra,
         "has one for each noise_group": data.noise.groups is not None,
         "also scales the errors": noise.scale != 1 or noise._has_slope,
-        "also has a kernel or groups": bool(problem.terms),
+        "also has a kernel, groups or an equation's parameters": bool(problem.terms),
         "has no more rows than coefficients": data.n_rows <= len(data.design.coef_names),
     }
     if fault := next((text for text, holds in faults.items() if holds), None):

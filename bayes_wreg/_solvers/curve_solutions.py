@@ -23,8 +23,8 @@ class AtParameters(Primal):
     """The posterior of w given θ. Its `log_marginal` has Jeffreys' prior on the flat coefficients."""
 
     def __init__(self, problem: Problem, curve: Curve, values: Values) -> None:
-        self.problem, self.curve, self.values, self.columns = problem, curve, values, curve.columns(values)
-        table, prior = self.columns.finite(self.columns.table()), problem.coefficients
+        self.problem, self.curve, self.values, columns = problem, curve, values, curve.columns(values)
+        table, prior = columns.finite(columns.table()), problem.coefficients
         G, H = problem.likelihood.precision(values), prior.precision(values)
         super().__init__(table[:-1].T, problem.rows.y - table[-1], G, H, prior.mean, curve.design.coef_names)
 
@@ -87,7 +87,8 @@ def tangent_problem(given: AtParameters) -> Problem:
     values = (
         np.r_[prior.values, precision] if prior.values.ndim == 1 else block_diag(given.H.dense(), np.diag(precision))
     )
-    slopes = given.columns.finite(given.columns.mean_slopes(given.mu.hi))
+    columns = curve.columns(given.values)
+    slopes = columns.finite(columns.mean_slopes(given.mu.hi))
     design: Any = replace(curve.design, coefficients=(*curve.design.coef_names, *curve.design.learned))
     data = replace(problem.rows, design=design, X=np.column_stack([given.X, slopes.T]), y=given.y)
     extended = replace(prior, mean=np.r_[prior.mean, mean], values=values, is_covariance=False, is_scalar=False)

@@ -1,6 +1,7 @@
 """Each question asked of a fitted equation, against a dense grid."""
 
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -109,6 +110,7 @@ def test_a_saved_fit_gives_the_same_answers(decay, table, tmp_path, method, para
     post.save(tmp_path / "fit.nc")
     loaded = bw.load(tmp_path / "fit.nc")
     assert loaded.model == post.model
+    assert pickle.loads(pickle.dumps(post)).predict(table).mean == pytest.approx(post.predict(table).mean)
     pd.testing.assert_frame_equal(loaded.summary(), post.summary())
     assert loaded.predict({"t": [3.0]}).interval() == pytest.approx(post.predict({"t": [3.0]}).interval())
 

@@ -113,6 +113,13 @@ def test_a_posterior_that_presses_against_a_bound_warns(decay, table, method, en
     assert min(abs(post.hyper["tau"].mean - end) for end in ends) < (0.05 if method == "auto" else 1e-9)
 
 
+@pytest.mark.parametrize("method", ["auto", "optimize"])
+def test_a_best_fit_beyond_float64_warns(decay, table, method):
+    with pytest.warns(bw.FitWarning) as caught:
+        decay().fit(table | {"t": table["t"] + 2000}, noise_sd="sd", method=method)
+    assert any("at the edge of where the equation can be computed" in str(each.message) for each in caught)
+
+
 def test_a_range_too_ragged_to_search_warns():
     x = np.random.default_rng(0).uniform(0, 1e4, 12)
     with pytest.warns(bw.FitWarning) as caught:
