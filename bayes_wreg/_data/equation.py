@@ -126,7 +126,7 @@ class EquationDesign(FormulaDesign):
 
     def at(self, known: Array, values: Mapping[str, Any], functions: Mapping[str, Any] | None = None) -> Evaluation:
         """At the rows `known`, for `values` of the unknowns that broadcast against them."""
-        named = {Column(name): np.float64(value) for name, value in self.fixed.items()}
+        named: dict[Expression, Any] = {Column(name): np.float64(value) for name, value in self.fixed.items()}
         named |= {Column(name): value for name, value in values.items()}
         return Evaluation({**dict(zip(self._known, known.T[1:], strict=True)), **named}, functions)
 

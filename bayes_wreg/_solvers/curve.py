@@ -184,7 +184,8 @@ class CurveSolver(Solver):
 
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
         if (kept := self._kept)[0] is not learned.points:
-            kept = self._kept = (learned.points, *self._each(learned.points, _Batch.gaussians))  # type: ignore[assignment]
+            means, roots = self._each(learned.points, _Batch.gaussians)
+            kept = self._kept = learned.points, means, roots
         size = kept[1].shape[1]
         for part in slices(len(which), 4 * _IN_CACHE // ((size + 1) * max(1, self.problem.size(query)))):
             points, mean, root = (each[which[part]] for each in kept)
@@ -193,5 +194,5 @@ class CurveSolver(Solver):
                 table = columns.finite(columns.table())
                 X, rest = table[:, :-1].mT, table[:, -1]
             else:
-                X, rest = query.matrix(size), 0.0
+                X, rest = query.matrix(size), np.zeros(1)
             yield np.arange(part.start, part.stop), _Gaussians(np.vecdot(X, mean[:, None]) + rest, X @ root)

@@ -17,7 +17,7 @@ from bayes_wreg.pymc._unknowns import tensor
 _OPERATORS = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "true_div", "FloorDiv": "floor_div", "Mod": "mod"}
 _OPERATORS |= {"Pow": "pow", "USub": "neg", "UAdd": "identity", "radians": "deg2rad", "degrees": "rad2deg"}
 _OPERATORS |= {"Eq": "eq", "NotEq": "neq", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"}
-_WRITTEN_OUT = {
+_WRITTEN_OUT: dict[str, Any] = {
     "exp10": lambda x: tensor(10.0) ** x,
     "cbrt": lambda x: pt.sign(x) * pt.abs(x) ** tensor(1 / 3),
     "clip": lambda x, low, high: pt.minimum(pt.maximum(x, low), high),
@@ -43,8 +43,8 @@ def with_curve(term: Curve, data: Observations, values: Values, fixed: Values, c
         unknowns[name] = pm.modelcontext(None)[own_name("w", term.parameters)][at]
     equation, zeros = design.at(term.fitted, unknowns, FUNCTIONS), tensor(np.zeros(data.n_rows))
     if len(flat := np.flatnonzero(term.prior.flat)):
-        G, left, log_volume = term.reference, [], 0.0
-        for at in flat:  # det(XᵀG₀X)^½ is the product of the columns' lengths, each taken apart from those before.
+        G, left, log_volume = term.reference, list[Any](), 0.0
+        for at in flat.tolist():  # det(XᵀG₀X)^½ is the product of the columns' lengths, each taken apart from those before.
             column = zeros + equation.value(design.parts[at])
             column = np.sqrt(G.diagonal) * column if G.uncorrelated.all() else pt.dot(G.sparse_root().toarray(), column)
             for unit in left:
