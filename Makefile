@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
-BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups kernel marginal_pymc pieces answers
+BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups curves kernel marginal_pymc pieces answers
 
 .PHONY: demo test test-slow lint notebooks bench
 
@@ -27,6 +27,7 @@ notebooks: $(VENV)/.dev
 
 # The two variables pin OpenBLAS to an older, slower kernel where they are set.
 bench: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --group bench
 	for name in $(BENCHMARKS); do \
 		echo "## $$name"; env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$$name.py || exit 1; \
 	done

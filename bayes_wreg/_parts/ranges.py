@@ -109,7 +109,9 @@ def checked_parameters(given: Any) -> ByName | None:
         raise InputError(Argument("parameters"), fault, cure="Write it like {'tau': bw.LogUniform(0.1, 100)}.")
     checked = {}
     for name, value in given.items():
-        is_proper = isinstance(value, Prior) and value._proper and not (isinstance(value, Auto) or value._of_correlations)
+        is_proper = (
+            isinstance(value, Prior) and value._proper and not (isinstance(value, Auto) or value._of_correlations)
+        )
         if not is_proper and (isinstance(value, Prior | type | tuple | list) or value is None):
             raise InputError(
                 Argument("parameters"),

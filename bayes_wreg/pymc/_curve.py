@@ -44,7 +44,9 @@ def with_curve(term: Curve, data: Observations, values: Values, fixed: Values, c
     equation, zeros = design.at(term.fitted, unknowns, FUNCTIONS), tensor(np.zeros(data.n_rows))
     if len(flat := np.flatnonzero(term.prior.flat)):
         G, left, log_volume = term.reference, list[Any](), 0.0
-        for at in flat.tolist():  # det(XᵀG₀X)^½ is the product of the columns' lengths, each taken apart from those before.
+        for (
+            at
+        ) in flat.tolist():  # det(XᵀG₀X)^½ is the product of the columns' lengths, each taken apart from those before.
             column = zeros + equation.value(design.parts[at])
             column = np.sqrt(G.diagonal) * column if G.uncorrelated.all() else pt.dot(G.sparse_root().toarray(), column)
             for unit in left:
