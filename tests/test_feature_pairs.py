@@ -36,7 +36,7 @@ FEATURES = {
     "summaries": ({}, {}, {}),
     "sparse noise": ({}, {}, {"noise_sd": None, "noise_cov": sparse.kron(np.eye(N // 2), [[0.2, 0.05], [0.05, 0.2]])}),
     "group terms": ({"formula": "y ~ 0 + x + (1 | group)", "group_sd": 0.3}, {}, {}),
-    "equation": ({"formula": "y = a * x**power", "parameters": {"power": bw.Uniform(-2, 4)}}, {}, {}),
+    "equation": ({"formula": "y = a * (x - x0)", "parameters": {"x0": bw.Uniform(-4, 4)}}, {}, {}),
 }
 
 

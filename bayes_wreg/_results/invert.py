@@ -110,11 +110,11 @@ class _Search:
             inputs = table if self.fit.model.formula else np.column_stack(columns) if self.given else columns[0]
             try:
                 data = observe_new(design.source(inputs, response=False))
+                moments = self.fit.moments(self.fit.problem.query(data))
             except InputError as error:
                 fault = ["part of the range" if isinstance(piece, Rows) else piece for piece in error._fault]
                 cure = "Check bounds and given." if self.given else "Narrow bounds to where the curve is defined."
                 raise InputError("The curve cannot be computed: ", *fault, cure=cure, argument="bounds") from None
-            moments = self.fit.moments(self.fit.problem.query(data))
             self._last = keys, _Curve.of(*(each.T.copy().reshape(len(keys), len(NODES), -1) for each in moments))
         return self._last[1]
 

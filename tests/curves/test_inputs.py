@@ -129,9 +129,12 @@ def test_a_range_too_ragged_to_search_warns():
 
 
 def test_a_prediction_where_the_equation_is_undefined_names_the_rows(table):
-    post = bw.Model("counts = base + a * (t + 1)**power", parameters={"power": bw.Uniform(-5, 0)})
+    model = bw.Model("counts = base + a * (t + 1)**power", parameters={"power": bw.Uniform(-5, 0)})
+    post = model.fit(table, noise_sd="sd")
+    with pytest.raises(bw.InputError, match="NaN or infinite in part of the range"):
+        post.invert(3.0, bounds=(-3, 5), noise_sd=0.1)
     with pytest.raises(bw.InputError, match="NaN or infinite in row 2") as error:
-        post.fit(table, noise_sd="sd").predict({"t": [0, 1, -3]}).interval()
+        post.predict({"t": [0, 1, -3]}).interval()
     assert error.value.rows == [2]
 
 
