@@ -186,7 +186,7 @@ class CurveSolver(Solver):
         if (kept := self._kept)[0] is not learned.points:
             means, roots = self._each(learned.points, _Batch.gaussians)
             kept = self._kept = learned.points, means, roots
-        size = kept[1].shape[1]
+        size = len(self.problem.coefficients.mean)
         for part in slices(len(which), 4 * _IN_CACHE // ((size + 1) * max(1, self.problem.size(query)))):
             points, mean, root = (each[which[part]] for each in kept)
             if self.curve.name in query.inputs:
