@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -113,6 +114,11 @@ def test_a_saved_fit_gives_the_same_answers(decay, table, tmp_path, method, para
     assert pickle.loads(pickle.dumps(post)).predict(table).mean == pytest.approx(post.predict(table).mean)
     pd.testing.assert_frame_equal(loaded.summary(), post.summary())
     assert loaded.predict({"t": [3.0]}).interval() == pytest.approx(post.predict({"t": [3.0]}).interval())
+
+
+def test_a_version_2_file_loads_for_good(decay, table):
+    loaded = bw.load(Path(__file__).with_name("v2_decay.nc"))
+    pd.testing.assert_frame_equal(loaded.summary(), decay().fit(table, noise_sd="sd", method="optimize").summary())
 
 
 def test_an_update_is_the_fit_to_all_the_rows(decay, table, post):
