@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
-BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups kernel marginal_pymc pieces answers
+BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups kernel series marginal_pymc pieces answers
 
 .PHONY: demo test test-slow lint notebooks bench
 
@@ -26,7 +26,7 @@ notebooks: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --timeout 900 $(NOTEBOOK_FLAGS) notebooks/*.ipynb
 
 # The two variables pin OpenBLAS to an older, slower kernel where they are set.
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do \
 		echo "## $$name"; env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python benchmarks/$$name.py || exit 1; \
 	done
@@ -41,4 +41,8 @@ $(VENV)/.plain: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[sklearn,dask]" --group dev
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-compile --group bench
 	touch $@

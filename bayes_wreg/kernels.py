@@ -25,7 +25,18 @@ from bayes_wreg._numbers import as_columns, floats
 from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
 from bayes_wreg._types import Inputs
 
-__all__ = ["RBF", "Constant", "Kernel", "Linear", "Matern12", "Matern32", "Matern52", "Periodic", "Polynomial"]
+__all__ = [
+    "RBF",
+    "Constant",
+    "Kernel",
+    "Linear",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "Oscillator",
+    "Periodic",
+    "Polynomial",
+]
 
 KernelLike: TypeAlias = "Kernel | Callable[[Array, Array], ArrayLike]"
 Lengths: TypeAlias = float | Prior | Sequence[float | Prior]
@@ -91,6 +102,10 @@ class Kernel:
     def _features(self, A: Array) -> Array:
         raise NotImplementedError
 
+    def _series_input(self) -> int | None:
+        """If every summand has a state-space form, all on the same one input: its position."""
+        return None
+
     def _summands(self) -> list[Kernel]:
         return [self]
 
@@ -105,7 +120,7 @@ class Kernel:
         leaves = self._leaves()
         for index, leaf in enumerate(leaves):
             prefix = f"kernel.{index}" if len(leaves) > 1 else "kernel"
-            for argument in ("period", "lengthscale", "offset", "amplitude"):
+            for argument in ("period", "quality", "lengthscale", "offset", "amplitude"):
                 if hasattr(leaf, argument):
                     yield f"{prefix}.{argument}", index, argument, getattr(leaf, argument)
 
@@ -156,6 +171,12 @@ class Kernel:
                 raise InputError(
                     f"lengthscale has {len(lengthscale)} entries, but the kernel sees {len(positions)} inputs. "
                     "Give one entry per input, or a single value."
+                )
+            if isinstance(leaf, Oscillator) and len(positions) != 1:
+                raise InputError(
+                    f"An Oscillator takes one input, but this one sees {len(positions)}.",
+                    cure="Pick one with columns=.",
+                    argument="kernel",
                 )
             object.__setattr__(leaf, "columns", positions)
         return self._with_leaves(iter(leaves))
@@ -220,6 +241,17 @@ def _per_input(lengthscale: Any, n_inputs: int) -> list[Any]:
     return list(lengthscale) if isinstance(lengthscale, tuple) else [lengthscale] * n_inputs
 
 
+class _Markov(_Leaf):
+    """On one input, the curve is the first entry of a state that follows dx = Fx dt + noise."""
+
+    def _drift(self) -> Array:
+        """F, in a basis where the stationary covariance is amplitude² I. Then k = amplitude² · exp(Fr)₀₀."""
+        raise NotImplementedError
+
+    def _series_input(self) -> int | None:
+        return self._columns[0] if len(self._columns) == 1 else None
+
+
 @dataclass(frozen=True, repr=False)
 class _Stationary(_Leaf):
     """amplitude² times a function of r/ℓ."""
@@ -267,7 +299,7 @@ class RBF(_Stationary):
         return xp.exp(-0.5 * squared)
 
 
-class Matern12(_Stationary):
+class Matern12(_Stationary, _Markov):
     """amplitude² · exp(−r/ℓ): continuous curves with no derivative.
 
     Parameters
@@ -279,8 +311,11 @@ class Matern12(_Stationary):
     def _shape(self, squared: Any, xp: Any) -> Any:
         return xp.exp(-_root(squared, xp))
 
+    def _drift(self) -> Array:
+        return np.array([[-1.0]]) / self.lengthscale
 
-class Matern32(_Stationary):
+
+class Matern32(_Stationary, _Markov):
     """amplitude² · (1 + t) exp(−t) with t = √3 r/ℓ: curves with one derivative.
 
     Parameters
@@ -293,8 +328,11 @@ class Matern32(_Stationary):
         t = _root(3 * squared, xp)
         return (1 + t) * xp.exp(-t)
 
+    def _drift(self) -> Array:
+        return math.sqrt(3) * np.array([[0, 1], [-1, -2]]) / self.lengthscale
 
-class Matern52(_Stationary):
+
+class Matern52(_Stationary, _Markov):
     """amplitude² · (1 + t + t²/3) exp(−t) with t = √5 r/ℓ: curves with two derivatives.
 
     Parameters
@@ -306,6 +344,57 @@ class Matern52(_Stationary):
     def _shape(self, squared: Any, xp: Any) -> Any:
         t = _root(5 * squared, xp)
         return (1 + t + t * t / 3) * xp.exp(-t)
+
+    def _drift(self) -> Array:
+        a, b = math.sqrt(1 / 3), math.sqrt(8 / 3)  # These give the matrix the eigenvalue −1 three times.
+        return math.sqrt(5) * np.array([[0, a, 0], [-a, 0, b], [0, -b, -3]]) / self.lengthscale
+
+
+@dataclass(frozen=True, repr=False)
+class Oscillator(_Markov):
+    """A damped oscillator driven by white noise, on one input: curves that keep a rhythm for a while.
+
+    With ω = 2π/period, γ = ω/(2 quality) and Ω² = ω² − γ², it is amplitude² · exp(−γr) (cos Ωr + γ sin(Ωr)/Ω). This is
+    celerite2's ``SHOTerm(rho=period, Q=quality, sigma=amplitude)``.
+
+    Parameters
+    ----------
+    period
+        That of the undamped oscillator, in the units of the input.
+    quality
+        Any number above 0. The phase is kept for about quality/π cycles. At ½ the kernel is `Matern32`, and below that
+        nothing oscillates.
+    amplitude, columns
+        As in `RBF`.
+
+    Examples
+    --------
+    >>> bw.kernels.Oscillator(period=4, quality=10)([0], [0, 2, 4]).round(3)
+    array([[ 1.   , -0.854,  0.73 ]])
+    """
+
+    period: float | Prior
+    quality: float | Prior
+    amplitude: float | Prior = 1.0
+
+    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+        quality = self._value("quality")
+        phase = np.abs(self._seen(A) - self._seen(B).T) * (2 * np.pi / self._value("period"))
+        decay = phase / (2 * quality)
+        z = decay * decay * ((2 * quality - 1) * (2 * quality + 1))  # (Ωr)², which is negative if overdamped.
+        # One function of z in three forms. Each gets a harmless argument where it is not used, for the gradient's sake.
+        swings, creeps = z > 0.01, z < -0.01
+        w, small = xp.sqrt(xp.where(swings, z, xp.where(creeps, -z, 1.0))), xp.where(swings | creeps, 0.0, z)
+        series: Any = 0.0
+        for k in range(5, -1, -1):
+            series = (1 + decay / (2 * k + 1)) / np.float64(math.factorial(2 * k)) - small * series
+        angle = xp.where(swings, w, 1.0)
+        damped = xp.exp(-decay) * xp.where(swings, xp.cos(angle) + decay * xp.sin(angle) / angle, series)
+        slow, fast = xp.exp(-phase * phase / (decay + w)), xp.exp(-decay - w)
+        return self._value("amplitude") ** 2 * xp.where(creeps, (slow + fast + (slow - fast) * decay / w) / 2, damped)
+
+    def _drift(self) -> Array:
+        return 2 * np.pi * np.array([[0, 1], [-1, -1 / self._value("quality")]]) / self._value("period")
 
 
 @dataclass(frozen=True, repr=False)
@@ -466,6 +555,10 @@ class _Sum(_Combination):
 
     def _features(self, A: Array) -> Array:
         return np.hstack([part._features(A) for part in self.parts])
+
+    def _series_input(self) -> int | None:
+        first, *others = (part._series_input() for part in self.parts)
+        return first if all(other == first for other in others) else None
 
     def _summands(self) -> list[Kernel]:
         return [summand for part in self.parts for summand in part._summands()]

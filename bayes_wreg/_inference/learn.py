@@ -99,7 +99,7 @@ def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, 
         return learned
     else:
         learned, fault = sample(density, modes, run.draws, run.chains, run.rng)
-        if fault is not None and run.nuts is not None:
+        if fault is not None and run.nuts is not None and density.solver.suits_nuts:
             learned, fault = _nuts(density, modes, run)
     if fault is None and not modes[0].converged:
         fault = "the search for the mode did not settle, so mass may lie where it cannot be computed"

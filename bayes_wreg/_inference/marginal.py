@@ -29,7 +29,9 @@ class Marginal:
         """The positions worth solving, in the steps by which progress is shown. The rest of `log_prior` is blanked."""
         log_prior[np.abs(u * self.space.positive).max(axis=1, initial=0.0) > self.space.farthest] = np.nan
         live = np.flatnonzero(np.isfinite(log_prior))
-        return [live[part] for part in slices(len(live), len(live) if self.solver.batched else 1)]
+        return [
+            live[part] for part in slices(len(live), len(live) if self.solver.batched else self.solver.points_at_once)
+        ]
 
     def __call__(self, u: Array) -> Array:
         points, density = self.space.with_prior(u, self.jacobian)

@@ -20,9 +20,7 @@ def weighted_gram(A: Any, W: Precision, last: Any = None) -> Array:
     n_rows, n_columns = A.shape
     width = n_columns + (last is not None)
     if not isinstance(W, Diagonal):
-        whole = rows_of(A, slice(None))
-        white = W.root(whole if last is None else np.column_stack([whole, last]))
-        return white.T @ white
+        return W.gram(rows_of(A, slice(None)), last)
 
     if last is None and is_ready(A) and n_rows and not np.ptp(W.diagonal):  # One weight for all needs no scaled copy.
         with np.errstate(all="ignore"):

@@ -66,6 +66,11 @@ class Precision(ABC):
     def times(self, A: Array) -> Array:
         return self.root_transposed(self.root(A))
 
+    def gram(self, A: Array, last: Array | None = None) -> Array:
+        """BᵀMB for B = A, or B = [A last]."""
+        white = self.root(A if last is None else np.column_stack([A, last]))
+        return white.T @ white
+
     def sparse_root(self) -> Any:
         """R as a sparse matrix, triangular within each block."""
         if self.uncorrelated.all():

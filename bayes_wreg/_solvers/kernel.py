@@ -43,6 +43,17 @@ def require_kernel_memory(n_rows: int, matrices: float = 2.0) -> None:
     )
 
 
+def warn_of_rounding(variance: Array, prior: Array) -> None:
+    """Where a variance is too small a part of the one that it was subtracted from."""
+    if (lost := variance < 1e4 * EPS * prior).any():
+        warn(
+            "The curve's sd in ",
+            Rows(lost),
+            " is under 2e-6 of the kernel's amplitude, where rounding leaves it fewer than four digits.",
+            cure="Lower the amplitude by moving the trend into a linear part.",
+        )
+
+
 def _matrix(kernel: Kernel, A: Array, B: Array, lower: bool = False) -> Array:
     """k(A, B) in Fortran order, built in cache-sized blocks; if `lower`, only on and below the diagonal."""
     result = np.zeros((len(A), len(B)), order="F")
@@ -91,7 +102,7 @@ class KernelSolution(RowSolution):
         )
         self.doubts += self.linear.doubts
 
-    def _total_precision(self, kernel: Kernel) -> Full:
+    def _total_precision(self, kernel: Kernel) -> Precision:
         """C⁻¹, by a factorisation in place."""
         require_kernel_memory(len(self.inputs))
         C = _matrix(kernel, self.inputs, self.inputs, lower=True)
@@ -161,13 +172,7 @@ class KernelSolution(RowSolution):
             root[-len(inputs) :][rows] -= white.T @ self._white_root
         variance = squares(root)
         variance[-len(inputs) :] += np.maximum(own, 0)
-        if (lost := variance[-len(inputs) :] < 1e4 * EPS * prior).any():
-            warn(
-                "The curve's sd in ",
-                Rows(lost),
-                " is under 2e-6 of the kernel's amplitude, where rounding leaves it fewer than four digits.",
-                cure="Lower the amplitude by moving the trend into a linear part.",
-            )
+        warn_of_rounding(variance[-len(inputs) :], prior)
         return variance
 
     def covariance(self, query: Query) -> Array:

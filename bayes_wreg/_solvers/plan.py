@@ -19,6 +19,7 @@ from bayes_wreg._solvers.kernel import KernelSolver
 from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
 from bayes_wreg._solvers.primal import PrimalSolver
 from bayes_wreg._solvers.reweighted import Reweighted
+from bayes_wreg._solvers.series import SeriesSolver, is_series
 from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._solvers.summaries import Cells, SummariesSolver
 
@@ -36,6 +37,8 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
             raise InputError(_FORM, " needs the rows, and summaries do not keep them.", cure='Use form="primal".')
         return _batched(problem, Batched) if problem.parameters else SummariesSolver(problem, Cells.of_groups(problem))
     match problem.terms:
+        case (Process() as process,) if form != "primal" and is_series(problem, process):
+            return SeriesSolver(problem, process)
         case (Process() as process,):
             return KernelSolver(problem, process, form)
         case (Groups() as groups,):

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import COEFFICIENTS, Query
@@ -82,6 +82,10 @@ class Solver(ABC):
         coordinate's posterior sd, up to one factor.
     reads_rows
         Whether a solution goes back to X for its variances.
+    points_at_once
+        How many points it should be given together, if it is not `batched`.
+    suits_nuts
+        Whether NUTS, which knows nothing of this solver's structure, is quick enough to take over unasked.
     """
 
     form = "primal"
@@ -90,6 +94,8 @@ class Solver(ABC):
     is_costly = False
     widths: Array | float = 1.0
     reads_rows = False
+    points_at_once = 1
+    suits_nuts = True
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -139,6 +145,13 @@ class Solver(ABC):
             if not position or not np.array_equal(point, points[position - 1]):  # A chain may stay where it is.
                 one = One(self.solve(point), query)
             yield np.array([position]), one
+
+    def draw_terms(self, point: Array, size: int, rng: np.random.Generator) -> Array:
+        """(size, N) draws of the sum of the further terms at the rows, from their prior."""
+        data, values = self.problem.rows, self.problem.split(point)
+        require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
+        variances, axes = np.linalg.eigh(sum(term.covariance(values, data) for term in self.problem.terms))
+        return (rng.standard_normal((size, data.n_rows)) * np.sqrt(variances.clip(0))) @ axes.T
 
     def doubts(self, solution: Solution) -> list[str]:
         """Warnings about the solution at the mode."""

@@ -44,6 +44,7 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "kernels.Matern12": (kernels.Matern12, _STATIONARY),
     "kernels.Matern32": (kernels.Matern32, _STATIONARY),
     "kernels.Matern52": (kernels.Matern52, _STATIONARY),
+    "kernels.Oscillator": (kernels.Oscillator, ("columns", "period", "quality", "amplitude")),
     "kernels.Periodic": (kernels.Periodic, ("columns", "period", "lengthscale", "amplitude")),
     "kernels.Linear": (kernels.Linear, ("columns", "amplitude")),
     "kernels.Polynomial": (kernels.Polynomial, ("columns", "degree", "offset", "amplitude")),
