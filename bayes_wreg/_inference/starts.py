@@ -26,13 +26,14 @@ def _peaks(values: Array) -> Array:
 
 def _axes(space: Space, mode: Array) -> list[Array]:
     """A line of points along each axis through a mode. It also passes the data's own scale, at 0."""
-    lines = []
+    # With its amplitude gone, every period does equally well. So a scan takes the amplitude back to where it shows.
+    lines, revived = [], np.where((space.stretch > 0) & ~space.of_noise & (mode < -8), -2.0, mode)
     for index, parameter in enumerate(space.owners):
         further: Array = (
             np.empty(0) if parameter.scan is None else parameter.coordinates(parameter.scan()[:, None])[:, 0]
         )
         positions = np.unique(np.r_[mode[index] + _NEARBY, np.arange(-4.5, 2), further])
-        lines.append(np.where(np.arange(len(mode)) == index, positions[:, None], mode))
+        lines.append(np.where(np.arange(len(mode)) == index, positions[:, None], revived if len(further) else mode))
     return lines
 
 

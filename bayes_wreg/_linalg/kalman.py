@@ -194,7 +194,7 @@ class Interpolation:
         return mean, variance.clip(0), before
 
     def covariance(self) -> Array:
-        """(M, M), in O(N + M²). With nothing but zeros to see, the filter carries an error from one time to the next."""
+        """(M, M), in O(N + M²). With only zeros to see, the filter carries an error from one time to the next."""
         joined, d = self.joined, self.joined.model.size
         _, cross, rest = self._smooth(joined, np.empty((self.n_rows, 0)))
         places = np.flatnonzero(joined.timeline.rows >= self.n_rows)

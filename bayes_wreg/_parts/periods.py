@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import warn
 from bayes_wreg._parts.priors import Prior
@@ -39,11 +39,13 @@ def _periodogram(times: Array, y: Array, weights: Array, first: float, step: flo
     """The share of the weighted variance of y that a sine and a constant explain, at evenly spaced frequencies."""
     side = int(np.sqrt(count)) + 1
     # Each frequency is a coarse one plus a fine one, which makes all the sums one matrix product.
-    coarse = np.exp(2j * np.pi * np.outer(first + step * side * np.arange(side), times))
-    fine = np.exp(2j * np.pi * np.outer(times, step * np.arange(side)))
-    y = y - weights @ y
-    mean, product = ((coarse * each) @ fine for each in (weights, weights * y))
-    double, spread = (coarse**2 * weights) @ fine**2 - mean**2, 1 - np.abs(mean) ** 2
+    y, sums = y - weights @ y, np.zeros((3, side, side), complex)
+    for rows in slices(len(times), 2**20 // side):
+        coarse = np.exp(2j * np.pi * np.outer(first + step * side * np.arange(side), times[rows]))
+        fine, weighted = np.exp(2j * np.pi * np.outer(times[rows], step * np.arange(side))), coarse * weights[rows]
+        sums += weighted @ fine, (weighted * y[rows]) @ fine, (weighted * coarse) @ fine**2
+    mean, product, double = sums
+    double, spread = double - mean**2, 1 - np.abs(mean) ** 2
     explained = 2 * (spread * np.abs(product) ** 2 - (double * product.conj() ** 2).real)
     share = explained / np.maximum(spread**2 - np.abs(double) ** 2, 1e-9) / (weights @ y**2 or 1.0)
     return share.ravel()[:count].clip(0, 1 - 1e-9)
@@ -90,3 +92,15 @@ def periods_to_try(name: str, prior: Prior, unit: float, columns: Any, data: Obs
     first = max(step, 1 / unit - reach / 2) if reach < 20 / unit else step
     further = np.concatenate([_candidates(name, prior, unit, times, data) for times in inputs.T])
     return 1 / np.r_[np.arange(first, first + reach, step), further[(further < first) | (further > first + reach)]]
+
+
+def resonances_to_try(name: str, prior: Prior, unit: float, columns: Any, data: Observations, quality: float) -> Array:
+    """The same for an oscillator, whose peaks span at least 1/quality of their frequency however long the series is."""
+    if len(times := np.unique(data.kernel_inputs[:, columns[0]])) < 3:
+        return np.empty(0)
+    frequencies, below = _prior_mass(prior, unit)
+    low, high = np.interp([1e-4, 1 - 1e-4], below, frequencies) if prior._proper else (0, np.inf)
+    low, high = max(low, 1 / (6 * np.ptp(times))), min(high, _resolution(times), 20 * len(times) / np.ptp(times))
+    if (count := 2 * max(quality, 2) * np.log(high / low)) > _MOST_SOLVED:
+        return periods_to_try(name, prior, unit, columns, data)
+    return 1 / np.geomspace(low, high, max(0, int(count) + 2))

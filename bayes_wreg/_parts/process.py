@@ -13,11 +13,11 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.parameter import Parameter, Values, filled, or_one
-from bayes_wreg._parts.periods import periods_to_try
-from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._parts.periods import periods_to_try, resonances_to_try
+from bayes_wreg._parts.priors import Prior, is_learned
 from bayes_wreg._parts.query import Latent, Query, Sensitivity
 from bayes_wreg._parts.term import Term
-from bayes_wreg.kernels import Kernel, Linear, Polynomial, _as_kernel, _Leaf
+from bayes_wreg.kernels import Kernel, Linear, Oscillator, Polynomial, _as_kernel, _Leaf
 
 
 def input_spread(inputs: Array) -> float:
@@ -49,9 +49,12 @@ def _parameter(name: str, leaf: _Leaf, argument: str, given: Any, data: Observat
     if argument == "period":
         period = given._typical() or half_spread(leaf.columns)
         scan = partial(periods_to_try, name, given, period, leaf.columns, data)
+        if isinstance(leaf, Oscillator):
+            quality = leaf.quality._typical() if isinstance(leaf.quality, Prior) else leaf.quality
+            scan = partial(resonances_to_try, *scan.args, quality or 10.0)
         return Parameter.of(name, given, period, levels_off_at_infinity=True, scan=scan)
     if argument != "lengthscale":
-        return Parameter.of(name, given, given._typical() or 1.0)
+        return Parameter.of(name, given, given._typical() or 1.0, levels_off_at_infinity=argument == "quality")
     unit: Any = 1.0  # A periodic kernel's lengthscale has no units.
     if not hasattr(leaf, "period"):
         unit = (
@@ -104,6 +107,17 @@ class Process(Term):
 
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
         return self.at(values)._matrix(data.kernel_inputs, data.kernel_inputs, xp)
+
+    def nearest_correlations(self, values: Values, data: Observations) -> Array:
+        kernel, inputs, found = self.at(values), data.kernel_inputs, []
+        sd = np.sqrt(kernel._diagonal(inputs))
+        chosen = np.linspace(0, len(sd) - 1, min(len(sd), max(50, 2**24 // len(sd)))).astype(int)
+        for part in slices(len(chosen), 2**18 // len(sd)):
+            rows = chosen[part]
+            cross = kernel._matrix(inputs[rows], inputs, np) / sd
+            cross[np.arange(len(rows)), rows] = 0
+            found.append(cross.max(axis=1) / sd[rows])
+        return np.concatenate(found)
 
     def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
         inputs = data.kernel_inputs

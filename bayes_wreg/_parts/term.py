@@ -51,6 +51,10 @@ class Term(ABC):
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
         """Its N×N prior covariance at the rows, as an array or a tensor."""
 
+    def nearest_correlations(self, values: Values, data: Observations) -> Array:
+        """If it `is_full_rank`: each row's highest prior correlation with any other, or that of a fair sample."""
+        raise NotImplementedError
+
     @abstractmethod
     def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
         """The derivative of the log marginal by each of its parameters."""

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory
+from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory, slices
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed
@@ -112,15 +112,11 @@ def _prior(fit: Fit, total: int, rng: np.random.Generator) -> tuple[Array, Array
     return points, problem.coefficients.draw(problem.split(points), total, rng)
 
 
-def _prior_predictive(problem: Problem, points: Array, w: Array, rng: np.random.Generator) -> Array:
-    data = problem.rows
+def _prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Generator) -> Array:
+    problem, data = fit.problem, fit.problem.rows
     y = w @ data.dense_X.T + data.offset + problem.likelihood.draw(problem.split(points), len(w), rng)
-    for term in problem.terms:
-        require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
-        z = rng.standard_normal(y.shape)
-        for rows in [slice(None)] if (points == points[0]).all() else np.arange(len(w))[:, None]:
-            values, axes = np.linalg.eigh(term.covariance(problem.split(points[rows][0]), data))
-            y[rows] += (z[rows] * np.sqrt(values.clip(0))) @ axes.T
+    for rows in slices(len(w) if problem.terms else 0, len(w) if (points == points[0]).all() else 1):
+        y[rows] += fit.solver.draw_terms(points[rows.start], len(y[rows]), rng)
     return y
 
 
@@ -276,7 +272,7 @@ def to_datatree(
         tree["prior"] = {"w": ({"coef": data.design.coef_names}, w)} if w.size else {}
         tree["prior"] |= _hyperparameters(fit, points)
         if "prior_predictive" in chosen:
-            tree["prior_predictive"] = {y: (obs, _prior_predictive(problem, points, w, prior_rng))}
+            tree["prior_predictive"] = {y: (obs, _prior_predictive(fit, points, w, prior_rng))}
     for name in {"posterior", "prior", "log_prior"} & tree.keys() if by_formula else ():
         tree[name] = _by_term(tree[name], problem)
     leading = {"chain": np.arange(chains), "draw": np.arange(draws)}

@@ -97,6 +97,16 @@ class Fit:
         parts = (self.weights[positions] @ part.mean() for positions, part in self._parts(query, self.active))
         return reduce(add, parts) + query.offset
 
+    def mean_and_variance(self, query: Query) -> tuple[Array, Array]:
+        """The mixture's, in one pass that holds few components at a time."""
+        origin = self.central.mean(query)
+        shift, second = np.zeros((2, len(origin)))
+        for positions, part in self._parts(query, self.active):
+            away = part.mean() - origin
+            shift += self.weights[positions] @ away
+            second += self.weights[positions] @ (part.variance() + away**2)
+        return origin + shift + query.offset, second - shift**2
+
     def within_covariance(self, query: Query) -> Array:
         """The weighted mean of the components' covariances."""
         parts = (part.covariance(self.weights[where]) for where, part in self._parts(query, self.active))

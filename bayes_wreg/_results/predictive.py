@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bayes_wreg._common import Array, slices
+from bayes_wreg._common import Array, memory_limit, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.tails import PROBE_GAP
 from bayes_wreg._parts.likelihood import Augmented
@@ -88,6 +88,12 @@ class Predictive(Distribution):
         self._verify()
         return self._fit.moments(self._query)
 
+    @property
+    def _solves_again(self) -> bool:
+        """Whether there are several blocks, each of which costs a solve of all the fitted rows at every point."""
+        many = len(self._points) > 1 and len(self._points) * self._size > _MOST_MOMENTS
+        return many and bool(self._query.inputs) and not self._fit.solver.batched
+
     def _blocks(self) -> Iterator[tuple[Array, Array, Array]]:
         """The components' means, curve variances and noise variances, for as many values at a time as memory suits."""
         count = len(self._points)
@@ -95,7 +101,8 @@ class Predictive(Distribution):
             yield *self._all_moments, self._noise_variance(self._points)
             return
         self._verify()
-        for rows in slices(self._size, _MOST_MOMENTS // count):
+        most = max(_MOST_MOMENTS, int(memory_limit()) // 256) if self._solves_again else _MOST_MOMENTS
+        for rows in slices(self._size, most // count):
             yield *self._fit.moments(self._query.take(rows)), self._noise_variance(self._points, rows)
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
@@ -119,6 +126,12 @@ class Predictive(Distribution):
     @cached_property
     def _mean_and_sd(self) -> Array:
         weights, parts = self._fit.weights, [np.empty((2, 0))]
+        if self._solves_again:
+            self._verify()
+            centre, spread = self._fit.mean_and_variance(self._query)
+            for rows in slices(self._size if self._noise is not None else 0, _MOST_MOMENTS // len(weights)):
+                spread[rows] += weights @ (self._variance_ratio * self._noise_variance(self._points, rows))
+            return np.array([centre, np.sqrt(spread)])
         for mean, variance, noise in self._blocks():
             centre = mean[0] + weights @ (mean - mean[0])
             spread = weights @ (variance + self._variance_ratio * noise + (mean - centre) ** 2)

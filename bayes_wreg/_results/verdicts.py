@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtr, stdtrit
@@ -115,9 +114,8 @@ def _warn_of_white_kernel(fit: Fit) -> None:
     problem = fit.problem
     if (dof := follows_every_row(fit)) is None:
         return
-    values = problem.split(fit.learned.centre)
-    covariance = sum(term.covariance(values, problem.rows) for term in problem.terms if term.is_full_rank)
-    if _follows_no_neighbour(covariance):
+    process = next(term for term in problem.terms if term.is_full_rank)
+    if np.median(process.nearest_correlations(problem.split(fit.learned.centre), problem.rows)) < 0.8:
         warn(
             f"The kernel has turned into white noise: it follows every row, with {dof:.0f} effective degrees of "
             f"freedom in {problem.data.n_rows:,}, and says little between them. The rows scatter more than their "
@@ -125,13 +123,6 @@ def _warn_of_white_kernel(fit: Fit) -> None:
             cure="Learn the scatter with bw.Noise(extra_sd=bw.Auto()), or keep the lengthscale long by its prior.",
             argument="kernel",
         )
-
-
-def _follows_no_neighbour(covariance: Any) -> bool:
-    """Whether most rows have a correlation under 0.8 with every other."""
-    sd = np.sqrt(covariance.diagonal())
-    np.fill_diagonal(covariance, 0)
-    return bool(np.median((covariance / sd).max(axis=1) / sd) < 0.8)
 
 
 def _row_variances(problem: Problem, data: Observations) -> dict[str, Array]:

@@ -42,6 +42,7 @@ class SeriesSolution(KernelSolution):
         self._spare_a_pass()
 
     def _total_precision(self, kernel: Kernel) -> Precision:
+        self._input = kernel._series_input()
         self.kalman = Kalman(state_space(kernel), self.timeline, self.noise_cov.diagonal)
         return self.kalman
 
@@ -59,8 +60,7 @@ class SeriesSolution(KernelSolution):
         return np.column_stack([self.linear.residual, self.linear.factor.right(self.linear.X)])
 
     def _interpolation(self, inputs: Array) -> Interpolation:
-        assert self.kernel is not None
-        return Interpolation(self.kalman, inputs[:, self.kernel._series_input()])
+        return Interpolation(self.kalman, inputs[:, self._input])
 
     def _moments(self, query: Query, inputs: Array) -> tuple[Array, Array, Array, Array]:
         """The mean; a root of the covariance that w causes; and the last two of `Interpolation.moments`, given w."""

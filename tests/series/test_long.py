@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bayes_wreg as bw
 from bayes_wreg import _common, _threads
 from bayes_wreg._inference import learn, sampler
+from bayes_wreg._results import predictive
 from bayes_wreg.kernels import Matern12, Matern32, Oscillator
 
 PRIOR = bw.LogNormal(0, 1)
@@ -27,7 +28,9 @@ def rhythm(n, period=7.0):
 @pytest.fixture(scope="module")
 def long():
     table = rhythm(20_000)
-    model = bw.Model("y ~ 1", kernel=Matern32(2.0, columns="t"), noise=bw.Noise(extra_sd=0.1), prior_sd={"Intercept": 9})
+    model = bw.Model(
+        "y ~ 1", kernel=Matern32(2.0, columns="t"), noise=bw.Noise(extra_sd=0.1), prior_sd={"Intercept": 9}
+    )
     return model.fit(table, noise_sd="sd"), table
 
 
@@ -101,7 +104,10 @@ def test_the_number_of_threads_changes_nothing(monkeypatch):
         (lambda: Oscillator(1, 0), "quality"),
         (lambda: Oscillator(-1, 1), "period"),
         (lambda: Oscillator(1, 1)(np.ones((3, 2))), "takes one input, but this one sees 2"),
-        (lambda: bw.Model(kernel=Oscillator(1, bw.Auto())).fit([0, 1], [1, 2], noise_sd=1), "cannot guess kernel.quality"),
+        (
+            lambda: bw.Model(kernel=Oscillator(1, bw.Auto())).fit([0, 1], [1, 2], noise_sd=1),
+            "cannot guess kernel.quality",
+        ),
         (lambda: bw.Model(kernel=Oscillator(1, bw.Flat())).fit([0, 1], [1, 2], noise_sd=1), "kernel.quality"),
         (lambda: bw.Model(kernel=Matern32(1, 1e200)).fit(np.arange(1001.0), np.ones(1001), noise_sd=1), "too extreme"),
     ],
@@ -137,3 +143,29 @@ def test_doubtful_draws_of_a_long_series_warn_and_do_not_start_dense_nuts(monkey
     table = rhythm(501)
     with pytest.warns(bw.FitWarning, match="cannot be trusted: they stuck"):
         assert model.fit(table["t"], table["y"] - 3, noise_sd=table["sd"], draws=100, rng=0).method == "sampler"
+
+
+def test_the_moments_of_many_predictions_take_one_pass(monkeypatch):
+    table = rhythm(200)
+    model = bw.Model("y ~ 1", kernel=Matern32(2.0, columns="t"), noise=bw.Noise(extra_sd=PRIOR))
+    post, solves = model.fit(table, noise_sd="sd"), []
+    expected = post.predict_observed(table)
+    expected = expected.mean, expected.sd, expected.interval()
+    monkeypatch.setattr(predictive, "_MOST_MOMENTS", 100)
+    monkeypatch.setattr(post._fit.solver, "solve", lambda point: solves.append(1) or post._fit.solver.solve_rows(point))
+    found = post.predict_observed(table)
+    assert_allclose([found.mean, found.sd], expected[:2], rtol=1e-12)
+    assert len(solves) < 2 * len(post._fit.active)
+    assert_allclose(found.interval(), expected[2], rtol=1e-12)
+
+
+def test_a_long_series_that_is_only_white_noise_is_named_in_little_memory():
+    rng, n = np.random.default_rng(0), 20_000
+    model, rows = bw.Model(kernel=Matern12(0.1, PRIOR)), (np.arange(n), rng.standard_normal(n))
+    tracemalloc.start()
+    try:
+        with pytest.warns(bw.FitWarning, match="white noise"):
+            model.fit(*rows, noise_sd=0.01, method="optimize")
+        assert tracemalloc.get_traced_memory()[1] < 8 * n**2 / 30
+    finally:
+        tracemalloc.stop()
