@@ -37,7 +37,7 @@ def long():
 QUESTIONS = {
     "print": lambda post, table: (repr(post), post.summary(), post.effective_dof),
     "loo": lambda post, table: (post.loo(), post.goodness_of_fit().z),
-    "predict": lambda post, table: (post.predict(table).interval(), post.predict_observed(table).sample(3, rng=0)),
+    "predict": lambda post, table: (post.predict(table).interval(), post.predict(table).sample(3, rng=0)),
     "true values": lambda post, table: post.true_values.interval(),
     "plots": lambda post, table: (bw.plots.fit(post, observed=True), bw.plots.residuals(post), plt.close("all")),
     "export": lambda post, table: post.to_datatree(draws=3, chains=2),
@@ -142,18 +142,19 @@ def test_doubtful_draws_of_a_long_series_warn_and_do_not_start_dense_nuts(monkey
     model = bw.Model(kernel=Matern12(PRIOR, PRIOR), noise=bw.Noise(extra_sd=PRIOR))
     table = rhythm(501)
     with pytest.warns(bw.FitWarning, match="cannot be trusted: they stuck"):
-        assert model.fit(table["t"], table["y"] - 3, noise_sd=table["sd"], draws=100, rng=0).method == "sampler"
+        post = model.fit(table["t"], table["y"] - 3, noise_sd=table["sd"], draws=100, rng=0)
+    assert post._fit.learned.method == "sampler"
 
 
 def test_the_moments_of_many_predictions_take_one_pass(monkeypatch):
     table = rhythm(200)
     model = bw.Model("y ~ 1", kernel=Matern32(2.0, columns="t"), noise=bw.Noise(extra_sd=PRIOR))
     post, solves = model.fit(table, noise_sd="sd"), []
-    expected = post.predict_observed(table)
+    expected = post.predict_observed(table, noise_sd="sd")
     expected = expected.mean, expected.sd, expected.interval()
     monkeypatch.setattr(predictive, "_MOST_MOMENTS", 100)
     monkeypatch.setattr(post._fit.solver, "solve", lambda point: solves.append(1) or post._fit.solver.solve_rows(point))
-    found = post.predict_observed(table)
+    found = post.predict_observed(table, noise_sd="sd")
     assert_allclose([found.mean, found.sd], expected[:2], rtol=1e-12)
     assert len(solves) < 2 * len(post._fit.active)
     assert_allclose(found.interval(), expected[2], rtol=1e-12)
