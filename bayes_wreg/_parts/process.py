@@ -51,7 +51,7 @@ def _parameter(name: str, leaf: _Leaf, argument: str, given: Any, data: Observat
         scan = partial(periods_to_try, name, given, period, leaf.columns, data)
         if isinstance(leaf, Oscillator):
             quality = leaf.quality._typical() if isinstance(leaf.quality, Prior) else leaf.quality
-            scan = partial(resonances_to_try, *scan.args, quality or 10.0)
+            scan = partial(resonances_to_try, name, given, period, leaf._columns, data, quality or 10.0)
         return Parameter.of(name, given, period, levels_off_at_infinity=True, scan=scan)
     if argument != "lengthscale":
         return Parameter.of(name, given, given._typical() or 1.0, levels_off_at_infinity=argument == "quality")
