@@ -47,7 +47,8 @@ def _nuts(problem: Problem, run: Run, with_w: bool) -> tuple[Array, Array | None
     trace = sample(model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress), curved=grouped)
     drawn, total = trace["posterior"], run.draws * run.chains
     points = problem.join({each.name: drawn[each.trace_name].values for each in problem.parameters}, (total,))
-    w = np.hstack([drawn[each.name].values.reshape(total, -1) for each in problem.latents]) if with_w else None
+    names = [each.name for each in problem.latents] + ["input_mean"] * ("input_mean" in drawn)
+    w = np.hstack([drawn[name].values.reshape(total, -1) for name in names]) if with_w else None
     return points, w, int(trace["sample_stats"]["diverging"].values.sum())
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Seed
+from bayes_wreg._data.imperfect import imperfections, require_perfect
 from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import observe
 from bayes_wreg._data.records import RangeError, is_lazy
@@ -76,6 +78,9 @@ class Model(Description):
         noise_cov: PerRow = None,
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
+        input_sd: Mapping[str, PerRow] | None = None,
+        below: PerRow = None,
+        above: PerRow = None,
         form: Form = "auto",
         method: Method = "auto",
         missing: Missing = "raise",
@@ -99,6 +104,11 @@ class Model(Description):
             A label per row. A learned `scale` or `extra_sd` then has one value per label.
         noise_covariates
             Numbers per row, with which the noise varies through `scale_slope`.
+        input_sd
+            Errors in x: for each input that has any, its sd as a number, a value per row or a column name. 0 is exact.
+            The input must be a plain term. `coef` and `predict` then refer to its true value.
+        below, above
+            A boolean per row, or a column name: the measurement is only known to lie below, or above, its y.
         form
             "primal" solves a D×D system, "dual" an N×N one, and "auto" the cheaper.
         method
@@ -133,7 +143,9 @@ class Model(Description):
         """
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
+        noise |= imperfections(input_sd, below, above)
         if isinstance(X, SufficientStats) or is_lazy(X):
+            require_perfect(noise)
             return Posterior(*fit_data(self, Summarizer(self, missing).total(X, y, noise, progress), options))
         source = self._source(X, y)
         try:
@@ -185,6 +197,9 @@ class Model(Description):
         noise_cov: PerRow = None,
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
+        input_sd: Mapping[str, PerRow] | None = None,
+        below: PerRow = None,
+        above: PerRow = None,
         missing: Missing = "raise",
         marginalize: bool = False,
     ) -> pm.Model:
@@ -192,7 +207,7 @@ class Model(Description):
 
         Parameters
         ----------
-        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, missing
+        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, input_sd, below, above, missing
             As in `fit`, with the rows in memory.
         marginalize
             Whether to integrate w out, which leaves the hyperparameters alone to sample.
@@ -207,6 +222,7 @@ class Model(Description):
         from bayes_wreg.pymc._marginal import marginal_model
 
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
+        noise |= imperfections(input_sd, below, above)
         data = observe(self._source(X, y), self._noise, noise, missing)
         problem = bind(auto.resolved(self, data), data)
         return marginal_model(problem) if marginalize else joint_model(problem)

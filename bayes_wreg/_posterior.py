@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, Seed, frozen, require_memory
+from bayes_wreg._data.imperfect import imperfections, require_perfect
 from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_at
 from bayes_wreg._data.records import Observations, is_lazy
@@ -407,6 +408,9 @@ class Posterior(Generic[Described]):
         noise_cov: PerRow = None,
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
+        input_sd: Mapping[str, PerRow] | None = None,
+        below: PerRow = None,
+        above: PerRow = None,
         form: Form = "auto",
         method: Method | None = None,
         missing: Missing = "raise",
@@ -419,7 +423,7 @@ class Posterior(Generic[Described]):
 
         Parameters
         ----------
-        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates
+        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, input_sd, below, above
             The new rows, as in `Model.fit`.
         form, method, missing, rng, draws, chains, progress
             As in `Model.fit`. By default, hyperparameters that were optimised are optimised again.
@@ -431,9 +435,11 @@ class Posterior(Generic[Described]):
         method = method or ("optimize" if self._fit.learned.method == "optimize" else "auto")
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
+        noise |= imperfections(input_sd, below, above)
         model, old, saw_data = self.model, self._fit.problem.data, self._fit.saw_data
         old.verify()
         if not isinstance(old, Observations) or isinstance(X, SufficientStats) or is_lazy(X):
+            require_perfect(noise)
             total = Summarizer(model, missing, old.design).total(X, y, noise, progress, stats_of(model, old))
             return Posterior(*fit_data(model, total, options, saw_data))
         source = old.design.source(X, y, response=True)

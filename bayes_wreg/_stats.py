@@ -72,6 +72,9 @@ def stats_of(model: Description, data: Observations | Summaries) -> SufficientSt
     """Of checked data."""
     require_summable(model)
     if isinstance(data, Observations):
+        if not data.noise.at_face_value.all():
+            fault = "A fit with limits or errors in x needs the rows, and summaries do not keep them."
+            raise InputError(fault, cure="Fit all the rows in memory.")
         model._layout(data.design)  # A prior that does not suit the columns is refused with the first piece.
         data = Gaussian(model._noise, data.noise, ()).summarize(data)
     return SufficientStats(model, data)

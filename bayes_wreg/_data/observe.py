@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bayes_wreg._common import Array, choice
+from bayes_wreg._data.imperfect import GivenImperfections, joined
 from bayes_wreg._data.noise import GivenNoise, sorted_labels, warn_of_lookalikes
 from bayes_wreg._data.records import Design, Observations, Source, StatedNoise
 from bayes_wreg._errors import Argument, InputError, Piece, Pieces, Rows, listed
@@ -36,11 +37,11 @@ def observe(
 ) -> Observations:
     """The rows to fit. `arguments` holds the noise arguments by name; `thorough` is that of `Source.faults`."""
     choice(missing, "missing", ("raise", "drop"))
-    given = GivenNoise(source, arguments)
+    given, imperfect = GivenNoise(source, arguments), GivenImperfections(source, arguments)
     noise._require_use(given)
-    _require_same_index({**source.indexes, **given.indexes})
+    _require_same_index({**source.indexes, **given.indexes, **imperfect.indexes})
     gaps, infinite = source.faults(thorough or missing == "drop")
-    gaps, infinite = {**gaps, **given.missing}, {**infinite, **given.infinite}
+    gaps, infinite = {**gaps, **given.missing, **imperfect.missing}, {**infinite, **given.infinite}
 
     counted = ~given.weightless()
     n_counted = int(np.count_nonzero(counted))
@@ -50,6 +51,7 @@ def observe(
     else:
         for mask in gaps.values():
             counted &= ~mask
+        imperfect.warn_of_lost_limits(given.missing)
     _refuse(infinite, counted, "infinite values", "Correct or remove those rows.")
     kept = np.arange(source.n_rows) if counted.all() else np.flatnonzero(counted)
     if not len(kept):
@@ -65,7 +67,8 @@ def observe(
     X = design.matrix(inputs, kept)
     y = y - offset if np.ndim(offset := design.offset(inputs, kept)) else y
     index = next(iter(source.indexes.values()), None)
-    return Observations(design, inputs, X, y, stated, kept, source.n_rows, n_counted - len(kept), index=index)
+    data = Observations(design, inputs, X, y, stated, kept, source.n_rows, n_counted - len(kept), index=index)
+    return imperfect.added_to(data)
 
 
 def observe_new(
@@ -143,7 +146,7 @@ def concatenate(old: Observations, new: Observations) -> Observations:
     first, second = old.noise, matched_noise(new.noise, old.noise)
     if first.argument is None and second.argument is not None:
         raise InputError(f"The fit stated no noise, so its scale is in the units of y. Leave {second.argument} out.")
-    stated = first.followed_by(second)
+    stated = joined(first.followed_by(second), first, second)
     if first.groups is not None:
         labels = sorted_labels(first.labels + second.labels)
         if labels not in (first.labels, second.labels):

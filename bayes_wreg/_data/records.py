@@ -107,6 +107,16 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class InputErrors:
+    """The sds (N, P) of the inputs `names`, which are `columns` of the design matrix. `spread` is each input's own sd."""
+
+    names: tuple[str, ...]
+    columns: tuple[int, ...]
+    sd: Array
+    spread: Array
+
+
+@dataclass(frozen=True, eq=False)
 class StatedNoise:
     """The noise arguments of some rows, in the user's own spelling.
 
@@ -116,6 +126,7 @@ class StatedNoise:
         groups: (N,) positions in `labels`, which are sorted.
         covariates: (N, Z), with `covariate_names`.
         columns: For each argument that was given as column names, those names.
+        limits: (N,): −1 where the measurement lies below y, 1 where above, and otherwise 0. None if no row is a limit.
     """
 
     argument: str | None
@@ -125,6 +136,8 @@ class StatedNoise:
     covariates: Array | None = None
     covariate_names: tuple[str, ...] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
+    limits: Array | None = None
+    input_errors: InputErrors | None = None
 
     @cached_property
     def covariance(self) -> Covariance:
@@ -137,6 +150,12 @@ class StatedNoise:
     def row_variance(self) -> Array:
         """(N,) variances, also for a full matrix."""
         return self.covariance.diagonal
+
+    @property
+    def at_face_value(self) -> Array:
+        """The mask of rows that are no limit, and have exact inputs."""
+        plain = np.ones(self.values.shape[0], bool) if self.limits is None else self.limits == 0
+        return plain if self.input_errors is None else plain & ~self.input_errors.sd.any(axis=1)
 
     def require_independent(self, reason: str, cure: str) -> None:
         """Refuse a full matrix, for something that takes rows one by one."""
@@ -171,6 +190,8 @@ class StatedNoise:
             values=self.row_variance[rows],
             groups=None if self.groups is None else self.groups[rows],
             covariates=None if self.covariates is None else self.covariates[rows],
+            limits=None if self.limits is None else self.limits[rows],
+            input_errors=self.input_errors and replace(self.input_errors, sd=self.input_errors.sd[rows]),
         )
 
 

@@ -67,6 +67,9 @@ class _Walker:
 class Gibbs:
     """Turns draws into components. `mode` is the Gaussian fit's, and `count` the number of draws to be kept."""
 
+    thinnings = (2, 12)
+    """The sweeps per draw, at first and then if that proves too few."""
+
     def __init__(self, density: Marginal, mode: Mode, count: int) -> None:
         self.space, self.progress = density.space, density.progress
         solver, problem = density.solver, density.solver.problem
@@ -114,6 +117,14 @@ class Gibbs:
             np.array([block_diag(np.diag(self.widths), np.linalg.inv(basin.lower).T) for basin in basins]),
         )
 
+    @property
+    def _jumps(self) -> bool:
+        return len(self.basins) > 1
+
+    def _adapted(self, proposal: Proposal, states: Array, rng: np.random.Generator) -> Proposal:
+        """The proposal for the rest of the run, given the states of the warm-up so far."""
+        return proposal
+
     def _jump(self, proposal: Proposal, state: Array, rng: np.random.Generator) -> Array:
         both = np.vstack([state, proposal.draw(len(state), rng)])
         weights = log_joint(self.model, self.space, *np.hsplit(both, [self.space.size])) - log_sum_exp(
@@ -139,7 +150,7 @@ class Gibbs:
 
         def sweep(tune: bool) -> tuple[Array, Array]:
             nonlocal state
-            u, coordinates = np.hsplit(self._jump(proposal, state, rng) if len(self.basins) > 1 else state, split)
+            u, coordinates = np.hsplit(self._jump(proposal, state, rng) if self._jumps else state, split)
             residuals = model.residuals(coordinates)
             u = noise_walker.move(u, lambda trial: log_density(model, space, trial, residuals), rng, tune)
             forms, expected = model.impute(space.natural(u), residuals, rng)
@@ -149,11 +160,15 @@ class Gibbs:
             self.progress.advance()
             return factors, expected
 
-        for _ in range(_WARM_UP):
+        states = []
+        for step in range(_WARM_UP):
             sweep(tune=True)
+            states.append(state)
+            if step == 2 * _WARM_UP // 3:
+                proposal = self._adapted(proposal, np.concatenate(states[step // 3 :]), rng)
         n_rows, size = model.data.rows.shape
         kept, kept_factors = np.empty((chains, draws, state.shape[1])), np.empty((chains, draws, size, size))
-        for thinning in (2, 12):
+        for thinning in self.thinnings:
             total = np.zeros(n_rows)
             for draw in range(draws):
                 for _ in range(thinning):

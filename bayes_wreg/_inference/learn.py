@@ -12,7 +12,9 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed, quietly, warn
 from bayes_wreg._inference.gibbs import Gibbs
 from bayes_wreg._inference.group_gibbs import GroupGibbs
+from bayes_wreg._inference.input_errors import SlopeSampler
 from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.limit_gibbs import LimitGibbs
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, find_modes
 from bayes_wreg._inference.optimum import optimum
@@ -22,11 +24,14 @@ from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._parts.doubts import require_integrable, require_scatter
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._progress import Progress
+from bayes_wreg._solvers.input_errors import TrueInputs
+from bayes_wreg._solvers.limits import Completed
 from bayes_wreg._solvers.reweighted import Reweighted
 from bayes_wreg._solvers.solver import Solver
 
 LEAST_DRAWS = 100
 """Shorter chains could not be diagnosed."""
+_SAMPLERS: dict[type, Any] = {Reweighted: Gibbs, Completed: LimitGibbs, TrueInputs: SlopeSampler}
 
 
 @dataclass(frozen=True)
@@ -128,9 +133,9 @@ def _run_nuts(density: Marginal, run: Run, with_w: bool) -> tuple[Array, Array, 
 
 def _with_row_unknowns(density: Marginal, mode: Mode, method: str, run: Run) -> tuple[Learned, str | None]:
     with np.errstate(all="ignore"):
-        gibbs = (Gibbs if isinstance(density.solver, Reweighted) else GroupGibbs)(density, mode, run.draws * run.chains)
-        if method != "nuts":
-            return gibbs.sample(run.draws, run.chains, run.rng)
+        gibbs = _SAMPLERS.get(type(density.solver), GroupGibbs)(density, mode, run.draws * run.chains)
+        if method != "nuts" and (own := gibbs.sample(run.draws, run.chains, run.rng)) is not None:
+            return own
         _, u, w, fault = _run_nuts(density, run, True)
         learned, missed = gibbs.from_draws(u, w, run.chains, run.rng)
     return learned, fault or missed

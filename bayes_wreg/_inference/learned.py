@@ -27,6 +27,7 @@ class Learned:
             it, and the order below which moments exist for whatever grows along it.
         frame, factors, row_weight: Where rows have unknowns, so that a point does not fix its Gaussian: the `Frame`
             matrix (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean weight of each row (N,).
+        population_mean: (B, P, Q) with errors in x: each draw's coefficients of the mean of the true inputs.
             With groups there is no frame, and the factors (B, N) are those on the rows' precisions.
     """
 
@@ -46,6 +47,7 @@ class Learned:
     frame: Array | None = None
     factors: Array | None = None
     row_weight: Array | None = None
+    population_mean: Array | None = None
 
     @property
     def is_single(self) -> bool:

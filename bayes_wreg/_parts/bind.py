@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._parts import auto
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.groups import Groups
+from bayes_wreg._parts.input_errors import NoisyInputs
 from bayes_wreg._parts.likelihood import Augmented, Gaussian, Likelihood
+from bayes_wreg._parts.limits import Censored, CensoredT
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._parts.student import StudentT
@@ -23,10 +27,23 @@ def _likelihood(model: Description) -> type[Likelihood]:
     return Gaussian if model._noise.dof is None else StudentT
 
 
+def _with_imperfections(model: Description, data: Observations | Summaries) -> type[Likelihood]:
+    """The likelihood, given any limits or errors in x."""
+    plain, limits, errors = _likelihood(model), data.noise.limits, data.noise.input_errors
+    noisy = errors is not None and errors.sd.any()
+    if not noisy and limits is None:
+        return plain
+    argument = Argument("input_sd" if noisy else "below" if limits is not None and limits.min() < 0 else "above")
+    if others := [term.title for term in _terms(model)] + [plain.title] * int(noisy and plain is not Gaussian):
+        raise InputError(f"{others[0]} cannot be combined with ", argument, ".", cure="Leave one of them out.")
+    return NoisyInputs if noisy else Censored if plain is Gaussian else CensoredT
+
+
 def bind(model: Description, data: Observations | Summaries) -> Problem:
     """The problem of a model without `Auto()`."""
+    kind = _with_imperfections(model, data)
     terms = tuple(term.on(model, data) for term in _terms(model) if isinstance(data, Observations))
-    likelihood = _likelihood(model).on(model._noise, data, alone=not any(term.is_full_rank for term in terms))
+    likelihood = kind.on(model._noise, data, alone=not any(term.is_full_rank for term in terms))
     return Problem(data, model._layout(data.design).on(data), terms, likelihood)
 
 

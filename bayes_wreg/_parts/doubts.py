@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import EPS, Array
+from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed, warn
 from bayes_wreg._parts.priors import Flat, Gamma, InverseGamma, LogFlat, LogNormal, Prior, is_learned
@@ -30,6 +31,8 @@ def require_integrable(problem: Problem) -> None:
                     argument=each.name,
                 )
     _require_no_ties(problem)
+    if isinstance(problem.data, Observations):
+        problem.likelihood.require_bounded(problem.data, problem.coefficients.flat)
 
 
 def _perfect_fit(labels: Sequence[Any], groups: Any) -> InputError:
@@ -83,6 +86,7 @@ def _require_no_ties(problem: Problem) -> None:
     exact = np.flatnonzero(
         data.noise.covariance.uncorrelated & ((data.noise.row_variance == 0) | (not noise._has_extra))
     )
+    exact = exact[data.noise.at_face_value[exact]]
     codes = np.zeros(len(exact), int) if data.noise.groups is None else data.noise.groups[exact]
     counts = np.bincount(codes)
     for group in np.flatnonzero((counts > 1) & (counts <= 200)):

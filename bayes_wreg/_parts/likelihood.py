@@ -148,6 +148,20 @@ class Likelihood(ABC):
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         """(size, N): the noise of new measurements, for a batch of `size` points."""
 
+    def given_inputs(
+        self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None)
+    ) -> tuple[Values, Array | float]:
+        """For draws at some fitted rows: `values`, and the shift of y's mean, given the inputs as they were measured."""
+        return values, 0.0
+
+    def require_bounded(self, data: Observations, flat: Array) -> None:
+        """Refuse rows that identify the `flat` coefficients only if taken at face value."""
+        return
+
+    def coefficient_order(self, data: Any, flat: Array) -> float:
+        """The order below which the coefficients have moments, whatever the noise's tails."""
+        return np.inf
+
     def variance_ratio(self, values: Values) -> Array | float:
         """The noise's true variance over `variance`, (B, 1), where the first exists."""
         return 1.0

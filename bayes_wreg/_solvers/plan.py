@@ -9,13 +9,17 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._parts.groups import Groups
+from bayes_wreg._parts.input_errors import NoisyInputs
 from bayes_wreg._parts.likelihood import Augmented
+from bayes_wreg._parts.limits import Limits
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._solvers.batched import Batched
 from bayes_wreg._solvers.dual import DualSolver
 from bayes_wreg._solvers.groups import GroupSolver, ReweightedGroups
+from bayes_wreg._solvers.input_errors import TrueInputs
 from bayes_wreg._solvers.kernel import KernelSolver
+from bayes_wreg._solvers.limits import Completed
 from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
 from bayes_wreg._solvers.primal import PrimalSolver
 from bayes_wreg._solvers.reweighted import Reweighted
@@ -41,6 +45,8 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
         case (Groups() as groups,):
             return _grouped(problem, groups, form)
     exact = _linear(problem, form)
+    if isinstance(problem.likelihood, Limits):
+        return _batched(problem, TrueInputs if isinstance(problem.likelihood, NoisyInputs) else Completed)
     if isinstance(problem.likelihood, Augmented):
         return _batched(problem, Reweighted)
     if pointwise or not problem.parameters:

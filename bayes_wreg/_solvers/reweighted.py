@@ -62,7 +62,7 @@ class Conditionals:
         """In a frame that suits the Gaussian with this mean and this root of its precision."""
         T = self.frame.T
         turned = T if self.frame.is_shift else T @ np.triu(np.linalg.inv(lower).T)
-        return Conditionals(self.problem, Frame(np.column_stack([turned, self.frame.origin + T @ coordinates])))
+        return type(self)(self.problem, Frame(np.column_stack([turned, self.frame.origin + T @ coordinates])))
 
 
 class Reweighted(Batched):

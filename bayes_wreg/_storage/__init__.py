@@ -56,6 +56,7 @@ _LEARNED = {
     "frame": "frame",
     "factors": "factors",
     "row_weight": "row_weight",
+    "population_mean": "population_mean",
 }
 
 

@@ -9,6 +9,9 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("model", "group_corr"): None,
     ("rows", "noise", "sparse"): False,
     ("summaries", "noise", "sparse"): False,
+    ("rows", "noise", "noisy_inputs"): None,
+    ("summaries", "noise", "noisy_inputs"): None,
+    ("learned", "population_mean"): None,
 }
 """Each key's path in the description, and the stored value that a file without it stands for."""
 

@@ -11,8 +11,9 @@ from scipy import sparse
 
 from bayes_wreg._data.arrays import ArrayDesign
 from bayes_wreg._data.formula import FormulaDesign
+from bayes_wreg._data.imperfect import plain_column
 from bayes_wreg._data.noise import SPELLINGS
-from bayes_wreg._data.records import Design, Observations, StatedNoise
+from bayes_wreg._data.records import Design, InputErrors, Observations, StatedNoise
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._linalg.compensated import Double
 from bayes_wreg._linalg.summary import Summary
@@ -65,8 +66,13 @@ def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
         arrays.put("noise_group", noise.groups.astype(np.int64), "row")
     if noise.covariates is not None:
         arrays.put("noise_covariates", noise.covariates, "row")
+    if noise.limits is not None:
+        arrays.put("limit", noise.limits.astype(np.int32), "row")
+    if (errors := noise.input_errors) is not None:
+        arrays.put("input_sd", errors.sd, "row")
     return {
         "argument": noise.argument,
+        "noisy_inputs": errors and dict(zip(errors.names, errors.spread.tolist(), strict=True)),
         "sparse": is_sparse,
         "groups": encode(noise.labels, "noise_group", arrays),
         "covariates": noise.covariate_names,
@@ -74,12 +80,16 @@ def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
     }
 
 
-def _restore_noise(stored: Mapping[str, Any], arrays: Arrays) -> StatedNoise:
+def _restore_noise(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> StatedNoise:
     if stored["argument"] not in (None, *SPELLINGS):
         raise ValueError(f"it states its noise as {stored['argument']!r}")
     values = arrays["noise"]
     if stored["sparse"]:
         values = sparse.csr_array((values, tuple(arrays["noise_pairs"].T)), (len(arrays["y"]),) * 2)
+    errors = None
+    if spreads := stored["noisy_inputs"]:
+        columns = tuple(plain_column(design, name) for name in spreads)
+        errors = InputErrors(tuple(spreads), columns, arrays["input_sd"], np.array([*spreads.values()], float))
     return StatedNoise(
         stored["argument"],
         values,
@@ -88,6 +98,8 @@ def _restore_noise(stored: Mapping[str, Any], arrays: Arrays) -> StatedNoise:
         arrays.get("noise_covariates"),
         tuple(stored["covariates"]),
         stored["columns"],
+        arrays.get("limit"),
+        errors,
     )
 
 
@@ -120,7 +132,7 @@ def restore_rows(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> O
         inputs = pd.DataFrame(columns, index=pd.RangeIndex(len(y)))
     else:
         inputs = arrays["inputs"]
-    noise = _restore_noise(stored["noise"], arrays)
+    noise = _restore_noise(stored["noise"], arrays, design)
     return Observations(
         design, inputs, design.matrix(inputs, rows), y, noise, rows, stored["n_given"], stored["n_missing"]
     )
@@ -140,4 +152,6 @@ def restore_summaries(stored: Mapping[str, Any], arrays: Arrays, design: Design)
     groups = tuple(Summary(Double(high, low), int(count), float(logdet)) for high, low, count, logdet in parts)
     if {group.gram.hi.shape for group in groups} != {(len(design.coef_names) + 1,) * 2}:
         raise ValueError("its summaries are not those of its coefficients")
-    return Summaries(design, _restore_noise(stored["noise"], arrays), groups, stored["n_given"], stored["n_missing"])
+    return Summaries(
+        design, _restore_noise(stored["noise"], arrays, design), groups, stored["n_given"], stored["n_missing"]
+    )

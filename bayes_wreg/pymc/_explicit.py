@@ -12,7 +12,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._parts.groups import Groups
+from bayes_wreg._parts.input_errors import NoisyInputs
 from bayes_wreg._parts.likelihood import Gaussian
+from bayes_wreg._parts.limits import Censored, CensoredT
 from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
@@ -20,6 +22,7 @@ from bayes_wreg._parts.student import StudentT
 from bayes_wreg.pymc._coefficients import coefficients
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._groups import with_groups
+from bayes_wreg.pymc._imperfect import censored, censored_student, noisy_inputs
 from bayes_wreg.pymc._likelihoods import gaussian, student
 from bayes_wreg.pymc._process import with_process
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
@@ -29,6 +32,9 @@ _BUILDERS: dict[type, Callable[..., Any]] = {
     Groups: with_groups,
     Gaussian: gaussian,
     StudentT: student,
+    Censored: censored,
+    CensoredT: censored_student,
+    NoisyInputs: noisy_inputs,
 }
 
 
