@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
-BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups kernel marginal_pymc pieces answers
+BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups errors_in_x kernel marginal_pymc pieces answers
 
 .PHONY: demo test test-slow lint notebooks bench
 

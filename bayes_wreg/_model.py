@@ -207,8 +207,10 @@ class Model(Description):
 
         Parameters
         ----------
-        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, input_sd, below, above, missing
+        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, missing
             As in `fit`, with the rows in memory.
+        input_sd, below, above
+            As in `fit`.
         marginalize
             Whether to integrate w out, which leaves the hyperparameters alone to sample.
 

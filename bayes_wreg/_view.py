@@ -14,6 +14,7 @@ from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.goodness import residual_scores
 from bayes_wreg._results.predictive import Predictive
 
 
@@ -55,6 +56,10 @@ class View:
     def fitted(self) -> Distribution:
         """The curve at the rows that were fitted."""
         return Predictive.at(self._fit, self.rows("The fitted values"))
+
+    def residual_scores(self) -> Array:
+        """The normal score of each row's y given the other rows, under any noise."""
+        return residual_scores(self._fit)
 
     @property
     def is_summable(self) -> bool:

@@ -1,11 +1,12 @@
 """Effective samples per second with errors in x, beside the joint model written by hand in PyMC and run by nutpie.
 
-PyMC gets the better of the centred and non-centred forms, and its compiling is free. Seconds are CPU time. Name some
-numbers of rows, such as `1000 10000`, to run just those.
+PyMC gets the best of three: centred, with each of nutpie's mass matrices, and non-centred. Its compiling is free, and
+seconds are CPU time. Name some numbers of rows, such as `1000 10000`, to run just those.
 """
 
 import sys
 import time
+from functools import partial
 
 import arviz_base
 import arviz_stats
@@ -15,6 +16,7 @@ from measure import print_table
 from threadpoolctl import threadpool_limits
 
 import bayes_wreg as bw
+from bayes_wreg.pymc._sampling import LOW_RANK
 
 NAMES = ["w", "input_scatter.x"]
 
@@ -49,10 +51,12 @@ def compiled_by_hand(data, centred):
     return nutpie.compile_pymc_model(model, var_names=NAMES)
 
 
-def nuts(compiled):
+def nuts(compiled, **settings):
     import nutpie
 
-    return nutpie.sample(compiled, draws=1000, chains=4, cores=1, seed=1, progress_bar=False, save_warmup=False)
+    return nutpie.sample(
+        compiled, draws=1000, chains=4, cores=1, seed=1, progress_bar=False, save_warmup=False, **settings
+    )
 
 
 def timed(job, argument):
@@ -68,7 +72,12 @@ def timed(job, argument):
 
 def compare(n):
     data = table(n)
-    mine, forms = timed(ours, data), [timed(nuts, compiled_by_hand(data, centred)) for centred in (True, False)]
+    mine, centred = timed(ours, data), compiled_by_hand(data, True)
+    forms = [
+        timed(nuts, centred),
+        timed(partial(nuts, **LOW_RANK), centred),
+        timed(nuts, compiled_by_hand(data, False)),
+    ]
     theirs = max(forms, key=lambda run: run[1] / run[0])
     for name in NAMES:
         a, b = mine[2][name].values, theirs[2][name].values

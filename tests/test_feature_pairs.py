@@ -36,6 +36,8 @@ FEATURES = {
     "summaries": ({}, {}, {}),
     "sparse noise": ({}, {}, {"noise_sd": None, "noise_cov": sparse.kron(np.eye(N // 2), [[0.2, 0.05], [0.05, 0.2]])}),
     "group terms": ({"formula": "y ~ 0 + x + (1 | group)", "group_sd": 0.3}, {}, {}),
+    "errors in x": ({}, {}, {"input_sd": {"x": 0.1}}),
+    "limits": ({}, {}, {"below": np.arange(N) < 2}),
 }
 
 
@@ -56,6 +58,7 @@ def fitted(*features):
     options = {name: given.pop(name) for name in ("method", "form") if name in given} | {"rng": 1, "draws": 300}
     data = (TABLE,) if "formula" in model else (TABLE["x"], TABLE["y"])
     model = bw.Model(**model, noise=bw.Noise(**noise))
+    options |= {name: given.pop(name) for name in ("input_sd", "below") if name in given}
     if "summaries" in features:
         return model.fit(model.summarize(*data, **given), **options), data, given
     return model.fit(*data, **given, **options), data, given
@@ -68,6 +71,10 @@ def reloaded(post, folder):
     return loaded.coef.mean
 
 
+def errors(post):
+    return FEATURES["errors in x"][2] if "input_scatter.x" in post.hyper else {}
+
+
 USES = {
     "predict_observed": lambda post, data, given, _: post.predict_observed(data[0], **given).interval(),
     "log_evidence": lambda post, *_: post.log_evidence,
@@ -78,7 +85,7 @@ USES = {
         post.invert(1.5, bounds=(-3, 8), noise_sd=0.2, noise_group=["a"] if "noise_group" in given else None).mean
     ),
     "to_datatree": lambda post, *_: post.to_datatree(draws=20, rng=1)["posterior"]["w"].values,
-    "update": lambda post, data, given, _: post.update(*data, **given, rng=1, draws=300).coef.mean,
+    "update": lambda post, data, given, _: post.update(*data, **given, **errors(post), rng=1, draws=300).coef.mean,
     "save": lambda post, data, given, folder: reloaded(post, folder),
     "plots.fit": lambda post, *_: bw.plots.fit(post).get_ylim(),
     "plots.residuals": lambda post, *_: bw.plots.residuals(post).get_ylim(),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 WORKBOOKS = (".xlsx", ".xlsm")
-_REPEATABLE = ("--learn", "--na", "--derive")
+_REPEATABLE = ("--learn", "--na", "--derive", "--input-sd")
 
 _FIT = """\
 examples:
@@ -93,6 +93,13 @@ def _bounds(text: str) -> tuple[float, float]:
     return low, high
 
 
+def _input_sd(text: str) -> tuple[str, str]:
+    name, _, sd = text.partition("=")
+    if not (name.strip() and sd.strip()):
+        raise argparse.ArgumentTypeError(f"must be an input and its column of errors, such as x=x_err, not {text!r}")
+    return name.strip().strip("`"), sd
+
+
 def _separator(text: str) -> str:
     if not text or text in '"\r\n':
         raise argparse.ArgumentTypeError("cannot be empty, a quote or a line end")
@@ -137,6 +144,9 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
         "leave out; give it twice for both",
     )
     noise.add_argument("--group", metavar="COL", help="learn those values for each label in this column")
+    meaning = "errors in an input: its column of sds, or one number"
+    noise.add_argument("--input-sd", metavar="X=COL", type=_input_sd, action="append", default=[], help=meaning)
+    noise.add_argument("--limits", action="store_true", help="read a response such as <0.5 or >200 as a limit")
 
     add = fit.add_argument_group("model").add_argument
     add(

@@ -13,12 +13,15 @@ from bayes_wreg._data.tables import looks_numeric
 from bayes_wreg._errors import InputError, Rows, listed, warn
 
 Uses: TypeAlias = Mapping[str, set[str]]
-"""What each column must hold: a "number", "text", a "label" of either kind, or "any" of them."""
+"""What each column must hold: a "number", "text", a "label" of either kind, or "any"; and perhaps a "limit"."""
 
 _ALWAYS_EMPTY = ("", "nan", "NaN", "NAN", "#N/A", "<NA>", "null", "NULL")
 _PERHAPS_EMPTY = ("NA", "N/A", "n/a")
 """Missing among numbers, but among text perhaps a label: NA is also Namibia."""
 EMPTY = _ALWAYS_EMPTY + _PERHAPS_EMPTY
+SIDES = {"below": " below", "above": " above"}
+"""The columns that mark limits, by the argument of `fit`. No name from a file starts with a space."""
+_MARK = r"^(<=?|≤|>=?|≥)\s*(?=[-+−.,\d])"
 _WHOLE = r"[-+]?[0-9]{1,18}"
 
 
@@ -29,7 +32,7 @@ def is_number(cells: pd.Series, decimal: str) -> pd.Series:
 
 def has_decimal_commas(cells: pd.DataFrame) -> bool:
     """Whether the first rows have no decimal point, and a comma that cannot separate thousands."""
-    head = pd.Series(cells[:1000].to_numpy().ravel(), dtype=str)
+    head = pd.Series(cells[:1000].to_numpy().ravel(), dtype=str).str.replace(_MARK, "", regex=True)
     comma, point = is_number(head, ","), is_number(head, ".")
     return not (point & ~comma).any() and (comma & ~point & ~head.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")).any()
 
@@ -46,7 +49,12 @@ def numbers_in(texts: list[str], decimal: str) -> dict[str, float]:
 
 def typed(cells: pd.DataFrame, uses: Uses, options: argparse.Namespace) -> pd.DataFrame:
     """Each column as its uses need it."""
-    return pd.DataFrame({name: _typed(cells[name], name, uses[name], options) for name in cells}, index=cells.index)
+    sides = {}
+    for name in (name for name in cells if "limit" in uses[name]):
+        mark = cells[name].str.extract(_MARK, expand=False).str[:1]
+        sides = {SIDES["below"]: mark.isin(("<", "≤")), SIDES["above"]: mark.isin((">", "≥"))}
+        cells = cells.assign(**{name: cells[name].str.replace(_MARK, "", regex=True)})
+    return pd.DataFrame({name: _typed(cells[name], name, uses[name], options) for name in cells} | sides, cells.index)
 
 
 def _typed(cells: pd.Series, name: str, uses: set[str], options: argparse.Namespace) -> pd.Series:
@@ -95,6 +103,8 @@ def _stray_text(stray: pd.Series, index: pd.Index, name: str, decimal: str, may_
     other, word = (",", "comma") if decimal == "." else (".", "point")
     if is_number(stray, other).all():
         cure = f"If that is a decimal {word}, pass --decimal '{other}'. If it separates thousands, remove it."
+    elif stray.str.match("[<>≤≥]").any():
+        cure = "For limits in the response of a fit, pass --limits, and write each with its value, as in <0.5."
     elif stray.str.match(r"#\s*[-+.\d]").all():
         cure = "A '#' does not switch a row off: remove the row."
     else:

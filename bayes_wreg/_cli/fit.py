@@ -9,6 +9,7 @@ from typing import Any
 
 from bayes_wreg._cli import parquet, report, streaming
 from bayes_wreg._cli.cells import numbers_in, warn_of_codes
+from bayes_wreg._cli.imperfect import Imperfect
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.names import column_key
@@ -82,6 +83,7 @@ def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], mes
     numbers = numbers_in(stated, options.decimal)
     for argument, name in columns.items():
         uses.setdefault(name, set()).add("label" if argument == "noise_group" else "number")
+    imperfect = Imperfect(options, uses, numbers)
     how: dict[str, Any] = {"method": "optimize" if options.reml else "auto", "rng": _SEED}
 
     def data(present: Container[str]) -> dict[str, Any]:
@@ -91,12 +93,12 @@ def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], mes
     if parquet.is_parquet(options.file):
         with parquet.reading(options.file):
             source = parquet.Source(options, uses, numbers)
-            needs_rows = options.check or options.plot or "extra-sd" in options.learn
+            needs_rows = imperfect.are_asked_for or options.check or options.plot or "extra-sd" in options.learn
             if not needs_rows and source.can_stream(options.formula):
                 return streaming.fit(model, source, data(source.columns), how, messages)
-            table = parquet.read_whole(source)
+            table = imperfect.with_sides(parquet.read_whole(source))
     else:
         table = read_table(options, uses, messages, numbers)[1]
     messages.rows = table.index
     warn_of_codes(table, uses)
-    return model.fit(table, **data(table.columns), **how)
+    return model.fit(table, **data(table.columns), **imperfect.arguments(table), **how)

@@ -16,6 +16,8 @@ _FLAGS = {
     "new_levels": "--new-levels",
     "effects": "--no-effects",
     "integrate": "a fit without --reml",
+    "input_sd": "--input-sd",
+    **dict.fromkeys(("below", "above"), "--limits"),
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
     "scale": "--learn scale",

@@ -33,7 +33,8 @@ def student_dof(post: Posterior) -> int | None:
 
 def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_json: bool, dof: int | None) -> None:
     """Print the result, and warn of a bad χ². With `dof`, the coefficients' intervals are Student's t."""
-    goodness, table, size = post.goodness_of_fit(), post.summary(), len(post.coef_names)
+    goodness = post.goodness_of_fit() if view(post).is_gaussian else None
+    table, size = post.summary(), len(post.coef_names)
     if dof:
         table.iloc[:size, 2:] = post.coef.mean[:, None] + np.outer(post.coef.sd, stdtrit(dof, [0.025, 0.975]))
     further = {text: _derived_row(value, dof) for text, value in derived.items()}
@@ -45,9 +46,9 @@ def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_js
         table.attrs = attrs
         lines = [view(post).heading, report.shown(table).to_string()]
         lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
-        lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
+        lines += [] if goodness is None or np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
-    if flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale"):
+    if goodness and (flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale")):
         warn(flag, *(_far_row(post, goodness) if goodness.p_value < 0.5 else ()))
 
 

@@ -108,7 +108,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class InputErrors:
-    """The sds (N, P) of the inputs `names`, which are `columns` of the design matrix. `spread` is each input's own sd."""
+    """The sds (N, P) of the inputs `names`, which are `columns` of X. `spread` is each input's own sd."""
 
     names: tuple[str, ...]
     columns: tuple[int, ...]

@@ -169,6 +169,9 @@ class NoisyInputs(Censored):
         population = Population(names, columns, basis, left, np.ascontiguousarray(errors.sd.T[noisy] ** 2))
         return replace(found, parameters=(*found.parameters, *parameters), population=population)
 
+    def describe(self) -> str:
+        return f"errors in {' and '.join(self.population.names)}, {super().describe()}"
+
     def with_slopes(self, unit: Array) -> Self:
         """With a last, flat parameter that stands for the slopes, given which all else is Gaussian."""
         slopes = Parameter.of("slope", (Flat(),) * len(unit), unit, "input", self.population.names, signed=True)

@@ -148,10 +148,14 @@ class Likelihood(ABC):
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         """(size, N): the noise of new measurements, for a batch of `size` points."""
 
+    def describe(self) -> str:
+        """What the heading of a fit puts before its method."""
+        return ""
+
     def given_inputs(
         self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None)
     ) -> tuple[Values, Array | float]:
-        """For draws at some fitted rows: `values`, and the shift of y's mean, given the inputs as they were measured."""
+        """For draws at some fitted rows: `values`, and the shift of y's mean, given the inputs as measured."""
         return values, 0.0
 
     def require_bounded(self, data: Observations, flat: Array) -> None:

@@ -73,6 +73,10 @@ class Limits(Augmented):
         """The positions of the limits."""
         return np.flatnonzero(0 if self.stated.limits is None else self.stated.limits)
 
+    def describe(self) -> str:
+        count = len(self.limited)
+        return f"{count:,} limit{'s' * (count > 1)}, " * bool(count) + super().describe()
+
     def _margins(self, values: Values, residuals: Array) -> tuple[Array, Array]:
         """Each limit's z, and the change in its residual that adds 1 to z."""
         assert self.stated.limits is not None

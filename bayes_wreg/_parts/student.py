@@ -42,6 +42,9 @@ class StudentT(Augmented):
         dof = Parameter.of("dof", noise.dof, noise.dof._typical() or 5.0, levels_off_at_infinity=True)
         return replace(found, parameters=(*found.parameters, dof))
 
+    def describe(self) -> str:
+        return "Student-t noise, "
+
     def dof(self, values: Values) -> Any:
         return values.get("dof", self.noise.dof)
 

@@ -21,6 +21,10 @@ from bayes_wreg._results.loo import loo
 _SAME_ROWS = "Remove the incomplete rows first, and fit each model to that one table."
 
 
+def _limits(data: Observations) -> Array:
+    return np.zeros(data.n_rows, int) if data.noise.limits is None else data.noise.limits
+
+
 def _log_jacobians(rows: Mapping[str, Observations]) -> dict[str, Array]:
     """Each fit's, by row. Raises unless all are fits to the same measurements."""
     (first, base), *_ = rows.items()
@@ -31,6 +35,11 @@ def _log_jacobians(rows: Mapping[str, Observations]) -> dict[str, Array]:
         if data.n_rows != base.n_rows:
             fault = f"{first!r} and {name!r} were fitted to different rows: {base.n_rows:,} and {data.n_rows:,}."
             raise InputError(fault, cure=_SAME_ROWS, argument="fits")
+        if np.any(apart := _limits(data) != _limits(base)):
+            fault = f"{first!r} and {name!r} have different limits in "
+            raise InputError(
+                fault, Rows(base.rows[apart]), ".", cure="Give both the same below and above.", argument="fits"
+            )
     tables = [data.inputs for data in rows.values() if isinstance(data.inputs, pd.DataFrame)]
     known = {str(name): each.to_numpy() for table in tables for name, each in table.items() if each.dtype != "category"}
     plain = {name: untransformed(data, known) for name, data in rows.items()}
@@ -45,6 +54,7 @@ def _log_jacobians(rows: Mapping[str, Observations]) -> dict[str, Array]:
                 "one, and any other column in it must be an input of some fit.",
                 argument="fits",
             )
+        log_jacobian[_limits(base) != 0] = 0  # A limit is scored by a probability, which has no units.
         if (steep := ~np.isfinite(log_jacobian)).any():
             response = rows[name].design.response_name
             if all(data.design.response_name == response for data in rows.values()):

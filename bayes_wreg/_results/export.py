@@ -45,6 +45,8 @@ def _improper(fit: Fit, group: str) -> InputError | None:
     """Why nothing can be drawn from the prior, if so."""
     names, flat = fit.problem.data.design.coef_names, fit.problem.coefficients.flat
     fault = f"There is no {group} group to draw, since the prior is flat for "
+    if group == "prior_predictive" and fit.learned.population_mean is not None:
+        return InputError(f"{fault}the mean of the true inputs.", cure="Leave it out.", argument="input_sd")
     if flat.any():
         culprits = [name for name, is_flat in zip(names, flat, strict=True) if is_flat]
         cure = ("Give each a proper one with ", Argument("prior_sd"), f", as in prior_sd={{{culprits[0]!r}: 10, …}}.")
@@ -156,6 +158,12 @@ def _inputs(data: Observations, obs: Mapping[str, Sequence[Any]]) -> _Variables:
         found = {name: (obs, column) for name, column in zip(names, np.array(data.inputs).T, strict=True)}
     if data.noise.argument is not None:
         found[_free("noise_sd", found)] = obs, np.sqrt(data.noise.row_variance)
+    if data.noise.limits is not None:
+        found[_free("limit", found)] = obs, data.noise.limits.astype(int)
+    if errors := data.noise.input_errors:
+        found |= {
+            _free(f"input_sd.{name}", found): (obs, errors.sd[:, at].copy()) for at, name in enumerate(errors.names)
+        }
     return {_free(name, ["obs", *(found.keys() - {name})]): each for name, each in found.items()}
 
 
@@ -251,9 +259,11 @@ def to_datatree(
     if "log_likelihood" in chosen:
         # Where rows correlate, G is factored for each distinct point, so the nodes stand in for the draws around them.
         at = points if likelihood.stated.covariance.uncorrelated.all() else fit.learned.points[components]
-        tree["log_likelihood"] = {y: (obs, likelihood.log_density(problem.split(at), problem.rows.response - curve))}
+        values, shift = fit.given_inputs(problem.split(at), components, drawn.get("w", points[:, :0]))
+        tree["log_likelihood"] = {y: (obs, likelihood.log_density(values, problem.rows.response - curve - shift))}
     if "posterior_predictive" in chosen:
-        tree["posterior_predictive"] = {y: (obs, curve + likelihood.draw(problem.split(points), total, noise_rng))}
+        values, shift = fit.given_inputs(problem.split(points), components, drawn.get("w", points[:, :0]))
+        tree["posterior_predictive"] = {y: (obs, curve + shift + likelihood.draw(values, total, noise_rng))}
     if "log_prior" in chosen:
         tree["log_prior"] = _log_prior(fit, points, drawn.get("w"))
     if "observed_data" in chosen:

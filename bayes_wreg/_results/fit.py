@@ -13,8 +13,9 @@ from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._parts.description import Description
+from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.problem import Problem
-from bayes_wreg._parts.query import Query
+from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solution import RowSolution, Solution
@@ -124,6 +125,22 @@ class Fit:
             rows = np.flatnonzero(local[which] >= 0)
             draws[rows] = part.draw(local[which[rows]], rng) + query.offset
         return draws
+
+    def given_inputs(
+        self, values: Values, components: Array, w: Array, rows: slice = slice(None)
+    ) -> tuple[Values, Array | float]:
+        """`Likelihood.given_inputs`, for a draw of w from each of `components`."""
+        mean = self.learned.population_mean
+        return self.problem.likelihood.given_inputs(values, w, None if mean is None else mean[components], rows)
+
+    def draw_residuals(self, rows: slice, rng: np.random.Generator) -> tuple[Values, Array]:
+        """From each active component: its values, and some rows' residuals from a drawn mean, given their inputs."""
+        data, values = self.problem.rows, self.problem.split(self.learned.points[self.active])
+        if self.learned.population_mean is None:
+            return values, data.response[rows] - self.draw(self.problem.query(data).take(rows), self.active, rng)
+        w = self.draw(COEFFICIENTS, self.active, rng)
+        values, shift = self.given_inputs(values, self.active, w, rows)
+        return values, data.y[rows] - w @ data.dense_X[rows].T - shift
 
     def row_solutions(self, what: str) -> Iterator[tuple[float, Array, RowSolution]]:
         """Each component's weight, point and solution with its rows, for something called `what`."""

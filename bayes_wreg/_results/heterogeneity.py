@@ -46,7 +46,7 @@ class Heterogeneity:
 
 def _require_one_scatter(problem: Problem) -> None:
     noise, data = problem.likelihood.noise, problem.rows
-    problem.likelihood.require_gaussian("heterogeneity", "Leave dof out.")
+    problem.likelihood.require_gaussian("heterogeneity", 'See hyper["extra_sd"] instead.')
     faults = {
         "states no errors": data.noise.argument is None,
         "has no extra_sd": not noise._has_extra,

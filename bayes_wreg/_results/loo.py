@@ -176,14 +176,16 @@ def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     """Pareto-smoothed, by ArviZ. The draws of the curve are always the same, so a fit has one answer."""
     from bayes_wreg._results.elpd import smoothed_weights
 
-    problem, data, learned = fit.problem, fit.rows("loo"), fit.learned
-    query, values, parts = problem.query(data), problem.split(learned.points[fit.active]), []
-    rng, count = np.random.default_rng(0), len(fit.active)
+    problem, data = fit.problem, fit.rows("loo")
+    rng, count, parts = np.random.default_rng(0), len(fit.active), []
     for rows in slices(data.n_rows, 2**21 // count):
         some = likelihood.of(data.noise.rows_alone(rows))
-        residuals = data.response[rows] - fit.draw(query.take(rows), fit.active, rng)
+        values, residuals = fit.draw_residuals(rows, rng)
         log_density = some.log_density(values, residuals)
         log_weights, pareto_k = smoothed_weights(log_density)
+        if some.stated.limits is not None:
+            # A limit that nearly every draw meets has weights of 1 plus a heavy-tailed trifle, and k sees only that.
+            pareto_k[(some.stated.limits != 0) & (log_weights.max(axis=0) < np.log(min(0.01, 40 / count)))] = 0
         below, above = (logsumexp(log_weights + some.log_cdf(values, sign * residuals), axis=0) for sign in (1, -1))
         left_out, fitted = (logsumexp(each + log_density, axis=0) for each in (log_weights, -np.log(count)))
         leverage = some.impute(values, residuals, None)[0].mean(axis=0) * residuals.var(axis=0)

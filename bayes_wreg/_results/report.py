@@ -22,7 +22,7 @@ _METHODS = {
     "quadrature": "learned values integrated by quadrature",
     "sampler": "learned values sampled",
     "nuts": "sampled by NUTS",
-    "gibbs": "Student-t noise, sampled",
+    "gibbs": "sampled",
 }
 _MOST_ROWS = 60
 _ERRORS = "_monte_carlo_errors"
@@ -59,7 +59,8 @@ def heading(fit: Fit) -> str:
     )
     subject = fit.model.formula or data.design.response_name
     terms = "".join(term.describe() for term in fit.problem.terms)
-    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {_METHODS[fit.learned.method]}"
+    how = fit.problem.likelihood.describe() + _METHODS[fit.learned.method]
+    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {how}"
 
 
 def _flag(fit: Fit) -> str | None:

@@ -19,9 +19,9 @@ from bayes_wreg._results.predictive import Predictive
 def true_values(fit: Fit) -> Distribution:
     problem, data = fit.problem, fit.rows("true_values")
     likelihood, y, curve = problem.likelihood, data.response, Predictive.at(fit, data)
-    if not likelihood.noise._has_extra:
+    if not likelihood.noise._has_extra and fit.learned.population_mean is None:
         return curve._labelled(data.labels)
-    likelihood.require_gaussian("true_values", "Use predict for the curve, or leave dof out.")
+    likelihood.require_gaussian("true_values", "Use predict for the curve.")
     if data.noise.argument is None:
         fault = "true_values takes each row's stated error away, but this fit stated none."
         raise InputError(fault, cure="Fit with noise_sd, or use predict for the curve.", argument="noise_sd")

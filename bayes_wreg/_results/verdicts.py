@@ -14,6 +14,7 @@ from bayes_wreg._errors import listed, warn
 from bayes_wreg._inference.space import Space
 from bayes_wreg._linalg.factor import plain_factor
 from bayes_wreg._parts.doubts import has_ridge
+from bayes_wreg._parts.likelihood import Gaussian
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._results.fit import Fit
 
@@ -45,6 +46,8 @@ def prior_conflict(fit: Fit) -> str | None:
     for term in prior.learned:
         stated[term.columns] = False
     if problem.terms:  # X alone is then not the whole curve.
+        return None
+    if not problem.data.noise.at_face_value.all():  # The data alone then have no closed form.
         return None
     if not stated.any() or (spare := problem.data.n_rows - size) < 0 or (gram := fit.central.gram) is None:
         return None
@@ -89,7 +92,7 @@ def _warn_of_strained_priors(fit: Fit, space: Space) -> None:
     # The noise's must move it by half an sd; any other must leave what it governs several of its sds out.
     pulls = np.abs(slope) > np.maximum(np.where(space.of_noise, 3.0, _FAR**2 / 2), np.sqrt(problem.data.n_rows / 2))
     strained = pulls & (drop > _FAR**2 / 2)
-    if problem.likelihood.noise._only_scale_varies and learned.row_weight is None and not problem.terms:
+    if problem.likelihood.noise._only_scale_varies and isinstance(problem.likelihood, Gaussian) and not problem.terms:
         held_up = space.of_noise & (slope > max(2.0, problem.dof / 2))
         strained |= held_up & (held_up.any() and chdtr(problem.dof, fit.central.chi2) < 1e-6)
     for index in np.flatnonzero(strained & [prior._proper for prior in space.priors]):

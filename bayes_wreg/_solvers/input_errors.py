@@ -33,7 +33,7 @@ class _Products:
 
 
 class TrueInputs(Completed):
-    """Its marginal takes the inputs for exact, and serves as a start. Each draw keeps the factor given its true inputs."""
+    """Its marginal takes the inputs for exact, and serves as a start. Each draw keeps its own factor."""
 
 
 class GivenSlopes(Solver):

@@ -26,6 +26,7 @@ from bayes_wreg.plots._drawing import (
     plain,
 )
 from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Categories, Inputs
+from bayes_wreg.plots._limits import draw_limits
 
 _DISCOUNTED = 0.5
 _MOST_NAMED = 4
@@ -51,7 +52,7 @@ def fit(
 
     With several inputs, a category of few levels gets a curve for each. The others are held at their median or
     commonest level, and each point is moved to those values along the fitted surface, so that its distance from the
-    curve is still its residual. The title says so.
+    curve is still its residual. The title says so. An input with errors gets bars too, and a limit is an arrow.
 
     Parameters
     ----------
@@ -216,8 +217,12 @@ def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, y: Array, row_weight: Array
     style: dict[str, Any]
     x, size, sd = axis.position, marker_size(len(y)), inputs.stated_sd
     parts = list(colours.coloured()) if colours else [(np.ones(len(y), bool), {"color": "0.15", "marker": "o"}, "data")]
+    for rows, look, _ in parts:
+        draw_limits(ax, x, y, inputs.limits * rows, look["color"])
+    measured, x_sd = inputs.limits == 0, inputs.input_sd(axis.name)
+    parts = [(rows & measured, look, label) for rows, look, label in parts]
     if len(y) > MOST_POINTS:
-        density(ax, x, y)
+        density(ax, x[measured], y[measured])
         spread = np.broadcast_to(inputs.view.noise_spread(), len(y))
         precision = row_weight * (spread.min() / spread) ** 2
         for rows, look, label in parts:
@@ -225,9 +230,10 @@ def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, y: Array, row_weight: Array
             ax.plot(*means, linestyle="", markersize=3.5, label=f"{label}, weighted means in bins", zorder=2.7, **look)
     else:
         for rows, look, label in parts:
-            label += "" if sd is None else " ± 1 stated sd"
+            label += "" if sd is None and x_sd is None else " ± 1 stated sd"
             style = {**look, "linestyle": "", "markersize": size, "elinewidth": size / 5, "label": label}
-            points, _, bars = ax.errorbar(x[rows], y[rows], None if sd is None else sd[rows], **style)
+            tall, wide = (None if each is None else each[rows] for each in (sd, x_sd))
+            points, _, bars = ax.errorbar(x[rows], y[rows], tall, wide, **style)
             for part in bars:
                 part.set_alpha(size / 8)
             points.set_zorder(2.7 if len(y) < 300 else 2.1)

@@ -96,6 +96,20 @@ class Inputs:
     def stated_sd(self) -> Array | None:
         return np.sqrt(self.data.noise.row_variance) if self.view.states_noise else None
 
+    @cached_property
+    def limits(self) -> Array:
+        """−1 or 1 where the measurement lies below or above its y, and otherwise 0."""
+        return np.zeros(self.data.n_rows, int) if self.data.noise.limits is None else self.data.noise.limits
+
+    def input_sd(self, name: str | None) -> Array | None:
+        errors = self.data.noise.input_errors
+        return errors.sd[:, errors.names.index(name)] if errors and name in errors.names else None
+
+    def require_face_value(self, what: str) -> None:
+        if not self.data.noise.at_face_value.all():
+            fault = f"{what} takes each row at face value, so it cannot show limits or errors in x."
+            raise InputError(fault, cure="Use bw.plots.fit or bw.plots.residuals.")
+
     def like_given(self, table: pd.DataFrame) -> Any:
         """A table of inputs in the form that the fit took them."""
         return table.to_numpy(dtype=np.float64) if self.formula is None else table

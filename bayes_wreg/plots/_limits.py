@@ -21,5 +21,9 @@ def draw_limits(ax: Axes, x: Array, y: Array, limits: Array, colour: str) -> Non
     for side, label in ((-1, "upper limit"), (1, "lower limit")):
         if (rows := limits == side).any():
             known = label in ax.get_legend_handles_labels()[1]
-            look: dict[str, Any] = {"marker": Path(_UP * [1, side], _STROKES), "markerfacecolor": "none", "color": colour}
+            look: dict[str, Any] = {
+                "marker": Path(_UP * [1, side], _STROKES),
+                "markerfacecolor": "none",
+                "color": colour,
+            }
             ax.plot(x[rows], y[rows], label="" if known else label, rasterized=len(y) > MOST_POINTS, **look, **style)

@@ -11,6 +11,7 @@ from scipy.special import ndtri, stdtrit
 from bayes_wreg._posterior import Posterior
 from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, bin_means, caption, density, legend, marker_size
 from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Inputs
+from bayes_wreg.plots._limits import draw_limits
 
 
 def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | None = None) -> Axes:
@@ -18,7 +19,8 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
 
     Under the model these are standard normal. Rows are coloured by `noise_group`, or else by a category among the
     inputs, and the legend gives each colour's root mean square, which should be near 1.
-    Under Student-t noise, each residual from the fitted curve is drawn over its scale.
+    Under Student-t noise, each residual from the fitted curve is drawn over its scale. A limit is an arrow from where
+    a measurement at it would lie.
 
     Parameters
     ----------
@@ -44,12 +46,14 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
         goodness = post.goodness_of_fit()
         z, limit, meaning = goodness.z, ndtri(0.975), "leave-one-out residual, in sds"
         title = goodness._figures if np.isfinite(goodness.p_value) else ""
+    elif not inputs.data.noise.at_face_value.all():
+        z, limit, meaning, title = view.residual_scores(), ndtri(0.975), "leave-one-out residual, in sds", ""
     else:
         z = (inputs.data.response - view.centre(view.fitted())) / view.noise_spread()
         dof = view.medians().get("dof", post.model.noise.dof)
         limit, meaning = stdtrit(dof, 0.975), f"residual, in {view.spread}s"
         title = f"Student-t noise on {dof:.3g} degrees of freedom"
-    known = np.isfinite(z)
+    known = np.isfinite(z) & (inputs.limits == 0)
 
     ax = axes(ax)
     ax.axhline(0, color="0.3", linewidth=0.8)
@@ -57,8 +61,11 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
     ax.axhline(limit, color="0.3", linewidth=0.8, linestyle="--")
     if crowded := len(z) > MOST_POINTS:
         density(ax, position[known], z[known])
-    parts = list(colours.coloured()) if colours else [(known, {"color": COLOURS[0], "marker": "o"}, "all rows")]
+    parts = (
+        list(colours.coloured()) if colours else [(np.isfinite(z), {"color": COLOURS[0], "marker": "o"}, "all rows")]
+    )
     for index, (members, look, name) in enumerate(parts):
+        draw_limits(ax, position, z, inputs.limits * members, look["color"])
         if not (rows := members & known).any():
             continue
         label = f"{name}: rms {np.sqrt(np.mean(z[rows] ** 2)):.2f}" if view.is_gaussian else name
@@ -70,7 +77,7 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
             ax.errorbar(at + aside, mean, spread, linestyle="", label=f"{label}; mean ± sd in bins", **style)
         else:
             ax.plot(position[rows], z[rows], linestyle="", markersize=marker_size(len(z)), label=label, **look)
-    reach = max(3.5, 1.1 * limit, 1.1 * np.abs(z[known]).max(initial=0))
+    reach = max(3.5, 1.1 * limit, 1.1 * np.abs(z[known | (z * inputs.limits > 0)]).max(initial=0))
     ax.set(ylim=(-reach, reach), ylabel=meaning)
     axis.label(ax)
     caption(ax, title)

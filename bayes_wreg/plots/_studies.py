@@ -57,6 +57,7 @@ def forest(
     if by is not None:
         fault = f" is {by!r}, which is no grouping of this fit."
         raise InputError(Argument("by"), fault, cure="Leave it out to draw the rows.")
+    inputs.require_face_value("bw.plots.forest")
     if post.n_rows > _MOST_ROWS:
         fault = (
             f"A forest plot has a line for each row, and {post.n_rows:,} are over the {_MOST_ROWS} that can be read."
@@ -168,6 +169,7 @@ def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
     matplotlib.axes.Axes
     """
     inputs = Inputs(post, "bw.plots.funnel")
+    inputs.require_face_value("bw.plots.funnel")
     if (sd := inputs.stated_sd) is None:
         fault = "A funnel plot sets rows against their stated errors, and this fit has none."
         raise InputError(fault, cure="Fit with noise_sd, or use bw.plots.residuals.", argument="noise_sd")

@@ -19,15 +19,16 @@ from bayes_wreg.pymc._unknowns import tensor
 class HeldRows:
     """Each member adds its data to the current model.
 
-    A further term, or noise that correlates, is tied to the fitted rows. All is then constant, since to replace only
-    some of it would give a wrong model without a word.
+    A further term, noise that correlates, a limit or an error in x is tied to the fitted rows. All is then constant,
+    since to replace only some of it would give a wrong model without a word.
     """
 
     problem: Problem
 
     @property
     def _is_tied(self) -> bool:
-        return bool(self.problem.terms) or not self.problem.rows.noise.covariance.uncorrelated.all()
+        stated = self.problem.rows.noise
+        return bool(self.problem.terms) or not (stated.covariance.uncorrelated & stated.at_face_value).all()
 
     def _held(self, name: str, values: Array, *dims: str | None) -> Any:
         return values if self._is_tied else pm.Data(name, values, dims=("obs", *dims))

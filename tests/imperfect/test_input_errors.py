@@ -40,7 +40,7 @@ def dense(table, slope, scatter, extra_sd=0.0, without=None):
 
 def grid(table, slope_sd=np.inf, spread=None, **options):
     """The log mass at each node, and the means and sds of the intercept, the two slopes and the scatter."""
-    slope, scatter = (each.ravel() for each in np.meshgrid(np.linspace(-1, 7, 61), np.geomspace(0.05, 3, 31)))
+    slope, scatter = (each.ravel() for each in np.meshgrid(np.linspace(-1, 7, 49), np.geomspace(0.05, 3, 25)))
     columns = {name: table[name].to_numpy() for name in table}
     found = np.array([dense(Rows(columns), *node, **options) for node in zip(slope, scatter, strict=True)]).T
     log_mass = (
@@ -119,7 +119,7 @@ def test_arrays_and_a_table_give_one_answer(table):
 
 
 def test_two_inputs_with_errors_share_a_population():
-    rng, table = np.random.default_rng(1), simulated(3000, x_sd=0.4)
+    rng, table = np.random.default_rng(1), simulated(2000, x_sd=0.4)
     table["z"] += rng.normal(0, 0.5, len(table))
     post = LINE.fit(table, noise_sd="sd", input_sd={"z": 0.5, "x": "x_sd"}, rng=0, draws=200)
     summary = post.summary()
@@ -191,7 +191,7 @@ def test_a_sound_prior_is_not_said_to_conflict_with_the_flattened_slope():
     assert model.fit(simulated(500), **GIVEN, rng=0, draws=250).coef.mean[1] == pytest.approx(2, abs=0.03)
 
 
-def test_the_plot_has_bars_in_x(table, post):
-    ax = bw.plots.fit(post, ax=Figure().subplots())
+def test_the_plot_has_bars_in_x(table):
+    ax = bw.plots.fit(LINE.fit(table, **GIVEN, rng=0, draws=200), ax=Figure().subplots())
     across = np.array(ax.containers[0].lines[2][0].get_segments())[..., 0]
     np.testing.assert_allclose(across, table["x"].to_numpy()[:, None] + np.outer(table["x_sd"], [-1, 1]))

@@ -142,7 +142,7 @@ def test_new_measurements_are_not_cut_off(post, exact):
         stats.norm.cdf(-a / scale) @ softmax(terms.sum(axis=0) + log_prior), abs=0.02
     )
     assert post.derive("-Intercept / x").quantile(0.5) == pytest.approx(
-        post.invert(0.0, bounds=(-4, 2), noise_sd=0).quantile(0.5), abs=0.15
+        post.invert(0.0, bounds=(-6, 4), noise_sd=0.3).quantile(0.5), abs=0.15
     )
 
 
@@ -170,3 +170,10 @@ def test_plots_draw_limits_as_arrows(table, post):
     for plot in (bw.plots.forest, bw.plots.funnel):
         with pytest.raises(bw.InputError, match="limits"):
             plot(post, ax=Figure().subplots())
+
+
+def test_compare_gives_a_limit_no_jacobian_and_wants_the_same_limits(table, post):
+    doubled = bw.Model("I(2 * y) ~ x", noise=SCALE).fit(table, noise_sd=2 * table["sd"], below="below", rng=0)
+    assert np.ptp(bw.compare({"y": post, "2y": doubled}).filter(regex="^elpd(_loo)?$").to_numpy()) < 0.5
+    with pytest.raises(bw.InputError, match="different limits"):
+        bw.compare({"limits": post, "none": bw.Model("y ~ x").fit(table, noise_sd="sd")})
