@@ -121,7 +121,9 @@ def test_the_tables_are_complete():
     assert {cell[:2] for cell in documented()} == pairs
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature", [pytest.param(each, marks=[pytest.mark.slow] * (each == "limits")) for each in FEATURES]
+)
 def test_each_row_of_the_tables(feature, tmp_path):
     expected = {column: entry for row, column, entry in documented() if row == feature}
     assert {column: outcome(feature, column, tmp_path) for column in expected} == expected

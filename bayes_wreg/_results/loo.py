@@ -22,6 +22,7 @@ from bayes_wreg._inference.quadrature import depth
 from bayes_wreg._inference.space import Space
 from bayes_wreg._parts.bind import bind
 from bayes_wreg._parts.likelihood import Augmented, log_normal
+from bayes_wreg._parts.limits import Censored
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.moments import lone_rows
 from bayes_wreg._solvers.plan import plan
@@ -172,6 +173,11 @@ def _log_integral_without(fit: Fit, row: int) -> float:
         return np.nan
 
 
+def _good_k(fit: Fit) -> float:
+    """Gaussian rows hide no second mode from the draws, so ArviZ's own bound serves for them."""
+    return 0.7 if isinstance(fit.problem.likelihood, Censored) else _GOOD_K
+
+
 def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     """Pareto-smoothed, by ArviZ. The draws of the curve are always the same, so a fit has one answer."""
     from bayes_wreg._results.elpd import smoothed_weights
@@ -194,7 +200,7 @@ def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     alone = lone_rows(problem)[0]
     left_out[alone] = z[alone] = np.nan
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
-    reliable = (pareto_k <= _GOOD_K) & (leverage <= _GOOD_K)
+    reliable = (pareto_k <= _good_k(fit)) & (leverage <= _GOOD_K)
     return LeftOut(left_out, fitted, z, ~reliable & ~np.isnan(z), pareto_k)
 
 
@@ -223,4 +229,4 @@ def loo(fit: Fit) -> Any:
     else:
         how = "exact given the learned values, which are " + ("sampled" if fit.learned.chains else "integrated out")
     fields = {"n_samples": len(fit.active), "warning": bool(left.unreliable.any()), "pareto_k": left.pareto_k}
-    return elpd(rows, left.log_density, left.log_fitted, how, good_k=_GOOD_K, **fields)
+    return elpd(rows, left.log_density, left.log_fitted, how, good_k=_good_k(fit), **fields)

@@ -20,7 +20,7 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
     Under the model these are standard normal. Rows are coloured by `noise_group`, or else by a category among the
     inputs, and the legend gives each colour's root mean square, which should be near 1.
     Under Student-t noise, each residual from the fitted curve is drawn over its scale. A limit is an arrow from where
-    a measurement at it would lie.
+    a measurement at it would lie, or from the edge if it is easily met.
 
     Parameters
     ----------
@@ -53,6 +53,7 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
         dof = view.medians().get("dof", post.model.noise.dof)
         limit, meaning = stdtrit(dof, 0.975), f"residual, in {view.spread}s"
         title = f"Student-t noise on {dof:.3g} degrees of freedom"
+    z = np.where(z * inputs.limits < -3.3, -3.3 * inputs.limits, z)  # A limit that is easily met stays at the edge.
     known = np.isfinite(z) & (inputs.limits == 0)
 
     ax = axes(ax)
@@ -77,7 +78,7 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
             ax.errorbar(at + aside, mean, spread, linestyle="", label=f"{label}; mean ± sd in bins", **style)
         else:
             ax.plot(position[rows], z[rows], linestyle="", markersize=marker_size(len(z)), label=label, **look)
-    reach = max(3.5, 1.1 * limit, 1.1 * np.abs(z[known | (z * inputs.limits > 0)]).max(initial=0))
+    reach = max(3.5, 1.1 * limit, 1.1 * np.abs(z[np.isfinite(z)]).max(initial=0))
     ax.set(ylim=(-reach, reach), ylabel=meaning)
     axis.label(ax)
     caption(ax, title)

@@ -11,6 +11,7 @@ import bayes_wreg as bw
 
 LINE = bw.Model("y ~ x + z")
 GIVEN = {"noise_sd": "sd", "input_sd": {"x": "x_sd"}}
+QUIET_LOO = pytest.mark.filterwarnings("ignore:.*unreliable:bayes_wreg.FitWarning")
 
 
 def simulated(n, x_sd=0.6, seed=0):
@@ -83,6 +84,7 @@ def test_the_posterior_is_that_of_a_grid(table, post):
     assert_matches(post, *grid(table)[1:])
 
 
+@pytest.mark.slow
 def test_with_a_prior_on_the_slope_and_extra_scatter(table):
     model = bw.Model("y ~ x + z", prior_sd={"x": 1.0}, noise=bw.Noise(extra_sd=0.4))
     assert_matches(model.fit(table, **GIVEN, rng=0, draws=5000), *grid(table, slope_sd=1.0, extra_sd=0.4)[1:])
@@ -118,6 +120,7 @@ def test_arrays_and_a_table_give_one_answer(table):
     np.testing.assert_allclose(arrays.coef.mean, LINE.fit(table, **GIVEN, rng=0).coef.mean, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_two_inputs_with_errors_share_a_population():
     rng, table = np.random.default_rng(1), simulated(2000, x_sd=0.4)
     table["z"] += rng.normal(0, 0.5, len(table))
@@ -143,11 +146,15 @@ def test_a_slope_from_few_rows_has_no_sd():
 
 
 def test_leave_one_out_is_that_of_refits_without_each_y(table, post):
+    with pytest.warns(bw.FitWarning, match="unreliable") as caught:  # Row 1 is exact, and far out.
+        left = post.loo()
     rows, whole = [0, 5, 11], logsumexp(grid(table)[0])
+    assert 1 in caught[0].message.rows and not set(rows) & set(caught[0].message.rows)
     expected = [whole - logsumexp(grid(table, without=row)[0]) for row in rows]
-    np.testing.assert_allclose(post.loo().elpd_i[rows], expected, atol=0.03)
+    np.testing.assert_allclose(left.elpd_i[rows], expected, atol=0.03)
 
 
+@QUIET_LOO
 def test_the_export_scores_and_replicates_y_given_the_measured_x(table, post):
     tree, left = post.to_datatree(rng=0), post.loo()
     fitted = logsumexp(tree["log_likelihood"]["y"].values, axis=(0, 1), b=1 / 4000).sum()
@@ -169,6 +176,7 @@ def test_derive_and_invert_refer_to_the_true_x(post):
     assert found.mean == pytest.approx(np.average(x, weights=density), abs=0.01)
 
 
+@pytest.mark.slow
 def test_update_keeps_the_errors_of_the_old_rows(table):
     first = LINE.fit(table[:14], **GIVEN, rng=0, draws=250)
     # Only the prior on the scatter differs from that of one fit, since it keeps the sd of the first rows.
@@ -179,6 +187,7 @@ def test_update_keeps_the_errors_of_the_old_rows(table):
         first.update(table[14:], noise_sd="sd")
 
 
+@QUIET_LOO
 def test_a_saved_fit_gives_the_same_answers(post, tmp_path):
     post.save(tmp_path / "fit.nc")
     loaded = bw.load(tmp_path / "fit.nc")

@@ -11,6 +11,8 @@ from scipy.special import logsumexp, softmax
 import bayes_wreg as bw
 
 SCALE = bw.Noise(scale=bw.LogNormal(0, 0.5))
+# Among ten measured rows, one may have a Pareto k just over 0.7.
+QUIET_LOO = pytest.mark.filterwarnings("ignore:.*(unreliable|only approximate):bayes_wreg.FitWarning")
 
 
 def simulated(n, below=0.8, above=0.0):
@@ -113,6 +115,7 @@ def test_with_no_row_at_a_limit_the_fit_is_exact(table):
     pd.testing.assert_frame_equal(flagged.summary(), model.fit(table, noise_sd="sd").summary())
 
 
+@pytest.mark.slow
 def test_limits_alone_with_proper_priors():
     model = bw.Model("y ~ 1", prior_sd={"Intercept": 2}, noise=bw.Noise(scale=bw.HalfNormal(1)))
     post = model.fit({"y": [0.5] * 4}, below=[True] * 4, rng=0, draws=500)
@@ -121,7 +124,9 @@ def test_limits_alone_with_proper_priors():
     np.testing.assert_allclose(post.summary()["mean"], [mean @ mass, scale @ mass], atol=0.12)
 
 
-def test_leave_one_out_is_that_of_the_grid(post, exact):
+@QUIET_LOO
+def test_leave_one_out_is_that_of_the_grid(table, post, exact):
+    assert (post.loo().pareto_k.values[table["below"]] <= 0.7).all()
     terms, log_prior, _ = exact
     whole = terms.sum(axis=0) + log_prior
     np.testing.assert_allclose(post.loo().elpd_i, logsumexp(whole) - logsumexp(whole - terms, axis=1), atol=0.1)
@@ -146,6 +151,7 @@ def test_new_measurements_are_not_cut_off(post, exact):
     )
 
 
+@QUIET_LOO
 def test_a_saved_fit_keeps_its_limits(post, tmp_path):
     post.save(tmp_path / "fit.nc")
     loaded = bw.load(tmp_path / "fit.nc")
@@ -154,6 +160,7 @@ def test_a_saved_fit_keeps_its_limits(post, tmp_path):
     assert "40 limits" in repr(loaded)
 
 
+@pytest.mark.slow
 def test_update_joins_limits_to_rows_without_any(table):
     model, rows = bw.Model("y ~ x"), table.sort_values("below")
     later = model.fit(rows[:10], noise_sd="sd").update(rows[10:], noise_sd="sd", below="below", rng=0, draws=200)
@@ -162,6 +169,7 @@ def test_update_joins_limits_to_rows_without_any(table):
     )
 
 
+@QUIET_LOO
 def test_plots_draw_limits_as_arrows(table, post):
     for plot in (bw.plots.fit, bw.plots.residuals):
         (arrows,) = [line for line in plot(post, ax=Figure().subplots()).lines if line.get_label() == "upper limit"]
@@ -172,6 +180,8 @@ def test_plots_draw_limits_as_arrows(table, post):
             plot(post, ax=Figure().subplots())
 
 
+@pytest.mark.slow
+@QUIET_LOO
 def test_compare_gives_a_limit_no_jacobian_and_wants_the_same_limits(table, post):
     doubled = bw.Model("I(2 * y) ~ x", noise=SCALE).fit(table, noise_sd=2 * table["sd"], below="below", rng=0)
     assert np.ptp(bw.compare({"y": post, "2y": doubled}).filter(regex="^elpd(_loo)?$").to_numpy()) < 0.5
