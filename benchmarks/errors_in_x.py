@@ -1,7 +1,8 @@
 """Effective samples per second with errors in x, beside the joint model written by hand in PyMC and run by nutpie.
 
 PyMC gets the best of three: centred, with each of nutpie's mass matrices, and non-centred. Its compiling is free, and
-seconds are CPU time. Name some numbers of rows, such as `1000 10000`, to run just those.
+seconds are CPU time. Name some numbers of rows, such as `1000 10000`, to run just those. The low-rank mass matrix
+takes many minutes on over 2,000 rows, where it is tried only with `--low-rank`.
 """
 
 import sys
@@ -73,11 +74,9 @@ def timed(job, argument):
 def compare(n):
     data = table(n)
     mine, centred = timed(ours, data), compiled_by_hand(data, True)
-    forms = [
-        timed(nuts, centred),
-        timed(partial(nuts, **LOW_RANK), centred),
-        timed(nuts, compiled_by_hand(data, False)),
-    ]
+    forms = [timed(nuts, centred), timed(nuts, compiled_by_hand(data, False))]
+    if n <= 2000 or "--low-rank" in sys.argv:
+        forms.append(timed(partial(nuts, **LOW_RANK), centred))
     theirs = max(forms, key=lambda run: run[1] / run[0])
     for name in NAMES:
         a, b = mine[2][name].values, theirs[2][name].values
@@ -89,5 +88,5 @@ def compare(n):
 
 if __name__ == "__main__":
     ours(table(50))
-    rows = [compare(int(n)) for n in sys.argv[1:] or (100, 1000, 10_000)]
+    rows = [compare(int(n)) for n in [each for each in sys.argv[1:] if each.isdecimal()] or (100, 1000, 10_000)]
     print_table(["rows", "our time", "our ESS/s", "PyMC's time, compiled", "PyMC's ESS/s", "ratio"], rows)
