@@ -139,8 +139,8 @@ class Fit:
         if self.learned.population_mean is None:
             return values, data.response[rows] - self.draw(self.problem.query(data).take(rows), self.active, rng)
         w = self.draw(COEFFICIENTS, self.active, rng)
-        values, shift = self.given_inputs(values, self.active, w, rows)
-        return values, data.y[rows] - w @ data.dense_X[rows].T - shift
+        given, shift = self.given_inputs(values, self.active, w, rows)
+        return given, data.y[rows] - w @ data.dense_X[rows].T - shift
 
     def row_solutions(self, what: str) -> Iterator[tuple[float, Array, RowSolution]]:
         """Each component's weight, point and solution with its rows, for something called `what`."""
