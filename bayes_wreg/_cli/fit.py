@@ -9,6 +9,7 @@ from typing import Any
 
 from bayes_wreg._cli import parquet, report, streaming
 from bayes_wreg._cli.cells import numbers_in, warn_of_codes
+from bayes_wreg._cli.imperfect import Imperfect
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.names import Exact, column_key
@@ -99,6 +100,7 @@ def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], mes
     numbers = numbers_in(stated, options.decimal)
     for argument, name in columns.items():
         uses.setdefault(name, set()).add("label" if argument == "noise_group" else "number")
+    imperfect = Imperfect(options, uses, numbers)
     how: dict[str, Any] = {"method": "optimize" if options.reml else "auto", "rng": _SEED}
 
     def data(present: Container[str]) -> dict[str, Any]:
@@ -109,15 +111,15 @@ def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], mes
         with parquet.reading(options.file):
             source = parquet.Source(options, uses, {*numbers, *unsettled})
             needs_rows = options.check or options.plot or parsed.is_equation or "extra-sd" in options.learn
-            if not needs_rows and source.can_stream(options.formula):
+            if not (needs_rows or imperfect.are_asked_for) and source.can_stream(options.formula):
                 return streaming.fit(model, source, data(source.columns), how, messages)
-            header, table = source.dataset.schema.names, parquet.read_whole(source)
+            header, table = source.dataset.schema.names, imperfect.with_sides(parquet.read_whole(source))
     else:
         cells, table = read_table(options, uses, messages, {*numbers, *unsettled})
         header = cells.columns
     messages.rows = table.index
     warn_of_codes(table, uses)
-    arguments = data(table.columns)
+    arguments = data(table.columns) | imperfect.arguments(table)
     if parsed.is_equation:  # So that the fit can tell of a coefficient that is nearly a column.
         table = table.reindex(columns=list(dict.fromkeys([*table.columns, *header])))
     return model.fit(table, **arguments, **how)

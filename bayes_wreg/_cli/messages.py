@@ -17,6 +17,8 @@ _FLAGS = {
     "effects": "--no-effects",
     "integrate": "a fit without --reml",
     "parameters": "--range",
+    "input_sd": "--input-sd",
+    **dict.fromkeys(("below", "above"), "--limits"),
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
     "scale": "--learn scale",

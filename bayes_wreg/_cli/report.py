@@ -37,7 +37,8 @@ def student_dof(post: Posterior) -> int | None:
 
 def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_json: bool, dof: int | None) -> None:
     """Print the result, and warn of a bad χ². With `dof`, the coefficients' intervals are Student's t."""
-    goodness, table, size = post.goodness_of_fit(), post.summary(), len(post.coef_names)
+    goodness = post.goodness_of_fit() if view(post).is_gaussian else None
+    table, size = post.summary(), len(post.coef_names)
     if dof:
         gaussian = np.arange(len(table)) != size  # All but the scale.
         mean, sd = table.to_numpy()[gaussian, :2].T
@@ -51,9 +52,9 @@ def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_js
         table.attrs = attrs
         lines = [view(post).heading, *view(post).roles, report.shown(table).to_string()]
         lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
-        lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
+        lines += [] if goodness is None or np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
-    if flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale"):
+    if goodness and (flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale")):
         warn(flag, *(_far_row(post, goodness) if goodness.p_value < 0.5 else ()))
 
 

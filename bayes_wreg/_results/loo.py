@@ -22,6 +22,7 @@ from bayes_wreg._inference.quadrature import depth
 from bayes_wreg._inference.space import Space
 from bayes_wreg._parts.bind import bind
 from bayes_wreg._parts.likelihood import Augmented, log_normal
+from bayes_wreg._parts.limits import Censored
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.moments import lone_rows
 from bayes_wreg._solvers.plan import plan
@@ -172,18 +173,25 @@ def _log_integral_without(fit: Fit, row: int) -> float:
         return np.nan
 
 
+def _good_k(fit: Fit) -> float:
+    """Gaussian rows hide no second mode from the draws, so ArviZ's own bound serves for them."""
+    return 0.7 if isinstance(fit.problem.likelihood, Censored) else _GOOD_K
+
+
 def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     """Pareto-smoothed, by ArviZ. The draws of the curve are always the same, so a fit has one answer."""
     from bayes_wreg._results.elpd import smoothed_weights
 
-    problem, data, learned = fit.problem, fit.rows("loo"), fit.learned
-    query, values, parts = problem.query(data), problem.split(learned.points[fit.active]), []
-    rng, count = np.random.default_rng(0), len(fit.active)
+    problem, data = fit.problem, fit.rows("loo")
+    rng, count, parts = np.random.default_rng(0), len(fit.active), []
     for rows in slices(data.n_rows, 2**21 // count):
         some = likelihood.of(data.noise.rows_alone(rows))
-        residuals = data.response[rows] - fit.draw(query.take(rows), fit.active, rng)
+        values, residuals = fit.draw_residuals(rows, rng)
         log_density = some.log_density(values, residuals)
         log_weights, pareto_k = smoothed_weights(log_density)
+        if some.stated.limits is not None:
+            # A limit that nearly every draw meets has weights of 1 plus a heavy-tailed trifle, and k sees only that.
+            pareto_k[(some.stated.limits != 0) & (log_weights.max(axis=0) < np.log(min(0.01, 40 / count)))] = 0
         below, above = (logsumexp(log_weights + some.log_cdf(values, sign * residuals), axis=0) for sign in (1, -1))
         left_out, fitted = (logsumexp(each + log_density, axis=0) for each in (log_weights, -np.log(count)))
         leverage = some.impute(values, residuals, None)[0].mean(axis=0) * residuals.var(axis=0)
@@ -192,7 +200,7 @@ def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     alone = lone_rows(problem)[0]
     left_out[alone] = z[alone] = np.nan
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
-    reliable = (pareto_k <= _GOOD_K) & (leverage <= _GOOD_K)
+    reliable = (pareto_k <= _good_k(fit)) & (leverage <= _GOOD_K)
     return LeftOut(left_out, fitted, z, ~reliable & ~np.isnan(z), pareto_k)
 
 
@@ -223,4 +231,4 @@ def loo(fit: Fit) -> Any:
     else:
         how = "exact given the learned values, which are " + ("sampled" if fit.learned.chains else "integrated out")
     fields = {"n_samples": len(fit.active), "warning": bool(left.unreliable.any()), "pareto_k": left.pareto_k}
-    return elpd(rows, left.log_density, left.log_fitted, how, good_k=_GOOD_K, **fields)
+    return elpd(rows, left.log_density, left.log_fitted, how, good_k=_good_k(fit), **fields)

@@ -23,7 +23,7 @@ _METHODS = {
     "lattice": "learned values integrated by quadrature",
     "sampler": "learned values sampled",
     "nuts": "sampled by NUTS",
-    "gibbs": "Student-t noise, sampled",
+    "gibbs": "sampled",
 }
 _MOST_ROWS = 60
 _ERRORS = "_monte_carlo_errors"
@@ -61,7 +61,7 @@ def heading(fit: Fit) -> str:
     subject = fit.model.formula or data.design.response_name
     terms = "".join(term.describe() for term in fit.problem.terms)
     method = "optimised and linearised" if fit.linearised else _METHODS[fit.learned.method]
-    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {method}"
+    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {fit.problem.likelihood.describe()}{method}"
 
 
 def roles(fit: Fit) -> list[str]:

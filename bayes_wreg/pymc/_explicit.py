@@ -13,7 +13,9 @@ import pytensor.tensor as pt
 
 from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.groups import Groups
+from bayes_wreg._parts.input_errors import NoisyInputs
 from bayes_wreg._parts.likelihood import Gaussian
+from bayes_wreg._parts.limits import Censored, CensoredT
 from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
@@ -22,6 +24,7 @@ from bayes_wreg.pymc._coefficients import coefficients
 from bayes_wreg.pymc._curve import with_curve
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._groups import with_groups
+from bayes_wreg.pymc._imperfect import censored, censored_student, noisy_inputs
 from bayes_wreg.pymc._likelihoods import gaussian, student
 from bayes_wreg.pymc._process import with_process
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
@@ -32,6 +35,9 @@ _BUILDERS: dict[type, Callable[..., Any]] = {
     Curve: with_curve,
     Gaussian: gaussian,
     StudentT: student,
+    Censored: censored,
+    CensoredT: censored_student,
+    NoisyInputs: noisy_inputs,
 }
 
 
