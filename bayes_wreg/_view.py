@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
+from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
@@ -29,7 +31,8 @@ class View:
     noise_is_learned
         Whether the size of the noise is.
     states_noise, has_extra_sd, is_gaussian, has_true_values
-        Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and all three.
+        Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and whether a row's true value
+        is known and differs from the population's curve.
     spread
         What `noise_spread` is called: "sd", unless the noise has heavier tails.
     is_linear
@@ -46,15 +49,16 @@ class View:
             problem.likelihood.noise._has_extra,
         )
         self.is_gaussian = not isinstance(problem.likelihood, Augmented)
-        self.has_true_values = self.states_noise and self.has_extra_sd and self.is_gaussian
+        self._groups = next((term for term in problem.terms if isinstance(term, Groups)), None)
+        self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else bool(self._groups))
 
     def rows(self, what: str) -> Observations:
         """The rows that were fitted. A fit from summaries refuses, in the name of `what`."""
         return self._fit.rows(what)
 
     def fitted(self) -> Distribution:
-        """The curve at the rows that were fitted."""
-        return Predictive.at(self._fit, self.rows("The fitted values"))
+        """The population's curve at the rows that were fitted."""
+        return Predictive.at(self._fit, replace(self.rows("The fitted values"), design=self.design.population))
 
     @property
     def is_summable(self) -> bool:
@@ -81,11 +85,14 @@ class View:
         return np.sqrt(self._fit.problem.likelihood.variance(self.medians()))
 
     def spread_at(self, stated_sd: Array) -> Array | None:
-        """The same for any stated sd. None if the model leaves it as it is, or if more than that decides."""
+        """The same for any stated sd, with the groups' scatter. None if it is just that sd, or if more decides."""
         likelihood, stated = self._fit.problem.likelihood, self._fit.problem.data.noise
         if not self.is_gaussian or stated.groups is not None or stated.covariates is not None:
             return None
-        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()))
+        between = np.zeros(1) if self._groups is None else self._groups.row_variance(self.medians())
+        if not np.allclose(between, between[0], atol=0):
+            return None
+        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()) + between[0])
         return None if np.allclose(spread, stated_sd, atol=0) else spread
 
     @staticmethod

@@ -27,7 +27,7 @@ _RESULTS = ("mean", "sd", "lower", "upper")
 def run(options: argparse.Namespace, messages: Messages) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
-    design = view(post).design if options.effects else getattr(view(post).design, "population", view(post).design)
+    design = view(post).design if options.effects else view(post).design.population
     cells, inputs = read(options, input_uses(design), messages)
     messages.rows = inputs.index
     write(post, cells, post.predict(inputs, effects=options.effects, new_levels=options.new_levels), options)

@@ -89,6 +89,10 @@ class ArrayDesign:
         return getattr(self.basis, "_intercept", None)
 
     @property
+    def population(self) -> ArrayDesign:
+        return self
+
+    @property
     def kernel_names(self) -> tuple[str, ...]:
         return self.input_names
 

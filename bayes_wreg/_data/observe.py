@@ -98,7 +98,7 @@ def observe_at(
     for name, flag in (("effects", effects), ("new_levels", new_levels)):
         if not isinstance(flag, bool | np.bool_):
             raise InputError(Argument(name), f" must be True or False, not {flag!r}.")
-    design = design if effects else getattr(design, "population", design)
+    design = design if effects else design.population
     return replace(observe_new(design.source(X, response=False), arguments, training), new_levels=bool(new_levels))
 
 

@@ -51,6 +51,10 @@ class Design(Protocol):
         """The inputs that a prediction needs."""
 
     @property
+    def population(self) -> Design:
+        """Without any group terms, and without the inputs that only they read."""
+
+    @property
     def kernel_names(self) -> tuple[str, ...]:
         """The columns of `kernel_inputs`."""
 

@@ -285,14 +285,18 @@ class Factors:
     def _dense_covariance(self) -> Array:
         return self._covariance(self.structure.n_sparse)
 
-    def _propagated(self, reach: tuple[Array, Array, Array]) -> tuple[Array, Array, int]:
+    @cached_property
+    def _coef_covariance(self) -> Array:
+        return self._covariance(self.structure.n_effects)
+
+    def _propagated(self, reach: tuple[Array, Array, Array], some: slice = slice(None)) -> tuple[Array, Array, int]:
         """The rows' entries over independent normals and the dense columns, their covariance, and the first of them."""
         structure, (starts, index, entries) = self.structure, reach
-        entries = np.tile(entries, (len(self.values), 1))
+        entries = np.tile(entries, (len(self.values[some]), 1))
         if index.min(initial=structure.n_effects) >= structure.n_effects:
-            return entries, self._covariance(structure.n_effects), structure.n_effects
-        loops.propagate(self.values, structure.where, structure.sizes, starts, index, entries)
-        return entries, self._dense_covariance, structure.n_sparse
+            return entries, self._coef_covariance[some], structure.n_effects
+        loops.propagate(self.values[some], structure.where, structure.sizes, starts, index, entries)
+        return entries, self._dense_covariance[some], structure.n_sparse
 
     def products(self, reach: tuple[Array, Array, Array], pairs: Array | None = None) -> Array:
         """The covariances (B, P) of `pairs` (2, P) of the rows that `Structure.reach` gave, or else the variances."""
@@ -302,12 +306,14 @@ class Factors:
 
     def covariance(self, reach: tuple[Array, Array, Array], weights: Array) -> Array:
         """The weighted sum of those rows' covariance matrices."""
-        (entries, covariance, offset), count = self._propagated(reach), len(reach[0]) - 1
+        live = np.flatnonzero(weights)
+        some = slice(live[0], live[-1] + 1) if len(live) else slice(0, 1)
+        (entries, covariance, offset), count = self._propagated(reach, some), len(reach[0]) - 1
         used, columns = np.unique(reach[1], return_inverse=True)
         split = np.searchsorted(used, offset)
         dense, rows = used[split:] - offset, np.repeat(np.arange(count), np.diff(reach[0]))
         total, matrix = np.zeros((count, count)), np.zeros((count, len(used)))
-        for weight, own, inner in zip(weights, entries, covariance[:, dense[:, None], dense], strict=True):
+        for weight, own, inner in zip(weights[some], entries, covariance[:, dense[:, None], dense], strict=True):
             matrix[rows, columns] = own
             left, right = matrix[:, :split], matrix[:, split:]
             total += weight * (left @ left.T + right @ inner @ right.T)

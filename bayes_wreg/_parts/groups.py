@@ -51,6 +51,26 @@ class Loadings:
         }
         return Loadings(before + self.size + after, parts)
 
+    def combined(self, A: Array) -> Sums:
+        return Sums(A, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """`A` times the values of `loadings`."""
+
+    A: Array
+    loadings: Loadings
+
+    def __len__(self) -> int:
+        return len(self.A)
+
+    def __getitem__(self, rows: Any) -> Sums:
+        return Sums(self.A[rows], self.loadings)
+
+    def combined(self, A: Array) -> Sums:
+        return Sums(A @ self.A, self.loadings)
+
 
 @dataclass(frozen=True, eq=False)
 class Effects:
@@ -288,6 +308,10 @@ class Groups(Term):
             codes, Z = each.grouping.codes, each.grouping.matrix
             total = total + xp.dot(xp.dot(Z, each.covariance(values, xp)), Z.T) * (codes[:, None] == codes)
         return total
+
+    def row_variance(self, values: Values) -> Array:
+        """The diagonal of `covariance`."""
+        return sum(np.sum((each.grouping.matrix @ each.root(values)) ** 2, axis=1) for each in self.effects)
 
     def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
         both = zip(self.effects, cast(ByEffects, by).effect_moments, strict=True)

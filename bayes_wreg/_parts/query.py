@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._linalg.covariance import ByCovariance
+
+
+@runtime_checkable
+class Combinable(Protocol):
+    """A term's inputs, if they can also stand for sums of its values."""
+
+    def combined(self, A: Array) -> Combinable: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +34,20 @@ class Query:
     def matrix(self, n_coefs: int) -> Array:
         return np.eye(n_coefs) if self.X is None else np.asarray(self.X, dtype=np.float64)
 
-    def take(self, rows: slice) -> Query:
+    def take(self, rows: slice | Array) -> Query:
         """Some rows of a query of the curve."""
         offset = self.offset[rows] if isinstance(self.offset, np.ndarray) else self.offset
         return Query(self.X[rows], {name: each[rows] for name, each in self.inputs.items()}, offset)
 
+    @property
+    def is_combinable(self) -> bool:
+        return all(isinstance(each, Combinable) for each in self.inputs.values())
+
     def combined(self, A: Array, constant: float = 0.0) -> Query:
-        """A times the values, plus a constant, of a query without `inputs`."""
+        """A times the values, plus a constant, of a query that `is_combinable`."""
         X = A if self.X is None else A @ self.matrix(0)
-        return Query(X, offset=A @ np.broadcast_to(self.offset, A.shape[1]) + constant)
+        inputs = {name: each.combined(A) for name, each in self.inputs.items()}
+        return Query(X, inputs, A @ np.broadcast_to(self.offset, A.shape[1]) + constant)
 
 
 COEFFICIENTS = Query()

@@ -47,10 +47,10 @@ class Predictive(Distribution):
     def _rows_of(self, which: Array) -> Query:
         if self._query.X is None:
             return Query(1.0 * (which[:, None] == np.arange(self._size)))
-        return Query(self._query.X[which], offset=np.broadcast_to(self._query.offset, self._size)[which])
+        return self._query.take(which)
 
     def _take(self, which: Array) -> Distribution:
-        if self._noise is not None or self._query.inputs or self._query.X is None:
+        if self._noise is not None or not self._query.is_combinable or self._query.X is None:
             return super()._take(which)
         self._verify()
         return Predictive(self._fit, self._rows_of(which))
@@ -58,7 +58,7 @@ class Predictive(Distribution):
     def _linear(self, A: Array) -> Distribution:
         self._verify()
         fit, noise, ones = self._fit, self._noise, np.ones(self._size)
-        if noise is None and not self._query.inputs:
+        if noise is None and self._query.is_combinable:
             return Predictive(fit, self._query.combined(A))
         if isinstance(noise, Augmented):
             return super()._linear(A)

@@ -18,11 +18,11 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._linalg.levels import Factors, Structure
 from bayes_wreg._linalg.precision import Diagonal
-from bayes_wreg._parts.groups import Groups, Loadings
+from bayes_wreg._parts.groups import Groups, Loadings, Sums
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.primal import Primal
-from bayes_wreg._solvers.solution import log_marginal, squares
+from bayes_wreg._solvers.solution import log_marginal
 
 MOST_LOSS = 1e14
 """Where cancellation has magnified rounding by more than this, a point has no density."""
@@ -30,12 +30,12 @@ MOST_LOSS = 1e14
 
 @dataclass(frozen=True, eq=False)
 class Located:
-    """A query's values: origin + rows @ z, plus unseen levels' effects, by grouping as (rows, levels, weights)."""
+    """A query's values: origin + rows @ z, plus unseen levels' effects, by grouping and column as (M, levels)."""
 
     structure: Structure
     origin: Array
     rows: sparse.csr_array
-    unseen: dict[int, tuple[Array, Array, Array]]
+    unseen: dict[int, list[sparse.csr_array]]
 
     @cached_property
     def reach(self) -> tuple[Array, Array, Array]:
@@ -49,10 +49,9 @@ class GroupGaussians:
     factors: Factors
     located: Located
 
-    def _unseen(self) -> Iterator[tuple[Array, Array, Array]]:
-        """The rows, their levels, and their weights on standard normal effects, (B, rows, k)."""
-        for which, (rows, levels, weights) in self.located.unseen.items():
-            yield rows, levels, weights @ self.factors.roots[which]
+    def _unseen(self) -> Iterator[tuple[list[sparse.csr_array], Array]]:
+        """Each grouping's weights on unseen levels, with its Λ (B, k, k)."""
+        return ((columns, self.factors.roots[which]) for which, columns in self.located.unseen.items())
 
     def _values(self, which: Array, noise: Array) -> Array:
         return self.located.origin + (self.located.rows @ self.factors.unknowns(which, noise).T).T
@@ -63,15 +62,17 @@ class GroupGaussians:
 
     def variance(self) -> Array:
         variance = np.maximum(self.factors.products(self.located.reach), 0)
-        for rows, _, roots in self._unseen():
-            variance[:, rows] += squares(roots)
+        for columns, roots in self._unseen():
+            products = np.array([[(one * other).sum(axis=1) for one in columns] for other in columns])
+            variance += np.tensordot(roots @ roots.mT, products).clip(0)
         return variance
 
     def covariance(self, weights: Array) -> Array:
         total = self.factors.covariance(self.located.reach, weights)
-        for rows, levels, roots in self._unseen():
-            stacked = np.concatenate(np.sqrt(weights)[:, None, None] * roots, axis=1)
-            total[np.ix_(rows, rows)] += stacked @ stacked.T * (levels[:, None] == levels)
+        for columns, roots in self._unseen():
+            live = np.flatnonzero(weights)
+            for (i, j), entry in np.ndenumerate(np.tensordot(weights[live], roots[live] @ roots[live].mT, 1)):
+                total += entry * (columns[i] @ columns[j].T).toarray()
         return total
 
     def draw(self, which: Array, rng: np.random.Generator) -> Array:
@@ -79,9 +80,12 @@ class GroupGaussians:
         draws = np.empty((len(which), count))
         for part in slices(len(which), 2**20 // (width + 600)):
             draws[part] = self._values(which[part], rng.standard_normal((len(which[part]), width)))
-        for rows, levels, roots in self._unseen():
-            z = rng.standard_normal((len(which), levels.max() + 1, roots.shape[2]))
-            draws[:, rows] += (roots[which] * z[:, levels]).sum(axis=-1)
+        for columns, roots in self._unseen():
+            for part in slices(len(which), 2**20 // columns[0].shape[1]):
+                effects = roots[which[part]] @ rng.standard_normal(
+                    (len(which[part]), len(columns), columns[0].shape[1])
+                )
+                draws[part] += sum(each @ effects[:, at].T for at, each in enumerate(columns)).T
         return draws
 
 
@@ -144,7 +148,8 @@ class GroupSystem:
             if centres.any():
                 weights = weights - weights[:, [grouping.intercept]] * centres
             if len(new := np.flatnonzero(codes >= span.levels)):
-                unseen[span.which] = (new, np.unique(codes[new], return_inverse=True)[1], weights[new])
+                labels, own = np.unique(codes[new], return_inverse=True)
+                unseen[span.which] = [sparse.csr_array((z, (new, own)), (len(X), len(labels))) for z in weights[new].T]
                 codes, weights = codes % span.levels, weights * (codes < span.levels)[:, None]
             index[:, at : at + span.size], entries[:, at : at + span.size] = span.columns(codes), weights
             at += span.size
@@ -156,7 +161,13 @@ class GroupSystem:
         return sparse.csr_array((entries.ravel(), index.ravel(), np.arange(len(X) + 1) * width), shape), origin, unseen
 
     def locate(self, query: Query) -> Located:
-        rows, origin, unseen = self._matrix(query)
+        if isinstance(sums := query.inputs.get(Groups.name), Sums):
+            A, no_coefs = sparse.csr_array(sums.A), np.broadcast_to(0.0, (len(sums.loadings), len(self.turned)))
+            effects, _, unseen = self._matrix(Query(no_coefs, {Groups.name: sums.loadings}))
+            rows, origin, _ = self._matrix(Query(query.X))
+            rows, unseen = rows + A @ effects, {which: [A @ z for z in each] for which, each in unseen.items()}
+        else:
+            rows, origin, unseen = self._matrix(query)
         rows.eliminate_zeros()
         return Located(self.structure, origin, rows, unseen)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
-from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._view import view
 from bayes_wreg.plots._drawing import MOST_POINTS, axes, plain
@@ -20,6 +20,11 @@ def draw_effects(post: Posterior, by: str, ax: Axes | None = None) -> Axes:
     """
     if not isinstance(by, str):
         raise InputError(Argument("by"), f" must be the name of a grouping, not a {type(by).__name__}.")
+    if by not in post.levels:
+        fault = f" is {by!r}, which is no grouping of this fit: it has {listed(post.levels) or 'none'}."
+        raise InputError(
+            Argument("by"), fault, cure=near_miss(by, post.levels).strip() or "Leave it out to draw the rows."
+        )
     effects, levels, seen = post.effects[by], post.levels[by], view(post)
     names = next(each.names for each in seen.rows("A plot of effects").groupings if each.name == by)
     mean = seen.centre(effects).reshape(len(levels), -1)

@@ -37,6 +37,7 @@ class _Curve:
     mean: Array
     band: Array
     inputs: Any
+    effects: bool
 
 
 def fit(
@@ -81,7 +82,7 @@ def fit(
     split = inputs.colours(axis) if axis.categories is None else None
     shown = (axis.name, split and split.name)
     effects = inputs.grouping_columns <= set(shown)
-    read = inputs.names if effects else inputs.view.design.population.input_names  # type: ignore[attr-defined]
+    read = inputs.names if effects else inputs.view.design.population.input_names
     split = split if split and split.name in read else None
     shown = (axis.name, split and split.name)
     held = {name: inputs.typical(name) for name in inputs.names if name not in shown}
@@ -133,7 +134,7 @@ def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], pr
         along = {axis.name: position}
     table = pd.DataFrame(held | along, index=pd.RangeIndex(len(position)))[inputs.names]
     curve = post.predict(given := inputs.like_given(table), effects=effects)
-    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given)
+    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given, effects)
 
 
 def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any], effects: bool) -> Array:
@@ -179,9 +180,10 @@ def _new_measurements(
         if sd is not None:
             given["noise_sd"] = np.median(sd[codes == code])
             label += f" with stated sd {given['noise_sd']:.2g}"
+        label += "" if curve.effects else ", without their groups' effects"
         if noise.covariates is not None:
             given["noise_covariates"] = np.column_stack([_along(each, axis, curve) for each in noise.covariates.T])
-        yield code, post.predict_observed(curve.inputs, **given).interval(prob), label
+        yield code, post.predict_observed(curve.inputs, effects=curve.effects, **given).interval(prob), label
 
 
 def _along(covariate: Array, axis: Axis, curve: _Curve) -> Array:

@@ -93,6 +93,11 @@ class Inputs:
         self.varying = [name for name, column in self.table.items() if (column != column.iloc[0]).any()]
 
     @property
+    def has_moderators(self) -> bool:
+        """Whether the population's curve differs from row to row."""
+        return not set(self.varying).isdisjoint(self.data.design.population.input_names)
+
+    @property
     def stated_sd(self) -> Array | None:
         return np.sqrt(self.data.noise.row_variance) if self.view.states_noise else None
 

@@ -15,6 +15,7 @@ from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, density, legend, marker_size, plain
+from bayes_wreg.plots._effects import draw_effects
 from bayes_wreg.plots._inputs import Inputs
 
 _Z = float(ndtri(0.975))
@@ -30,7 +31,8 @@ def forest(
 ) -> Axes:
     """Draw each row with its stated 95% interval and its true value, above the pooled estimate.
 
-    With moderators, each row has its fitted value instead, and nothing is pooled.
+    With moderators, each row has its fitted value instead, and nothing is pooled. A grouping is no moderator: its
+    effects are part of the true values, and a new row is one of new levels.
 
     Parameters
     ----------
@@ -55,16 +57,18 @@ def forest(
     """
     inputs = Inputs(post, "bw.plots.forest")
     if by is not None:
-        fault = f" is {by!r}, which is no grouping of this fit."
-        raise InputError(Argument("by"), fault, cure="Leave it out to draw the rows.")
+        if labels is not None:
+            fault = " names rows, but with by the levels are drawn."
+            raise InputError(Argument("labels"), fault, cure="Leave it out, or relabel the grouping's column.")
+        return draw_effects(post, by, ax)
     if post.n_rows > _MOST_ROWS:
         fault = (
             f"A forest plot has a line for each row, and {post.n_rows:,} are over the {_MOST_ROWS} that can be read."
         )
-        raise InputError(fault, cure="Use bw.plots.funnel.")
+        raise InputError(fault, cure="Use bw.plots.funnel, or draw a grouping with by.")
     names, y, sd = _labels(inputs, labels), inputs.data.response, inputs.stated_sd
     place, fitted = np.arange(len(y)), inputs.view.fitted()
-    summaries = [] if inputs.varying else list(_summaries(post, inputs, fitted))
+    summaries = [] if inputs.has_moderators else list(_summaries(post, inputs, fitted))
     truth = post.true_values if inputs.view.has_true_values else None
     ax = axes(ax, height=1.4 + (0.27 + 0.12 * (truth is not None and not summaries)) * (len(y) + len(summaries) + 1))
 
@@ -128,16 +132,22 @@ def _labels(inputs: Inputs, labels: Any) -> list[Any]:
 def _summaries(post: Posterior[Any], inputs: Inputs, fitted: Distribution) -> Iterator[tuple[str, Distribution]]:
     """The pooled value, and where rows scatter about it, that of a new row without a stated error."""
     yield "pooled", fitted[:1]
-    noise, groups = inputs.data.noise, inputs.noise_groups
-    if not inputs.view.has_extra_sd and noise.argument is not None:
+    noise, groups, grouped = inputs.data.noise, inputs.noise_groups, inputs.grouping_columns
+    if not (inputs.view.has_extra_sd or noise.argument is None or grouped) or not grouped >= set(inputs.varying):
         return
+    row = inputs.table[:1].assign(**{name: _unseen(inputs.table[name]) for name in grouped & set(inputs.varying)})
     given: dict[str, Any] = {"noise_sd": None if noise.argument is None else 0.0}
     if noise.covariates is not None:
         given["noise_covariates"] = np.median(noise.covariates, axis=0, keepdims=True)
     for level in groups.levels if groups else [None]:
         given["noise_group"] = [level] if groups else None
-        new = post.predict_observed(inputs.like_given(inputs.table[:1]), **given)
+        new = post.predict_observed(inputs.like_given(row), new_levels=True, **given)
         yield "a new row" + (f" of {level}" if groups else ""), new
+
+
+def _unseen(column: pd.Series) -> str:
+    """A label that is longer than any in `column`."""
+    return "?" * (1 + max(len(str(label)) for label in column))
 
 
 def _written(figures: Array) -> list[str]:
@@ -154,7 +164,7 @@ def _written(figures: Array) -> list[str]:
 def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
     """Draw each row against its stated sd, the most precise at the top. A lopsided cloud suggests missing studies.
 
-    With moderators, the residuals are drawn.
+    With moderators, the residuals from the population's curve are drawn.
 
     Parameters
     ----------
@@ -172,7 +182,7 @@ def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
         fault = "A funnel plot sets rows against their stated errors, and this fit has none."
         raise InputError(fault, cure="Fit with noise_sd, or use bw.plots.residuals.", argument="noise_sd")
     x, fitted, name = inputs.data.response, inputs.view.centre(inputs.view.fitted()), inputs.data.design.response_name
-    x, centre, name = (x - fitted, 0.0, f"residual of {name}") if inputs.varying else (x, fitted[0], name)
+    x, centre, name = (x - fitted, 0.0, f"residual of {name}") if inputs.has_moderators else (x, fitted[0], name)
     ax, levels = axes(ax), np.linspace(0, 1.08 * sd.max() or 1.0, 100)
     if len(x) > MOST_POINTS:
         density(ax, x, sd)
