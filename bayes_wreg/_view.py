@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
@@ -59,6 +60,15 @@ class View:
     def fitted(self) -> Distribution:
         """The population's curve at the rows that were fitted."""
         return Predictive.at(self._fit, replace(self.rows("The fitted values"), design=self.design.population))
+
+    def in_new_levels(self, X: Any, noise: dict[str, Any]) -> Distribution:
+        """As `predict_observed`, in an unseen level of each grouping."""
+        problem = self._fit.problem
+        rows = observe_at(self.design, X, True, True, noise, problem.data.noise)
+        query = problem.query(rows)
+        if self._groups is not None:
+            query = replace(query, inputs={**query.inputs, Groups.name: self._groups.in_new_levels(rows)})
+        return Predictive(self._fit, query, rows, True)
 
     @property
     def is_summable(self) -> bool:

@@ -89,6 +89,10 @@ class ArrayDesign:
         return getattr(self.basis, "_intercept", None)
 
     @property
+    def grouping_columns(self) -> set[str]:
+        return set()
+
+    @property
     def population(self) -> ArrayDesign:
         return self
 

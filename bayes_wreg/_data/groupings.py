@@ -14,6 +14,10 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 
 
+class UnseenLevelError(InputError):
+    """For callers that have no `new_levels`, and so need another cure."""
+
+
 def _dense_codes(keys: Array) -> tuple[Array, Array]:
     """The distinct keys in order, and each one's position among them."""
     if keys.dtype.kind == "i" and len(keys) and int(keys.max()) - int(keys.min()) < 4 * len(keys) + 1000:
@@ -118,7 +122,7 @@ class Grouping:
                 argument="X",
             )
         if not new_levels:
-            raise InputError(
+            raise UnseenLevelError(
                 f"The grouping {self.name!r} has {listed(strangers)} in ",
                 Rows(rows[places[other.codes] < 0]),
                 f", which the fit never saw.{near_miss(strangers[0], self.levels[:2000])}",

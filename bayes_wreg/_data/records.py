@@ -51,6 +51,10 @@ class Design(Protocol):
         """The inputs that a prediction needs."""
 
     @property
+    def grouping_columns(self) -> set[str]:
+        """The inputs that label a grouping's levels."""
+
+    @property
     def population(self) -> Design:
         """Without any group terms, and without the inputs that only they read."""
 

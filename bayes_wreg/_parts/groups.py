@@ -156,6 +156,12 @@ class Effects:
         parts = {self.grouping.name: (np.repeat(np.arange(count), k), np.tile(np.eye(k), (count, 1)))}
         return Query(np.broadcast_to(0.0, (count * k, n_coefs)), {Groups.name: Loadings(count * k, parts)})
 
+    @property
+    def like_noise(self) -> list[str]:
+        """The entries of `sd`, if there is an intercept for each row."""
+        by_row = self.grouping.n_levels == len(self.grouping.codes) and self.grouping.intercept is not None
+        return self.sd.entry_names if by_row and self.sd else []
+
     def require_levels(self, noise: Noise) -> None:
         """Refuse, or warn of, levels that cannot tell its sd."""
         grouping, name = self.grouping, self.grouping.name
@@ -173,7 +179,7 @@ class Effects:
             fault = f"Two levels of the grouping {name!r} both read {listed(twice)}."
             raise InputError(fault, cure="Take the colons out of the labels.", argument="X")
         rivals = [rival for rival in ("scale", "extra_sd") if is_learned(getattr(noise, rival))]
-        if grouping.n_levels == len(grouping.codes) and rivals and self.sd and grouping.intercept is not None:
+        if rivals and self.like_noise:
             warn(
                 f"The grouping {name!r} has one row per level, so its effects look like noise: little but the priors "
                 "tells its sd from ",
@@ -274,6 +280,7 @@ class Groups(Term):
 
     name = "groups"
     title = "A group term such as (1 | g)"
+    latents_predict = True
 
     effects: tuple[Effects, ...]
     parameters: tuple[Parameter, ...]
@@ -294,6 +301,17 @@ class Groups(Term):
     def review(self, estimate: Values) -> None:
         for each in self.effects:
             each.warn_of_boundary(estimate)
+
+    @property
+    def like_noise(self) -> set[str]:
+        return {name for each in self.effects for name in each.like_noise}
+
+    def in_new_levels(self, data: Observations) -> Loadings:
+        """As `inputs`, with all rows in one unseen level of each grouping, whatever their labels."""
+        both = zip((each.grouping for each in self.effects), data.groupings, strict=True)
+        return Loadings(
+            data.n_rows, {own.name: (np.full(data.n_rows, own.n_levels), given.matrix) for own, given in both}
+        )
 
     def inputs(self, data: Observations) -> Loadings:
         parts = {}
@@ -341,8 +359,8 @@ class Groups(Term):
         return Query(np.pad(before, ((0, total), (0, 0))), {self.name: Loadings(total, parts)})
 
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
-        for each in self.effects:
+        for each, (codes, matrix) in zip(self.effects, self.inputs(data).parts.values(), strict=True):
             effects = drawn[each.trace_name].reshape(len(so_far), -1, len(each.given))
-            for column, z in enumerate(each.grouping.matrix.T):
-                so_far = so_far + effects[:, each.grouping.codes, column] * z
+            for column, z in enumerate(matrix.T):
+                so_far = so_far + effects[:, codes, column] * z
         return so_far

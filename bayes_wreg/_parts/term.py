@@ -23,6 +23,8 @@ class Term(ABC):
     """How a sentence that starts with it names it."""
     is_full_rank: ClassVar[bool] = False
     """Whether it keeps the rows' covariance invertible as the noise goes to zero."""
+    latents_predict: ClassVar[bool] = False
+    """Whether `curve` also takes rows other than the fitted ones."""
 
     parameters: tuple[Parameter, ...]
 
@@ -42,6 +44,11 @@ class Term(ABC):
     def review(self, estimate: Values) -> None:
         """Warn of what is doubtful in optimised values."""
         return
+
+    @property
+    def like_noise(self) -> set[str]:
+        """The entries of its parameters that it has itself warned of, as hard to tell from the noise."""
+        return set()
 
     @abstractmethod
     def inputs(self, data: Observations) -> Any:

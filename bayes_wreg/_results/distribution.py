@@ -29,8 +29,8 @@ class Distribution(ABC):
     """The posterior of one number, or the joint posterior of several.
 
     Its arrays are read-only float64, computed on first use. Indexing it by position, by name, or by a list, slice or
-    mask gives the `Distribution` of those entries. An integer is always a position. It has no length, and is not
-    iterable.
+    mask gives the `Distribution` of those entries. An integer is always a position, so the label 3 is written "3". It
+    has no length, and is not iterable.
 
     Examples
     --------
@@ -162,7 +162,9 @@ class Distribution(ABC):
         Distribution(mean=3., sd=0.632456)
         """
         if len(self._shape) > 1:
-            raise InputError(f"linear takes a vector, but these have shape {self._shape}.", cure="Index them first.")
+            raise InputError(
+                f"linear takes a vector, but these have shape {self._shape}.", cure="Index them first, as in [:, 0]."
+            )
         matrix = matrix_over(A, self._size, self.names)
         result = self._linear(np.atleast_2d(matrix))
         if matrix.ndim == 1:

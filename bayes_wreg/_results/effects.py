@@ -11,6 +11,7 @@ from bayes_wreg._errors import Argument, InputError, listed, near_miss, warn
 from bayes_wreg._parts.groups import Effects, Groups
 from bayes_wreg._parts.prior_arguments import ByName
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.loo import how_exact
 from bayes_wreg._results.predictive import Predictive
 
 
@@ -54,9 +55,7 @@ def levels_of(fit: Fit) -> Mapping[str, list[Any]]:
 
 def loo_by(fit: Fit, by: str) -> Any:
     """As `loo`: leaving a level out divides each component's weight by the density of that level given the others."""
-    import xarray as xr
-    from arviz_stats import utils
-
+    from bayes_wreg._results.elpd import elpd
     from bayes_wreg._solvers.group_loo import LevelsLeftOut
 
     if not isinstance(by, str):
@@ -90,15 +89,6 @@ def loo_by(fit: Fit, by: str) -> Any:
             argument="by",
         )
     axis, labels = next(iter(prior.axes.items()))
-    fields = {
-        "elpd": -float(total.sum()),
-        "se": float(np.sqrt(len(total) * total.var())),
-        "p": float(fitted.sum() + total.sum()),
-        "n_samples": count,
-        "n_data_points": len(total),
-        "scale": "log",
-        "warning": bool(unreliable.any()),
-        "good_k": 0.7,
-        "elpd_i": xr.DataArray(-total, coords={axis: labels}, dims=axis, name="y"),
-    }
-    return utils.ELPDDataLOO(**fields) if hasattr(utils, "ELPDDataLOO") else utils.ELPDData(kind="loo", **fields)
+    return elpd(
+        labels, -total, fitted, how_exact(fit), axis, n_samples=count, warning=bool(unreliable.any()), good_k=0.7
+    )

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from arviz_stats import utils
 from arviz_stats.base import array_stats
+from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array
 
@@ -35,21 +36,25 @@ def smoothed_weights(log_likelihood: Array) -> tuple[Array, Array]:
     return weights, pareto_k
 
 
-def elpd(rows: Array, left_out: Array, fitted: Array, how: str, **fields: Any) -> Any:
-    """From each row's log density given the others and given all. Any array among `fields` has a value per row."""
+def elpd(rows: ArrayLike, left_out: Array, fitted: Array, how: str, axis: str = "obs", **fields: Any) -> Any:
+    """From each row's log density given the others and given all. Any array among `fields` has a value per row.
+
+    Along any other `axis`, the rows are a grouping's levels.
+    """
     fields = {"elpd_i": left_out, **({"kind": "loo"} if _Base is utils.ELPDData else {}), **fields}
     by_row = {
-        name: xr.DataArray(value, coords={"obs": rows}, dims="obs", name="y")
+        name: xr.DataArray(value, coords={axis: rows}, dims=axis, name="y")
         for name, value in fields.items()
         if isinstance(value, np.ndarray)
     }
     result = ELPD(
         elpd=float(left_out.sum()),
-        se=float(np.sqrt(len(rows) * left_out.var())),
+        se=float(np.sqrt(len(left_out) * left_out.var())),
         p=float(fitted.sum() - left_out.sum()),
-        n_data_points=len(rows),
+        n_data_points=len(left_out),
         scale="log",
         **(fields | by_row),
     )
-    result.heading = f"Leave-one-out of {len(rows):,} {'row' if len(rows) == 1 else 'rows'}: {how}."
+    unit = ("row" if axis == "obs" else "level") + "s" * (len(left_out) != 1)
+    result.heading = f"Leave-one-out of {len(left_out):,} {unit}: {how}."
     return result

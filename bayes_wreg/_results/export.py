@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory
+from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory, slices
+from bayes_wreg._data.groupings import UnseenLevelError
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed
@@ -112,15 +113,11 @@ def _prior(fit: Fit, total: int, rng: np.random.Generator) -> tuple[Array, Array
     return points, problem.coefficients.draw(problem.split(points), total, rng)
 
 
-def _prior_predictive(problem: Problem, points: Array, w: Array, rng: np.random.Generator) -> Array:
-    data = problem.rows
+def _prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Generator) -> Array:
+    problem, data = fit.problem, fit.problem.rows
     y = w @ data.dense_X.T + data.offset + problem.likelihood.draw(problem.split(points), len(w), rng)
-    for term in problem.terms:
-        require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
-        z = rng.standard_normal(y.shape)
-        for rows in [slice(None)] if (points == points[0]).all() else np.arange(len(w))[:, None]:
-            values, axes = np.linalg.eigh(term.covariance(problem.split(points[rows][0]), data))
-            y[rows] += (z[rows] * np.sqrt(values.clip(0))) @ axes.T
+    for rows in slices(len(w) if problem.terms else 0, len(w) if (points == points[0]).all() else 1):
+        y[rows] += fit.solver.draw_terms(points[rows.start], len(y[rows]), rng)
     return y
 
 
@@ -145,7 +142,8 @@ def _inputs(data: Observations, obs: Mapping[str, Sequence[Any]]) -> _Variables:
     """Each input as it was given, numbers first since ArviZ plots along the first; and the stated errors."""
     names, found = data.design.input_names, _Variables()
     if isinstance(data.inputs, pd.DataFrame):
-        for name, column in sorted(data.inputs.items(), key=lambda pair: pair[1].dtype.kind not in "iuf"):
+        columns, grouped = data.inputs.items(), data.design.grouping_columns
+        for name, column in sorted(columns, key=lambda pair: pair[1].dtype.kind not in "iuf" or pair[0] in grouped):
             found[str(name)] = (
                 obs,
                 np.array(trace_labels(column.tolist())) if column.dtype == "category" else column.to_numpy(copy=True),
@@ -173,7 +171,7 @@ def _by_term(variables: _Variables, problem: Problem) -> _Variables:
         return variables
     design, w, found = problem.data.design, variables["w"][1], _Variables()
     others = {name: each for name, each in variables.items() if name != "w"}
-    taken = {"obs", "mu", *(each.name for each in problem.latents if each.name != "w")}
+    taken = {"obs", "mu", *(name for each in problem.latents if each.name != "w" for name in (each.name, *each.axes))}
     taken |= {name for each in problem.parameters for name in (each.trace_name, *each.axes)}
     for term, columns in (design.terms or {name: (at,) for at, name in enumerate(design.coef_names)}).items():
         names, name = [design.coef_names[at] for at in columns], _free(term, {*taken, *found})
@@ -186,6 +184,11 @@ def _new_rows(fit: Fit, X: Any) -> tuple[Observations, bool]:
     """The rows to predict at, and whether their noise is known."""
     design, stated = fit.problem.data.design, fit.problem.data.noise
     rows = observe_new(design.source(X, response=False))
+    try:
+        fit.problem.query(rows)
+    except UnseenLevelError as error:
+        cure = "Draw those rows with post.predict(table, new_levels=True).sample(size)."
+        raise InputError(*error._fault, cure=cure, argument="predictions") from None
     try:
         return observe_new(design.source(X, response=False), dict(stated.columns), stated), True
     except InputError:
@@ -201,9 +204,8 @@ def _linear_part(data: Observations, drawn: Mapping[str, Array], total: int) -> 
     return curve + data.offset
 
 
-def _curve(problem: Problem, drawn: Mapping[str, Array], total: int) -> Array:
-    """Draws of the mean at the fitted rows."""
-    data = problem.rows
+def _curve(problem: Problem, data: Observations, drawn: Mapping[str, Array], total: int) -> Array:
+    """Draws of the mean at some rows, from those of the latents."""
     curve = _linear_part(data, drawn, total)
     for term in problem.terms:
         curve = term.curve(drawn, data, curve)
@@ -246,7 +248,7 @@ def to_datatree(
         }
         tree["posterior"] |= _hyperparameters(fit, points)
     if {"log_likelihood", "posterior_predictive", *["posterior"] * has_mu} & set(chosen):
-        curve, likelihood = _curve(problem, drawn, total), problem.likelihood
+        curve, likelihood = _curve(problem, problem.rows, drawn, total), problem.likelihood
         tree["posterior"] |= {"mu": (obs, curve)} if has_mu else {}
     if "log_likelihood" in chosen:
         # Where rows correlate, G is factored for each distinct point, so the nodes stand in for the draws around them.
@@ -263,7 +265,10 @@ def to_datatree(
     if new is not None:
         index = getattr(predictions, "index", None) if by_formula and hasattr(predictions, "iloc") else None
         there: Any = {"obs": new.rows if index is None or not index.is_unique else trace_labels(index.tolist())}
-        mu = fit.draw(problem.query(new), components, new_rng) if problem.terms else _linear_part(new, drawn, total)
+        if all(term.latents_predict for term in problem.terms):
+            mu = _curve(problem, new, drawn, total)
+        else:
+            mu = fit.draw(problem.query(new), components, new_rng)
         tree["predictions"], tree["predictions_constant_data"] = {"mu": (there, mu)}, _inputs(new, there)
         if noisy:
             tree["predictions"][y] = (
@@ -276,7 +281,7 @@ def to_datatree(
         tree["prior"] = {"w": ({"coef": data.design.coef_names}, w)} if w.size else {}
         tree["prior"] |= _hyperparameters(fit, points)
         if "prior_predictive" in chosen:
-            tree["prior_predictive"] = {y: (obs, _prior_predictive(problem, points, w, prior_rng))}
+            tree["prior_predictive"] = {y: (obs, _prior_predictive(fit, points, w, prior_rng))}
     for name in {"posterior", "prior", "log_prior"} & tree.keys() if by_formula else ():
         tree[name] = _by_term(tree[name], problem)
     leading = {"chain": np.arange(chains), "draw": np.arange(draws)}

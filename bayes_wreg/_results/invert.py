@@ -14,6 +14,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, number, slices
 from bayes_wreg._data.arrays import ArraySource, pandas_index
+from bayes_wreg._data.groupings import UnseenLevelError
 from bayes_wreg._data.observe import _require_same_index, observe_new
 from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import Argument, InputError, Piece, Rows, listed, near_miss, warn
@@ -109,12 +110,15 @@ class _Search:
             columns = [table[name] for name in design.input_names]
             inputs = table if self.fit.model.formula else np.column_stack(columns) if self.given else columns[0]
             try:
-                data = observe_new(design.source(inputs, response=False))
+                query = self.fit.problem.query(observe_new(design.source(inputs, response=False)))
+            except UnseenLevelError as error:
+                fault = ["the readings" if isinstance(piece, Rows) else piece for piece in error._fault]
+                raise InputError(*fault, cure="Invert in a level that was fitted.", argument="given") from None
             except InputError as error:
                 fault = ["part of the range" if isinstance(piece, Rows) else piece for piece in error._fault]
                 cure = "Check bounds and given." if self.given else "Narrow bounds to where the curve is defined."
                 raise InputError("The curve cannot be computed: ", *fault, cure=cure, argument="bounds") from None
-            moments = self.fit.moments(self.fit.problem.query(data))
+            moments = self.fit.moments(query)
             self._last = keys, _Curve.of(*(each.T.copy().reshape(len(keys), len(NODES), -1) for each in moments))
         return self._last[1]
 
@@ -254,7 +258,7 @@ def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any = None, 
     if (bad := ~np.isfinite(readings)).any():
         raise InputError(Argument("y"), " is missing or infinite in ", Rows(bad), ".", cure="Remove those readings.")
     x, others, setting = _inputs(data.design.input_names, x, given, readings.size)
-    if getattr(data.design, "kinds", {}).get(x, "number") != "number":
+    if getattr(data.design, "kinds", {}).get(x, "number") != "number" or x in data.design.grouping_columns:
         raise InputError(f"invert seeks a number, but {x!r} is a category.", cure="Name another input.", argument="x")
     paired = {"y": y} | {f"given[{name!r}]": given[name] for name in others}
     _require_same_index({name: index for name, each in paired.items() if (index := pandas_index(each)) is not None})

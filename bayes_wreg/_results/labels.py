@@ -25,6 +25,9 @@ def _named(name: Any, labels: Labels) -> int:
     if labels is None:
         raise NoEntryError(f"These values have no names, so there is no {name!r}.", cure="Index them by position.")
     if not isinstance(name, Hashable) or name not in labels:
+        numbers = (at for at, label in enumerate(labels) if isinstance(label, Integral) and str(label) == name)
+        if isinstance(name, str) and (at := next(numbers, None)) is not None:
+            return at
         fault = f"There is no {name!r} among {listed(labels, 20)}."
         raise NoEntryError(fault, cure=near_miss(name, labels).strip() or "Use one of those, or a position.")
     return labels.index(name)
@@ -34,7 +37,10 @@ def _position(key: Any, size: int, labels: Labels) -> int:
     if not isinstance(key, Integral) or isinstance(key, bool):
         return _named(key, labels)
     if not -size <= int(key) < size:
-        raise NoEntryError(f"There is no position {key} among {size:,} values.", cure="An integer counts from 0.")
+        hint = f' For the label, write "{key}".' if labels is not None and key in labels else ""
+        raise NoEntryError(
+            f"There is no position {key} among {size:,} values.", cure=f"An integer counts from 0.{hint}"
+        )
     return int(key) % size
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.special import log_ndtr, logsumexp, ndtri_exp
 
 from bayes_wreg._common import EPS, Array, slices
-from bayes_wreg._errors import InputError, Rows, warn
+from bayes_wreg._errors import InputError, Rows, quietly, warn
 from bayes_wreg._inference.learn import log_integral
 from bayes_wreg._inference.quadrature import depth
 from bayes_wreg._inference.space import Space
@@ -167,7 +167,8 @@ def _probe(fit: Fit) -> tuple[Array, Array]:
 def _log_integral_without(fit: Fit, row: int) -> float:
     data = fit.problem.rows
     try:
-        return log_integral(plan(bind(fit.model, data.take(np.delete(np.arange(data.n_rows), row)))))
+        with quietly():  # What binding warns of would be about rows that the user never fitted.
+            return log_integral(plan(bind(fit.model, data.take(np.delete(np.arange(data.n_rows), row)))))
     except InputError:
         return np.nan
 
@@ -196,6 +197,12 @@ def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     return LeftOut(left_out, fitted, z, ~reliable & ~np.isnan(z), pareto_k)
 
 
+def how_exact(fit: Fit) -> str:
+    if fit.learned.is_single:
+        return "exact" + (", with the optimised values plugged in" if fit.problem.parameters else "")
+    return "exact given the learned values, which are " + ("sampled" if fit.learned.chains else "integrated out")
+
+
 def loo(fit: Fit) -> Any:
     from bayes_wreg._results.elpd import elpd
 
@@ -216,9 +223,7 @@ def loo(fit: Fit) -> Any:
         )
     if left.pareto_k is not None:
         how = f"Pareto-smoothed importance sampling of {len(fit.active):,} draws"
-    elif fit.learned.is_single:
-        how = "exact" + (", with the optimised values plugged in" if fit.problem.parameters else "")
     else:
-        how = "exact given the learned values, which are " + ("sampled" if fit.learned.chains else "integrated out")
+        how = how_exact(fit)
     fields = {"n_samples": len(fit.active), "warning": bool(left.unreliable.any()), "pareto_k": left.pareto_k}
     return elpd(rows, left.log_density, left.log_fitted, how, good_k=_GOOD_K, **fields)

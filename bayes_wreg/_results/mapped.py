@@ -22,7 +22,7 @@ def _times(matrix: Array, right: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """gain @ curve + shift + N(0, noise). `gain` and `noise` are both matrices, or both their diagonals."""
+    """gain @ curve + shift + N(0, noise). Where `gain` or `noise` is a vector, it is a diagonal."""
 
     gain: Array
     shift: Array
@@ -68,7 +68,8 @@ class Mapped(Distribution):
             for mean, variance, affine in zip(
                 means, variances, map(self._at, fit.learned.points[fit.active]), strict=True
             ):
-                mean[:], variance[:] = affine.gain * mean + affine.shift, affine.gain**2 * variance + affine.noise
+                noise = affine.noise if affine.noise.ndim == 1 else affine.noise.diagonal().clip(0)
+                mean[:], variance[:] = affine.gain * mean + affine.shift, affine.gain**2 * variance + noise
             return means, variances
         means, variances = np.empty((2, len(fit.active), self._size))
         for position, mean, covariance in self._components():

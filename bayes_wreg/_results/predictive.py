@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -58,7 +59,7 @@ class Predictive(Distribution):
     def _linear(self, A: Array) -> Distribution:
         self._verify()
         fit, noise, ones = self._fit, self._noise, np.ones(self._size)
-        if noise is None and self._query.is_combinable:
+        if (combinable := self._query.is_combinable) and noise is None:
             return Predictive(fit, self._query.combined(A))
         if isinstance(noise, Augmented):
             return super()._linear(A)
@@ -67,9 +68,12 @@ class Predictive(Distribution):
             own = (
                 0 * ones if noise is None else noise.stated.covariance.compact(*noise.scaling(fit.problem.split(point)))
             )
-            return Affine(ones, 0 * ones, own).then(A)
+            whole = Affine(ones, 0 * ones, own).then(A)
+            return replace(whole, gain=np.ones(len(A))) if combinable else whole
 
-        return Mapped(fit, self._query, at, lambda order: self._lacks_in(A, order))
+        return Mapped(
+            fit, self._query.combined(A) if combinable else self._query, at, lambda order: self._lacks_in(A, order)
+        )
 
     def _verify(self) -> None:
         if self._rows is not None:

@@ -41,6 +41,11 @@ class Located:
     def reach(self) -> tuple[Array, Array, Array]:
         return self.structure.reach(self.rows)
 
+    @cached_property
+    def overlaps(self) -> dict[int, list[sparse.csr_array]]:
+        """By grouping, what each entry of a level's covariance adds to that of the values, (M, M)."""
+        return {which: [a @ b.T for a in columns for b in columns] for which, columns in self.unseen.items()}
+
 
 @dataclass(frozen=True, eq=False)
 class GroupGaussians:
@@ -69,10 +74,13 @@ class GroupGaussians:
 
     def covariance(self, weights: Array) -> Array:
         total = self.factors.covariance(self.located.reach, weights)
-        for columns, roots in self._unseen():
-            live = np.flatnonzero(weights)
-            for (i, j), entry in np.ndenumerate(np.tensordot(weights[live], roots[live] @ roots[live].mT, 1)):
-                total += entry * (columns[i] @ columns[j].T).toarray()
+        live = np.flatnonzero(weights)
+        for which, overlaps in self.located.overlaps.items():
+            roots = self.factors.roots[which][live]
+            for entry, overlap in zip(
+                weights[live] @ (roots @ roots.mT).reshape(len(live), len(overlaps)), overlaps, strict=True
+            ):
+                total += entry * overlap.toarray()
         return total
 
     def draw(self, which: Array, rng: np.random.Generator) -> Array:

@@ -166,6 +166,15 @@ class GroupSolver(Solver):
     def solve_rows(self, point: Array) -> GroupSolution:
         return GroupSolution(self.system, point)
 
+    def draw_terms(self, point: Array, size: int, rng: np.random.Generator) -> Array:
+        values, total = self.problem.split(point), np.zeros((size, self.problem.data.n_rows))
+        for each in self.system.effects:
+            grouping = each.grouping
+            effects = rng.standard_normal((size, grouping.n_levels, len(each.given))) @ each.root(values).T
+            for column, z in enumerate(grouping.matrix.T):
+                total += effects[:, grouping.codes, column] * z
+        return total
+
     def centre_on(self, point: Array) -> None:
         if self.problem.likelihood.is_learned and not self.is_costly:
             self._require_scatter(self.system.factor(point[None])[0])

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import COEFFICIENTS, Query
@@ -139,6 +139,13 @@ class Solver(ABC):
             if not position or not np.array_equal(point, points[position - 1]):  # A chain may stay where it is.
                 one = One(self.solve(point), query)
             yield np.array([position]), one
+
+    def draw_terms(self, point: Array, size: int, rng: np.random.Generator) -> Array:
+        """(size, N) draws of the sum of the further terms at the rows, from their prior."""
+        data, values = self.problem.rows, self.problem.split(point)
+        require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
+        variances, axes = np.linalg.eigh(sum(term.covariance(values, data) for term in self.problem.terms))
+        return (rng.standard_normal((size, data.n_rows)) * np.sqrt(variances.clip(0))) @ axes.T
 
     def doubts(self, solution: Solution) -> list[str]:
         """Warnings about the solution at the mode."""

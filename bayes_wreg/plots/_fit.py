@@ -65,7 +65,8 @@ def fit(
     prob
         The probability that a band holds at each x.
     observed
-        Whether to add the band of new measurements, which shows any learned noise. They have the median stated sd.
+        Whether to add the band of new measurements, which shows any learned noise. They have the median stated sd,
+        and about the population's curve they are of new levels.
 
     Returns
     -------
@@ -81,7 +82,7 @@ def fit(
     axis = inputs.axis(x)
     split = inputs.colours(axis) if axis.categories is None else None
     shown = (axis.name, split and split.name)
-    effects = inputs.grouping_columns <= set(shown)
+    effects = inputs.view.design.grouping_columns <= set(shown)
     read = inputs.names if effects else inputs.view.design.population.input_names
     split = split if split and split.name in read else None
     shown = (axis.name, split and split.name)
@@ -180,10 +181,15 @@ def _new_measurements(
         if sd is not None:
             given["noise_sd"] = np.median(sd[codes == code])
             label += f" with stated sd {given['noise_sd']:.2g}"
-        label += "" if curve.effects else ", without their groups' effects"
+        label += "" if curve.effects else ", in new levels"
         if noise.covariates is not None:
             given["noise_covariates"] = np.column_stack([_along(each, axis, curve) for each in noise.covariates.T])
-        yield code, post.predict_observed(curve.inputs, effects=curve.effects, **given).interval(prob), label
+        new = (
+            post.predict_observed(curve.inputs, **given)
+            if curve.effects
+            else inputs.view.in_new_levels(curve.inputs, given)
+        )
+        yield code, new.interval(prob), label
 
 
 def _along(covariate: Array, axis: Axis, curve: _Curve) -> Array:

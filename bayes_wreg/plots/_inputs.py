@@ -109,11 +109,6 @@ class Inputs:
         as_label = self.formula is not None and "label" in parse(self.formula).uses(response=False).get(name, ())
         return as_label or self.table[name].dtype in ("category", "bool")
 
-    @property
-    def grouping_columns(self) -> set[str]:
-        parsed = None if self.formula is None else parse(self.formula)
-        return {parsed.label_column(name) for group in parsed.groups for name in group.by} if parsed else set()
-
     def categories(self, name: str) -> Categories:
         codes, levels = pd.factorize(self.table[name], sort=True)
         return Categories(name, codes, levels.tolist())

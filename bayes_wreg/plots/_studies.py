@@ -68,7 +68,7 @@ def forest(
         raise InputError(fault, cure="Use bw.plots.funnel, or draw a grouping with by.")
     names, y, sd = _labels(inputs, labels), inputs.data.response, inputs.stated_sd
     place, fitted = np.arange(len(y)), inputs.view.fitted()
-    summaries = [] if inputs.has_moderators else list(_summaries(post, inputs, fitted))
+    summaries = [] if inputs.has_moderators else list(_summaries(inputs, fitted))
     truth = post.true_values if inputs.view.has_true_values else None
     ax = axes(ax, height=1.4 + (0.27 + 0.12 * (truth is not None and not summaries)) * (len(y) + len(summaries) + 1))
 
@@ -129,25 +129,19 @@ def _labels(inputs: Inputs, labels: Any) -> list[Any]:
     return given if len(given) == data.n_rows else [given[row] for row in data.rows]
 
 
-def _summaries(post: Posterior[Any], inputs: Inputs, fitted: Distribution) -> Iterator[tuple[str, Distribution]]:
+def _summaries(inputs: Inputs, fitted: Distribution) -> Iterator[tuple[str, Distribution]]:
     """The pooled value, and where rows scatter about it, that of a new row without a stated error."""
     yield "pooled", fitted[:1]
-    noise, groups, grouped = inputs.data.noise, inputs.noise_groups, inputs.grouping_columns
+    noise, groups, grouped = inputs.data.noise, inputs.noise_groups, inputs.data.design.grouping_columns
     if not (inputs.view.has_extra_sd or noise.argument is None or grouped) or not grouped >= set(inputs.varying):
         return
-    row = inputs.table[:1].assign(**{name: _unseen(inputs.table[name]) for name in grouped & set(inputs.varying)})
     given: dict[str, Any] = {"noise_sd": None if noise.argument is None else 0.0}
     if noise.covariates is not None:
         given["noise_covariates"] = np.median(noise.covariates, axis=0, keepdims=True)
     for level in groups.levels if groups else [None]:
         given["noise_group"] = [level] if groups else None
-        new = post.predict_observed(inputs.like_given(row), new_levels=True, **given)
+        new = inputs.view.in_new_levels(inputs.like_given(inputs.table[:1]), given)
         yield "a new row" + (f" of {level}" if groups else ""), new
-
-
-def _unseen(column: pd.Series) -> str:
-    """A label that is longer than any in `column`."""
-    return "?" * (1 + max(len(str(label)) for label in column))
 
 
 def _written(figures: Array) -> list[str]:
@@ -156,7 +150,7 @@ def _written(figures: Array) -> list[str]:
     narrowest = min(widths[widths > 0], default=np.ptp(figures[:, 0]) or 1.0)
     digits, largest = 1 - int(np.floor(np.log10(narrowest))), np.nanmax(np.abs(figures))
     plainly = digits <= 6 and largest < 1e7
-    spec = f".{max(digits, 0)}f" if plainly else f".{max(1, digits + int(np.log10(largest or 1.0) // 1))}e"
+    spec = f"z.{max(digits, 0)}f" if plainly else f".{max(1, digits + int(np.log10(largest or 1.0) // 1))}e"
     texts = [[format(number, spec).replace("-", "−").replace("e−", "e-") for number in line] for line in figures]
     return [value if low == "nan" else f"{value} [{low}, {high}]" for value, low, high in texts]
 
