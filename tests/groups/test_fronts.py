@@ -15,7 +15,6 @@ from scipy import sparse, stats
 
 import bayes_wreg as bw
 from bayes_wreg._cli import main
-from bayes_wreg.plots._effects import draw_effects
 from bayes_wreg.pymc._compile import interpreted
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -127,7 +126,7 @@ def test_student_noise_by_gibbs_and_by_nuts(table):
 def test_plots(table):
     table["a"] = table["a"].replace("p", "$p$")
     post = bw.Model("y ~ x + (z || a) + (1 | a:b)", group_sd=0.7).fit(table, noise_sd="sd")
-    ax, mean = draw_effects(post, "a"), post.effects["a"].mean
+    ax, mean = bw.plots.forest(post, by="a"), post.effects["a"].mean
     order = mean[:, 0].argsort()
     assert [each.get_text().replace("\\", "") for each in ax.get_yticklabels()] == [post.levels["a"][i] for i in order]
     assert_allclose([panel.lines[1].get_xdata() for panel in ax.child_axes], mean[order].T)
