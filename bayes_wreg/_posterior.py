@@ -465,10 +465,10 @@ class Posterior(Generic[Described]):
         return [*([self.coef] if self.coef_names else []), *self.hyper.values()]
 
     def __repr__(self) -> str:
-        return report.text(self._fit, self.summary())
+        return report.text(self._fit, self._parts())
 
     def _repr_html_(self) -> str:
-        return report.html(self._fit, self.summary())
+        return report.html(self._fit, self._parts())
 
 
 def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:

@@ -84,6 +84,10 @@ class View:
         """For each hyperparameter that is a vector, what its entries belong to."""
         return {each.name: each.labels for each in self._fit.problem.parameters if each.labels is not None}
 
+    def shown(self, table: Any) -> str:
+        """A summary, perhaps with further rows, in the digits that the draws allow."""
+        return report.shown(table, report.monte_carlo_errors(self._fit, self._post._parts())).to_string()
+
     def medians(self) -> dict[str, Array]:
         """The hyperparameters' posterior medians, or their optimised values."""
         if self._fit.learned.is_single:

@@ -16,7 +16,6 @@ from bayes_wreg._model import Model
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.priors import Flat
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution, Draws
 from bayes_wreg._view import view
 
@@ -41,9 +40,7 @@ def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_js
         print(json.dumps(_record(post, table, further, check), allow_nan=False))
     else:
         rows = pd.DataFrame(further.values(), list(further), table.columns, dtype=float)
-        attrs, table = table.attrs, pd.concat([table, rows])
-        table.attrs = attrs
-        lines = [view(post).heading, report.shown(table).to_string()]
+        lines = [view(post).heading, view(post).shown(pd.concat([table, rows]))]
         lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
         lines += [] if np.isnan(goodness.p_value) else [goodness._figures]
         print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))

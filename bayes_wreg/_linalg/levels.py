@@ -256,20 +256,26 @@ class Factors:
             )
         return [totals[which] for which in range(len(totals))]
 
-    def unknowns(self, which: Array, noise: Array) -> Array:
-        """z without its −1, from the matrices `which`: draws if `noise` is standard normal, and means if it is 0."""
+    def unknowns(self, which: Array, noise: Array, with_sparse: bool = True) -> Array:
+        """z without its −1, from the matrices `which`: draws if `noise` is standard normal, and means if it is 0.
+
+        Without `with_sparse`, only the dense columns are solved for.
+        """
         structure = self.structure
         z = np.ascontiguousarray(np.column_stack([noise, -np.ones(len(noise))]))
         dense = z[:, structure.n_sparse :]
         if structure.n_dense <= _SMALL:
-            dense[:] = np.linalg.solve(self.upper[which], dense[..., None])[..., 0]
+            upper = self.upper[which]
+            for i in reversed(range(structure.n_dense - 1)):
+                dense[:, i] -= np.einsum("bj,bj->b", upper[:, i, i + 1 :], dense[:, i + 1 :])
+                dense[:, i] /= upper[:, i, i]
         else:
             for one in np.unique(which):
                 dense[which == one] = lapack.dtrtrs(self.upper[one].T, dense[which == one].T, lower=True, trans=1)[0].T
         for span in structure.crossed:
             effects = z[:, span.first : span.end]
             effects[:] = (effects.reshape(len(z), -1, span.size) @ self.roots[span.which][which].mT).reshape(len(z), -1)
-        if structure.n_sparse:
+        if structure.n_sparse and with_sparse:
             loops.substitute(self.values, structure.where, which.astype(np.int64), z)
         return z[:, :-1]
 

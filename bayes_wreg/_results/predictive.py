@@ -131,7 +131,8 @@ class Predictive(Distribution):
 
     @cached_property
     def _mean(self) -> Array:
-        if self._fit.learned.is_single or (self._query.X is None and self._fit.solver.batched):
+        fit = self._fit
+        if fit.learned.is_single or (self._query.X is None and fit.solver.batched and not fit.problem.terms):
             self._verify()
             return self._fit.mean(self._query)
         return self._mean_and_sd[0]  # Here the sds come at little further cost.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import textwrap
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -25,8 +26,8 @@ _METHODS = {
     "gibbs": "Student-t noise, sampled",
 }
 _MOST_ROWS = 60
-_ERRORS = "_monte_carlo_errors"
-"""The key in a sampled summary's `attrs` of each row's errors: of its mean, and of its sd."""
+Errors = Mapping[str, Sequence[float]]
+"""By row of a summary, the Monte Carlo errors of its mean and of its sd."""
 
 
 def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
@@ -37,11 +38,15 @@ def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
     index = row_names(fit)
     table = pd.DataFrame(np.vstack([np.empty((0, 4)), *rows]), index=index, columns=["mean", "sd", "lower", "upper"])
     table.attrs.update(n_rows=fit.problem.data.n_rows, n_dropped=fit.problem.data.n_missing)
-    if fit.learned.chains:
-        with np.errstate(all="ignore"):
-            errors = np.hstack([part._monte_carlo_error() for part in parts])
-        table.attrs[_ERRORS] = dict(zip(index, np.nan_to_num(errors.T).tolist(), strict=True))
     return table
+
+
+def monte_carlo_errors(fit: Fit, parts: list[Distribution]) -> Errors:
+    if not fit.learned.chains:
+        return {}
+    with np.errstate(all="ignore"):
+        errors = np.hstack([part._monte_carlo_error() for part in parts])
+    return dict(zip(row_names(fit), np.nan_to_num(errors.T).tolist(), strict=True))
 
 
 def heading(fit: Fit) -> str:
@@ -78,9 +83,8 @@ def _held(value: float, most: int, error: float, fewest: int) -> str:
     return rounded if 1e-4 <= abs(value) < 10.0 ** max(digits, 4) else f"{value:.{digits - 1}e}"
 
 
-def formatted(table: Any) -> Any:
+def formatted(table: Any, errors: Errors) -> Any:
     """A summary as text, each row with the digits that its sd warrants and its draws allow."""
-    errors = table.attrs.get(_ERRORS, {})
 
     def row(values: Any) -> Any:
         mean, sd = values.iloc[0], values.iloc[1]
@@ -103,17 +107,17 @@ def formatted(table: Any) -> Any:
     return shown
 
 
-def shown(summary: Any) -> Any:
-    return formatted(summary).rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
+def shown(summary: Any, errors: Errors) -> Any:
+    return formatted(summary, errors).rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
 
 
-def text(fit: Fit, summary: Any) -> str:
-    table, flag = shown(summary), _flag(fit)
+def text(fit: Fit, parts: list[Distribution]) -> str:
+    table, flag = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts)), _flag(fit)
     return "\n".join([heading(fit), *([table.to_string()] if len(table) else []), *textwrap.wrap(flag or "", 110)])
 
 
-def html(fit: Fit, summary: Any) -> str:
-    table, flag = shown(summary), _flag(fit)
+def html(fit: Fit, parts: list[Distribution]) -> str:
+    table, flag = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts)), _flag(fit)
     body = (table.to_html() if len(table) else "") + (f"<p>{escape(flag)}</p>" if flag else "")
     # The classes keep MathJax from reading dollar signs in users' names as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading(fit))}</b></p>{body}</div>'

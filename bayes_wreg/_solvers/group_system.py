@@ -59,7 +59,9 @@ class GroupGaussians:
         return ((columns, self.factors.roots[which]) for which, columns in self.located.unseen.items())
 
     def _values(self, which: Array, noise: Array) -> Array:
-        return self.located.origin + (self.located.rows @ self.factors.unknowns(which, noise).T).T
+        rows, n_sparse = self.located.rows, self.located.structure.n_sparse
+        z = self.factors.unknowns(which, noise, rows.indices.min(initial=n_sparse) < n_sparse)
+        return self.located.origin + (rows @ z.T).T
 
     def mean(self) -> Array:
         count = len(self.factors.values)
