@@ -75,7 +75,13 @@ USES = {
     "loo": lambda post, *_: post.loo().elpd,
     "goodness_of_fit": lambda post, *_: post.goodness_of_fit().chi2,
     "invert": lambda post, data, given, _: (
-        post.invert(1.5, bounds=(-3, 8), noise_sd=0.2, noise_group=["a"] if "noise_group" in given else None).mean
+        post.invert(
+            1.5,
+            bounds=(-3, 8),
+            given={"group": "a"},
+            noise_sd=0.2,
+            noise_group=["a"] if "noise_group" in given else None,
+        ).mean
     ),
     "to_datatree": lambda post, *_: post.to_datatree(draws=20, rng=1)["posterior"]["w"].values,
     "update": lambda post, data, given, _: post.update(*data, **given, rng=1, draws=300).coef.mean,

@@ -111,7 +111,7 @@ def test_a_few_of_many_effects_need_little_memory():
     count, y = 5000, np.random.default_rng(0).normal(size=10_000)
     post = bw.Model("y ~ 1 + (1 | g)", group_sd=1).fit({"g": np.arange(2 * count) // 2, "y": y}, noise_sd=1)
     effects = post.effects["g"][:, 0]
-    effects[:2].cov, effects[:2].linear([1, 1]).sd  # noqa: B018  Compiling takes memory of its own.
+    effects[:2].cov, effects[:2].linear([1, 1]).sd
     tracemalloc.start()
     cov, sd = effects[[3, 70]].cov, effects.linear(np.full(count, 1 / count)).sd
     peak = tracemalloc.get_traced_memory()[1]
