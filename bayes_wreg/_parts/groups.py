@@ -329,7 +329,7 @@ class Groups(Term):
 
     def row_variance(self, values: Values) -> Array:
         """The diagonal of `covariance`."""
-        return sum(np.sum((each.grouping.matrix @ each.root(values)) ** 2, axis=1) for each in self.effects)
+        return np.sum(np.hstack([each.grouping.matrix @ each.root(values) for each in self.effects]) ** 2, axis=1)
 
     def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
         both = zip(self.effects, cast(ByEffects, by).effect_moments, strict=True)

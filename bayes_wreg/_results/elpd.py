@@ -39,7 +39,7 @@ def smoothed_weights(log_likelihood: Array) -> tuple[Array, Array]:
 def elpd(rows: ArrayLike, left_out: Array, fitted: Array, how: str, axis: str = "obs", **fields: Any) -> Any:
     """From each row's log density given the others and given all. Any array among `fields` has a value per row.
 
-    Along any other `axis`, the rows are a grouping's levels.
+    Along any `axis` but "obs", the rows are a grouping's levels.
     """
     fields = {"elpd_i": left_out, **({"kind": "loo"} if _Base is utils.ELPDData else {}), **fields}
     by_row = {

@@ -225,5 +225,9 @@ def loo(fit: Fit) -> Any:
         how = f"Pareto-smoothed importance sampling of {len(fit.active):,} draws"
     else:
         how = how_exact(fit)
-    fields = {"n_samples": len(fit.active), "warning": bool(left.unreliable.any()), "pareto_k": left.pareto_k}
+    fields: dict[str, Any] = {
+        "n_samples": len(fit.active),
+        "warning": bool(left.unreliable.any()),
+        "pareto_k": left.pareto_k,
+    }
     return elpd(rows, left.log_density, left.log_fitted, how, good_k=_GOOD_K, **fields)

@@ -95,7 +95,8 @@ class GroupGaussians:
                 effects = roots[which[part]] @ rng.standard_normal(
                     (len(which[part]), len(columns), columns[0].shape[1])
                 )
-                draws[part] += sum(each @ effects[:, at].T for at, each in enumerate(columns)).T
+                for at, each in enumerate(columns):
+                    draws[part] += (each @ effects[:, at].T).T
         return draws
 
 
