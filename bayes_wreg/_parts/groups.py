@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed, warn
+from bayes_wreg._linalg.levels import is_nested
 from bayes_wreg._parts.correlations import Correlations, correlation_root, pairs
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.group_arguments import entry_for, sds_for
@@ -156,12 +158,6 @@ class Effects:
         parts = {self.grouping.name: (np.repeat(np.arange(count), k), np.tile(np.eye(k), (count, 1)))}
         return Query(np.broadcast_to(0.0, (count * k, n_coefs)), {Groups.name: Loadings(count * k, parts)})
 
-    @property
-    def like_noise(self) -> list[str]:
-        """The entries of `sd`, if there is an intercept for each row."""
-        by_row = self.grouping.n_levels == len(self.grouping.codes) and self.grouping.intercept is not None
-        return self.sd.entry_names if by_row and self.sd else []
-
     def require_levels(self, noise: Noise) -> None:
         """Refuse, or warn of, levels that cannot tell its sd."""
         grouping, name = self.grouping, self.grouping.name
@@ -179,7 +175,7 @@ class Effects:
             fault = f"Two levels of the grouping {name!r} both read {listed(twice)}."
             raise InputError(fault, cure="Take the colons out of the labels.", argument="X")
         rivals = [rival for rival in ("scale", "extra_sd") if is_learned(getattr(noise, rival))]
-        if rivals and self.like_noise:
+        if grouping.n_levels == len(grouping.codes) and rivals and self.sd and grouping.intercept is not None:
             warn(
                 f"The grouping {name!r} has one row per level, so its effects look like noise: little but the priors "
                 "tells its sd from ",
@@ -255,6 +251,12 @@ def _require_near_zero(grouping: Grouping, block: range) -> None:
             )
 
 
+def _warn_of_twins(one: Grouping, other: Grouping) -> None:
+    if one.n_levels == other.n_levels and set(one.names) & set(other.names) and is_nested(one.codes, other.codes):
+        fault = f"The groupings {one.name!r} and {other.name!r} split the rows alike"
+        warn(f"{fault}, so only the priors tell their sds apart.", cure="Keep one of them.", argument="formula")
+
+
 def _size(noise: Noise, data: Observations) -> float:
     """Of the effects where a search starts: that of y, as for a learned noise; or else of what the columns leave."""
     if is_learned((noise.scale, noise.extra_sd)) or not 0 < data.X.shape[1] <= 200:
@@ -291,6 +293,8 @@ class Groups(Term):
         effects = tuple(Effects.on(grouping, model, size) for grouping in data.groupings)
         for each in effects:
             each.require_levels(model._noise)
+        for one, other in combinations((each.grouping for each in effects if each.sd), 2):
+            _warn_of_twins(one, other)
         return cls(effects, tuple(part for each in effects for part in (each.sd, each.corr) if part is not None))
 
     def require_learnable(self, data: Observations, flat: Array, integrated: bool) -> None:
@@ -301,10 +305,6 @@ class Groups(Term):
     def review(self, estimate: Values) -> None:
         for each in self.effects:
             each.warn_of_boundary(estimate)
-
-    @property
-    def like_noise(self) -> set[str]:
-        return {name for each in self.effects for name in each.like_noise}
 
     def in_new_levels(self, data: Observations) -> Loadings:
         """As `inputs`, with all rows in one unseen level of each grouping, whatever their labels."""

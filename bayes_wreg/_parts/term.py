@@ -45,11 +45,6 @@ class Term(ABC):
         """Warn of what is doubtful in optimised values."""
         return
 
-    @property
-    def like_noise(self) -> set[str]:
-        """The entries of its parameters that it has itself warned of, as hard to tell from the noise."""
-        return set()
-
     @abstractmethod
     def inputs(self, data: Observations) -> Any:
         """What it reads of some rows: its entry in a `Query`."""

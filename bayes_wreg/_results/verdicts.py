@@ -178,11 +178,7 @@ def _warn_of_twins(fit: Fit, space: Space) -> None:
         return
     if np.count_nonzero(space.stretch) < 2 or (fit.learned.is_single and has_ridge(fit.problem)):
         return
-    warned = {name for term in fit.problem.terms for name in term.like_noise}
-    noise = {name for name, of_noise in zip(space.names, space.of_noise, strict=True) if of_noise}
     for pair in _twins(fit, space):
-        if warned.intersection(pair) and noise.intersection(pair):
-            continue
         warn(
             f"Only their priors tell {pair[0]} and {pair[1]} apart: both add the same kind of scatter to these rows, "
             "so the data show just their total.",

@@ -200,7 +200,7 @@ def test_one_row_per_level_warns_once_and_twin_groupings_do(table):
     with pytest.warns(bw.FitWarning, match="one row per level") as caught:
         bw.Model("y ~ x + (1 | i)", noise=bw.Noise(scale=bw.Auto())).fit(table.assign(i=table.index))
     assert len(caught) == 1
-    with pytest.warns(bw.FitWarning, match="Only their priors tell group_sd.a"):
+    with pytest.warns(bw.FitWarning, match="'a' and 'd' split the rows alike"):
         bw.Model("y ~ x + (1 | a) + (1 | d)").fit(table.assign(d=table["a"]), noise_sd="sd")
 
 
