@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
+from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
@@ -34,7 +37,8 @@ class View:
     noise_is_learned
         Whether the size of the noise is.
     states_noise, has_extra_sd, is_gaussian, has_true_values
-        Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and all three.
+        Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and whether a row's true value
+        is known and differs from the population's curve.
     spread
         What `noise_spread` is called: "sd", unless the noise has heavier tails.
     is_linear
@@ -52,15 +56,25 @@ class View:
             problem.likelihood.noise._has_extra,
         )
         self.is_gaussian = not isinstance(problem.likelihood, Augmented)
-        self.has_true_values = self.states_noise and self.has_extra_sd and self.is_gaussian
+        self._groups = next((term for term in problem.terms if isinstance(term, Groups)), None)
+        self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else bool(self._groups))
 
     def rows(self, what: str) -> Observations:
         """The rows that were fitted. A fit from summaries refuses, in the name of `what`."""
         return self._fit.rows(what)
 
     def fitted(self) -> Distribution:
-        """The curve at the rows that were fitted."""
-        return Predictive.at(self._fit, self.rows("The fitted values"))
+        """The population's curve at the rows that were fitted."""
+        return Predictive.at(self._fit, replace(self.rows("The fitted values"), design=self.design.population))
+
+    def in_new_levels(self, X: Any, noise: dict[str, Any]) -> Distribution:
+        """As `predict_observed`, in an unseen level of each grouping."""
+        problem = self._fit.problem
+        rows = observe_at(self.design, X, True, True, noise, problem.data.noise)
+        query = problem.query(rows)
+        if self._groups is not None:
+            query = replace(query, inputs={**query.inputs, Groups.name: self._groups.in_new_levels(rows)})
+        return Predictive(self._fit, query, rows, True)
 
     def residual_scores(self) -> Array:
         """The normal score of each row's y given the other rows, under any noise."""
@@ -80,6 +94,10 @@ class View:
         """For each hyperparameter that is a vector, what its entries belong to."""
         return {each.name: each.labels for each in self._fit.problem.parameters if each.labels is not None}
 
+    def shown(self, table: Any) -> str:
+        """A summary, perhaps with further rows, in the digits that the draws allow."""
+        return report.shown(table, report.monte_carlo_errors(self._fit, self._post._parts())).to_string()
+
     def medians(self) -> dict[str, Array]:
         """The hyperparameters' posterior medians, or their optimised values."""
         if self._fit.learned.is_single:
@@ -91,11 +109,14 @@ class View:
         return np.sqrt(self._fit.problem.likelihood.variance(self.medians()))
 
     def spread_at(self, stated_sd: Array) -> Array | None:
-        """The same for any stated sd. None if the model leaves it as it is, or if more than that decides."""
+        """The same for any stated sd, with the groups' scatter. None if it is just that sd, or if more decides."""
         likelihood, stated = self._fit.problem.likelihood, self._fit.problem.data.noise
         if not self.is_gaussian or stated.groups is not None or stated.covariates is not None:
             return None
-        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()))
+        between = np.zeros(1) if self._groups is None else self._groups.row_variance(self.medians())
+        if not np.allclose(between, between[0], atol=0):
+            return None
+        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()) + between[0])
         return None if np.allclose(spread, stated_sd, atol=0) else spread
 
     @staticmethod

@@ -79,6 +79,7 @@ class Curve(Term):
 
     name = "curve"
     title = "An equation with learned parameters"
+    latents_predict = True
 
     design: EquationDesign
     data: Observations

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed, warn
+from bayes_wreg._linalg.levels import is_nested
 from bayes_wreg._parts.correlations import Correlations, correlation_root, pairs
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.group_arguments import entry_for, sds_for
@@ -50,6 +52,26 @@ class Loadings:
             for name, (codes, weights) in self.parts.items()
         }
         return Loadings(before + self.size + after, parts)
+
+    def combined(self, A: Array) -> Sums:
+        return Sums(A, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """`A` times the values of `loadings`."""
+
+    A: Array
+    loadings: Loadings
+
+    def __len__(self) -> int:
+        return len(self.A)
+
+    def __getitem__(self, rows: Any) -> Sums:
+        return Sums(self.A[rows], self.loadings)
+
+    def combined(self, A: Array) -> Sums:
+        return Sums(A @ self.A, self.loadings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,6 +251,12 @@ def _require_near_zero(grouping: Grouping, block: range) -> None:
             )
 
 
+def _warn_of_twins(one: Grouping, other: Grouping) -> None:
+    if one.n_levels == other.n_levels and set(one.names) & set(other.names) and is_nested(one.codes, other.codes):
+        fault = f"The groupings {one.name!r} and {other.name!r} split the rows alike"
+        warn(f"{fault}, so only the priors tell their sds apart.", cure="Keep one of them.", argument="formula")
+
+
 def _size(noise: Noise, data: Observations) -> float:
     """Of the effects where a search starts: that of y, as for a learned noise; or else of what the columns leave."""
     if is_learned((noise.scale, noise.extra_sd)) or not 0 < data.X.shape[1] <= 200:
@@ -254,6 +282,7 @@ class Groups(Term):
 
     name = "groups"
     title = "A group term such as (1 | g)"
+    latents_predict = True
 
     effects: tuple[Effects, ...]
     parameters: tuple[Parameter, ...]
@@ -264,6 +293,8 @@ class Groups(Term):
         effects = tuple(Effects.on(grouping, model, size) for grouping in data.groupings)
         for each in effects:
             each.require_levels(model._noise)
+        for one, other in combinations((each.grouping for each in effects if each.sd), 2):
+            _warn_of_twins(one, other)
         return cls(effects, tuple(part for each in effects for part in (each.sd, each.corr) if part is not None))
 
     def require_learnable(self, data: Observations, flat: Array, integrated: bool) -> None:
@@ -274,6 +305,13 @@ class Groups(Term):
     def review(self, estimate: Values) -> None:
         for each in self.effects:
             each.warn_of_boundary(estimate)
+
+    def in_new_levels(self, data: Observations) -> Loadings:
+        """As `inputs`, with all rows in one unseen level of each grouping, whatever their labels."""
+        both = zip((each.grouping for each in self.effects), data.groupings, strict=True)
+        return Loadings(
+            data.n_rows, {own.name: (np.full(data.n_rows, own.n_levels), given.matrix) for own, given in both}
+        )
 
     def inputs(self, data: Observations) -> Loadings:
         parts = {}
@@ -288,6 +326,10 @@ class Groups(Term):
             codes, Z = each.grouping.codes, each.grouping.matrix
             total = total + xp.dot(xp.dot(Z, each.covariance(values, xp)), Z.T) * (codes[:, None] == codes)
         return total
+
+    def row_variance(self, values: Values) -> Array:
+        """The diagonal of `covariance`."""
+        return np.sum(np.hstack([each.grouping.matrix @ each.root(values) for each in self.effects]) ** 2, axis=1)
 
     def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
         both = zip(self.effects, cast(ByEffects, by).effect_moments, strict=True)
@@ -317,8 +359,8 @@ class Groups(Term):
         return Query(np.pad(before, ((0, total), (0, 0))), {self.name: Loadings(total, parts)})
 
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
-        for each in self.effects:
+        for each, (codes, matrix) in zip(self.effects, self.inputs(data).parts.values(), strict=True):
             effects = drawn[each.trace_name].reshape(len(so_far), -1, len(each.given))
-            for column, z in enumerate(each.grouping.matrix.T):
-                so_far = so_far + effects[:, each.grouping.codes, column] * z
+            for column, z in enumerate(matrix.T):
+                so_far = so_far + effects[:, codes, column] * z
         return so_far

@@ -23,6 +23,8 @@ class Term(ABC):
     """How a sentence that starts with it names it."""
     is_full_rank: ClassVar[bool] = False
     """Whether it keeps the rows' covariance invertible as the noise goes to zero."""
+    latents_predict: ClassVar[bool] = False
+    """Whether `curve` also takes rows other than the fitted ones."""
 
     parameters: tuple[Parameter, ...]
 

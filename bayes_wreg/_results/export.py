@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory, slices
+from bayes_wreg._data.groupings import UnseenLevelError
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed
@@ -21,7 +22,7 @@ from bayes_wreg._parts.likelihood import log_gaussian, log_normal
 from bayes_wreg._parts.parameter import Parameter, own_name, trace_labels
 from bayes_wreg._parts.priors import Flat
 from bayes_wreg._parts.problem import Problem
-from bayes_wreg._results.curves import curve_of, tangent_mean
+from bayes_wreg._results.curves import tangent_mean
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
 from bayes_wreg._results.predictive import Predictive
@@ -153,7 +154,8 @@ def _inputs(data: Observations, obs: Mapping[str, Sequence[Any]]) -> _Variables:
     """Each input as it was given, numbers first since ArviZ plots along the first; and the stated errors."""
     names, found = data.design.input_names, _Variables()
     if isinstance(data.inputs, pd.DataFrame):
-        for name, column in sorted(data.inputs.items(), key=lambda pair: pair[1].dtype.kind not in "iuf"):
+        columns, grouped = data.inputs.items(), data.design.grouping_columns
+        for name, column in sorted(columns, key=lambda pair: pair[1].dtype.kind not in "iuf" or pair[0] in grouped):
             found[str(name)] = (
                 obs,
                 np.array(trace_labels(column.tolist())) if column.dtype == "category" else column.to_numpy(copy=True),
@@ -190,7 +192,7 @@ def _by_term(variables: _Variables, problem: Problem) -> _Variables:
     taken = {
         "obs",
         own_name("mu", problem.parameters),
-        *(each.name for each in problem.latents if each.name != problem.w_name),
+        *(name for each in problem.latents if each.name != problem.w_name for name in (each.name, *each.axes)),
     }
     taken |= {name for each in problem.parameters for name in (each.trace_name, *each.axes)}
     for term, columns in (design.terms or {name: (at,) for at, name in enumerate(design.coef_names)}).items():
@@ -204,6 +206,11 @@ def _new_rows(fit: Fit, X: Any) -> tuple[Observations, bool]:
     """The rows to predict at, and whether their noise is known."""
     design, stated = fit.problem.data.design, fit.problem.data.noise
     rows = observe_new(design.source(X, response=False))
+    try:
+        fit.problem.query(rows)
+    except UnseenLevelError as error:
+        cure = "Draw those rows with post.predict(table, new_levels=True).sample(size)."
+        raise InputError(*error._fault, cure=cure, argument="predictions") from None
     try:
         return observe_new(design.source(X, response=False), dict(stated.columns), stated), True
     except InputError:
@@ -295,8 +302,10 @@ def to_datatree(
     if new is not None:
         index = getattr(predictions, "index", None) if by_formula and hasattr(predictions, "iloc") else None
         there: Any = {"obs": new.rows if index is None or not index.is_unique else trace_labels(index.tolist())}
-        has_latents = problem.terms and not curve_of(fit)
-        mu = fit.draw(problem.query(new), components, new_rng) if has_latents else _curve(fit, new, points, drawn)
+        if all(term.latents_predict for term in problem.terms):
+            mu = _curve(fit, new, points, drawn)
+        else:
+            mu = fit.draw(problem.query(new), components, new_rng)
         tree["predictions"], tree["predictions_constant_data"] = {mu_name: (there, mu)}, _inputs(new, there)
         if noisy:
             tree["predictions"][y] = (

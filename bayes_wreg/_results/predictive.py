@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -47,10 +48,10 @@ class Predictive(Distribution):
     def _rows_of(self, which: Array) -> Query:
         if self._query.X is None:
             return Query(1.0 * (which[:, None] == np.arange(self._size)))
-        return Query(self._query.X[which], offset=np.broadcast_to(self._query.offset, self._size)[which])
+        return self._query.take(which)
 
     def _take(self, which: Array) -> Distribution:
-        if self._noise is not None or self._query.inputs or self._query.X is None:
+        if self._noise is not None or not self._query.is_combinable or self._query.X is None:
             return super()._take(which)
         self._verify()
         return Predictive(self._fit, self._rows_of(which))
@@ -58,7 +59,7 @@ class Predictive(Distribution):
     def _linear(self, A: Array) -> Distribution:
         self._verify()
         fit, noise, ones = self._fit, self._noise, np.ones(self._size)
-        if noise is None and not self._query.inputs:
+        if (combinable := self._query.is_combinable) and noise is None:
             return Predictive(fit, self._query.combined(A))
         if isinstance(noise, Augmented):
             return super()._linear(A)
@@ -67,9 +68,12 @@ class Predictive(Distribution):
             own = (
                 0 * ones if noise is None else noise.stated.covariance.compact(*noise.scaling(fit.problem.split(point)))
             )
-            return Affine(ones, 0 * ones, own).then(A)
+            whole = Affine(ones, 0 * ones, own).then(A)
+            return replace(whole, gain=np.ones(len(A))) if combinable else whole
 
-        return Mapped(fit, self._query, at, lambda order: self._lacks_in(A, order))
+        return Mapped(
+            fit, self._query.combined(A) if combinable else self._query, at, lambda order: self._lacks_in(A, order)
+        )
 
     def _verify(self) -> None:
         if self._rows is not None:
@@ -140,7 +144,8 @@ class Predictive(Distribution):
 
     @cached_property
     def _mean(self) -> Array:
-        if self._fit.learned.is_single or (self._query.X is None and self._fit.solver.batched):
+        fit = self._fit
+        if fit.learned.is_single or (self._query.X is None and fit.solver.batched and not fit.problem.terms):
             self._verify()
             return self._fit.mean(self._query)
         return self._mean_and_sd[0]  # Here the sds come at little further cost.

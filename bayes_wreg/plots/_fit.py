@@ -38,6 +38,7 @@ class _Curve:
     mean: Array
     band: Array
     inputs: Any
+    effects: bool
 
 
 def fit(
@@ -65,7 +66,8 @@ def fit(
     prob
         The probability that a band holds at each x.
     observed
-        Whether to add the band of new measurements, which shows any learned noise. They have the median stated sd.
+        Whether to add the band of new measurements, which shows any learned noise. They have the median stated sd,
+        and about the population's curve they are of new levels.
 
     Returns
     -------
@@ -81,8 +83,8 @@ def fit(
     axis = inputs.axis(x)
     split = inputs.colours(axis) if axis.categories is None else None
     shown = (axis.name, split and split.name)
-    effects = inputs.grouping_columns <= set(shown)
-    read = inputs.names if effects else inputs.view.design.population.input_names  # type: ignore[attr-defined]
+    effects = inputs.view.design.grouping_columns <= set(shown)
+    read = inputs.names if effects else inputs.view.design.population.input_names
     split = split if split and split.name in read else None
     shown = (axis.name, split and split.name)
     held = {name: inputs.typical(name) for name in inputs.names if name not in shown}
@@ -134,7 +136,7 @@ def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], pr
         along = {axis.name: position}
     table = pd.DataFrame(held | along, index=pd.RangeIndex(len(position)))[inputs.names]
     curve = post.predict(given := inputs.like_given(table), effects=effects)
-    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given)
+    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given, effects)
 
 
 def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any], effects: bool) -> Array:
@@ -180,9 +182,15 @@ def _new_measurements(
         if sd is not None:
             given["noise_sd"] = np.median(sd[codes == code])
             label += f" with stated sd {given['noise_sd']:.2g}"
+        label += "" if curve.effects else ", in new levels"
         if noise.covariates is not None:
             given["noise_covariates"] = np.column_stack([_along(each, axis, curve) for each in noise.covariates.T])
-        yield code, post.predict_observed(curve.inputs, **given).interval(prob), label
+        new = (
+            post.predict_observed(curve.inputs, **given)
+            if curve.effects
+            else inputs.view.in_new_levels(curve.inputs, given)
+        )
+        yield code, new.interval(prob), label
 
 
 def _along(covariate: Array, axis: Axis, curve: _Curve) -> Array:

@@ -93,6 +93,11 @@ class Inputs:
         self.varying = [name for name, column in self.table.items() if (column != column.iloc[0]).any()]
 
     @property
+    def has_moderators(self) -> bool:
+        """Whether the population's curve differs from row to row."""
+        return not set(self.varying).isdisjoint(self.data.design.population.input_names)
+
+    @property
     def stated_sd(self) -> Array | None:
         return np.sqrt(self.data.noise.row_variance) if self.view.states_noise else None
 
@@ -117,11 +122,6 @@ class Inputs:
     def is_category(self, name: str) -> bool:
         as_label = self.formula is not None and "label" in parse(self.formula).uses(response=False).get(name, ())
         return as_label or self.table[name].dtype in ("category", "bool")
-
-    @property
-    def grouping_columns(self) -> set[str]:
-        parsed = None if self.formula is None else parse(self.formula)
-        return {parsed.label_column(name) for group in parsed.groups for name in group.by} if parsed else set()
 
     def categories(self, name: str) -> Categories:
         codes, levels = pd.factorize(self.table[name], sort=True)
