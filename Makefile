@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups curves errors_in_x kernel series marginal_pymc pieces answers
 
+# Without bytecode, each of the many subprocesses would compile its libraries anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint notebooks bench
 
 demo: $(VENV)/.plain

@@ -31,6 +31,8 @@ def expected_failures(estimator):
     return {"check_sample_weight_equivalence_on_dense_data": reason} if estimator.noise else {}
 
 
+# The checks' own data are fitted exactly, or lie far from any prior.
+@pytest.mark.filterwarnings("ignore:The prior and the data conflict:bayes_wreg.FitWarning")
 @parametrize_with_checks(
     [Regressor(), Regressor(noise=bw.Noise(scale=bw.LogNormal(0, 1)))], expected_failed_checks=expected_failures
 )

@@ -178,6 +178,11 @@ class Likelihood(ABC):
         """Factors on the weight and on the precision of `size` points, whose Gaussians then mix into the noise."""
         return np.ones(size), np.ones(size)
 
+    def several_multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
+        """The same with shape (R, size): R for each point, where one would be too coarse."""
+        shares, multipliers = self.multipliers(values, size)
+        return shares[None], multipliers[None]
+
 
 class Gaussian(Likelihood):
     title = "Gaussian noise"

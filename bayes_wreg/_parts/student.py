@@ -21,6 +21,12 @@ from bayes_wreg._parts.priors import Prior, is_learned
 _TAIL = 0.2
 """The share of smallest multipliers, which make the tails and so get as many components as all the rest."""
 _GOLDEN = (5**0.5 - 1) / 2
+_FEW_DRAWS = 1000
+"""Up to this many draws, one multiplier each would leave an interval off by nearly 1% of an sd, so each gets eight."""
+
+
+def _gamma_quantiles(half: Any, levels: Array) -> Array:
+    return np.maximum(gammaincinv(half, levels) / half, 1e-100)
 
 
 class StudentT(Augmented):
@@ -87,4 +93,10 @@ class StudentT(Augmented):
             steps = np.arange(len(ranked))
             levels[ranked[np.argsort(steps * _GOLDEN % 1)]] = low + (high - low) * (steps + 0.5) / len(steps)
             shares[ranked] = (high - low) * size / len(steps)
-        return shares, np.maximum(gammaincinv(half, levels) / half, 1e-100)
+        return shares, _gamma_quantiles(half, levels)
+
+    def several_multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
+        if size > _FEW_DRAWS:
+            return super().several_multipliers(values, size)
+        levels = (np.random.default_rng(0).permutation(8 * size).reshape(8, size) + 0.5) / (8 * size)
+        return np.full(levels.shape, 1 / 8), _gamma_quantiles(self.dof(values) / 2, levels)

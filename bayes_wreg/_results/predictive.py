@@ -111,15 +111,16 @@ class Predictive(Distribution):
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
         """Mixtures of Gaussians, with heavy-tailed noise written as one too."""
-        shares, multipliers, start = *np.ones((2, len(self._points))), 0
+        shares, multipliers, start = *np.ones((2, 1, len(self._points))), 0
         if self._noise is not None:
-            shares, multipliers = self._noise.multipliers(self._values, len(self._points))
+            shares, multipliers = self._noise.several_multipliers(self._values, len(self._points))
         for mean, variance, noise in self._blocks():
-            for part in slices(mean.shape[1], 2**18 // len(shares)):
-                moments = mean[:, part], variance[:, part] + noise[:, part] / multipliers[:, None]
+            for part in slices(mean.shape[1], 2**18 // shares.size):
+                total = variance[:, part] + noise[:, part] / multipliers[..., None]
+                moments = np.tile(mean[:, part], (len(shares), 1)), total.reshape(shares.size, -1)
                 yield (
                     start + np.arange(part.start, part.stop),
-                    GaussianMixtures.of(shares * self._fit.weights, *moments),
+                    GaussianMixtures.of((shares * self._fit.weights).ravel(), *moments),
                 )
             start += mean.shape[1]
 
