@@ -127,11 +127,6 @@ def listed(items: Iterable[Any], limit: int = _SHOWN) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
-def name_rows(rows: Any) -> str:
-    """Name rows, given as a mask or as positions."""
-    return str(Rows(rows))
-
-
 def near_miss(name: Any, known: Iterable[Any]) -> str:
     """A sentence that suggests the known name closest to `name`, or nothing."""
     folded = {str(option).strip().casefold(): option for option in known}

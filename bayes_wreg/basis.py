@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg import kernels
 from bayes_wreg._common import Array, count, number, require_memory
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._numbers import as_columns, floats
 from bayes_wreg._types import Inputs
 
@@ -21,8 +21,9 @@ def _one_input(x: Any, basis: object) -> Array:
     columns = as_columns(floats(x, "X"), "X")
     if columns.shape[1] != 1:
         raise InputError(
-            f"basis={basis!r} takes one input, but X has {columns.shape[1]} columns. "
-            "Use a formula or a callable basis for several."
+            f"basis={basis!r} takes one input, but X has {columns.shape[1]} columns.",
+            cure="Use a formula or a callable basis for several.",
+            argument="basis",
         )
     return columns[:, 0]
 
@@ -73,7 +74,7 @@ class Gaussian:
     def __post_init__(self) -> None:
         centers = as_columns(floats(self.centers, "centers"), "centers")
         if centers.size == 0 or not np.isfinite(centers).all():
-            raise InputError("centers must hold at least one centre, and only finite numbers.")
+            raise InputError(Argument("centers"), " must hold at least one centre, and only finite numbers.")
         rows = centers[:, 0].tolist() if centers.shape[1] == 1 else map(tuple, centers.tolist())
         object.__setattr__(self, "centers", tuple(rows))
         object.__setattr__(self, "width", number(self.width, "width", above=0))
@@ -83,8 +84,9 @@ class Gaussian:
         inputs, centers = as_columns(floats(x, "X"), "X"), as_columns(np.array(self.centers), "centers")
         if inputs.shape[1] != centers.shape[1]:
             raise InputError(
-                f"X has {inputs.shape[1]} columns, but each of the basis's centers has {centers.shape[1]}. "
-                "Give centers as an array with a row per centre and a column per input."
+                Argument("X"),
+                f" has {inputs.shape[1]} columns, but each of the basis's centers has {centers.shape[1]}.",
+                cure="Give centers as an array with a row per centre and a column per input.",
             )
         return kernels.RBF(self.width)(inputs, centers)
 
@@ -141,8 +143,9 @@ class KernelColumns:
     def __post_init__(self) -> None:
         if kernels._as_kernel(self.kernel)._learned():
             raise InputError(
-                "KernelColumns needs a kernel with fixed arguments, since its columns are built once. "
-                "Give numbers, or learn the arguments with Model(kernel=...)."
+                "KernelColumns needs a kernel with fixed arguments, since its columns are built once.",
+                cure="Give numbers, or learn the arguments with Model(kernel=...).",
+                argument="basis",
             )
 
     def __call__(self, x: Inputs, centers: Inputs | None = None) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 
 __all__ = ["bcg", "two_crews"]
 
@@ -44,7 +44,9 @@ def two_crews(seed: int = 1) -> pd.DataFrame:
         The columns `x`, `y`, `sd` (the true sd of each reading) and `crew` ("expert" or "apprentice").
     """
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
-        raise InputError(f"seed must be a whole number from 0 to 2**32 - 1, such as seed=1, not {seed!r}.")
+        raise InputError(
+            Argument("seed"), f" must be a whole number from 0 to 2**32 - 1, such as seed=1, not {seed!r}."
+        )
     state = np.random.RandomState(seed)
     crews = []
     for crew, n_rows, sd in _CREWS:

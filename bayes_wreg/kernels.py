@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, count
 from bayes_wreg._data.matrices import require_semidefinite
-from bayes_wreg._errors import InputError, listed, near_miss
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats
 from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
 from bayes_wreg._types import Inputs
@@ -69,11 +69,17 @@ class Kernel:
             The N×M matrix of k.
         """
         if learned := self._learned():
-            raise InputError(f"This kernel has priors for {listed(learned)}. Give numbers to evaluate it.")
+            raise InputError(
+                f"This kernel has priors for {listed(learned)}.", cure="Give numbers to evaluate it.", argument="kernel"
+            )
         left = as_columns(floats(A, "A"), "A")
         right = left if B is None else as_columns(floats(B, "B"), "B")
         if left.shape[1] != right.shape[1]:
-            raise InputError(f"A has {left.shape[1]} columns and B has {right.shape[1]}. They must be the same inputs.")
+            raise InputError(
+                Argument("A"),
+                f" has {left.shape[1]} columns and B has {right.shape[1]}.",
+                cure="They must be the same inputs.",
+            )
         return self._located(list(getattr(A, "columns", [None] * left.shape[1])))._matrix(left, right, np)
 
     def __add__(self, other: KernelLike) -> Kernel:
@@ -169,8 +175,9 @@ class Kernel:
             lengthscale = getattr(leaf, "lengthscale", None)
             if isinstance(lengthscale, tuple) and len(lengthscale) != len(positions):
                 raise InputError(
-                    f"lengthscale has {len(lengthscale)} entries, but the kernel sees {len(positions)} inputs. "
-                    "Give one entry per input, or a single value."
+                    Argument("lengthscale"),
+                    f" has {len(lengthscale)} entries, but the kernel sees {len(positions)} inputs.",
+                    cure="Give one entry per input, or a single value.",
                 )
             if isinstance(leaf, Oscillator) and len(positions) != 1:
                 raise InputError(
@@ -211,7 +218,11 @@ class _Leaf(Kernel):
             given = self._value("columns")
             given = list(given) if is_list(given) or isinstance(given, range) else [given]
             if not given:
-                raise InputError("columns is empty. Name at least one input, or leave it out to use all of them.")
+                raise InputError(
+                    Argument("columns"),
+                    " is empty.",
+                    cure="Name at least one input, or leave it out to use all of them.",
+                )
             columns = tuple(str(entry) if isinstance(entry, str) else count(entry, "columns", 0) for entry in given)
             object.__setattr__(self, "columns", columns)
 
@@ -524,11 +535,14 @@ class _Custom(_Leaf):
         matrix = floats(self.function(np.array(A), np.array(B)), "The kernel's result")
         if matrix.shape != (len(A), len(B)):
             raise InputError(
-                f"kernel(A, B) returned shape {matrix.shape} for A of shape {A.shape} and B of shape {B.shape}. "
-                f"It must return {(len(A), len(B))}: a row for each row of A, a column for each row of B."
+                f"kernel(A, B) returned shape {matrix.shape} for A of shape {A.shape} and B of shape {B.shape}.",
+                cure=f"It must return {(len(A), len(B))}: a row for each row of A, a column for each row of B.",
+                argument="kernel",
             )
         if not np.isfinite(matrix).all():
-            raise InputError("kernel(A, B) returned NaN or infinity. It must be finite for all inputs.")
+            raise InputError(
+                "kernel(A, B) returned NaN or infinity.", cure="It must be finite for all inputs.", argument="kernel"
+            )
         return matrix
 
 
@@ -586,7 +600,8 @@ def _as_kernel(kernel: Any) -> Kernel:
         return kernel
     if isinstance(kernel, type) or not callable(kernel):
         raise InputError(
-            f"A kernel must be one from bw.kernels, such as bw.kernels.RBF(1.0), or a callable k(A, B), not "
-            f"{kernel!r}. To scale a kernel, set its amplitude; to add a constant, add bw.kernels.Constant."
+            Argument("A"),
+            f" kernel must be one from bw.kernels, such as bw.kernels.RBF(1.0), or a callable k(A, B), not {kernel!r}.",
+            cure="To scale a kernel, set its amplitude; to add a constant, add bw.kernels.Constant.",
         )
     return _Custom(kernel)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bayes_wreg._common import EPS, Array
-from bayes_wreg._errors import InputError, Rows
+from bayes_wreg._errors import Argument, InputError, Rows
 
 
 def symmetric(matrix: Array, argument: str) -> Array:
@@ -16,8 +16,9 @@ def symmetric(matrix: Array, argument: str) -> Array:
     if uneven.any():
         i, j = np.argwhere(uneven)[0]
         raise InputError(
-            f"{argument} is not symmetric: entry [{i}, {j}] is {matrix[i, j]:.10g} but [{j}, {i}] is "
-            f"{matrix[j, i]:.10g}. Give the whole matrix, not a triangle or a factor of it."
+            Argument(argument),
+            f" is not symmetric: entry [{i}, {j}] is {matrix[i, j]:.10g} but [{j}, {i}] is {matrix[j, i]:.10g}.",
+            cure="Give the whole matrix, not a triangle or a factor of it.",
         )
     return (matrix + matrix.T) / 2
 
@@ -48,6 +49,8 @@ def require_semidefinite(matrix: Array, argument: str) -> None:
         raise InputError(f"{error} The lowest eigenvalue of its symmetric part is {eigenvalues[0]:.4g}.") from None
     if eigenvalues[0] < -1e-10 * np.abs(eigenvalues).max():
         raise InputError(
-            f"{argument} is not positive semi-definite: its most negative eigenvalue is {eigenvalues[0]:.4g}, beside "
-            f"a largest of {eigenvalues[-1]:.4g}. It cannot be a covariance; check its formula."
+            Argument(argument),
+            f" is not positive semi-definite: its most negative eigenvalue is {eigenvalues[0]:.4g}, beside a "
+            f"largest of {eigenvalues[-1]:.4g}.",
+            cure="It cannot be a covariance; check its formula.",
         )

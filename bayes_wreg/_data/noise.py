@@ -63,8 +63,9 @@ def sorted_labels(labels: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(sorted(distinct))
     except TypeError:
         raise InputError(
-            f"noise_group mixes kinds of label that cannot be sorted: {listed(sorted(distinct, key=str))}. "
-            "Make them all text or all numbers."
+            Argument("noise_group"),
+            f" mixes kinds of label that cannot be sorted: {listed(sorted(distinct, key=str))}.",
+            cure="Make them all text or all numbers.",
         ) from None
 
 
@@ -83,7 +84,11 @@ class GivenNoise:
 
         spelled = [name for name in SPELLINGS if arguments.get(name) is not None]
         if len(spelled) > 1:
-            raise InputError(f"{' and '.join(spelled)} were given together. State the noise in just one way.")
+            raise InputError(
+                f"{' and '.join(spelled)} were given together.",
+                cure="State the noise in just one way.",
+                argument=spelled[0],
+            )
         self.argument = spelled[0] if spelled else None
         self.values = self._stated(spelled[0], arguments[spelled[0]]) if spelled else np.ones(self.n_rows)
         if arguments.get("noise_group") is not None:
@@ -110,20 +115,24 @@ class GivenNoise:
         if values.shape == (n, n) and argument in ("noise_cov", "noise_precision"):
             index = self.indexes.get(argument)
             if index is not None and set(index) == set(given.columns) and not index.equals(given.columns):
-                raise InputError(f"{argument} has its columns in another order than its rows. Order them alike.")
+                raise InputError(
+                    Argument(argument), " has its columns in another order than its rows.", cure="Order them alike."
+                )
             # A NaN on the diagonal marks its row; one elsewhere marks both rows, unless either is marked already.
             gaps, own = np.isnan(values), np.isnan(np.diagonal(values))
             self.missing[self.name] = own | (gaps | gaps.T)[:, ~own].any(axis=1)
             return values
         if argument == "noise_cov":
             raise InputError(
-                f"noise_cov must be a {n}×{n} matrix, but has shape {values.shape}. "
-                "For one variance per row, use noise_var."
+                Argument("noise_cov"),
+                f" must be a {n}×{n} matrix, but has shape {values.shape}.",
+                cure="For one variance per row, use noise_var.",
             )
         if values.shape not in ((), (n,), (n, 1)):
             hint = " For a full matrix, use noise_cov or noise_precision." if values.shape == (n, n) else ""
             raise InputError(
-                f"{argument} must be one number, or one for each of the {n} rows, but has shape {values.shape}.{hint}"
+                Argument(argument),
+                f" must be one number, or one for each of the {n} rows, but has shape {values.shape}.{hint}",
             )
         values = np.full(n, values) if values.ndim == 0 else values.reshape(n)
         if n and np.isnan(values.min()):
@@ -139,7 +148,8 @@ class GivenNoise:
             labels = as_series(labels, "noise_group")
         if np.shape(labels) != (self.n_rows,):
             raise InputError(
-                f"noise_group must hold one label for each of the {self.n_rows} rows, but has shape {np.shape(labels)}."
+                Argument("noise_group"),
+                f" must hold one label for each of the {self.n_rows} rows, but has shape {np.shape(labels)}.",
             )
         self.codes, self.found = _encode(labels)
         self.missing[name] = self.codes < 0
@@ -155,7 +165,8 @@ class GivenNoise:
             names = column_labels(given, "noise_covariates") or range(values.shape[1])
         if len(values) != self.n_rows or not values.shape[1]:
             raise InputError(
-                f"noise_covariates must have a row for each of the {self.n_rows} rows, but has shape {values.shape}."
+                Argument("noise_covariates"),
+                f" must have a row for each of the {self.n_rows} rows, but has shape {values.shape}.",
             )
         self.covariates, self.covariate_names = values, tuple(map(str, names))
         self.missing["noise_covariates"] = np.isnan(values).any(axis=1)
@@ -242,7 +253,8 @@ class GivenNoise:
             warn_of_lookalikes(labels, "noise_group")
         elif unseen := [label for label in present if label not in position]:
             raise InputError(
-                f"noise_group has {listed(unseen)}, which the fit never saw, so the noise there is unknown. "
-                f"Its groups are {listed(labels)}."
+                Argument("noise_group"),
+                f" has {listed(unseen)}, which the fit never saw, so the noise there is unknown. Its groups are "
+                f"{listed(labels)}.",
             )
         return np.array([position.get(label, -1) for label in self.found], dtype=np.intp)[codes], labels

@@ -119,12 +119,15 @@ def matched_noise(new: StatedNoise, training: StatedNoise) -> StatedNoise:
         ("noise_covariates", training.covariates, new.covariates),
     ):
         if had is not None and has is None:
-            raise InputError(f"The fit had {argument}, so the new rows need {argument} too.")
+            raise InputError(f"The fit had {argument}, so the new rows need {argument} too.", argument=argument)
         if had is None and has is not None:
-            raise InputError(f"The fit had no {argument}, so nothing was learned for it. Leave it out.")
+            raise InputError(
+                f"The fit had no {argument}, so nothing was learned for it.", cure="Leave it out.", argument=argument
+            )
     if len(new.covariate_names) != len(training.covariate_names):
         raise InputError(
-            f"noise_covariates has {len(new.covariate_names)} columns, but the fit had {len(training.covariate_names)}."
+            Argument("noise_covariates"),
+            f" has {len(new.covariate_names)} columns, but the fit had {len(training.covariate_names)}.",
         )
     names, known = new.covariate_names, training.covariate_names
     if (
@@ -136,7 +139,9 @@ def matched_noise(new: StatedNoise, training: StatedNoise) -> StatedNoise:
         return new
     if sorted(names) != sorted(known):
         raise InputError(
-            f"noise_covariates has the columns {listed(names)}, but the fit had {listed(known)}. Rename them."
+            Argument("noise_covariates"),
+            f" has the columns {listed(names)}, but the fit had {listed(known)}.",
+            cure="Rename them.",
         )
     return replace(new, covariates=new.covariates[:, [names.index(name) for name in known]], covariate_names=known)
 
@@ -145,7 +150,9 @@ def concatenate(old: Observations, new: Observations) -> Observations:
     """Two sets of rows of one design as one. The noise of the new rows is independent of the old."""
     first, second = old.noise, matched_noise(new.noise, old.noise)
     if first.argument is None and second.argument is not None:
-        raise InputError(f"The fit stated no noise, so its scale is in the units of y. Leave {second.argument} out.")
+        raise InputError(
+            "The fit stated no noise, so its scale is in the units of y.", cure=f"Leave {second.argument} out."
+        )
     stated = joined(first.followed_by(second), first, second)
     if first.groups is not None:
         labels = sorted_labels(first.labels + second.labels)
@@ -185,6 +192,6 @@ def _require_same_index(indexes: Mapping[str, Any]) -> None:
     for name in names[1:]:
         if not indexes[name].equals(indexes[names[0]]):
             raise InputError(
-                f"{names[0]} and {name} have different pandas indexes, so their rows may not match. Align them, "
-                "for example with .loc, or pass .to_numpy() to match rows by position."
+                f"{names[0]} and {name} have different pandas indexes, so their rows may not match.",
+                cure="Align them, for example with .loc, or pass .to_numpy() to match rows by position.",
             )

@@ -12,7 +12,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Design, Observations
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import InputError, listed, near_miss
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
 from bayes_wreg._parts.parameter import Parameter, Values, or_one
 from bayes_wreg._parts.prior_arguments import Labelled
@@ -161,7 +161,9 @@ def lay_out(argument: str | None, given: Any, mean: Any, design: Design) -> Coef
     if isinstance(given, Prior):
         columns = np.array([index for index in range(size) if index != design.intercept], dtype=int)
         if not len(columns):
-            raise InputError(f"{argument} is learned, but the only coefficient is the intercept, which it leaves flat.")
+            raise InputError(
+                Argument(argument), " is learned, but the only coefficient is the intercept, which it leaves flat."
+            )
         learned.append(SharedPrior(argument, None, columns, given, is_sd))
     elif isinstance(given, Mapping):
         for key, entry in given.items():
@@ -189,12 +191,16 @@ def _vector(given: Any, argument: str, design: Design, absent: float) -> Array:
     for key, entry in given.items():
         columns = _columns(key, argument, design)
         if np.ndim(entry) and len(entry) != len(columns):
-            raise InputError(f"{argument}[{key!r}] has {len(entry)} entries, but {key!r} has {len(columns)} columns.")
+            raise InputError(
+                f"{argument}[{key!r}] has {len(entry)} entries, but {key!r} has {len(columns)} columns.",
+                argument=argument,
+            )
         for column in columns:
             if owner.setdefault(column, key) != key:
                 raise InputError(
-                    f"{argument} covers {design.coef_names[column]!r} twice, under {owner[column]!r} and {key!r}. "
-                    "Keep one of them."
+                    Argument(argument),
+                    f" covers {design.coef_names[column]!r} twice, under {owner[column]!r} and {key!r}.",
+                    cure="Keep one of them.",
                 )
         vector[columns] = 1.0 if isinstance(entry, Prior) else entry
     return vector
@@ -216,6 +222,7 @@ def _columns(key: str, argument: str, design: Design) -> Array:
 def _require_size(size: int, argument: str, design: Design) -> None:
     if size != len(design.coef_names):
         raise InputError(
-            f"{argument} is for {size} coefficients, but the model has {len(design.coef_names)}: "
-            f"{listed(design.coef_names)}. Give an entry for each, or a dict by name."
+            Argument(argument),
+            f" is for {size} coefficients, but the model has {len(design.coef_names)}: {listed(design.coef_names)}.",
+            cure="Give an entry for each, or a dict by name.",
         )

@@ -58,28 +58,38 @@ class Description:
         self.__dict__["_identity"] = os.urandom(16)
         spelled = [name for name in _PRIOR_SPELLINGS if getattr(self, name) is not None]
         if len(spelled) > 1:
-            raise InputError(f"{' and '.join(spelled)} were given together. State the prior in just one way.")
+            raise InputError(
+                f"{' and '.join(spelled)} were given together.",
+                cure="State the prior in just one way.",
+                argument=spelled[0],
+            )
         for name in (*spelled, "prior_mean"):
             object.__setattr__(self, name, checked_argument(getattr(self, name), name))
         if self.noise is not None and not isinstance(self.noise, Noise):
             raise InputError(
-                f"noise must be a bw.Noise, such as bw.Noise(scale=bw.Auto()), not {self.noise!r}. "
-                "Known errors go to fit, as noise_sd."
+                Argument("noise"),
+                f" must be a bw.Noise, such as bw.Noise(scale=bw.Auto()), not {self.noise!r}.",
+                cure="Known errors go to fit, as noise_sd.",
             )
         if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
-            raise InputError(f"basis must be a callable, such as bw.basis.Polynomial(3), not {self.basis!r}.")
+            raise InputError(
+                Argument("basis"), f" must be a callable, such as bw.basis.Polynomial(3), not {self.basis!r}."
+            )
         if self.kernel is not None:
             _as_kernel(self.kernel)
             if self._noise.dof is not None:
-                raise InputError("Student-t noise (dof) cannot be used with a kernel. Use a basis or a spline formula.")
+                raise InputError(
+                    "Student-t noise (dof) cannot be used with a kernel.", cure="Use a basis or a spline formula."
+                )
         object.__setattr__(self, "parameters", checked_parameters(self.parameters))
         self._check_parameters()
         if self.formula is not None:
             self._check_formula()
         elif not self._is_linear and (spelled or np.any(self.prior_mean != 0)):
             raise InputError(
-                f"{(*spelled, 'prior_mean')[0]} was given, but a kernel on arrays has no linear part unless there is a "
-                "basis. Add one, such as basis=bw.basis.Polynomial(1), or set the kernel's amplitude instead."
+                f"{(*spelled, 'prior_mean')[0]} was given, but a kernel on arrays has no linear part unless there "
+                "is a basis.",
+                cure="Add one, such as basis=bw.basis.Polynomial(1), or set the kernel's amplitude instead.",
             )
         for name in DEFAULTS:
             object.__setattr__(self, name, checked_group_argument(getattr(self, name), name, self._groupings))
@@ -130,9 +140,17 @@ class Description:
 
     def _check_formula(self) -> None:
         if not isinstance(self.formula, str):
-            raise InputError(f'formula must be text, such as "y ~ x", not {self.formula!r}. Name other arguments.')
+            raise InputError(
+                Argument("formula"),
+                f' must be text, such as "y ~ x", not {self.formula!r}.',
+                cure="Name other arguments.",
+            )
         if self.basis is not None:
-            raise InputError("formula and basis were given together. Write the basis in the formula, or use arrays.")
+            raise InputError(
+                Argument("formula"),
+                " and basis were given together.",
+                cure="Write the basis in the formula, or use arrays.",
+            )
         from bayes_wreg._data.formula import check_formula
 
         check_formula(self.formula)
@@ -161,7 +179,11 @@ class Description:
         if self.formula is None:
             return ArraySource(X, y, self.basis, self._is_linear)
         if y is not None:
-            raise InputError("A model with a formula takes one table, which holds the response too. Leave y out.")
+            raise InputError(
+                Argument("A"),
+                " model with a formula takes one table, which holds the response too.",
+                cure="Leave y out.",
+            )
         if self._is_equation:
             from bayes_wreg._data.equation import EquationSource
 

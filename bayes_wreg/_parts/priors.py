@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import betaln
 
 from bayes_wreg._common import LOG_2PI, Array, number
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 
 
 @dataclass(frozen=True)
@@ -278,16 +278,21 @@ def require_unbounded(prior: Prior, argument: str) -> Prior:
 def positive_parameter(value: Any, argument: str, *, zero: bool = False) -> float | Prior:
     """A positive number (or zero, if allowed), or a prior that can stand for one."""
     if isinstance(value, type) and issubclass(value, Prior):
-        raise InputError(f"{argument} was given the class {value.__name__}. Call it: bw.{value.__name__}(...).")
+        raise InputError(
+            Argument(argument), f" was given the class {value.__name__}.", cure=f"Call it: bw.{value.__name__}(...)."
+        )
     if isinstance(value, Normal):
         raise InputError(
-            f"{argument} cannot be negative, but {value!r} has support on negative values. "
-            "Use bw.HalfNormal, bw.LogNormal or bw.Gamma."
+            Argument(argument),
+            f" cannot be negative, but {value!r} has support on negative values.",
+            cure="Use bw.HalfNormal, bw.LogNormal or bw.Gamma.",
         )
     if isinstance(value, Prior):
         require_unbounded(value, argument)
         if value._of_correlations:
-            raise InputError(f"{argument} cannot take {value!r}, a prior on correlations. Use bw.HalfNormal, say.")
+            raise InputError(
+                Argument(argument), f" cannot take {value!r}, a prior on correlations.", cure="Use bw.HalfNormal, say."
+            )
         return value
     return number(value, argument, at_least=0) if zero else number(value, argument, above=0)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, listed
+from bayes_wreg._errors import Argument, InputError, listed
 
 MIN_DRAWS = 8
 
@@ -21,9 +21,11 @@ def as_tree(trace: Any) -> Any:
     try:
         tree = convert_to_datatree(trace)
     except (TypeError, ValueError) as error:
-        raise InputError(f"trace must be the result of pm.sample, not a {type(trace).__name__}.") from error
+        raise InputError(
+            Argument("trace"), f" must be the result of pm.sample, not a {type(trace).__name__}."
+        ) from error
     if "posterior" not in tree.children:
-        raise InputError("trace has no posterior group. Pass the result of pm.sample.")
+        raise InputError(Argument("trace"), " has no posterior group.", cure="Pass the result of pm.sample.")
     return tree
 
 
@@ -33,24 +35,28 @@ def draws_of(tree: Any, name: str, axes: Mapping[str, Sequence[Any]]) -> Array:
     stored = "y_coef" if name == "w" and name not in posterior else name
     if stored not in posterior:
         raise InputError(
-            f"trace has no variable {name!r}; it has {listed(list(posterior))}. "
-            "Sample model.to_pymc(...), or give your variables the same names."
+            Argument("trace"),
+            f" has no variable {name!r}; it has {listed(list(posterior))}.",
+            cure="Sample model.to_pymc(...), or give your variables the same names.",
         )
     variable = posterior[stored].transpose("chain", "draw", ...)
     size = math.prod(map(len, axes.values()))
     if variable.ndim > 2 + max(1, len(axes)) or np.prod(variable.shape[2:]) != size:
         raise InputError(
-            f"In trace, each draw of {name!r} has shape {variable.shape[2:]}, but the fit has {size} entries. "
-            "Pass a trace of the same model and rows."
+            f"In trace, each draw of {name!r} has shape {variable.shape[2:]}, but the fit has {size} entries.",
+            cure="Pass a trace of the same model and rows.",
+            argument="trace",
         )
     for dim, labels in zip(variable.dims[2:], axes.values(), strict=False):
         if set(variable[dim].values.tolist()) == set(labels):
             variable = variable.sel({dim: list(labels)})
     draws = np.asarray(variable.values, dtype=np.float64).reshape(*variable.shape[:2], size)
     if draws.shape[1] < MIN_DRAWS:
-        raise InputError(f"trace has {draws.shape[1]} draws per chain, too few to judge. Draw about 1,000.")
+        raise InputError(
+            Argument("trace"), f" has {draws.shape[1]} draws per chain, too few to judge.", cure="Draw about 1,000."
+        )
     if not np.isfinite(draws).all():
-        raise InputError(f"In trace, {name!r} has NaN or infinite draws. Sample again.")
+        raise InputError(f"In trace, {name!r} has NaN or infinite draws.", cure="Sample again.", argument="trace")
     return draws
 
 

@@ -108,7 +108,11 @@ class KernelSolution(RowSolution):
         C = _matrix(kernel, self.inputs, self.inputs, lower=True)
         trace = float(C.trace())
         if not np.isfinite(trace):
-            raise InputError("The kernel overflows float64 at these inputs. Rescale them, or lower its amplitude.")
+            raise InputError(
+                "The kernel overflows float64 at these inputs.",
+                cure="Rescale them, or lower its amplitude.",
+                argument="kernel",
+            )
         self.noise_cov.add_to(C)
         lower, failed = lapack.dpotrf(C, lower=True, overwrite_a=True)
         if failed:

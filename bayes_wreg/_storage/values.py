@@ -85,10 +85,10 @@ def encode(value: Any, name: str, arrays: Arrays) -> Any:
             return {"type": label, "arguments": arguments}
     if callable(value):
         raise InputError(
-            f"This fit cannot be saved: its {name} is your own callable, {value!r}, and a file holds no code. "
-            "Use bw.basis, bw.kernels or a formula, or fit on the columns that your basis returns."
+            f"This fit cannot be saved: its {name} is your own callable, {value!r}, and a file holds no code.",
+            cure="Use bw.basis, bw.kernels or a formula, or fit on the columns that your basis returns.",
         )
-    raise InputError(f"This fit cannot be saved: {name} holds {value!r}. Use text or numbers there.")
+    raise InputError(f"This fit cannot be saved: {name} holds {value!r}.", cure="Use text or numbers there.")
 
 
 def decode(stored: Any, arrays: Arrays) -> Any:

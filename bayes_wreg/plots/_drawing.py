@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError
 
 MOST_POINTS = 2000
 """Beyond this many rows, their density is drawn."""
@@ -32,7 +32,9 @@ def axes(ax: Any, height: float = 4.5) -> Axes:
 
         return plt.subplots(figsize=(7.5, height), layout="constrained")[1]
     if not isinstance(ax, Axes):
-        raise InputError(f"ax must be one Matplotlib Axes, as from plt.subplots(), not {type(ax).__name__}.")
+        raise InputError(
+            Argument("ax"), f" must be one Matplotlib Axes, as from plt.subplots(), not {type(ax).__name__}."
+        )
     return ax
 
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.formula_syntax import parse
-from bayes_wreg._errors import InputError, listed, near_miss
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._view import view
 from bayes_wreg.plots._drawing import COLOURS, MARKERS, plain
@@ -159,8 +159,11 @@ class Inputs:
         if isinstance(x, numbers.Integral) and not isinstance(x, bool) and 0 <= int(x) < len(self.names):
             return self.names[int(x)]
         if not self.names:
-            raise InputError("x was given, but this fit has no inputs. Leave x out to plot along the rows.")
+            raise InputError(
+                Argument("x"), " was given, but this fit has no inputs.", cure="Leave x out to plot along the rows."
+            )
         given, hint = (repr(x), near_miss(x, self.names)) if np.isscalar(x) else (type(x).__name__, "")
         raise InputError(
-            f"x must be the name or position of one of the inputs {listed(self.names)}, not {given}.{hint}"
+            Argument("x"),
+            f" must be the name or position of one of the inputs {listed(self.names)}, not {given}.{hint}",
         )

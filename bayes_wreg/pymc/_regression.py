@@ -81,15 +81,17 @@ def MarginalRegression(
     model = pm.modelcontext(None)
     noise = _one_of(noise_sd=noise_sd, noise_var=noise_var, noise_precision=noise_precision, noise_cov=noise_cov)
     if not noise:
-        raise InputError("No noise was stated. Give one of noise_sd, noise_var, noise_precision or noise_cov.")
+        raise InputError("No noise was stated.", cure="Give one of noise_sd, noise_var, noise_precision or noise_cov.")
     prior = _one_of(prior_precision=prior_precision, prior_sd=prior_sd, prior_cov=prior_cov) or {"prior_precision": 0.0}
     given = {"X": X, "observed": observed, **noise, **prior, "prior_mean": prior_mean}
     _require_same_index({key: i for key in ("X", "observed", *noise) if (i := pandas_index(given[key])) is not None})
     design, y, stated, spread, centre = _read(model, given)
     if y.random:
         raise InputError(
-            "observed depends on a random variable, but must be data. To add an uncertain term to the mean, give it "
-            "a column of X with a known coefficient: prior_mean 1 and a tiny prior_sd."
+            Argument("observed"),
+            " depends on a random variable, but must be data.",
+            cure="To add an uncertain term to the mean, give it a column of X with a known coefficient: prior_mean "
+            "1 and a tiny prior_sd.",
         )
 
     if y.expression is not None and np.ndim(y.value) != 1:
@@ -131,7 +133,7 @@ class _Argument:
 def _one_of(**spellings: Any) -> dict[str, Any]:
     given = {name: value for name, value in spellings.items() if value is not None}
     if len(given) > 1:
-        raise InputError(f"{' and '.join(given)} were given together. Give just one of them.")
+        raise InputError(f"{' and '.join(given)} were given together.", cure="Give just one of them.")
     return given
 
 
@@ -147,7 +149,9 @@ def _read(model: pm.Model, given: dict[str, Any]) -> list[_Argument]:
     for name, value in given.items():
         entries = value.values() if isinstance(value, Mapping) else [value]
         if any(isinstance(entry, Prior) for entry in entries):
-            raise InputError(f"{name} has a prior of bw.Model. Here, pass a PyMC variable: pm.HalfNormal('sd', 1).")
+            raise InputError(
+                f"{name} has a prior of bw.Model.", cure="Here, pass a PyMC variable: pm.HalfNormal('sd', 1)."
+            )
     given = given | {name: _by_position(value, name, given["X"]) for name, value in given.items() if "prior" in name}
     expressions = {name: _stacked(value) for name, value in given.items() if _has_tensor(value)}
     values = (
@@ -167,7 +171,9 @@ def _by_position(value: Any, argument: str, X: Any) -> Any:
     if not isinstance(value, Mapping) or not _has_tensor(list(value.values())):
         return value
     if _has_tensor(X):
-        raise InputError(f"{argument} names columns, but X is an expression. Give a list with an entry per column.")
+        raise InputError(
+            Argument(argument), " names columns, but X is an expression.", cure="Give a list with an entry per column."
+        )
     design = ArraySource(X, None, None, True, response=False).build(None)[0]
     # Laying out each key's position in the dict checks the names as Model does.
     places = lay_out(None, None, {key: 1.0 + place for place, key in enumerate(value)}, design).mean
@@ -178,18 +184,22 @@ def _by_position(value: Any, argument: str, X: Any) -> Any:
 def _checked_rows(source: ArraySource, X: _Argument, stated: _Argument) -> tuple[ArrayDesign, Array]:
     """The design, and the mask of rows that count for nothing. Of a random argument only the shape is checked."""
     if not source.n_rows:
-        raise InputError("X and observed have no rows. Give at least one.")
+        raise InputError(Argument("X"), " and observed have no rows.", cure="Give at least one.")
     if issparse(stated.value):
         raise InputError(f"{stated.name} is a sparse matrix.", cure=f"Pass {stated.name}.toarray().")
     noise = GivenNoise(source, {stated.name: stated.value})
     weightless = noise.weightless()
     if noise.values.ndim == 2 and weightless.any():
-        raise InputError(f"{stated.name} is a matrix in which some rows count for nothing. Remove those rows.")
+        raise InputError(
+            Argument(stated.name), " is a matrix in which some rows count for nothing.", cure="Remove those rows."
+        )
     for masks, fault in zip(source.faults(True), ("missing values (NaN)", "infinite values"), strict=True):
         known = {"observed" if key == "y" else key: mask for key, mask in masks.items() if key == "y" or not X.random}
         _refuse(known, np.ones(source.n_rows, bool), fault, "Correct or remove those rows.")
     if weightless.all():
-        raise InputError(f"{stated.name} gives every row zero precision. Give at least one row a finite error.")
+        raise InputError(
+            Argument(stated.name), " gives every row zero precision.", cure="Give at least one row a finite error."
+        )
     if not stated.random:
         _refuse(noise.missing, ~weightless, "missing values (NaN)", "Fill them in, or remove those rows.")
         noise.take(np.flatnonzero(~weightless), zero_allowed=False)
@@ -234,8 +244,8 @@ def _require_identified(X: Array, flat: Array, design: ArrayDesign) -> None:
     if len(lost):
         names = np.array(design.coef_names)[flat][np.abs(lost).max(axis=0) > 1e-6]
         raise InputError(
-            f"The data do not identify the columns {listed(names)} of X, whose prior is flat. "
-            "Remove a redundant column, or give these a prior with prior_sd."
+            f"The data do not identify the columns {listed(names)} of X, whose prior is flat.",
+            cure="Remove a redundant column, or give these a prior with prior_sd.",
         )
 
 
