@@ -247,6 +247,7 @@ def test_the_active_scheduler_runs_a_tree_with_a_bar(arrays, bars, capsys):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker(table, arrays, tmp_path, bars):
     X, y, sd = arrays
     model = bw.Model(basis=lambda X: np.column_stack([X, np.cos(X[:, 0])]))

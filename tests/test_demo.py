@@ -9,6 +9,7 @@ import bayes_wreg as bw
 from bayes_wreg import _demo
 
 
+@pytest.mark.slow
 def test_the_demo_checks_both_examples_and_writes_the_figures(tmp_path, capsys):
     folder = tmp_path / "new" / "figures"
     assert _demo.run(folder) is True
@@ -26,6 +27,7 @@ def test_the_demo_checks_both_examples_and_writes_the_figures(tmp_path, capsys):
     assert scope["post"].n_rows == 13
 
 
+@pytest.mark.slow
 def test_the_demo_is_false_when_a_check_fails(tmp_path, capsys, monkeypatch):
     real = bw.Posterior.check
 

@@ -18,7 +18,7 @@ def reml(table, fit):
     given = {"noise_sd": fit.get("noise_sd")}
     if blocks := fit.get("noise_blocks"):
         parts = [part[blocks["columns"]].to_numpy() for _, part in table.groupby(blocks["by"])]
-        given = {"noise_cov": sparse.block_diag(parts)}
+        given = {"noise_cov": sparse.block_diag(list(map(sparse.coo_array, parts)))}
     model = bw.Model(fit["formula"], noise=bw.Noise(**noise), group_sd=bw.Flat())
     return model.fit(table, method="optimize", **given)
 

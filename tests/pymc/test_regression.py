@@ -76,6 +76,7 @@ def test_density_and_gradient_equal_the_dense_normal(shape, noise, prior):
         np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_second_derivative_equals_the_dense_normal():
     X, y, *_ = problem(*TALL)
     with pm.Model() as model:

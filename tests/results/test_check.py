@@ -86,6 +86,7 @@ def test_fails_for_ignored_weights():
         bw.testing.assert_matches_samples(post, sampled("tall diagonal").trace)
 
 
+@pytest.mark.slow
 def test_fails_for_a_tenfold_prior_precision():
     assert_status(fit("wide diagonal", stiffness=10).check(trace=sampled("wide diagonal").trace), "fail")
 
@@ -194,6 +195,7 @@ def test_random_effect_near_zero(shared):
     assert_status(model.fit(schools, noise_sd="sd").check(rng=0), "pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [[1.0, -0.5, 0.2, 0.1], [5.0, -4.0, 0.2, 3.0]])
 def test_optimised_values_are_held_fixed_also_at_zero(y):
     post = bw.Model(prior_sd=bw.Flat()).fit(np.eye(4), y, noise_sd=2.0, method="optimize")
@@ -216,6 +218,7 @@ def test_moments_that_do_not_exist():
     assert_status(post.check(trace=trace_of(y.mean() + 1.3 * error, scale=scale), rng=0), "fail")
 
 
+@pytest.mark.slow
 def test_student_t_agrees_with_pymc(shared):
     points = pd.read_csv(shared / "references/hogg2010.csv")
     model = bw.Model("y ~ x", noise=bw.Noise(dof=4))
@@ -223,6 +226,7 @@ def test_student_t_agrees_with_pymc(shared):
     assert_status(model.fit(points, noise_sd="sd", rng=0).check(rng=0), "pass")
 
 
+@pytest.mark.slow
 def test_kernel_with_a_linear_part_and_repeated_inputs():
     rng = np.random.default_rng(0)
     x, sd = np.repeat(np.linspace(0, 5, 8), 2), rng.uniform(0.1, 0.5, 16)

@@ -130,6 +130,7 @@ def test_invert_warns_and_refuses():
             use()
 
 
+@pytest.mark.slow
 def test_invert_against_pymc():
     import pymc as pm
 
