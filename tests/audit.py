@@ -236,11 +236,12 @@ class UnresolvedError(Exception):
     """The grid does not agree with every second node of itself."""
 
 
-def posterior(case, rows, wanted=None):
+def posterior(case, rows, wanted=None, fine=False):
     """The log integral, and the means and sds of the coefficients, the predictions and the hyperparameters.
 
     `wanted` (2, values) marks the means and sds to resolve. An even grid over 52 decades is cropped to where they have
-    mass, and then doubled until it agrees with every second node of itself.
+    mass, and then doubled until it agrees with every second node of itself. The first grid can step over a thin
+    ridge, and `fine` makes it ten times as dense.
     """
     size, evaluate = len(case.priors), student if case.kind == "student" else gaussian
 
@@ -258,7 +259,7 @@ def posterior(case, rows, wanted=None):
         mean = means @ weights
         return special.logsumexp(log_density), mean, np.sqrt((variances + (means - mean[:, None]) ** 2) @ weights)
 
-    box, count = np.tile([-60.0, 60.0], (size, 1)), 121 if size == 1 else 61
+    box, count = np.tile([-60.0, 60.0], (size, 1)), (120 if size == 1 else 60) * (10 if fine else 1) + 1
     for _ in range(12):
         axes, log_density, means, variances = on(box, count)
         matters = log_density > log_density.max() - 16
@@ -292,8 +293,11 @@ def rows_to_leave_out(case, seed):
     return [case.sd.argmin(), np.argmax(np.abs(case.y - np.median(case.y)) / case.sd), seed % len(case.y)]
 
 
-def audit(seed):
-    """The set of what became of one problem, and a line on each number that is off without a warning."""
+def audit(seed, fine=False):
+    """The set of what became of one problem, and a line on each number that is off without a warning.
+
+    Where the package and the grid disagree, a finer grid decides.
+    """
     case, outcome, faults = generate(seed), set(), []
     rows = np.arange(len(case.y))
     with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
@@ -319,7 +323,7 @@ def audit(seed):
                 faults.append(f"{what}: {ours:.6g}, not {right:.6g} ± {tolerance:.2g}")
 
         try:
-            total, *right = posterior(case, rows, np.isfinite(got))
+            total, *right = posterior(case, rows, np.isfinite(got), fine)
             widths = right[1]
             if np.isnan(got).any():  # Where there is no sd, the mean is judged by the width of the central 68%.
                 central = np.hstack([np.diff(part.interval(0.68)).ravel() / 2 for part in parts])[order]
@@ -339,9 +343,13 @@ def audit(seed):
             outcome |= {"loo unreliable"} if doubted else set()
             for row in sorted(set(rows_to_leave_out(case, seed)) - doubted):
                 tolerance = SAMPLED_NATS if sampled else NATS
-                compare(f"loo {row}", float(loo.elpd_i[row]), total - posterior(case, rows[rows != row])[0], tolerance)
+                without = posterior(case, rows[rows != row], None, fine)[0]
+                compare(f"loo {row}", float(loo.elpd_i[row]), total - without, tolerance)
         except UnresolvedError:
             outcome.add("grid unresolved")
         except bw.InputError:
             outcome.add("loo refused")
+    if not fine and (faults or "grid unresolved" in outcome):
+        outcome, faults = audit(seed, fine=True)
+        return outcome | {"finer grid"}, faults
     return outcome | {"off" if faults else "right"}, faults

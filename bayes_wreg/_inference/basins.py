@@ -19,6 +19,8 @@ from bayes_wreg._solvers.solution import squares
 
 _ROUNDS = 30
 _NEGLIGIBLE = 8.0
+"""How far a mode's log mass, or its part in a variance, may lie below the heaviest's."""
+_STRIDES = (-16, 8, -8, 4, -4, 2, -2, 1, -1, 0.5, -0.5, 0.15, -0.15)
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,11 @@ def log_joint(model: Conditionals, space: Space, u: Array, coordinates: Array) -
 
 
 def _best_scales(model: Conditionals, space: Space, u: Array, residuals: Array, strides: tuple[float, ...]) -> Array:
-    """Step each spread of the noise by each stride, wherever that raises the density."""
+    """Step each parameter of the noise by each stride, wherever that raises the density."""
     best = log_density(model, space, u, residuals)
+    entries = np.flatnonzero([each in model.likelihood.parameters for each in space.owners])
     for stride in strides:
-        for entry in np.flatnonzero(space.of_noise):
+        for entry in entries:
             trial = u + stride * (np.arange(u.shape[1]) == entry)
             found = log_density(model, space, trial, residuals)
             u, best = np.where((found > best)[:, None], trial, u), np.fmax(found, best)
@@ -78,17 +81,17 @@ def _search(model: Conditionals, space: Space, u: Array, forms: Array) -> list[B
         coordinates = mean_coordinates(factors)
         residuals = model.residuals(coordinates)
         if step % 4 == 0:
-            u = _best_scales(
-                model, space, u, residuals, (-0.5, 0.5, -0.15, 0.15) if step else (-16, -8, -4, -2, -1, -0.5)
-            )
+            u = _best_scales(model, space, u, residuals, _STRIDES[-8:] if step else _STRIDES)
         forms = model.impute(space.natural(u), residuals)[0]
     lower = factors[:, :-1, :-1]
     masses = log_joint(model, space, u, coordinates) - np.log(lower.diagonal(axis1=1, axis2=2)).sum(axis=1)
     basins: list[Basin] = []
     for index in np.argsort(-masses):
         found = Basin(u[index], coordinates[index], lower[index], masses[index])
-        apart = all(squares((found.coordinates - b.coordinates) @ b.lower) > 9 for b in basins)
-        if apart and np.isfinite(found.log_mass) and (not basins or found.log_mass > basins[0].log_mass - _NEGLIGIBLE):
+        apart = [squares((found.coordinates - b.coordinates) @ b.lower) for b in basins]
+        if np.isfinite(found.log_mass) and (
+            not basins or (min(apart) > 9 and found.log_mass + np.log(apart[0] / 9) > basins[0].log_mass - _NEGLIGIBLE)
+        ):
             basins.append(found)
     return basins
 

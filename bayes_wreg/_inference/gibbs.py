@@ -92,9 +92,14 @@ class Gibbs:
 
     def _missed(self, coordinates: Array) -> str | None:
         for basin in self.basins:
-            nearest = squares((coordinates - basin.coordinates) @ basin.lower).min()
-            if basin.log_mass > self.basins[0].log_mass - 3 and nearest > 9 + 3 * len(basin.lower):
+            visits = np.sum(squares((coordinates - basin.coordinates) @ basin.lower) <= 9 + 3 * len(basin.lower))
+            share = np.exp(basin.log_mass - self.basins[0].log_mass)
+            if share > 0.05 and not visits:
                 return "the chains never visited a mode in which other rows are the outliers"
+            # However light a mode is, it may lie far enough away to set an sd.
+            part = share * (basin.coordinates - coordinates.mean(axis=0)) ** 2
+            if visits < 10 and (part > 0.04 * coordinates.var(axis=0)).any():
+                return "an sd rests on a far mode, in which other rows are the outliers, that is too rare to be drawn"
         return None
 
     def from_draws(self, u: Array, w: Array, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:

@@ -76,7 +76,7 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         require_scatter(problem, density.space.natural(modes[0].u))
         if method == "optimize":
             return optimum(density, modes[0])
-        tails = measure_tails(density, modes[0].u)
+        tails = measure_tails(density, modes)
         density.centre_on(modes[0].u)
         learned = _integrate(density, modes, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
         if isinstance(density, curves.CurveMarginal):
@@ -91,7 +91,7 @@ def log_integral(solver: Solver) -> float:
     with Progress("Refitting", None) as progress, quietly():
         density, modes = _searched(solver, True, progress)
         require_scatter(solver.problem, density.space.natural(modes[0].u))
-        tails = measure_tails(density, modes[0].u)
+        tails = measure_tails(density, modes)
         density.centre_on(modes[0].u)
         rule = integrate(density, modes, tails) if density.space.size <= 2 else None
         learned, fault = rule or _sample(density, modes, 1000, 4, np.random.default_rng(0))

@@ -34,7 +34,7 @@ class Tails:
     probe_orders: Array
 
 
-def measure_tails(density: Marginal, mode: Array) -> Tails:
+def measure_tails(density: Marginal, modes: list[Mode]) -> Tails:
     """Measure the power with which each heavy tail falls off, and refuse one that does not."""
     space = density.space
     axes = np.eye(space.size)
@@ -55,12 +55,15 @@ def measure_tails(density: Marginal, mode: Array) -> Tails:
         return Tails(orders, lower_orders, np.empty((0, 2, space.size)), np.empty(0))
 
     along = np.array(directions)
+    mode = np.array([each.u for each in modes])[:, None]
     base = np.where(along > 0, np.maximum(mode, np.where(improper, mode, space.typical())), mode)
     base = np.where((along < 0) & ~improper, np.minimum(mode, space.typical()), base)
-    probes = base[:, None] + along[:, None] * np.array([_PROBE_START, _PROBE_START + PROBE_GAP])[:, None]
-    log_densities = density(probes.reshape(-1, space.size)).reshape(-1, 2)
+    probes = base[:, :, None] + along[:, None] * np.array([_PROBE_START, _PROBE_START + PROBE_GAP])[:, None]
+    log_densities = density(probes.reshape(-1, space.size)).reshape(probes.shape[:3])
     with np.errstate(invalid="ignore"):
-        powers = np.nan_to_num((log_densities[:, 0] - log_densities[:, 1]) / PROBE_GAP, nan=np.inf, posinf=np.inf)
+        powers = np.nan_to_num(-np.diff(log_densities)[..., 0] / PROBE_GAP, nan=np.inf, posinf=np.inf)
+    # From one mode the density may still be falling to a level that it has reached from another.
+    probes, powers = probes[powers.argmin(axis=0), np.arange(len(along))], powers.min(axis=0)
     for direction, power in zip(along, powers, strict=True):
         if power < MARGIN and (direction[improper] != 0).any():
             names = [name for name, step in zip(space.names, direction, strict=True) if step]

@@ -8,7 +8,8 @@ afresh, and p(yₙ | the others) is a ratio of two evidences. Other noise takes 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -83,22 +84,32 @@ def _solved(fit: Fit) -> Iterator[tuple[Array, ...]]:
         yield tuple(each[None] for each in (np.array([weight]), *solution.leave_one_out(), own))
 
 
-def _batched(fit: Fit) -> Iterator[tuple[Array, ...]]:
-    """As `_solved`, from the fitted values of all components at once. Those at which that cancels are solved."""
+def _is_batched(fit: Fit, count: int) -> bool:
+    data = fit.problem.rows
+    return fit.solver.batched and bool(data.noise.covariance.uncorrelated.all()) and count * data.n_rows < 2**21
+
+
+def _from_fitted(fit: Fit) -> tuple[Array, ...]:
+    """The last three of `_solved`, from the fitted values of all components at once; and where that cancels."""
     problem, data, points = fit.problem, fit.rows("loo"), fit.learned.points
     mean, variance = fit.moments(problem.query(data))
     own = np.broadcast_to(problem.likelihood.variance(problem.split(points)), mean.shape)
     kept = 1 - variance / own
     residual, variance = (data.response - mean) / kept, own / kept
-    for index in np.flatnonzero((kept < 1e-5 + 1e-9 * np.abs(mean) / np.sqrt(variance.clip(own))).any(axis=1)):
-        residual[index], variance[index] = fit.solver.solve_rows(points[index]).leave_one_out()
+    return residual, variance, own, (kept < 1e-5 + 1e-9 * np.abs(mean) / np.sqrt(variance.clip(own))).any(axis=1)
+
+
+def _batched(fit: Fit) -> Iterator[tuple[Array, ...]]:
+    """As `_solved`, in one block."""
+    residual, variance, own, cancels = _from_fitted(fit)
+    for index in np.flatnonzero(cancels):
+        residual[index], variance[index] = fit.solver.solve_rows(fit.learned.points[index]).leave_one_out()
     yield fit.weights[:, None], residual, variance, own
 
 
 def _reweighted(fit: Fit) -> LeftOut:
     data, learned = fit.rows("loo"), fit.learned
-    at_once = fit.solver.batched and data.noise.covariance.uncorrelated.all()
-    blocks = _batched(fit) if at_once and len(fit.active) * data.n_rows < 2**21 else _solved(fit)
+    blocks = _batched(fit) if _is_batched(fit, len(fit.active)) else _solved(fit)
     # Running sums over the components, as logarithms: of the new weights, their squares, those on the grid's faint
     # rim, and the predictive mass below and above each measurement.
     sums, count = np.full((6, data.n_rows), -np.inf), 0
@@ -136,6 +147,21 @@ def _probe_steps(space: Space, n_rows: int) -> Array:
     return np.vstack([steps, np.array(list(product(_LATTICE, repeat=2))) @ plane])
 
 
+def _at_probes(fit: Fit, points: Array) -> Iterator[tuple[int, float, Array, float]]:
+    """For each point that can be solved: its index, the log marginal, each log p(yₙ | the others), and their rounding."""
+    left = np.ones(len(points), bool)
+    if len(points) and _is_batched(fit, len(points)):
+        with suppress(InputError):
+            probes = replace(fit, learned=replace(fit.learned, points=points, weights=np.ones(len(points))))
+            residual, variance, _, left = _from_fitted(probes)
+            whole, own = fit.solver.log_marginal(points), log_normal(residual, variance)
+            yield from ((index, whole[index], own[index], 1e-6) for index in np.flatnonzero(~left))
+    for index in np.flatnonzero(left):
+        with suppress(InputError):
+            solution = fit.solver.solve_rows(points[index])
+            yield index, solution.log_marginal, log_normal(*solution.leave_one_out()), 100 * EPS
+
+
 def _probe(fit: Fit) -> tuple[Array, Array]:
     """Look where the components do not reach, for the posterior without each row.
 
@@ -151,16 +177,12 @@ def _probe(fit: Fit) -> tuple[Array, Array]:
     within, beyond, suspect = at_mode, np.full(n_rows, -np.inf), np.zeros(n_rows, bool)
     # No probe can raise the likelihood by more than this, so those that the prior puts lower are not solved.
     possible = log_priors > log_priors[0] - fit.central.chi2 / 2 - n_rows * np.abs(_PROBES).max() - reach
-    for point, log_prior in zip(points[possible][1:], log_priors[possible][1:], strict=True):
-        try:
-            solution = fit.solver.solve_rows(point)
-            whole, own = log_prior + solution.log_marginal, log_normal(*solution.leave_one_out())
-        except InputError:
-            continue
-        if whole > peak - reach:
+    points, log_priors = points[possible][1:], log_priors[possible][1:]
+    for index, log_marginal, own, rounding in _at_probes(fit, points):
+        if (whole := log_priors[index] + log_marginal) > peak - reach:
             within = np.fmax(within, whole - own)
         else:
-            beyond = np.fmax(beyond, whole - own + 100 * EPS * np.abs(own))  # With room for the rounding.
+            beyond = np.fmax(beyond, whole - own + rounding * np.abs(own))
             suspect |= at_mode - (whole - own) < _SUSPECT * min(peak - whole, 1e3)
     return beyond - within + (4.0 if fit.learned.chains else 8.0), suspect
 
