@@ -77,6 +77,10 @@ def measure_tails(density: Marginal, modes: list[Mode]) -> Tails:
         up = (direction > 0) & space.positive
         orders[up] = np.minimum(orders[up], power)
         lower_orders[direction == -2] = np.minimum(lower_orders[direction == -2], power)
+    # Where the likelihood levels off, however far out, the tail is the prior's own.
+    for entry in np.flatnonzero(heavy & ~improper & [each.levels_off_at_infinity for each in space.owners]):
+        far = space.typical() + axes[entry] * np.array([[20.0], [21.0]])
+        orders[entry] = min(orders[entry], -np.diff(space.with_prior(far)[1])[0])
     kept = powers <= 2 * FOR_DRAWS + MARGIN
     return Tails(orders, lower_orders, space.natural(probes[kept]), powers[kept])
 

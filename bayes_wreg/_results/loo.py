@@ -89,9 +89,13 @@ def _is_batched(fit: Fit, count: int) -> bool:
     return fit.solver.batched and bool(data.noise.covariance.uncorrelated.all()) and count * data.n_rows < 2**21
 
 
-def _from_fitted(fit: Fit) -> tuple[Array, ...]:
-    """The last three of `_solved`, from the fitted values of all components at once; and where that cancels."""
+def _at_once(fit: Fit) -> tuple[Array, ...]:
+    """The last three of `_solved`, for all components at once; and those at which rounding spoils them."""
     problem, data, points = fit.problem, fit.rows("loo"), fit.learned.points
+    if found := fit.solver.leave_one_out(fit.learned):
+        residual, variance = found
+        own = np.broadcast_to(problem.likelihood.variance(problem.split(points)), residual.shape)
+        return residual, variance, own, ~np.isfinite(residual).all(axis=1)
     mean, variance = fit.moments(problem.query(data))
     own = np.broadcast_to(problem.likelihood.variance(problem.split(points)), mean.shape)
     kept = 1 - variance / own
@@ -101,7 +105,7 @@ def _from_fitted(fit: Fit) -> tuple[Array, ...]:
 
 def _batched(fit: Fit) -> Iterator[tuple[Array, ...]]:
     """As `_solved`, in one block."""
-    residual, variance, own, cancels = _from_fitted(fit)
+    residual, variance, own, cancels = _at_once(fit)
     for index in np.flatnonzero(cancels):
         residual[index], variance[index] = fit.solver.solve_rows(fit.learned.points[index]).leave_one_out()
     yield fit.weights[:, None], residual, variance, own
@@ -153,7 +157,7 @@ def _at_probes(fit: Fit, points: Array) -> Iterator[tuple[int, float, Array, flo
     if len(points) and _is_batched(fit, len(points)):
         with suppress(InputError):
             probes = replace(fit, learned=replace(fit.learned, points=points, weights=np.ones(len(points))))
-            residual, variance, _, left = _from_fitted(probes)
+            residual, variance, _, left = _at_once(probes)
             whole, own = fit.solver.log_marginal(points), log_normal(residual, variance)
             yield from ((index, whole[index], own[index], 1e-6) for index in np.flatnonzero(~left))
     for index in np.flatnonzero(left):

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array, slices
+from bayes_wreg._data.records import Observations
+from bayes_wreg._linalg.rotations import rotate
 from bayes_wreg._linalg.stacked import combine
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.coefficients import CoefficientSolution
 from bayes_wreg._solvers.frame import Frame, Gaussians, PriorForms, RowForms, factor_forms
-from bayes_wreg._solvers.solution import RowSolution, Solution, squares
+from bayes_wreg._solvers.solution import RowSolution, Solution, log_marginal, squares
 from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._solvers.summaries import Cells, Derivatives
 from bayes_wreg._threads import share
+
+_MOST_ROTATIONS = 200
+"""Up to this many rows times columns, points at which the forms cancel are factored from the rows, still in a batch."""
 
 
 class _CellForms:
@@ -41,6 +47,8 @@ class _Reduced:
         self.prior, self.width = PriorForms(problem.coefficients, frame), frame.matrix.shape[1]
         self.data = RowForms(problem.rows, frame) if cells is None else _CellForms(cells, frame)
         self.likelihood = problem.likelihood if cells is None else cells.likelihood
+        data = problem.data
+        self.rotates = isinstance(data, Observations) and (data.n_rows + self.width) * self.width <= _MOST_ROTATIONS
         self.batch = max(1, min(2**11, 2**18 // max(self.width**2, len(self.data.counts))))
 
     def factor(self, points: Array) -> tuple[Array, Array, Array]:
@@ -53,14 +61,49 @@ class _Reduced:
             logdet = self.data.logdet + np.log(g) @ self.data.counts
             return *factor_forms(forms, self.frame, logdet, logdet_prior, self.dof), g
 
+    @cached_property
+    def _rows(self) -> Array:
+        return np.vstack([*self.prior.parts, self.frame.rows(self.problem.rows.X, self.problem.rows.y)])
+
+    def _weighted(self, points: Array) -> tuple[Array, Array, Array]:
+        """The prior's rows and then the data's, as `rotate` takes them; the noise variances; and log det H."""
+        values = self.problem.split(points)
+        variance = np.ones((len(points), 1)) * self.problem.likelihood.variance(values)
+        multipliers, logdet_prior = self.prior.multipliers(values, len(points))
+        weights = np.hstack([np.repeat(multipliers, [len(part) for part in self.prior.parts], axis=1), 1 / variance])
+        return self._rows[..., None] * np.sqrt(weights.T)[:, None], variance, logdet_prior
+
+    def rotated(self, points: Array, for_moments: bool) -> tuple[Array, Array]:
+        """As `factor_forms`, from the rows."""
+        with np.errstate(all="ignore"):
+            rows, variance, logdet_prior = self._weighted(points)
+            R, _, _, sound = rotate(rows)
+            pivots = R.diagonal() ** 2
+            if for_moments:  # The variance at a very precise row cancels in any triangular factor.
+                sound &= (pivots > 1e-18 * squares(R.T))[:, :-1].all(axis=1)
+            logdet = np.log(pivots[:, :-1]).sum(axis=1) - 2 * self.frame.logdet
+            found = log_marginal(logdet, -np.log(variance).sum(axis=1), logdet_prior, pivots[:, -1], self.dof)
+        return R.T, np.where(sound, found, np.nan)
+
+    def leave_one_out(self, points: Array) -> tuple[Array, Array]:
+        """Each row in turn is rotated in last."""
+        with np.errstate(all="ignore"):
+            rows, own, _ = self._weighted(points)
+            orders = np.array([np.roll(np.arange(len(rows)), -1 - row) for row in range(-own.shape[1], 0)])
+            _, z, kept, _ = rotate(rows[orders].transpose(1, 2, 3, 0).reshape(*rows.shape[:2], -1))
+            sd = np.sqrt(own) / kept.reshape(own.shape)
+            return z.reshape(own.shape) * sd, sd**2
+
     def each(self, points: Array, keep: bool) -> list[tuple[Array, Array]]:
         """The same for any number of points, batch by batch on all cores. Unless `keep`, the factors are dropped."""
         found: dict[int, tuple[Array, Array]] = {}
 
         def work(batches: list[slice]) -> None:
             for batch in batches:
-                factors, log_marginal, _ = self.factor(points[batch])
-                found[batch.start] = factors if keep else np.empty(0), log_marginal
+                factors, result, _ = self.factor(points[batch])
+                if self.rotates and (unsound := np.isnan(result)).any():
+                    factors[unsound], result[unsound] = self.rotated(points[batch][unsound], keep)
+                found[batch.start] = factors if keep else np.empty(0), result
 
         share(work, list(slices(len(points), self.batch)))
         return [found[start] for start in sorted(found)]
@@ -150,6 +193,15 @@ class Batched(Solver):
             result[unsound], gradient[unsound] = self.exact.gradient(points[unsound])
         return result, gradient
 
+    def leave_one_out(self, learned: Points) -> tuple[Array, Array] | None:
+        reduced, n_rows = self._near(learned.centre), self.problem.data.n_rows
+        if not reduced.rotates or n_rows > 16:  # The cost grows as the square of the rows.
+            return None
+        residual, variance = np.empty((2, len(learned.points), n_rows))
+        for part in slices(len(residual), 2**12 // n_rows):
+            residual[part], variance[part] = reduced.leave_one_out(learned.points[part])
+        return residual, variance
+
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
         reduced, left = self._near(learned.centre), [np.empty(0, int)]
         located = reduced.frame.locate(query)
@@ -159,8 +211,8 @@ class Batched(Solver):
                 batches = [
                     (np.concatenate([each[0] for each in batches]), np.concatenate([each[1] for each in batches]))
                 ]
-            for factors, log_marginal in batches:
-                positions, sound = start + np.arange(len(factors)), np.isfinite(log_marginal)
+            for factors, result in batches:
+                positions, sound = start + np.arange(len(factors)), np.isfinite(result)
                 start += len(factors)
                 left.append(positions[~sound])
                 if sound.any():

@@ -69,7 +69,7 @@ class PriorForms:
         fixed = prior.fixed.root(self.rows)
         for term in prior.learned:
             fixed[term.columns] = 0
-        parts = [fixed, *(self.rows[term.columns] for term in prior.learned)]
+        self.parts = parts = [fixed, *(self.rows[term.columns] for term in prior.learned)]
         self.forms = np.array([(part.T @ part).ravel() for part in parts])
         self.counts = np.array([0, *(len(term.columns) for term in prior.learned)])
 

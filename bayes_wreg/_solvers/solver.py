@@ -130,6 +130,10 @@ class Solver(ABC):
             result[index], gradient[index] = solution.log_marginal, self._gradient(points[index], solution)
         return result, gradient
 
+    def leave_one_out(self, learned: Points) -> tuple[Array, Array] | None:
+        """Each row's residual from the others and its variance, (B, N), if all points can give them at once."""
+        return None
+
     def _gradient(self, point: Array, solution: Solution) -> Array:
         assert isinstance(solution, RowSolution)
         return self.problem.gradient(point, solution)
