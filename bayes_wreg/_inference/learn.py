@@ -81,7 +81,7 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         learned = _integrate(density, modes, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
         if isinstance(density, curves.CurveMarginal):
             curves.review(density, modes, learned)
-        orders = orders_for_draws(density, modes[0], tails, len(learned.weights)) if learned.chains else tails.orders
+        orders = orders_for_draws(density, modes, tails, len(learned.weights)) if learned.chains else tails.orders
     return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
 
 

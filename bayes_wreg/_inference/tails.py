@@ -85,24 +85,29 @@ def measure_tails(density: Marginal, modes: list[Mode]) -> Tails:
     return Tails(orders, lower_orders, space.natural(probes[kept]), powers[kept])
 
 
-def orders_for_draws(density: Marginal, mode: Mode, tails: Tails, count: int) -> Array:
+def orders_for_draws(density: Marginal, modes: list[Mode], tails: Tails, count: int) -> Array:
     """`tails.orders`, lowered for each value that has over 15% of a moment beyond the reach of `count` draws.
 
-    All of a log-normal's moments exist, yet draws may miss most of one. The density along each axis through the mode
-    stands for that value's marginal.
+    All of a log-normal's moments exist, yet draws may miss most of one, or a rare mode that holds it. The density along
+    each axis through the modes stands for that value's marginal.
     """
-    orders, widths = tails.orders.copy(), np.linalg.norm(mode.root, axis=1)
+    orders, centres = tails.orders.copy(), np.array([mode.u for mode in modes])
+    widths = np.linalg.norm([mode.root for mode in modes], axis=2)
     # Under a prior with a light upper tail, that takes a posterior spread over decades.
     least = [0.25 if prior._heavy or isinstance(prior, LogNormal) else 1.5 for prior in density.space.priors]
-    if not len(wide := np.flatnonzero(density.space.positive & (widths > least))):
+    wide = density.space.positive & ((widths[0] > least) | (centres.max(axis=0) > centres[0] + 1.5))
+    if not len(entries := np.flatnonzero(wide)):
         return orders
-    steps = np.arange(-4, 16, 0.5)
-    lines = mode.u + steps[:, None] * np.eye(len(widths))[wide, None]
-    log_densities = np.nan_to_num(density(lines.reshape(-1, len(widths))), nan=-np.inf).reshape(len(wide), -1)
-    for order in (2, 1):
-        mass, moment = (softmax(log_densities + power * steps, axis=1) for power in (0, order))
-        beyond = np.cumsum(mass[:, ::-1], axis=1)[:, ::-1]
-        unreached = ((1 / count - beyond + mass) / np.maximum(mass, 1e-300)).clip(0, 1)
-        lost = wide[(moment * unreached).sum(axis=1) > 0.15]
-        orders[lost] = np.minimum(orders[lost], order * FOR_DRAWS)
+    lines = centres[:, None] + np.arange(-4, 16, 0.5)[:, None] * np.eye(len(orders))[entries, None, None]
+    found = np.nan_to_num(density(lines.reshape(-1, len(orders))), nan=-np.inf).reshape(lines.shape[:3])
+    volumes = np.array([mode.log_mass - mode.log_density for mode in modes])
+    for entry, line, log_densities in zip(entries, lines, found, strict=True):
+        downward = np.argsort(-line[..., entry], axis=None)
+        u = line[..., entry].ravel()[downward]
+        log_masses = (log_densities + (volumes - np.log(widths[:, entry]))[:, None]).ravel()[downward]
+        mass = softmax(log_masses)
+        unreached = ((1 / count - np.cumsum(mass) + mass) / np.maximum(mass, 1e-300)).clip(0, 1)
+        for order in (2, 1):
+            if softmax(log_masses + order * u) @ unreached > 0.15:
+                orders[entry] = min(orders[entry], order * FOR_DRAWS)
     return orders

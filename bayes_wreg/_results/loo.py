@@ -152,7 +152,7 @@ def _probe_steps(space: Space, n_rows: int) -> Array:
 
 
 def _at_probes(fit: Fit, points: Array) -> Iterator[tuple[int, float, Array, float]]:
-    """For each point that can be solved: its index, the log marginal, each log p(yₙ | the others), and their rounding."""
+    """For each solvable point: its index, the log marginal, each log p(yₙ | the others), and their rounding."""
     left = np.ones(len(points), bool)
     if len(points) and _is_batched(fit, len(points)):
         with suppress(InputError):

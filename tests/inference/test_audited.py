@@ -1,0 +1,94 @@
+"""Faults that the generated problems have shown, each with its right value."""
+
+import mpmath
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import bayes_wreg as bw
+from bayes_wreg._linalg.rotations import rotate
+from bayes_wreg._solvers.primal import PrimalSolver
+from tests.audit import audit, generate
+
+
+@pytest.mark.slow
+def test_student_t_chains_leave_a_narrow_mode():
+    post = generate(1206).fit(1206)
+    assert_allclose(post.coef.mean, -0.798, atol=4 * post.diagnostics()["mcse"].iloc[0])
+    assert_allclose(post.coef.sd, 0.172, rtol=0.15)
+
+
+def test_an_sd_that_rests_on_a_mode_too_rare_to_draw():
+    y, sd = np.array([0, 3, 3.6, 2.4]), np.array([1e-6, 0.1, 0.1, 0.1])
+    w = np.union1d(np.linspace(-3, 6, 20001), 1e-6 * np.sinh(np.linspace(-13, 13, 4001)))
+    mass = special.softmax(stats.t(3).logpdf((y - w[:, None]) / sd).sum(axis=1) + np.log(np.gradient(w)))
+    far = w > 1
+    assert mass[far].sum() < 1e-4 and mass[far] @ w[far] ** 2 > 0.9 * mass @ w**2
+    with pytest.warns(bw.FitWarning, match="too rare to be drawn"):
+        bw.Model(noise=bw.Noise(dof=3)).fit(np.ones(4), y, noise_sd=sd, rng=0, draws=200)
+
+
+@pytest.mark.parametrize(("seed", "moment"), [(1299, "mean"), (1538, "mean"), (1488, "mean"), (1657, "sd")])
+def test_a_precision_has_only_the_moments_of_its_prior(seed, moment):
+    """The likelihood levels off as the precision grows, though perhaps only far out."""
+    post = generate(seed).fit(seed)
+    with pytest.warns(bw.FitWarning, match=f"its {moment} does not exist"):
+        assert np.isnan(getattr(post.hyper["prior_precision"], moment))
+
+
+def test_an_sd_of_a_precision_that_rests_on_a_rare_mode():
+    """The sd is 1,749, and without a mode of mass 3e-5 it would be 350."""
+    with pytest.warns(bw.FitWarning, match="its sd does not exist or"):
+        assert np.isnan(generate(1998).fit(1998).hyper["prior_precision"].sd)
+
+
+def test_leave_one_out_with_mass_on_a_thin_ridge():
+    """Without row 7 a tenth of the mass has all the scatter in `scale`, on a ridge 10% wide."""
+    case = generate(1257)
+    with pytest.warns(bw.FitWarning, match="Only their priors"):
+        loo = case.fit(0).loo()
+    scale, extra = np.exp(np.linspace(-8, 6.5, 700))[:, None], np.exp(np.linspace(-8, 14, 700))
+    prior = stats.halfnorm.logpdf(scale, scale=case.priors["scale"].sigma) + np.log(scale * extra)
+    prior += stats.halfcauchy.logpdf(extra, scale=case.priors["extra_sd"].beta)
+    variance = (scale * case.sd[0]) ** 2 + extra**2
+
+    def evidence(y):
+        of_mean = variance + len(y) * case.fixed["prior_sd"] ** 2
+        fit = len(y) * (y.var() / variance + y.mean() ** 2 / of_mean + np.log(2 * np.pi))
+        return special.logsumexp(prior - (fit + (len(y) - 1) * np.log(variance) + np.log(of_mean)) / 2)
+
+    assert_allclose(loo.elpd_i[7], evidence(case.y) - evidence(np.delete(case.y, 7)), atol=2e-3)
+
+
+@pytest.mark.parametrize("seed", [1427, 1436, 1742])
+def test_very_unequal_weights_stay_in_the_batch(seed, monkeypatch):
+    """Each has thousands of nodes at which the Gram matrix cancels."""
+    solves, solve = [], PrimalSolver.solve_rows
+    monkeypatch.setattr(PrimalSolver, "solve_rows", lambda *given: solves.append(1) or solve(*given))
+    outcome, faults = audit(seed)
+    assert not faults and "grid unresolved" not in outcome and len(solves) < 200
+
+
+def test_rotations_are_right_or_say_so():
+    rng, count = np.random.default_rng(0), 60
+    rows = rng.normal(size=(5, 3, count))
+    rows[1, :2, ::2] = rows[0, :2, ::2]
+    rows[1, 2, ::4] = rows[0, 2, ::4]
+    rows *= 10 ** rng.uniform(-12, 12, (5, 1, count))
+    with np.errstate(all="ignore"):
+        R, z, kept, sound = rotate(rows)
+    assert count / 2 < sound.sum() < count and np.isfinite(z).sum() > count / 2
+    for index in range(count):
+        with mpmath.workdps(150):
+            A = mpmath.matrix(rows[..., index].tolist())
+            whole, rest = (mpmath.cholesky(each.T * each) for each in (A, A[:4, :]))
+            pivots = [float(whole[j, j]) for j in range(3)]
+            last = [
+                mpmath.sqrt(whole[2, 2] ** 2 - rest[2, 2] ** 2),
+                rest[0, 0] * rest[1, 1] / whole[0, 0] / whole[1, 1],
+            ]
+        if sound[index]:
+            assert_allclose(R[..., index].diagonal() + [0, 0, 1], np.add(pivots, [0, 0, 1]), rtol=1e-7)
+        if np.isfinite(z[index]):
+            assert_allclose([1 + abs(z[index]), kept[index]], [1 + float(last[0]), float(last[1])], rtol=1e-7)
