@@ -19,6 +19,7 @@ from bayes_wreg._inference.tails import MARGIN, Tails
 
 _REACH = 100.0
 _MOST_NODES = 30_000
+"""Five times as many where they are cheap: draws, which take over, can miss a faint shoulder that holds a moment."""
 _TABLE = 8193
 _LATTICE = 1400
 
@@ -76,7 +77,7 @@ class _Grid:
     def grow(self) -> bool:
         """Evaluate until no node that matters has an unknown neighbour. False if that takes too many."""
         while (wanted := self.mask(self.depth) & ~self.known).any():
-            if np.count_nonzero(self.known | wanted) > _MOST_NODES:
+            if np.count_nonzero(self.known | wanted) > _MOST_NODES * (5 if self.density.solver.is_cheap else 1):
                 return False
             self.log_densities[wanted] = self.density(self.u(self.t(np.argwhere(wanted))))
             self.known |= wanted

@@ -38,6 +38,8 @@ _SUSPECT = 0.25
 """A row is refitted if, without it, the log posterior falls by under this share as much at some probe."""
 _GOOD_K = 0.5
 """Above this Pareto k the weights have no variance. Under Gaussian noise, a row's k is its leverage."""
+_LEAST_EFFICIENCY = 0.1
+"""Weights that leave a smaller share of the draws effective give a noisy value, however light their tail."""
 
 
 @dataclass(frozen=True)
@@ -222,12 +224,13 @@ def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
         below, above = (logsumexp(log_weights + some.log_cdf(values, sign * residuals), axis=0) for sign in (1, -1))
         left_out, fitted = (logsumexp(each + log_density, axis=0) for each in (log_weights, -np.log(count)))
         leverage = some.impute(values, residuals, None)[0].mean(axis=0) * residuals.var(axis=0)
-        parts.append([left_out, fitted, _normal_score(below, above), pareto_k, leverage])
-    left_out, fitted, z, pareto_k, leverage = np.hstack(parts)
+        efficiency = 1 / (count * np.exp(2 * log_weights).sum(axis=0))
+        parts.append([left_out, fitted, _normal_score(below, above), pareto_k, leverage, efficiency])
+    left_out, fitted, z, pareto_k, leverage, efficiency = np.hstack(parts)
     alone = lone_rows(problem)[0]
     left_out[alone] = z[alone] = np.nan
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
-    reliable = (pareto_k <= _good_k(fit)) & (leverage <= _GOOD_K)
+    reliable = (pareto_k <= _good_k(fit)) & (leverage <= _GOOD_K) & (efficiency >= _LEAST_EFFICIENCY)
     return LeftOut(left_out, fitted, z, ~reliable & ~np.isnan(z), pareto_k)
 
 

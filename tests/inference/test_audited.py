@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import bayes_wreg as bw
+from bayes_wreg._inference import learn
 from bayes_wreg._linalg.rotations import rotate
 from bayes_wreg._solvers.primal import PrimalSolver
 from tests.audit import audit, generate
@@ -37,8 +38,20 @@ def test_a_precision_has_only_the_moments_of_its_prior(seed, moment):
         assert np.isnan(getattr(post.hyper["prior_precision"], moment))
 
 
-def test_an_sd_of_a_precision_that_rests_on_a_rare_mode():
+@pytest.mark.parametrize(("seed", "sd"), [(1998, 1749), (2334, 561.8)])
+def test_an_sd_that_rests_on_faint_mass_is_integrated(seed, sd):
+    assert_allclose(generate(seed).fit(seed).hyper["prior_precision"].sd, sd, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_importance_sampling_names_rows_that_leave_few_effective_draws():
+    with pytest.warns(bw.FitWarning, match="unreliable for rows 0, 1"):
+        assert generate(1553).fit(1553).loo().pareto_k[:2].max() < 0.5
+
+
+def test_draws_do_not_give_an_sd_that_rests_on_a_rare_mode(monkeypatch):
     """The sd is 1,749, and without a mode of mass 3e-5 it would be 350."""
+    monkeypatch.setattr(learn, "integrate", lambda *_: None)
     with pytest.warns(bw.FitWarning, match="its sd does not exist or"):
         assert np.isnan(generate(1998).fit(1998).hyper["prior_precision"].sd)
 
@@ -89,6 +102,6 @@ def test_rotations_are_right_or_say_so():
                 rest[0, 0] * rest[1, 1] / whole[0, 0] / whole[1, 1],
             ]
         if sound[index]:
-            assert_allclose(R[..., index].diagonal() + [0, 0, 1], np.add(pivots, [0, 0, 1]), rtol=1e-7)
+            assert_allclose(np.add(R[..., index].diagonal(), [0, 0, 1]), np.add(pivots, [0, 0, 1]), rtol=1e-7)
         if np.isfinite(z[index]):
             assert_allclose([1 + abs(z[index]), kept[index]], [1 + float(last[0]), float(last[1])], rtol=1e-7)
