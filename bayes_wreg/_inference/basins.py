@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 
 import numpy as np
+from scipy.special import softmax
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.space import Space
@@ -60,6 +61,23 @@ def log_joint(model: Conditionals, space: Space, u: Array, coordinates: Array) -
     """Of u and w."""
     points, log_prior = space.with_prior(u)
     return log_prior + model.log_joint(points, coordinates)
+
+
+def unreached_variance(model: Conditionals, space: Space, basin: Basin, u: Array) -> float:
+    """The largest share of a variance that lies further out than any of the draws, whose hyperparameters are u.
+
+    Where few rows hold a coefficient, it has their heavy tails. Lines through the mode stand for the marginals.
+    """
+    t = np.arange(-24, 24, 0.4) + 0.2
+    some, steps, worst = u[:: 1 + len(u) // 200], np.sinh(t), 0.0
+    inward = np.argsort(-np.abs(t))
+    for axis in np.linalg.inv(basin.lower):
+        line = np.tile(basin.coordinates + steps[:, None] * axis, (len(some), 1))
+        found = log_joint(model, space, np.repeat(some, len(t), axis=0), line).reshape(len(some), -1)
+        mass = softmax(np.nan_to_num(found, nan=-np.inf) + np.log(np.cosh(t)), axis=1).mean(axis=0)
+        variance = (mass * (steps - mass @ steps) ** 2)[inward]
+        worst = max(worst, variance[np.cumsum(mass[inward]) < 1 / len(u)].sum() / variance.sum())
+    return worst
 
 
 def _best_scales(model: Conditionals, space: Space, u: Array, residuals: Array, strides: tuple[float, ...]) -> Array:

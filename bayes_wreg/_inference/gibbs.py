@@ -13,7 +13,7 @@ from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.basins import find_basins, log_density, log_joint
+from bayes_wreg._inference.basins import find_basins, log_density, log_joint, unreached_variance
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode
@@ -102,6 +102,15 @@ class Gibbs:
                 return "an sd rests on a far mode, in which other rows are the outliers, that is too rare to be drawn"
         return None
 
+    def _too_heavy(self, u: Array) -> str | None:
+        """Many rows make light tails, and what a lone row identifies is known to have that row's."""
+        model = self.model
+        if model.data.rows.size > 100 or model.likelihood.moment_order(model.problem.split(self.space.natural(u))) > 2:
+            return None
+        if model.leverage().max() < 1 - 1e-9 and unreached_variance(model, self.space, self.basins[0], u) > 0.15:
+            return "a coefficient's sd rests on tails that the draws do not reach"
+        return None
+
     def from_draws(self, u: Array, w: Array, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
         """Components for another sampler's draws of the hyperparameters and w, and any mode that they missed."""
         model, coordinates = self.model, self.model.coordinates(w)
@@ -111,7 +120,8 @@ class Gibbs:
             forms, expected = model.impute(points, model.residuals(coordinates[part]), rng)
             factors.append(model.factor(points, forms)[0])
             total += expected.sum(axis=0)
-        return self._learned("nuts", u, np.concatenate(factors), total / len(u), chains), self._missed(coordinates)
+        fault = self._missed(coordinates) or self._too_heavy(u)
+        return self._learned("nuts", u, np.concatenate(factors), total / len(u), chains), fault
 
     def _proposal(self) -> Proposal:
         """Of u and w together, around each mode."""
@@ -184,4 +194,4 @@ class Gibbs:
                 break
         u, coordinates = np.hsplit(kept.reshape(chains * draws, -1), split)
         learned = self._learned("gibbs", u, kept_factors.reshape(-1, size, size), total / len(u), chains)
-        return learned, fault or self._missed(coordinates)
+        return learned, fault or self._missed(coordinates) or self._too_heavy(u)

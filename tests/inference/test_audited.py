@@ -30,6 +30,14 @@ def test_an_sd_that_rests_on_a_mode_too_rare_to_draw():
         bw.Model(noise=bw.Noise(dof=3)).fit(np.ones(4), y, noise_sd=sd, rng=0, draws=200)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2037, 2583])
+def test_an_sd_that_rests_on_student_t_tails(seed):
+    """One precise row under dof=2, and two rows under a learned dof: draws give half the sd or less."""
+    with pytest.warns(bw.FitWarning, match="tails that the draws do not reach"):
+        generate(seed).fit(seed)
+
+
 @pytest.mark.parametrize(("seed", "moment"), [(1299, "mean"), (1538, "mean"), (1488, "mean"), (1657, "sd")])
 def test_a_precision_has_only_the_moments_of_its_prior(seed, moment):
     """The likelihood levels off as the precision grows, though perhaps only far out."""
