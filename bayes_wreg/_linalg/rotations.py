@@ -34,4 +34,4 @@ def rotate(rows: Array) -> tuple[Array, Array, Array, Array]:
     pivots = R.diagonal().T.copy()
     pivots[-1] += 1
     last = (doubt < _TOLERANCE) & (EPS * size[-1] < _TOLERANCE * (1 + np.abs(row[-1])))
-    return R, np.where(last, row[-1], np.nan), kept, (errors < _TOLERANCE * pivots).all(axis=0)
+    return R, np.where(last, row[-1], np.nan), kept, np.asarray((errors < _TOLERANCE * pivots).all(axis=0))

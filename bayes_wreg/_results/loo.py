@@ -97,12 +97,12 @@ def _at_once(fit: Fit) -> tuple[Array, ...]:
     if found := fit.solver.leave_one_out(fit.learned):
         residual, variance = found
         own = np.broadcast_to(problem.likelihood.variance(problem.split(points)), residual.shape)
-        return residual, variance, own, ~np.isfinite(residual).all(axis=1)
+        return residual, variance, own, ~np.isfinite(residual.sum(axis=1))
     mean, variance = fit.moments(problem.query(data))
     own = np.broadcast_to(problem.likelihood.variance(problem.split(points)), mean.shape)
     kept = 1 - variance / own
     residual, variance = (data.response - mean) / kept, own / kept
-    return residual, variance, own, (kept < 1e-5 + 1e-9 * np.abs(mean) / np.sqrt(variance.clip(own))).any(axis=1)
+    return residual, variance, own, (kept < 1e-5 + 1e-9 * np.abs(mean) / np.sqrt(variance.clip(own))).sum(axis=1) > 0
 
 
 def _batched(fit: Fit) -> Iterator[tuple[Array, ...]]:
@@ -153,7 +153,7 @@ def _probe_steps(space: Space, n_rows: int) -> Array:
     return np.vstack([steps, np.array(list(product(_LATTICE, repeat=2))) @ plane])
 
 
-def _at_probes(fit: Fit, points: Array) -> Iterator[tuple[int, float, Array, float]]:
+def _at_probes(fit: Fit, points: Array) -> Iterator[tuple[np.intp, float, Array, float]]:
     """For each solvable point: its index, the log marginal, each log p(yₙ | the others), and their rounding."""
     left = np.ones(len(points), bool)
     if len(points) and _is_batched(fit, len(points)):
