@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 
 import numpy as np
+from scipy.special import softmax
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.space import Space
@@ -19,6 +20,8 @@ from bayes_wreg._solvers.solution import squares
 
 _ROUNDS = 30
 _NEGLIGIBLE = 8.0
+"""How far a mode's log mass, or its part in a variance, may lie below the heaviest's."""
+_STRIDES = (-16, 8, -8, 4, -4, 2, -2, 1, -1, 0.5, -0.5, 0.15, -0.15)
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,29 @@ def log_joint(model: Conditionals, space: Space, u: Array, coordinates: Array) -
     return log_prior + model.log_joint(points, coordinates)
 
 
+def unreached_variance(model: Conditionals, space: Space, basin: Basin, u: Array) -> float:
+    """The largest share of a variance that lies further out than any of the draws, whose hyperparameters are u.
+
+    Where few rows hold a coefficient, it has their heavy tails. Lines through the mode stand for the marginals.
+    """
+    t = np.arange(-24, 24, 0.4) + 0.2
+    some, steps, worst = u[:: 1 + len(u) // 200], np.sinh(t), 0.0
+    inward = np.argsort(-np.abs(t))
+    for axis in np.linalg.inv(basin.lower):
+        line = np.tile(basin.coordinates + steps[:, None] * axis, (len(some), 1))
+        found = log_joint(model, space, np.repeat(some, len(t), axis=0), line).reshape(len(some), -1)
+        mass = softmax(np.nan_to_num(found, nan=-np.inf) + np.log(np.cosh(t)), axis=1).mean(axis=0)
+        variance = (mass * (steps - mass @ steps) ** 2)[inward]
+        worst = max(worst, variance[np.cumsum(mass[inward]) < 1 / len(u)].sum() / variance.sum())
+    return worst
+
+
 def _best_scales(model: Conditionals, space: Space, u: Array, residuals: Array, strides: tuple[float, ...]) -> Array:
-    """Step each spread of the noise by each stride, wherever that raises the density."""
+    """Step each parameter of the noise by each stride, wherever that raises the density."""
     best = log_density(model, space, u, residuals)
+    entries = np.flatnonzero([each in model.likelihood.parameters for each in space.owners])
     for stride in strides:
-        for entry in np.flatnonzero(space.of_noise):
+        for entry in entries:
             trial = u + stride * (np.arange(u.shape[1]) == entry)
             found = log_density(model, space, trial, residuals)
             u, best = np.where((found > best)[:, None], trial, u), np.fmax(found, best)
@@ -78,17 +99,17 @@ def _search(model: Conditionals, space: Space, u: Array, forms: Array) -> list[B
         coordinates = mean_coordinates(factors)
         residuals = model.residuals(coordinates)
         if step % 4 == 0:
-            u = _best_scales(
-                model, space, u, residuals, (-0.5, 0.5, -0.15, 0.15) if step else (-16, -8, -4, -2, -1, -0.5)
-            )
+            u = _best_scales(model, space, u, residuals, _STRIDES[-8:] if step else _STRIDES)
         forms = model.impute(space.natural(u), residuals)[0]
     lower = factors[:, :-1, :-1]
     masses = log_joint(model, space, u, coordinates) - np.log(lower.diagonal(axis1=1, axis2=2)).sum(axis=1)
     basins: list[Basin] = []
     for index in np.argsort(-masses):
         found = Basin(u[index], coordinates[index], lower[index], masses[index])
-        apart = all(squares((found.coordinates - b.coordinates) @ b.lower) > 9 for b in basins)
-        if apart and np.isfinite(found.log_mass) and (not basins or found.log_mass > basins[0].log_mass - _NEGLIGIBLE):
+        apart = [squares((found.coordinates - b.coordinates) @ b.lower) for b in basins]
+        if np.isfinite(found.log_mass) and (
+            not basins or (min(apart) > 9 and found.log_mass + np.log(apart[0] / 9) > basins[0].log_mass - _NEGLIGIBLE)
+        ):
             basins.append(found)
     return basins
 
