@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ from bayes_wreg.plots._limits import draw_limits
 
 _DISCOUNTED = 0.5
 _MOST_NAMED = 4
+_MOST_VERTICES = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,7 @@ class _Curve:
     band: Array
     inputs: Any
     effects: bool
+    is_resolved: bool
 
 
 def fit(
@@ -117,6 +119,8 @@ def fit(
     axis.label(ax)
     ax.set_ylabel(plain(inputs.data.design.response_name) + (", adjusted" if moved else ""))
     remarks = [f"Curve and points are adjusted to {_described(moved)}."] if moved else []
+    if not all(curve.is_resolved for curve in curves):
+        remarks.append("The curve varies too fast to be drawn in full; draw post.predict over a shorter range.")
     if remarks := remarks + ["The curve is the population's; the points keep their groups' effects."] * (not effects):
         caption(ax, *remarks)
     legend(ax)
@@ -124,19 +128,42 @@ def fit(
 
 
 def _curve(post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], prob: float, effects: bool) -> _Curve:
-    along: dict[str, Any]
+    def table(along: Any) -> Any:
+        columns = held if axis.name is None else held | {axis.name: along}
+        return inputs.like_given(pd.DataFrame(columns, index=pd.RangeIndex(len(along)))[inputs.names])
+
+    is_resolved = True
     if axis.name is None:
-        position, along = np.array([axis.position.min() - 0.5, axis.position.max() + 0.5]), {}
+        position = np.array([axis.position.min() - 0.5, axis.position.max() + 0.5])
     elif axis.categories is not None:
-        position, along = np.arange(len(axis.categories.levels)) + 0.1, {axis.name: axis.categories.levels}
+        position = np.arange(len(axis.categories.levels)) + 0.1
     else:
-        # The quantiles keep the curve smooth where the rows crowd, as they do before a logarithmic axis is set.
-        even = np.linspace(axis.position.min(), axis.position.max(), 250)
-        position = np.union1d(even, np.quantile(axis.position, np.linspace(0, 1, 150), method="nearest"))
-        along = {axis.name: position}
-    table = pd.DataFrame(held | along, index=pd.RangeIndex(len(position)))[inputs.names]
-    curve = post.predict(given := inputs.like_given(table), effects=effects)
-    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given, effects)
+        position, is_resolved = _grid(
+            axis.position, lambda at: inputs.view.centre(post.predict(table(at), effects=effects))
+        )
+    given = table(position if axis.categories is None else axis.categories.levels)
+    curve = post.predict(given, effects=effects)
+    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), given, effects, is_resolved)
+
+
+def _grid(x: Array, mean: Callable[[Array], Array]) -> tuple[Array, bool]:
+    """Points over the range of `x` between which straight lines follow `mean`, and whether enough were allowed."""
+    # The quantiles keep the curve smooth where the rows crowd, as they do before a logarithmic axis is set.
+    crowded, size = np.quantile(x, np.linspace(0, 1, 150), method="nearest"), 250
+    while True:
+        grid = np.union1d(np.linspace(x.min(), x.max(), size), crowded)
+        # A golden section, since a period that divides the step could also divide half of it.
+        probes = grid[:-1] + 0.381966 * np.diff(grid)
+        try:
+            on_grid, between = np.split(mean(np.r_[grid, probes]), [len(grid)])
+        except InputError:
+            return grid, True  # The caller's own prediction says which of its rows are at fault, if any.
+        tolerance = 0.02 * np.ptp(on_grid) + 1e-9 * np.abs(on_grid).max()
+        # A few misses are steps or poles, which no grid resolves.
+        is_resolved = bool(np.mean(np.abs(between - np.interp(probes, grid, on_grid)) > tolerance) < 0.02)
+        if is_resolved or size == _MOST_VERTICES:
+            return grid, is_resolved
+        size = min(3 * size, _MOST_VERTICES)
 
 
 def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any], effects: bool) -> Array:
