@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from bayes_wreg._common import Array, Seed, choice, count, generator, require_memory, slices
@@ -21,11 +20,11 @@ from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.likelihood import log_gaussian, log_normal
 from bayes_wreg._parts.parameter import Parameter, own_name, trace_labels
 from bayes_wreg._parts.priors import Flat
-from bayes_wreg._parts.problem import Problem
 from bayes_wreg._results.curves import tangent_mean
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.variables import Variables, by_term, dataset, free_name, input_variables
 
 _DRAWN_PER_ROW = ("log_likelihood", "posterior_predictive", "prior_predictive")
 _PER_ROW = (*_DRAWN_PER_ROW, "observed_data", "constant_data")
@@ -38,11 +37,6 @@ _DEFAULT = (
     "log_prior",
     "constant_data",
 )
-_MOST_INPUTS = 30
-"""An array with more columns than this is one variable."""
-
-_Variables = dict[str, tuple[Mapping[str, Sequence[Any]], Array]]
-"""By name: the axes with their labels, and the values."""
 
 
 def _improper(fit: Fit, group: str) -> InputError | None:
@@ -109,7 +103,7 @@ def _drawn(fit: Fit) -> list[Parameter]:
     return [each for each in fit.problem.parameters if each.in_mean or not fit.learned.is_single]
 
 
-def _hyperparameters(fit: Fit, points: Array) -> _Variables:
+def _hyperparameters(fit: Fit, points: Array) -> Variables:
     values = fit.problem.split(points)
     return {each.trace_name: (each.axes, values[each.name]) for each in _drawn(fit)}
 
@@ -133,10 +127,10 @@ def _prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Generato
     return y
 
 
-def _log_prior(fit: Fit, points: Array, w: Array | None) -> _Variables:
+def _log_prior(fit: Fit, points: Array, w: Array | None) -> Variables:
     """Of w given the hyperparameters, and of each of those. A flat prior has density 1."""
     problem, prior = fit.problem, fit.problem.coefficients
-    found: _Variables = {}
+    found: Variables = {}
     if w is not None and prior.values.ndim == 1:
         precision = np.where(prior.flat, 1.0, prior.diagonal(problem.split(points)))
         each = np.where(prior.flat, 0.0, log_normal(w - prior.mean, 1 / precision))
@@ -148,58 +142,6 @@ def _log_prior(fit: Fit, points: Array, w: Array | None) -> _Variables:
     for one in _drawn(fit):
         found[one.trace_name] = {}, one.log_prior(points[:, problem.entries[one.name]])
     return found
-
-
-def _inputs(data: Observations, obs: Mapping[str, Sequence[Any]]) -> _Variables:
-    """Each input as it was given, numbers first since ArviZ plots along the first; and the stated errors."""
-    names, found = data.design.input_names, _Variables()
-    if isinstance(data.inputs, pd.DataFrame):
-        columns, grouped = data.inputs.items(), data.design.grouping_columns
-        for name, column in sorted(columns, key=lambda pair: pair[1].dtype.kind not in "iuf" or pair[0] in grouped):
-            found[str(name)] = (
-                obs,
-                np.array(trace_labels(column.tolist())) if column.dtype == "category" else column.to_numpy(copy=True),
-            )
-    elif len(names) > _MOST_INPUTS:
-        found["X"] = {**obs, "input": names}, np.array(data.inputs)
-    else:
-        found = {name: (obs, column) for name, column in zip(names, np.array(data.inputs).T, strict=True)}
-    if data.noise.argument is not None:
-        found[_free("noise_sd", found)] = obs, np.sqrt(data.noise.row_variance)
-    if data.noise.limits is not None:
-        found[_free("limit", found)] = obs, data.noise.limits.astype(int)
-    if errors := data.noise.input_errors:
-        found |= {
-            _free(f"input_sd.{name}", found): (obs, errors.sd[:, at].copy()) for at, name in enumerate(errors.names)
-        }
-    return {_free(name, ["obs", *(found.keys() - {name})]): each for name, each in found.items()}
-
-
-def _free(name: str, taken: Collection[str]) -> str:
-    """`name` as a tree can hold it beside those `taken`."""
-    name = name.replace("/", "_")
-    while name in taken or name in ("chain", "draw"):
-        name += "_"
-    return name
-
-
-def _by_term(variables: _Variables, problem: Problem) -> _Variables:
-    """With a variable for each term in place of `w`."""
-    if not variables.get(problem.w_name, ({},))[0]:
-        return variables
-    design, w, found = problem.data.design, variables[problem.w_name][1], _Variables()
-    others = {name: each for name, each in variables.items() if name != problem.w_name}
-    taken = {
-        "obs",
-        own_name("mu", problem.parameters),
-        *(name for each in problem.latents if each.name != problem.w_name for name in (each.name, *each.axes)),
-    }
-    taken |= {name for each in problem.parameters for name in (each.trace_name, *each.axes)}
-    for term, columns in (design.terms or {name: (at,) for at, name in enumerate(design.coef_names)}).items():
-        names, name = [design.coef_names[at] for at in columns], _free(term, {*taken, *found})
-        if names:
-            found[name] = {} if names == [term] else {f"{name}_dim": names}, w[:, list(columns)]
-    return found | others
 
 
 def _new_rows(fit: Fit, X: Any) -> tuple[Observations, bool]:
@@ -249,14 +191,6 @@ def _curve(fit: Fit, data: Observations, points: Array, drawn: Mapping[str, Arra
     return curve
 
 
-def _dataset(variables: _Variables, leading: Mapping[str, Array]) -> xr.Dataset:
-    arrays, labels = {}, dict(leading)
-    for name, (axes, values) in variables.items():
-        labels |= {dim: np.asarray(each) for dim, each in axes.items()}
-        arrays[name] = ((*leading, *axes), values.reshape([len(labels[dim]) for dim in (*leading, *axes)]))
-    return xr.Dataset(arrays, labels, {"inference_library": "bayes_wreg", "sample_dims": list(leading)})
-
-
 def to_datatree(
     fit: Fit, draws: int, chains: int, rng: Seed, groups: Sequence[str] | str | None, predictions: Any, names: str
 ) -> xr.DataTree:
@@ -272,9 +206,9 @@ def to_datatree(
     if has_mu and (labels := problem.rows.labels):
         obs = {"obs": trace_labels(labels)}
     mu_name = own_name("mu", problem.parameters)
-    y = _free(data.design.response_name, ["obs", mu_name]) if by_formula else "y"
+    y = free_name(data.design.response_name, ["obs", mu_name]) if by_formula else "y"
 
-    tree: dict[str, _Variables] = {}
+    tree: dict[str, Variables] = {}
     if new is not None or {"posterior", "log_likelihood", "posterior_predictive", "log_prior"} & set(chosen):
         fit, components = _ordered_components(fit, draws, chains, main_rng)
         points, drawn = _unknowns(fit, components, main_rng)
@@ -298,7 +232,7 @@ def to_datatree(
     if "observed_data" in chosen:
         tree["observed_data"] = {y: (obs, problem.rows.response)}
     if "constant_data" in chosen:
-        tree["constant_data"] = _inputs(problem.rows, obs)
+        tree["constant_data"] = input_variables(problem.rows, obs)
     if new is not None:
         index = getattr(predictions, "index", None) if by_formula and hasattr(predictions, "iloc") else None
         there: Any = {"obs": new.rows if index is None or not index.is_unique else trace_labels(index.tolist())}
@@ -306,7 +240,7 @@ def to_datatree(
             mu = _curve(fit, new, points, drawn)
         else:
             mu = fit.draw(problem.query(new), components, new_rng)
-        tree["predictions"], tree["predictions_constant_data"] = {mu_name: (there, mu)}, _inputs(new, there)
+        tree["predictions"], tree["predictions_constant_data"] = {mu_name: (there, mu)}, input_variables(new, there)
         if noisy:
             tree["predictions"][y] = (
                 there,
@@ -320,8 +254,8 @@ def to_datatree(
         if "prior_predictive" in chosen:
             tree["prior_predictive"] = {y: (obs, _prior_predictive(fit, points, w, prior_rng))}
     for name in {"posterior", "prior", "log_prior"} & tree.keys() if by_formula else ():
-        tree[name] = _by_term(tree[name], problem)
+        tree[name] = by_term(tree[name], problem)
     leading = {"chain": np.arange(chains), "draw": np.arange(draws)}
     return xr.DataTree.from_dict(
-        {name: _dataset(tree[name], {} if name.endswith("_data") else leading) for name in chosen}
+        {name: dataset(tree[name], {} if name.endswith("_data") else leading) for name in chosen}
     )
