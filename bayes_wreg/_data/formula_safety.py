@@ -223,7 +223,8 @@ class Translator:
                 node, f"{name} takes {wanted} argument{'s' * (wanted > 1)}", "Give just that, by position."
             )
         if name == "offset" and not outermost:
-            raise self.refuse(node, "an offset is a term of its own", "Put the arithmetic inside offset(…).")
+            cure = "Put the arithmetic inside offset(…). In an equation, with =, leave the word out and just add it."
+            raise self.refuse(node, "an offset is a term of its own", cure)
         if name == "I":
             return self._applied(node, name, node.args).arguments[0]
         return self._applied(node, name, node.args)

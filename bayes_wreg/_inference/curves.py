@@ -265,4 +265,5 @@ def review(density: CurveMarginal, modes: list[Mode], learned: Learned) -> None:
         if not any((line > mode.log_density - 2).all() for line in between):
             apart.append(mode)
     values = density.space.natural(np.array([mode.u for mode in apart]))[:, density.start :]
-    _warn_of_modes(density, values, "The posterior holds them all, so a mean may lie between them.")
+    consequence = "The posterior holds them all, so its means and sds mix them: do not use those as estimates."
+    _warn_of_modes(density, values, consequence)
