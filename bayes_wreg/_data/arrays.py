@@ -89,6 +89,14 @@ class ArrayDesign:
         return getattr(self.basis, "_intercept", None)
 
     @property
+    def kinds(self) -> Mapping[str, str]:
+        return dict.fromkeys(self.input_names, "number")
+
+    @property
+    def roles(self) -> str:
+        return ""
+
+    @property
     def grouping_columns(self) -> set[str]:
         return set()
 

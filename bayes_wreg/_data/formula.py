@@ -111,6 +111,10 @@ class FormulaDesign:
         return parse(self.formula) if self.has_effects else replace(parse(self.formula), groups=())
 
     @property
+    def roles(self) -> str:
+        return ""
+
+    @property
     def grouping_columns(self) -> set[str]:
         return {self._parsed.label_column(name) for group in self._parsed.groups for name in group.by}
 

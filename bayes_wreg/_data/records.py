@@ -51,6 +51,14 @@ class Design(Protocol):
         """The inputs that a prediction needs."""
 
     @property
+    def kinds(self) -> Mapping[str, str]:
+        """What each input holds: "number", "text" (labels), or "code" (labels that are numbers)."""
+
+    @property
+    def roles(self) -> str:
+        """What each name was taken for. Empty where that is plain to see."""
+
+    @property
     def grouping_columns(self) -> set[str]:
         """The inputs that label a grouping's levels."""
 

@@ -258,7 +258,7 @@ def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any = None, 
     if (bad := ~np.isfinite(readings)).any():
         raise InputError(Argument("y"), " is missing or infinite in ", Rows(bad), ".", cure="Remove those readings.")
     x, others, setting = _inputs(data.design.input_names, x, given, readings.size)
-    if getattr(data.design, "kinds", {}).get(x, "number") != "number" or x in data.design.grouping_columns:
+    if data.design.kinds.get(x, "number") != "number" or x in data.design.grouping_columns:
         raise InputError(f"invert seeks a number, but {x!r} is a category.", cure="Name another input.", argument="x")
     paired = {"y": y} | {f"given[{name!r}]": given[name] for name in others}
     _require_same_index({name: index for name, each in paired.items() if (index := pandas_index(each)) is not None})

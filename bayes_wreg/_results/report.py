@@ -71,7 +71,7 @@ def heading(fit: Fit) -> str:
 
 def roles(fit: Fit) -> list[str]:
     """For an equation, a line that says what each name in it was taken for."""
-    return [found] if (found := getattr(fit.problem.data.design, "roles", None)) else []
+    return [found] if (found := fit.problem.data.design.roles) else []
 
 
 def _flag(fit: Fit) -> str | None:
