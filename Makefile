@@ -8,7 +8,7 @@ BENCHMARKS ?= accuracy audit fixed_noise learned_noise groups curves errors_in_x
 # Without bytecode, each of the many subprocesses would compile its libraries anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint notebooks bench
+.PHONY: demo test test-slow lint docs notebooks bench
 
 demo: $(VENV)/.plain
 	$(BIN)/bayes-wreg demo
@@ -23,6 +23,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Builds the manual in site/. A broken link or anchor fails it; `make test` runs the examples.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 # Runs every notebook, and leaves the stored outputs alone. NOTEBOOK_FLAGS=--inplace refreshes them.
 notebooks: $(VENV)/.dev

@@ -1,4 +1,4 @@
-"""Walk the tables of docs/features.md: every pair of features works, or is refused with an InputError."""
+"""Walk the list in docs/features.md: every pair of features works, or is refused with an InputError."""
 
 import re
 from functools import cache
@@ -112,25 +112,26 @@ def outcome(row, column, folder):
 
 
 def documented():
-    """(row, column, entry) for each filled cell of the page's tables."""
+    """For each feature on the page, the earlier features and the uses that it refuses."""
     text = (Path(__file__).parents[1] / "docs" / "features.md").read_text(encoding="utf-8")
-    for table in re.findall(r"^\| feature .*?\n\n", text, re.MULTILINE | re.DOTALL):
-        header, _, *rows = (
-            [cell.strip(" `*") for cell in line.split("|")[1:-1]] for line in table.strip().splitlines()
-        )
-        for name, *entries in rows:
-            yield from ((name, column, entry) for column, entry in zip(header[1:], entries, strict=True) if entry)
+    lines = re.findall(r"^- \*\*(.+?)\*\*.*?(?: refuses: (.*)\.)?$", text.replace("\n  ", " "), re.MULTILINE)
+    return {name: {each.strip("`") for each in refused.split(", ") if each} for name, refused in lines}
+
+
+def columns(feature):
+    names = list(FEATURES)
+    return [*names[: names.index(feature)], *USES]
 
 
 def test_the_tables_are_complete():
-    names = list(FEATURES)
-    pairs = {(row, column) for index, row in enumerate(names) for column in [*names[:index], *USES]}
-    assert {cell[:2] for cell in documented()} == pairs
+    assert list(documented()) == list(FEATURES)
+    for feature, refused in documented().items():
+        assert refused <= set(columns(feature)), feature
 
 
 @pytest.mark.parametrize(
     "feature", [pytest.param(each, marks=[pytest.mark.slow] * (each == "limits")) for each in FEATURES]
 )
 def test_each_row_of_the_tables(feature, tmp_path):
-    expected = {column: entry for row, column, entry in documented() if row == feature}
+    expected = {column: "no" if column in documented()[feature] else "yes" for column in columns(feature)}
     assert {column: outcome(feature, column, tmp_path) for column in expected} == expected

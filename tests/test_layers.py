@@ -3,11 +3,8 @@
 import ast
 import graphlib
 import inspect
-import operator
 import re
 from pathlib import Path
-
-import pytest
 
 import bayes_wreg as bw
 
@@ -89,35 +86,16 @@ def test_no_edge_reads_a_private_member_of_a_posterior():
         assert not private & {node.attr for node in nodes(module) if isinstance(node, ast.Attribute)}, module
 
 
-def public_names():
-    for name in dir(bw):
-        thing = getattr(bw, name)
-        yield name
-        if inspect.ismodule(thing):
-            yield from thing.__all__
-        elif inspect.isclass(thing) and not issubclass(thing, Exception):
-            yield from (member for member in dir(thing) if not member.startswith("_"))
+def public_members(thing):
+    if inspect.ismodule(thing):
+        return set(thing.__all__)
+    if inspect.isclass(thing) and not issubclass(thing, Exception):
+        return {name for name in (*dir(thing), *inspect.get_annotations(thing)) if not name.startswith("_")}
+    return set()
 
 
-def words(file):
-    return set(re.findall(r"\w+", file.read_text(encoding="utf-8")))
-
-
-def test_every_public_name_is_in_the_reference():
-    assert set(public_names()) <= words(REFERENCE)
-
-
-@pytest.mark.parametrize(("owner", "section"), [(bw.Posterior, "Posterior"), (bw.Distribution, "Distribution")])
-def test_every_member_in_the_reference_exists(owner, section):
-    table = REFERENCE.read_text(encoding="utf-8").split(f"## {section}\n")[1].split("\n## ")[0]
-    cells = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
-    names = {name for cell in cells for name in re.findall(r"`(\w+)[(`]", cell)}
-    assert len(names) > 4
-    assert names <= {*dir(owner), *owner.__annotations__}
-
-
-def test_every_name_in_the_reference_exists():
-    names = re.findall(r"\bbw\.([\w.]*\w)", REFERENCE.read_text(encoding="utf-8"))
-    assert len(names) > 10
-    for name in names:
-        operator.attrgetter(name)(bw)
+def test_the_reference_lists_exactly_the_public_names():
+    directive = r"^::: bayes_wreg\.(\w+)\n(?: +options:\n +members: \[(.*)\])?"
+    found = re.findall(directive, REFERENCE.read_text(encoding="utf-8"), re.MULTILINE)
+    listed = {name: set(re.findall(r"\w+", members)) for name, members in found}
+    assert listed == {name: public_members(getattr(bw, name)) for name in dir(bw) if name != "__version__"}
