@@ -64,6 +64,17 @@ class Model(Description):
     InputError
         If an argument is invalid, or two contradict each other.
 
+    Notes
+    -----
+    A zero precision or an infinite sd is flat. Names left out of a dict are flat, or zero for the mean. `basis`
+    receives X as it was given to `fit`, 1-D or 2-D. A kernel on arrays with no `basis` has no linear part. On arrays,
+    coefficients take the names of a built-in basis or of a DataFrame's columns, or else are `x0`, `x1`, ….
+
+    One number for all coefficients, the habit of ridge regression, suits only coefficients of one size. A fit warns
+    when such a prior moves a coefficient from its flat-prior estimate by more than 5 posterior sds and 1.5 flat-prior
+    sds (rising to 3.3 for 100 coefficients, to allow for chance). A prior given per coefficient is taken as meant,
+    and is spared this warning.
+
     Examples
     --------
     >>> table = {"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}
@@ -138,6 +149,23 @@ class Model(Description):
         -----
         FitWarning
             If a result was computed but should be doubted.
+
+        Notes
+        -----
+        Lists, NumPy arrays of any real type, pandas and polars all work. A 1-D X is one input. Arguments that carry a
+        pandas index must carry the same one. `noise_cov` may be `scipy.sparse`. The progress bar needs a terminal, or
+        a notebook with ipywidgets.
+
+        Inputs are never changed, and results are read-only. An X of up to 64 MB is copied. A larger one is referred
+        to, and may be float32 or memory-mapped. Before a later use of its rows, such as `loo()`, the posterior
+        compares about 65,000 of its entries, from evenly spaced rows, with their values at the fit, and raises if
+        they differ. That catches a rescaled column or a reused buffer but can miss an edit to a few rows, so pass
+        `X.copy()` if you will edit X.
+
+        A sampled fit keeps `chains` × `draws` draws, at least 100 per chain. `to_datatree` exports them in order, and
+        samples afresh if asked for more. `post.diagnostics()` gives the ESS, R-hat and Monte Carlo error, and
+        printing shows only the digits that this error allows. Optimised values have no draws, and are left out of the
+        export.
 
         Examples
         --------
@@ -222,6 +250,30 @@ class Model(Description):
         Returns
         -------
         pymc.Model
+
+        Notes
+        -----
+        The joint model is written from your inputs alone. It takes no starting point, scaling or factorisation from a
+        solver, which is what makes it a fair check.
+
+        Its variables are:
+
+        - `w`: along `coef`: the coefficients; absent for a kernel with no linear part.
+        - `f`: along `obs`: with a kernel: the curve at the training inputs, linear part included.
+        - `y`: along `obs`: the observations: `Normal`, `MvNormal` or `StudentT`.
+        - each name in `hyper`: a learned value. Under `LogFlat()` the sampled variable is `log_{name}`.
+        - `X`, `y_data`, `offset`, `noise_sd` (or as stated), `noise_group_index`, `noise_covariates`: along `obs`:
+          `pm.Data`, where the model has them. With a kernel, group terms or a noise matrix, which are tied to the
+          fitted rows, all are constants.
+        - `w_raw`, `f_raw`: the variables that are sampled where `w` or `f` is non-centred.
+
+        Coefficients with a learned prior are non-centred, unless an F test on all the rows, or on one noise group,
+        shows that their prior sd cannot be near zero. The posterior is the same either way. `f` is a square root of K
+        times standard normal variables. The root comes from K's eigenvalues, so a singular K needs no jitter.
+
+        The marginal model has only the learned values and `y`, a `MarginalRegression` whose noise covariance includes
+        any kernel. `recover_coef` adds the coefficients as `y_coef`. `fit(method="nuts")` samples this model.
+        Student-t noise has no marginal form, and is refused.
         """
         if isinstance(X, SufficientStats) or is_lazy(X):
             raise InputError("to_pymc needs the rows in memory.", cure="Pass arrays or a table.", argument="X")

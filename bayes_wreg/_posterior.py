@@ -53,6 +53,10 @@ class Posterior(Generic[Described]):
     model : Model
         The model, with each `Auto` resolved.
 
+    Notes
+    -----
+    With integrated values, `dual_coef`, `leverage` and `hat_matrix` are posterior means.
+
     Examples
     --------
     >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
@@ -99,7 +103,15 @@ class Posterior(Generic[Described]):
 
     @cached_property
     def hyper(self) -> Mapping[str, Distribution]:
-        """The marginal posterior of each hyperparameter, by name. Under "optimize" it holds the estimate alone."""
+        """The marginal posterior of each hyperparameter, by name. Under "optimize" it holds the estimate alone.
+
+        Notes
+        -----
+        The names are "prior_precision" or "prior_sd" ("prior_sd.lab" for a term), "scale", "extra_sd", "scale_slope",
+        "dof", "group_sd.g", "group_corr.g", "kernel.lengthscale", "input_scatter.x", "input_corr", and an equation's
+        parameters. An optimised value has NaN for its sd and intervals, but those of an equation's parameters are
+        linearised.
+        """
         return ByName(hyper_distributions(self._fit))
 
     @cached_property
@@ -192,6 +204,13 @@ class Posterior(Generic[Described]):
         Distribution
             A moment that the tails put in doubt is NaN, with a warning. Optimised values are taken as exact.
 
+        Notes
+        -----
+        Text that is linear in the coefficients is exact. The rest is drawn, and a moment that the draws cannot give
+        is NaN, with a warning: the mean where the tail's Pareto k is above 0.7, the sd above 0.35, and either where
+        one draw dominates. That is usual for a ratio whose denominator may be near zero; report its median and
+        interval.
+
         Examples
         --------
         >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
@@ -216,6 +235,10 @@ class Posterior(Generic[Described]):
         -------
         Heterogeneity
             Cochran's `q` with its `dof` and `p_value`, and `i2`, the `Distribution` of I² from 0 to 1.
+
+        Notes
+        -----
+        I² is τ² / (τ² + (N − D) / tr P), where τ is `extra_sd` and P = G − GX(XᵀGX)⁻¹XᵀG for the stated precision G.
 
         Examples
         --------
@@ -318,6 +341,14 @@ class Posterior(Generic[Described]):
         Returns
         -------
         xarray.DataTree
+
+        Notes
+        -----
+        "prior" needs proper priors. With a full noise matrix, the log likelihood of a row is conditional on the
+        others.
+
+        With a kernel, a draw of the predictions shares only its learned values with the same draw of the posterior. A
+        saved file does not keep the table's index, so a loaded fit labels rows by position.
         """
         from bayes_wreg._results.export import to_datatree
 
@@ -336,6 +367,26 @@ class Posterior(Generic[Described]):
         Returns
         -------
         Check
+
+        Notes
+        -----
+        `trace=` takes an `InferenceData` or a `DataTree` from any sampler. It needs the coefficients as `w` (or
+        `y_coef`, from `recover_coef`), a kernel's curve as `f`, and each integrated value under its name in `hyper`.
+        Labelled axes are matched by label.
+
+        With learned values:
+
+        - Under `method="optimize"` they are held at their estimates, so the check covers the coefficients given those
+          values.
+        - Otherwise PyMC samples them with the coefficients. Where the fit is itself made of draws, z counts both
+          sides' error.
+        - A quantity with a kurtosis above 5, or with no mean or sd, is compared after an asinh transform about its
+          median. The printout names these; their other columns stay on the original scale.
+        - Correlations are compared within each variable, such as among the coefficients, and not between variables.
+
+        The fresh run uses nutpie with a low-rank mass matrix. A run that diverges is repeated with smaller steps, at
+        most twice. The joint model can still be too hard for NUTS, above all with a learned kernel and precise data.
+        The verdict is then `"inconclusive"`, which says nothing against the fit.
         """
         return check(self._fit, trace=trace, draws=draws, chains=chains, rng=rng)
 
@@ -351,6 +402,13 @@ class Posterior(Generic[Described]):
         -------
         arviz_stats.utils.ELPDData
             The expected log predictive density, in all and by row. ``az.compare`` takes it.
+
+        Notes
+        -----
+        With integrated values, the mixture is reweighted for each row. Up to 16 rows whose absence moves those values
+        further are refitted, and `loo` warns of any more. Student-t noise takes ArviZ's Pareto-smoothed importance
+        sampling, and warns where a row's k or leverage exceeds 0.5. `loo` raises for a row that alone identifies a
+        flat coefficient.
         """
         return loo(self._fit) if by is None else loo_by(self._fit, by)
 
@@ -361,6 +419,17 @@ class Posterior(Generic[Described]):
         -------
         GoodnessOfFit
             χ², its degrees of freedom and p-value, and the standardised leave-one-out residuals.
+
+        Notes
+        -----
+        χ² is the weighted squared residuals plus the prior's penalty. It has N − q degrees of freedom, where q counts
+        the coefficients with a flat prior, and its p-value is uniform under the model. Printing a posterior flags a
+        p-value under 0.01 or over 0.99, and names the cure. `z` holds each row's residual from the fit to the other
+        rows, over its sd.
+
+        Learned noise is fitted to these same residuals, so χ² is near its degrees of freedom by construction and
+        `p_value` is NaN. `z` can still show outliers, trends and groups whose scatter differs. With integrated
+        values, χ² is taken at their mode, and `z` is the normal score of the row's leave-one-out tail probability.
         """
         return GoodnessOfFit._of(self._fit)
 
@@ -393,6 +462,14 @@ class Posterior(Generic[Described]):
         -------
         Distribution
             Shaped as `y`. The readings are inverted one by one.
+
+        Notes
+        -----
+        Where the curve is not monotonic the result has several modes, which `sample` shows and `mean` hides. It warns
+        when the density at a bound is over a tenth of its peak, and when the curve never comes within 4 sds of the
+        reading. The search starts from 513 even points, so a curve with finer wiggles than that needs narrower
+        bounds. Several readings are inverted one by one, so they have no joint `cov` or `sample`. A fit with noise
+        covariates is refused.
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
         return invert(self._fit, y, bounds, noise, x, given)

@@ -21,6 +21,16 @@ class SufficientStats:
 
     Made by `Model.summarize`, added with ``+`` or `sum` in any order, and fitted by `Model.fit`.
 
+    Notes
+    -----
+    It is immutable and can be pickled.
+
+    Summaries are held and solved in double-double arithmetic, so that a hard problem keeps ten digits or more of its
+    mean and sds in any number of pieces. A large piece is summed at float64 speed when its columns are well
+    conditioned: the inverse of their Gram matrix, scaled to a unit diagonal, has a 1-norm of at most 1,000. Other
+    pieces take many times longer, and so do those whose fitted values exceed their residuals a thousandfold. For
+    speed, subtract a round number from columns such as timestamps, and from a y with a large offset.
+
     Examples
     --------
     >>> model = bw.Model()

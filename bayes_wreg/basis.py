@@ -1,4 +1,8 @@
-"""Bases: callables from inputs, (N,) or (N, P), to an N×D design matrix."""
+"""Bases: callables from inputs, (N,) or (N, P), to an N×D design matrix.
+
+The coefficients are named `1`, `x`, `x^2`, … by `Polynomial`; `bump0`, … by `Gaussian`; `1`, `sin1`, `cos1`, … by
+`Fourier`; and `u0`, … by `KernelColumns`.
+"""
 
 from __future__ import annotations
 

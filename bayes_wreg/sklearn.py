@@ -57,6 +57,17 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
     posterior_ : Posterior
         The whole fit. Its features are x0, x1, … unless X names them.
 
+    Notes
+    -----
+    X must be dense. Each feature is a term of that formula, which costs seconds once there are thousands: fit such a
+    matrix with `bw.Model().fit(X, y, ...)`.
+
+    The estimator passes scikit-learn's estimator checks. With learned noise one fails by design, that a weight of 2
+    equals a repeated row: two rows say more about the noise than one precise row does.
+
+    In a pipeline or a search, turn on metadata routing and call ``set_fit_request(sample_weight=True)`` and
+    ``set_score_request(sample_weight=True)``. Scoring a pipeline with routed weights needs scikit-learn 1.8.
+
     Examples
     --------
     >>> X, y, sd = np.arange(5.0)[:, None], [1, 3, 2, 6, 7], np.ones(5)
@@ -115,6 +126,10 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         Returns
         -------
         self
+
+        Notes
+        -----
+        The first batch must be enough for a fit on its own, and it sets the scale of any `Auto()`.
         """
         is_first = not self.__sklearn_is_fitted__()
         data, precision = (clone(self) if is_first else self)._rows(X, y, sample_weight, reset=is_first)

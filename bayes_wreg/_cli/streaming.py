@@ -1,4 +1,8 @@
-"""Fitting Parquet from summaries of its pieces, in memory that does not grow with the rows."""
+"""Fitting Parquet from summaries of its pieces, in memory that does not grow with the rows.
+
+`--learn scale` works in pieces too. Without `--reml` it reads the table twice: its prior takes the sd of y from all
+the rows, and the size of the stated errors from an even sample of them.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Wilkinson's algebra of terms, in formulaic's order, with a note of each operator that was likely meant as arithmetic.
 
 A word is a factor's stand-in (`f0`, `f1`, …) or a number. The intercept is the term of the one word "1".
+
+A formula expands to at most 10,000 terms. One term crosses at most 8 categories, or 11 if its lower terms are there.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Inference on an equation's parameters θ: the modes to integrate around, the least-squares estimate, and doubts."""
+"""Inference on an equation's parameters θ: the modes to integrate around, the least-squares estimate, and doubts.
+
+The coefficients integrate out exactly, so only the parameters are searched: from Sobol points all over their priors,
+by Levenberg–Marquardt, and then along each one's whole range. Every mode that holds mass is kept, and the posterior
+is integrated or sampled as for any learned value.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,16 @@
-"""Choosing and running the method for the hyperparameters."""
+"""Choosing and running the method for the hyperparameters.
+
+Modes are sought from the data's scale, the priors' bulk, scattered starts, and scans of each value, with the other
+sds at the mode and at their priors' bulk. Periods are screened by a periodogram as far as the prior has mass and the
+inputs tell them apart; a search cut short warns, with its range. Student-t modes are sought from many choices of
+which rows to trust, "none" included, and the chains jump between them.
+
+For a linear model with diagonal noise, all components are solved in batches. Where only a scale per group or the
+prior is learned, or the rows have at most 64 distinct combinations of error, group and covariates, the rows are
+summarised once and N no longer matters. Far more columns than rows are first turned to the N directions that the rows
+see. Kernels and full noise matrices take one solve per component. There, and for `loo` and the other per-row results,
+draws are thinned evenly to about 1,000.
+"""
 
 from __future__ import annotations
 

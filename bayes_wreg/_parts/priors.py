@@ -264,7 +264,28 @@ class LogFlat(Prior):
 
 @dataclass(frozen=True)
 class Auto(Prior):
-    """A weakly informative proper prior, scaled to the data at `fit`. `post.model` shows what it became."""
+    """A weakly informative proper prior, scaled to the data at `fit`. `post.model` shows what it became.
+
+    Notes
+    -----
+    With s the stated sds, it becomes:
+
+    - `extra_sd`, `amplitude`: `HalfNormal(max(sd(y), median s))`; refused for two amplitudes that multiply. For
+      `Linear` and `Polynomial` it suits inputs of size 1, and warns of much smaller ones.
+    - `scale`: `HalfNormal(sd(y) / rms(s))`, and at least `HalfNormal(0.5)` where errors are stated.
+    - `scale_slope`: `Normal(0, 3 / range)` for each covariate.
+    - `dof`: `Gamma(2, 0.1)`.
+    - `prior_sd`: `LogNormal(log c, 2)`, where c² = Σ(y − Xm₀)² / Σ(the term's entries)², both centred if the
+      formula's intercept is flat.
+    - `prior_precision`: the same prior, on 1/sd²: `LogNormal(−2 log c, 4)`.
+    - `lengthscale`: `LogNormal(log(d/2), 1)`, where d is the inputs' rms distance from their centre; `LogNormal(0,
+      1)` for `Periodic`.
+    - `period`, `offset`: refused.
+
+    Rows with over 30 times the median error do not count in rms(s), c or d.
+
+    `HalfNormal` priors on group sds are described with the group terms.
+    """
 
 
 def require_unbounded(prior: Prior, argument: str) -> Prior:

@@ -49,6 +49,22 @@ class Check:
         the draws' departures from the fit, in Monte Carlo standard errors.
     trace : xarray.DataTree
         The draws.
+
+    Notes
+    -----
+    Every mean, sd and correlation of the draws is compared with the fit's, in units of its Monte Carlo standard
+    error. Sds are compared on the log scale and correlations on Fisher's. The limit on |z| is a Bonferroni bound at
+    0.001 over all the comparisons, from a Student-t because the standard errors are estimates too. So a right answer
+    fails at most about once in 1,000 runs, and with the default 4,000 draws an sd that is off by 15% fails.
+
+    The columns of `table` are:
+
+    - `primal_mean`, `primal_sd`, `dual_mean`, `dual_sd`: the closed form. A form that does not apply, or would be too
+      large or slow, is NaN, and the printout says why.
+    - `map`: the optimiser's result; NaN where the posterior is a mixture.
+    - `mcmc_mean`, `mcmc_sd`: the draws' moments.
+    - `z_mean`, `z_sd`: draws minus fit, in Monte Carlo standard errors.
+    - `r_hat`, `ess_bulk`: ArviZ's diagnostics.
     """
 
     status: str

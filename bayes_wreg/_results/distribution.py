@@ -32,6 +32,14 @@ class Distribution(ABC):
     mask gives the `Distribution` of those entries. An integer is always a position, so the label 3 is written "3". It
     has no length, and is not iterable.
 
+    Notes
+    -----
+    Quantiles of a Gaussian or a mixture need no draws. Only `linear` of learned values, or of new measurements with
+    Student-t noise, takes its quantiles from 200,000 draws with a fixed seed.
+
+    ``dist["wt"]``, ``dist[0]`` and ``dist[["a", "b"]]`` are distributions too. An integer is always a position, so
+    the label 3 is ``"3"``.
+
     Examples
     --------
     >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)

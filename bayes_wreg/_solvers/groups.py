@@ -1,4 +1,8 @@
-"""The solver for models with groups."""
+"""The solver for models with groups.
+
+On a large fit, a sharp mode ends the search for others. The first fit with each number of columns per grouping spends
+some seconds compiling, which is then cached. Student-t noise keeps 4 bytes per row and draw.
+"""
 
 from __future__ import annotations
 

@@ -31,6 +31,10 @@ def check(check: Check, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     matplotlib.axes.Axes
+
+    Notes
+    -----
+    The title gives the verdict and its first reason. Correlations are judged but not drawn.
     """
     if not isinstance(check, Check):
         raise InputError(f"bw.plots.check takes the Check that post.check() returns, not {type(check).__name__}.")

@@ -73,6 +73,21 @@ def fit(
     -------
     matplotlib.axes.Axes
 
+    Notes
+    -----
+    The line is the curve's posterior mean, and the band is `post.predict(x).interval(prob)`, so most points may lie
+    outside it. Student-t rows whose `row_weight` is below 0.5 are ringed. A transformed response is drawn as
+    transformed.
+
+    Up to 8 noise groups get a colour each, unless a category among the inputs has the colours. Bars that dwarf the
+    rest of the plot run off its edge.
+
+    With no input that varies, the rows are drawn in order. A category as `x` gets a slot for each level. A point that
+    was moved is no longer a raw measurement, and its bar leaves out the uncertainty of the move.
+
+    Each column of an array is an input of its own. If you build the columns x and x² by hand, the plot holds one
+    while it moves the other. Use a basis or a formula to see the parabola.
+
     Examples
     --------
     >>> post = bw.Model("y ~ ablat", noise=bw.Noise(extra_sd=bw.Auto())).fit(bw.datasets.bcg(), noise_sd="sd")

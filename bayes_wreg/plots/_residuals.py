@@ -35,6 +35,11 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
     Returns
     -------
     matplotlib.axes.Axes
+
+    Notes
+    -----
+    Under the model 95% lie between the dashed lines, which under Student-t noise are t's. With stated noise the title
+    gives χ² and its p-value.
     """
     inputs = Inputs(post, "bw.plots.residuals")
     axis, groups = inputs.axis(x), inputs.noise_groups

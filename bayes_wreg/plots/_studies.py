@@ -49,6 +49,10 @@ def forest(
     -------
     matplotlib.axes.Axes
 
+    Notes
+    -----
+    It draws at most 200 rows.
+
     Examples
     --------
     >>> post = bw.Model("y ~ 1", noise=bw.Noise(extra_sd=bw.Auto())).fit(bw.datasets.bcg(), noise_sd="sd")

@@ -69,6 +69,20 @@ def MarginalRegression(
     pytensor.tensor.TensorVariable
         The observed variable.
 
+    Notes
+    -----
+    A DataFrame's columns, or the second dim of a `pm.Data`, label the coefficients. A row of zero precision counts
+    for nothing, unless the noise is a matrix, which refuses it. A flat prior has density 1, as in `pm.Flat`.
+
+    X, the noise and the prior may be numbers, `pm.Data`, expressions in other random variables, or lists of these:
+    `prior_sd=[np.inf, tau, tau]` leaves an intercept flat. Numbers and data are checked as in `fit` when the variable
+    is made. Of a random argument only the shape is checked, and a value outside its support has log density −∞. The
+    number of columns, and which of them are flat, cannot change afterwards.
+
+    The density is plain PyTensor, so gradients and every sampler work. It solves a D×D system, or an N×N one when
+    there are more proper coefficients than rows. Both go through QR, so uncentred columns such as timestamps are
+    safe.
+
     Examples
     --------
     >>> import pymc as pm
