@@ -31,12 +31,13 @@ plugins:
             docstring_style: numpy
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            filters: ["!^_"]
             heading_level: 3
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
-            show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_source: false
 

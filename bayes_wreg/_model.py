@@ -52,9 +52,9 @@ class Model(Description):
         How stated errors become variances. By default they are taken as they are.
     group_sd
         The sds of the effects of a term such as ``(x | lab)``: a number, a `Prior`, or a dict by grouping of these or
-        of lists with one per column.
+        of lists with one per column. The default is `Auto()`.
     group_corr
-        The prior on their correlations: an `LKJ`, or a dict by grouping.
+        The prior on their correlations: an `LKJ`, or a dict by grouping. The default is ``LKJ(1)``.
     parameters
         For each unknown of an equation that is not linear: a proper prior such as `LogUniform`, or a number. Any
         other name that is no column is a coefficient.
@@ -258,11 +258,11 @@ class Model(Description):
 
         Its variables are:
 
-        - `w`: along `coef`: the coefficients; absent for a kernel with no linear part.
-        - `f`: along `obs`: with a kernel: the curve at the training inputs, linear part included.
-        - `y`: along `obs`: the observations: `Normal`, `MvNormal` or `StudentT`.
+        - `w`, along `coef`: the coefficients; absent for a kernel with no linear part.
+        - `f`, along `obs`: with a kernel, the curve at the training inputs, linear part included.
+        - `y`, along `obs`: the observations, as `Normal`, `MvNormal` or `StudentT`.
         - each name in `hyper`: a learned value. Under `LogFlat()` the sampled variable is `log_{name}`.
-        - `X`, `y_data`, `offset`, `noise_sd` (or as stated), `noise_group_index`, `noise_covariates`: along `obs`:
+        - `X`, `y_data`, `offset`, `noise_sd` (or as stated), `noise_group_index`, `noise_covariates`, along `obs`:
           `pm.Data`, where the model has them. With a kernel, group terms or a noise matrix, which are tied to the
           fitted rows, all are constants.
         - `w_raw`, `f_raw`: the variables that are sampled where `w` or `f` is non-centred.

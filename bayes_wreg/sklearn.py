@@ -59,7 +59,7 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
 
     Notes
     -----
-    X must be dense. Each feature is a term of that formula, which costs seconds once there are thousands: fit such a
+    X must be dense. Each feature is a term of a formula, which costs seconds once there are thousands: fit such a
     matrix with `bw.Model().fit(X, y, ...)`.
 
     The estimator passes scikit-learn's estimator checks. With learned noise one fails by design, that a weight of 2

@@ -112,10 +112,10 @@ def outcome(row, column, folder):
 
 
 def documented():
-    """For each feature on the page, the earlier features and the uses that it refuses."""
+    """For each feature on the page, the other features and the uses that it refuses."""
     text = (Path(__file__).parents[1] / "docs" / "features.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^- \*\*(.+?)\*\*.*?(?: refuses: (.*)\.)?$", text.replace("\n  ", " "), re.MULTILINE)
-    return {name: {each.strip("`") for each in refused.split(", ") if each} for name, refused in lines}
+    lines = re.findall(r"^- \*\*(.+?)\*\*.*? refuses (.*)\.$", text.replace("\n  ", " "), re.MULTILINE)
+    return {name: {each.strip("`") for each in refused.split(", ")} - {"nothing"} for name, refused in lines}
 
 
 def columns(feature):
@@ -126,7 +126,7 @@ def columns(feature):
 def test_the_tables_are_complete():
     assert list(documented()) == list(FEATURES)
     for feature, refused in documented().items():
-        assert refused <= set(columns(feature)), feature
+        assert refused - set(USES) == {other for other, theirs in documented().items() if feature in theirs}, feature
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,6 @@
 
 The measurements drawn behind the limits hold w where it was, and the more so the less the limits say. So every sweep
 also proposes a jump of w and the hyperparameters together, with those measurements integrated out.
-
-The measurements behind the limits are drawn by the sampler of Student-t noise, which may be used with them. Each
-sweep also proposes a jump with them integrated out, so that the chains mix however many rows are limits.
 """
 
 from __future__ import annotations

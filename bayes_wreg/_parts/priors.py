@@ -278,13 +278,11 @@ class Auto(Prior):
     - `prior_sd`: `LogNormal(log c, 2)`, where c² = Σ(y − Xm₀)² / Σ(the term's entries)², both centred if the
       formula's intercept is flat.
     - `prior_precision`: the same prior, on 1/sd²: `LogNormal(−2 log c, 4)`.
-    - `lengthscale`: `LogNormal(log(d/2), 1)`, where d is the inputs' rms distance from their centre; `LogNormal(0,
-      1)` for `Periodic`.
+    - `lengthscale`: `LogNormal(log(d/2), 1)`, where d is the inputs' rms distance from their centre;
+      `LogNormal(0, 1)` for `Periodic`.
     - `period`, `offset`: refused.
 
-    Rows with over 30 times the median error do not count in rms(s), c or d.
-
-    `HalfNormal` priors on group sds are described with the group terms.
+    Rows with over 30 times the median error do not count in rms(s), c or d. For `group_sd`, see the page on groups.
     """
 
 
