@@ -14,7 +14,7 @@ demo: $(VENV)/.plain
 	$(BIN)/bayes-wreg demo
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" $(TESTS)
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
