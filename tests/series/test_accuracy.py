@@ -50,7 +50,7 @@ GAPS = {"tiny": (-10, -6), "small": (-5, -2), "huge": (1, 4), "mixed": (-9, 3)}
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=repr)
-@pytest.mark.parametrize("gaps", GAPS)
+@pytest.mark.parametrize("gaps", [pytest.param(each, marks=[pytest.mark.slow] * (each == "tiny")) for each in GAPS])
 def test_noise_a_millionth_of_the_amplitude(kernel, gaps, solved_by):
     solved_by("filter")
     rng, n = np.random.default_rng(1), 14
