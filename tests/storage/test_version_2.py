@@ -14,7 +14,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 def numbers(post):
     curve = post.predict({"x": [0.5, 2.5]})
-    return np.r_[post.summary()["mean"], post.coef.sd, curve.mean, curve.sd]
+    return np.hstack(
+        [post.coef.mean, post.coef.sd, *(each.interval() for each in post.hyper.values()), curve.mean, curve.sd]
+    )
 
 
 @pytest.mark.parametrize("kind", ["limits", "input_errors", "oscillator", "labelled"])
