@@ -30,7 +30,8 @@ docs: $(VENV)/.dev
 
 # Runs every notebook, and leaves the stored outputs alone. NOTEBOOK_FLAGS=--inplace refreshes them.
 notebooks: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --timeout 900 $(NOTEBOOK_FLAGS) notebooks/*.ipynb
+	export PATH="$(abspath $(BIN)):$$PATH"; \
+		printf '%s\n' notebooks/*.ipynb | xargs -n 1 -P 2 jupyter execute --timeout 900 $(NOTEBOOK_FLAGS)
 
 # The two variables pin OpenBLAS to an older, slower kernel where they are set.
 bench: $(VENV)/.bench
