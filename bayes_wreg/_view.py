@@ -12,7 +12,6 @@ from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
-from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
@@ -56,8 +55,8 @@ class View:
             problem.likelihood.noise._has_extra,
         )
         self.is_gaussian = not isinstance(problem.likelihood, Augmented)
-        self._groups = next((term for term in problem.terms if isinstance(term, Groups)), None)
-        self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else bool(self._groups))
+        has_levels = any(term.has_levels for term in problem.terms)
+        self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else has_levels)
 
     def rows(self, what: str) -> Observations:
         """The rows that were fitted. A fit from summaries refuses, in the name of `what`."""
@@ -71,9 +70,7 @@ class View:
         """As `predict_observed`, in an unseen level of each grouping."""
         problem = self._fit.problem
         rows = observe_at(self.design, X, True, True, noise, problem.data.noise)
-        query = problem.query(rows)
-        if self._groups is not None:
-            query = replace(query, inputs={**query.inputs, Groups.name: self._groups.in_new_levels(rows)})
+        query = replace(problem.query(rows), inputs={term.name: term.in_new_levels(rows) for term in problem.terms})
         return Predictive(self._fit, query, rows, True)
 
     def residual_scores(self) -> Array:
@@ -113,7 +110,7 @@ class View:
         likelihood, stated = self._fit.problem.likelihood, self._fit.problem.data.noise
         if not self.is_gaussian or stated.groups is not None or stated.covariates is not None:
             return None
-        between = np.zeros(1) if self._groups is None else self._groups.row_variance(self.medians())
+        between = np.atleast_1d(sum(term.level_variance(self.medians()) for term in self._fit.problem.terms))
         if not np.allclose(between, between[0], atol=0):
             return None
         spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()) + between[0])

@@ -8,9 +8,9 @@ is integrated or sampled as for any learned value.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
+from typing import cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, climb
 from bayes_wreg._inference.sampler import Proposal, log_sum_exp
+from bayes_wreg._inference.survey import Survey
 from bayes_wreg._parts.query import Query
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.curve import CurveSolver
@@ -105,7 +106,7 @@ def _root(hessian: Array) -> Array:
     return axes / np.sqrt(curvatures.clip(1e-2))
 
 
-def searched(solver: CurveSolver, progress: Progress) -> tuple[CurveMarginal, list[Mode]]:
+def _searched(solver: CurveSolver, progress: Progress) -> tuple[CurveMarginal, list[Mode]]:
     """The modes that matter, best first. Unless χ² alone judges θ, it is sought again under the noise first found."""
     density = CurveMarginal(solver, True, progress)
     start, modes = density.start, list[Mode]()
@@ -128,7 +129,7 @@ def searched(solver: CurveSolver, progress: Progress) -> tuple[CurveMarginal, li
 
 
 @np.errstate(all="ignore")
-def along_ridges(density: CurveMarginal, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
+def _along_ridges(density: CurveMarginal, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
     """The modes, and local Gaussians that follow each ridge from them for as long as it holds mass.
 
     A sampler that proposes from the modes alone never sees where a ridge bends, and shows no sign of it. So draws are
@@ -164,19 +165,19 @@ def along_ridges(density: CurveMarginal, modes: list[Mode], rng: np.random.Gener
     return found
 
 
-def least_squares(solver: CurveSolver, progress: Progress, optimize: Callable[[Solver], Learned]) -> Learned:
-    """θ at the least χ², and the other hyperparameters at the optimum that `optimize` finds for its tangent."""
+def _least_squares(solver: CurveSolver, progress: Progress) -> Learned:
+    """θ at the least χ², and the other hyperparameters at the optimum for its tangent."""
     density = CurveMarginal(solver, False, progress)
     others = density.others(density.first_guess())
 
-    def tangent(u: Array) -> Solver:
+    def optimize_tangent(u: Array) -> Learned:
         point = np.r_[others, density.search(others, False).values(u[None])[0]]
-        return plan(tangent_problem(solver.at_estimate(point).given))
+        return Survey.estimate(plan(tangent_problem(solver.at_estimate(point).given)), progress)
 
     found = density.minima(others)
     if len(others) and not solver.is_least_squares:
         with quietly():
-            others = optimize(tangent(found.u[0])).centre
+            others = optimize_tangent(found.u[0]).centre
         found = density.minima(others)
     u, settled = found.u[0], False
     for turn in range(50):
@@ -191,10 +192,10 @@ def least_squares(solver: CurveSolver, progress: Progress, optimize: Callable[[S
         ):
             break
         with quietly():
-            others = optimize(tangent(u)).centre
+            others = optimize_tangent(u).centre
     if not settled:
         warn("The search for the best fit did not settle.", cure="Try more informative priors.")
-    rest, theta = optimize(tangent(u)), search.values(u[None])[0]
+    rest, theta = optimize_tangent(u), search.values(u[None])[0]
     point, size = np.r_[rest.centre, theta], len(solver.problem.coefficients.mean)
     sd = np.sqrt(solver.at_estimate(point).variance(Query(np.eye(size + len(u))[size:])))
     for each, value, error in zip(solver.curve.parameters, theta, sd, strict=True):
@@ -254,7 +255,7 @@ def _warn_of_modes(density: CurveMarginal, values: Array, consequence: str) -> N
     )
 
 
-def review(density: CurveMarginal, modes: list[Mode], learned: Learned) -> None:
+def _review(density: CurveMarginal, modes: list[Mode], learned: Learned) -> None:
     """Warn where an integrated posterior presses against a bound, or has modes with valleys between them."""
     weights = learned.weights
     for each, values in zip(density.solver.curve.parameters, learned.points.T[density.start :], strict=True):
@@ -272,3 +273,23 @@ def review(density: CurveMarginal, modes: list[Mode], learned: Learned) -> None:
     values = density.space.natural(np.array([mode.u for mode in apart]))[:, density.start :]
     consequence = "The posterior holds them all, so its means and sds mix them: do not use those as estimates."
     _warn_of_modes(density, values, consequence)
+
+
+class CurveSurvey(Survey):
+    """An equation's parameters are searched over their priors' whole range."""
+
+    density: CurveMarginal
+
+    @staticmethod
+    def _search(solver: Solver, progress: Progress, jacobian: bool) -> tuple[Marginal, list[Mode]]:
+        return _searched(cast(CurveSolver, solver), progress)
+
+    @classmethod
+    def estimate(cls, solver: Solver, progress: Progress) -> Learned:
+        return _least_squares(cast(CurveSolver, solver), progress)
+
+    def centres(self, rng: np.random.Generator) -> list[Mode]:
+        return _along_ridges(self.density, self.modes, rng)
+
+    def review(self, learned: Learned) -> None:
+        _review(self.density, self.modes, learned)

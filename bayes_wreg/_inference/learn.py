@@ -16,26 +16,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed, quietly, warn
-from bayes_wreg._inference import curves
+from bayes_wreg._inference.curves import CurveSurvey
 from bayes_wreg._inference.gibbs import Gibbs
 from bayes_wreg._inference.group_gibbs import GroupGibbs
 from bayes_wreg._inference.input_errors import SlopeSampler
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.limit_gibbs import LimitGibbs
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode, find_modes
-from bayes_wreg._inference.optimum import optimum
+from bayes_wreg._inference.modes import Mode
 from bayes_wreg._inference.quadrature import integrate
 from bayes_wreg._inference.sampler import chain_fault, evidence_from_draws, sample
+from bayes_wreg._inference.survey import Survey
 from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
-from bayes_wreg._parts.doubts import require_integrable, require_scatter
+from bayes_wreg._parts.doubts import require_integrable
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.curve import CurveSolver
@@ -46,6 +45,7 @@ from bayes_wreg._solvers.solver import Solver
 
 LEAST_DRAWS = 100
 """Shorter chains could not be diagnosed."""
+_SURVEYS: dict[type, type[Survey]] = {CurveSolver: CurveSurvey}
 _SAMPLERS: dict[type, Any] = {Reweighted: Gibbs, Completed: LimitGibbs, TrueInputs: SlopeSampler}
 
 
@@ -81,18 +81,16 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
             cure='Use method="auto".',
             argument="method",
         )
+    kind = _SURVEYS.get(type(solver), Survey)
     with Progress("Learning", run.progress) as progress:
-        if method == "optimize" and isinstance(solver, CurveSolver):
-            return curves.least_squares(solver, progress, partial(learn, method=method, run=run))
-        density, modes = _searched(solver, method != "optimize", progress)
-        require_scatter(problem, density.space.natural(modes[0].u))
         if method == "optimize":
-            return optimum(density, modes[0])
+            return kind.estimate(solver, progress)
+        survey = kind(solver, progress)
+        density, modes = survey.density, survey.modes
         tails = measure_tails(density, modes)
         density.centre_on(modes[0].u)
-        learned = _integrate(density, modes, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
-        if isinstance(density, curves.CurveMarginal):
-            curves.review(density, modes, learned)
+        learned = _integrate(survey, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
+        survey.review(learned)
         orders = orders_for_draws(density, modes, tails, len(learned.weights)) if learned.chains else tails.orders
     return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
 
@@ -101,30 +99,17 @@ def log_integral(solver: Solver) -> float:
     """The `log_evidence` that `learn` would find under Gaussian noise, or NaN where it would warn or need NUTS."""
     require_integrable(solver.problem)
     with Progress("Refitting", None) as progress, quietly():
-        density, modes = _searched(solver, True, progress)
-        require_scatter(solver.problem, density.space.natural(modes[0].u))
+        survey, rng = _SURVEYS.get(type(solver), Survey)(solver, progress), np.random.default_rng(0)
+        density, modes = survey.density, survey.modes
         tails = measure_tails(density, modes)
         density.centre_on(modes[0].u)
         rule = integrate(density, modes, tails) if density.space.size <= 2 else None
-        learned, fault = rule or _sample(density, modes, 1000, 4, np.random.default_rng(0))
+        learned, fault = rule or sample(density, survey.centres(rng), 1000, 4, rng)
     return np.nan if fault or not (rule or modes[0].converged) else learned.log_evidence
 
 
-def _searched(solver: Solver, jacobian: bool, progress: Progress) -> tuple[Marginal, list[Mode]]:
-    if isinstance(solver, CurveSolver):
-        return curves.searched(solver, progress)
-    density = Marginal(solver, jacobian, progress)
-    return density, find_modes(density) if density.space.size else [Mode(np.empty(0), 0.0, np.empty((0, 0)), True)]
-
-
-def _sample(
-    density: Marginal, modes: list[Mode], draws: int, chains: int, rng: np.random.Generator
-) -> tuple[Learned, str | None]:
-    centres = curves.along_ridges(density, modes, rng) if isinstance(density, curves.CurveMarginal) else modes
-    return sample(density, centres, draws, chains, rng)
-
-
-def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, run: Run) -> Learned:
+def _integrate(survey: Survey, tails: Tails, method: str, run: Run) -> Learned:
+    density, modes = survey.density, survey.modes
     if isinstance(density.solver.problem.likelihood, Augmented):
         learned, fault = _with_row_unknowns(density, modes[0], method, run)
     elif method == "nuts":
@@ -135,7 +120,7 @@ def _integrate(density: Marginal, modes: list[Mode], tails: Tails, method: str, 
             _warn_of_cut(density.space.names)
         return learned
     else:
-        learned, fault = _sample(density, modes, run.draws, run.chains, run.rng)
+        learned, fault = sample(density, survey.centres(run.rng), run.draws, run.chains, run.rng)
         if fault is not None and run.nuts is not None and density.solver.suits_nuts:
             learned, fault = _nuts(density, modes, run)
     if fault is None and not modes[0].converged:

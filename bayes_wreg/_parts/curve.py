@@ -80,6 +80,7 @@ class Curve(Term):
     name = "curve"
     title = "An equation with learned parameters"
     latents_predict = True
+    is_random = False
 
     design: EquationDesign
     data: Observations
@@ -147,6 +148,12 @@ class Curve(Term):
                 next((family for family in families if first in family), []).append(second)
         return [np.array(family) for family in families]
 
+    def require_checkable(self) -> None:
+        if self.families:
+            names = listed(np.array(self.design.learned)[self.families[0].ravel()])
+            fault = f"check cannot match its draws to the fit, since the terms with {names} can trade places."
+            raise InputError(fault, cure="Give them ranges that do not overlap.", argument="parameters")
+
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
         raise InputError(
             f"{self.title} cannot be written in PyMC with its coefficients integrated out.",
@@ -167,3 +174,8 @@ class Curve(Term):
         """`drawn` must hold the parameters too."""
         w = drawn.get(own_name("w", self.parameters), so_far[:, :0])
         return self.columns(drawn, self.inputs(data)).mean(w)
+
+    def tangent(self, centre: Values, values: Values, w: Array, mean_w: Array, data: Observations) -> Array:
+        columns = self.columns(centre, self.inputs(data))
+        steps = np.column_stack([values[name] - centre[name] for name in self.design.learned])
+        return columns.mean(w) + steps @ columns.mean_slopes(mean_w)

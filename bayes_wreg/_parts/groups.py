@@ -283,6 +283,7 @@ class Groups(Term):
     name = "groups"
     title = "A group term such as (1 | g)"
     latents_predict = True
+    has_levels = True
 
     effects: tuple[Effects, ...]
     parameters: tuple[Parameter, ...]
@@ -307,7 +308,6 @@ class Groups(Term):
             each.warn_of_boundary(estimate)
 
     def in_new_levels(self, data: Observations) -> Loadings:
-        """As `inputs`, with all rows in one unseen level of each grouping, whatever their labels."""
         both = zip((each.grouping for each in self.effects), data.groupings, strict=True)
         return Loadings(
             data.n_rows, {own.name: (np.full(data.n_rows, own.n_levels), given.matrix) for own, given in both}
@@ -327,7 +327,7 @@ class Groups(Term):
             total = total + xp.dot(xp.dot(Z, each.covariance(values, xp)), Z.T) * (codes[:, None] == codes)
         return total
 
-    def row_variance(self, values: Values) -> Array:
+    def level_variance(self, values: Values) -> Array:
         """The diagonal of `covariance`."""
         return np.sum(np.hstack([each.grouping.matrix @ each.root(values) for each in self.effects]) ** 2, axis=1)
 

@@ -25,6 +25,10 @@ class Term(ABC):
     """Whether it keeps the rows' covariance invertible as the noise goes to zero."""
     latents_predict: ClassVar[bool] = False
     """Whether `curve` also takes rows other than the fitted ones."""
+    has_levels: ClassVar[bool] = False
+    """Whether it sets rows apart from the population's curve by their labels."""
+    is_random: ClassVar[bool] = True
+    """Whether it is still uncertain given w and its parameters."""
 
     parameters: tuple[Parameter, ...]
 
@@ -45,9 +49,21 @@ class Term(ABC):
         """Warn of what is doubtful in optimised values."""
         return
 
+    def require_checkable(self) -> None:
+        """Refuse to be checked, if the fit is by design not the posterior of the plain PyMC model."""
+        return
+
     @abstractmethod
     def inputs(self, data: Observations) -> Any:
         """What it reads of some rows: its entry in a `Query`."""
+
+    def in_new_levels(self, data: Observations) -> Any:
+        """As `inputs`, with all rows in one unseen level of each grouping, whatever their labels."""
+        return self.inputs(data)
+
+    def level_variance(self, values: Values) -> Array | float:
+        """The variance by which the fitted rows' levels scatter about the population's curve."""
+        return 0.0
 
     @abstractmethod
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
@@ -72,3 +88,7 @@ class Term(ABC):
     @abstractmethod
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
         """Draws (B, N) of the mean at the fitted rows, from draws of its latents and of the terms before it."""
+
+    def tangent(self, centre: Values, values: Values, w: Array, mean_w: Array, data: Observations) -> Array:
+        """If its parameters are `in_mean`: the mean (B, M) at some rows, linearised about `centre` and `mean_w`."""
+        raise NotImplementedError

@@ -15,7 +15,6 @@ from bayes_wreg._infer import chain_start
 from bayes_wreg._parts.query import Query
 from bayes_wreg._results import traces
 from bayes_wreg._results.agreement import Agreement, Moments, compare, limit
-from bayes_wreg._results.curves import require_checkable
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import hyper_distributions
@@ -110,7 +109,11 @@ def check(fit: Fit, *, trace: Any = None, draws: int = 1000, chains: int = 4, rn
 
     draws, chains, random = count(draws, "draws", traces.MIN_DRAWS), count(chains, "chains"), generator(rng)
     fit.rows("check")
-    require_checkable(fit)
+    if fit.linearised:
+        fault = "check cannot test an optimised equation: its error bars are linearised, and the draws would not be."
+        raise InputError(fault, cure='Leave out method="optimize".', argument="method")
+    for term in fit.problem.terms:
+        term.require_checkable()
     problem, learned, variables = fit.problem, fit.learned, _variables(fit)
     # An estimate on a boundary is 0 or infinite. The posterior, and so this model, is that of a point very near it.
     fixed = problem.split(learned.centre) if learned.is_single else {}

@@ -16,11 +16,10 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._linalg.compensated import Double, times
-from bayes_wreg._parts.curve import Curve
 from bayes_wreg._parts.likelihood import log_gaussian, log_normal
 from bayes_wreg._parts.parameter import Parameter, own_name, trace_labels
 from bayes_wreg._parts.priors import Flat
-from bayes_wreg._results.curves import tangent_mean
+from bayes_wreg._parts.query import COEFFICIENTS
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
 from bayes_wreg._results.predictive import Predictive
@@ -118,12 +117,13 @@ def _prior(fit: Fit, total: int, rng: np.random.Generator) -> tuple[Array, Array
 
 def _prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Generator) -> Array:
     problem, data = fit.problem, fit.problem.rows
-    y = w @ data.dense_X.T + data.offset + problem.likelihood.draw(problem.split(points), len(w), rng)
+    y, values = w @ data.dense_X.T + data.offset, problem.split(points)
     for term in problem.terms:
-        if isinstance(term, Curve):
-            return y + term.columns(problem.split(points)).mean(w)
-    for rows in slices(len(w) if problem.terms else 0, len(w) if (points == points[0]).all() else 1):
-        y[rows] += fit.solver.draw_terms(points[rows.start], len(y[rows]), rng)
+        y = y if term.is_random else term.curve({**values, problem.w_name: w}, data, y)
+    y = y + problem.likelihood.draw(values, len(w), rng)
+    if any(term.is_random for term in problem.terms):
+        for rows in slices(len(w), len(w) if (points == points[0]).all() else 1):
+            y[rows] += fit.solver.draw_terms(points[rows.start], len(y[rows]), rng)
     return y
 
 
@@ -184,7 +184,8 @@ def _curve(fit: Fit, data: Observations, points: Array, drawn: Mapping[str, Arra
     """Draws of the mean: at the fitted rows, or at any rows unless a term has latents."""
     problem, w = fit.problem, drawn.get(fit.problem.w_name, points[:, :0])
     if fit.linearised:
-        return tangent_mean(fit, data, points, w)
+        centre, mean_w = problem.split(fit.learned.centre), fit.central.mean(COEFFICIENTS)
+        return problem.terms[0].tangent(centre, problem.split(points), w, mean_w, data)
     curve, drawn = _linear_part(data, w), {**problem.split(points), **drawn}
     for term in problem.terms:
         curve = term.curve(drawn, data, curve)
