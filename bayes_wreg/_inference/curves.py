@@ -48,6 +48,7 @@ class CurveMarginal(Marginal):
     """
 
     solver: CurveSolver
+    is_smooth = False
 
     def __init__(self, solver: CurveSolver, jacobian: bool, progress: Progress) -> None:
         super().__init__(solver, jacobian, progress)

@@ -16,6 +16,9 @@ class Marginal:
     With `jacobian` it is the density of the coordinates, for integrating; without, that of the values as stated.
     """
 
+    is_smooth = True
+    """Whether it has no kink or edge, which a few points could miss."""
+
     def __init__(self, solver: Solver, jacobian: bool, progress: Progress) -> None:
         self.solver, self.jacobian, self.progress = solver, jacobian, progress
         self.space = Space(solver.problem)

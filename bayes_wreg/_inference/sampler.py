@@ -6,12 +6,14 @@ The proposals do not depend on the chain, so all of them are evaluated in one ba
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._inference.interpolant import Interpolant
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode
@@ -78,7 +80,7 @@ class Proposal:
         waste = [weights**2 @ np.exp(log_sum_exp(terms) - log_sum_exp(option.log_terms(u))) for option in options]
         return options[int(waste[1] < 0.97 * waste[0])]
 
-    def weigh(self, density: Marginal, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    def weigh(self, density: Callable[[Array], Array], count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Proposed points and their log importance weights."""
         u = self.draw(count, rng)
         log_weights = density(u) - log_sum_exp(self.log_terms(u))
@@ -146,17 +148,21 @@ def sample(
         u, log_weights = proposal.weigh(density, max(_PILOT, 100 * density.space.size), rng)
         weights = _normalised(log_weights)
         efficiency = 1 / (len(u) * squares(weights))
-        proposal = proposal.refitted(u, weights)
+        pilot, proposal = proposal, proposal.refitted(u, weights)
         if efficiency > 0.4:
             break
 
-    thinning = min(_MOST_THINNING, math.ceil((1.0 if density.solver.is_cheap else 0.3) / efficiency))
+    interpolant = None
+    if len(modes) == 1 and density.is_smooth and not density.solver.is_cheap:
+        found = log_weights + log_sum_exp(pilot.log_terms(u))
+        interpolant = Interpolant.through(density, u, found, proposal.centres[0], proposal.roots[0])
+    thinning = min(_MOST_THINNING, math.ceil((1.0 if density.solver.is_cheap or interpolant else 0.3) / efficiency))
     while True:
         # Each chain starts at an importance draw, which is already close to a draw of the posterior.
         starts = u[rng.choice(len(u), chains, p=_normalised(log_weights))]
         start_weights = density(starts) - log_sum_exp(proposal.log_terms(starts))
         length = draws * thinning + 50
-        u, log_weights = proposal.weigh(density, chains * length, rng)
+        u, log_weights = proposal.weigh(interpolant or density, chains * length, rng)
         kept = np.empty((chains, draws, u.shape[1]))
         for chain in range(chains):
             own = slice(chain * length, (chain + 1) * length)
