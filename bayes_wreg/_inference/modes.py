@@ -150,7 +150,8 @@ def _beyond_a_valley(density: Marginal, starts: Array, mode: Mode) -> Array:
 def find_modes(density: Marginal) -> list[Mode]:
     """The modes that matter, best first, from the data's scale, the priors' bulk, and `further_starts`."""
     # The optimiser's own tiny products would wake SciPy's BLAS threads at each step.
-    with one_blas_thread() if density.solver.batched else contextlib.nullcontext():
+    is_small = density.solver.batched or density.solver.points_at_once > 1
+    with one_blas_thread() if is_small else contextlib.nullcontext():
         return _search(density)
 
 

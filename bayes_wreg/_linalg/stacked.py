@@ -6,8 +6,6 @@ step of the algorithm for all the matrices at once, several times faster.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bayes_wreg._common import Array
@@ -43,11 +41,11 @@ def cholesky_each(matrices: Array) -> Array:
         return np.concatenate([cholesky_each(part) for part in np.array_split(matrices, min(4, count))])
 
 
-def back_substitute(lower: Array, rhs: Array, which: Any = slice(None)) -> Array:
-    """Solve Lᵀu = rhs for each of the factors `which`."""
+def back_substitute(lower: Array, rhs: Array, which: Array | None = None) -> Array:
+    """Solve Lᵀu = rhs for each of the factors, or for those at `which`."""
     L, u = lower.transpose(1, 2, 0), rhs.T.copy()
     for j in reversed(range(len(u))):
-        row = L[j, : j + 1][:, which]
+        row = L[j, : j + 1] if which is None else L[j, : j + 1].take(which, axis=1)
         u[j] /= row[j]
         u[:j] -= u[j] * row[:j]
     return u.T

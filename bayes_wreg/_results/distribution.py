@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -277,7 +278,7 @@ class Distribution(ABC):
 
     @property
     def _size(self) -> int:
-        return int(np.prod(self._shape))
+        return math.prod(self._shape)
 
     def _result(self, values: Array, order: int) -> Array:
         absent = self._absent(order)

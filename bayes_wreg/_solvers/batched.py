@@ -130,6 +130,9 @@ class Batched(Solver):
         super().__init__(exact.problem)
         self.exact, self.primal, self.cells = exact, primal, cells
         self.form, self.reads_rows = exact.form, exact.reads_rows
+        parameters, n_rows = self.problem.parameters, self.problem.data.n_rows
+        widths = [min(1.0, 20 * each.size / n_rows) ** 0.5 if each.of_noise else 1.0 for each in parameters]
+        self.widths = np.repeat(widths, [each.size for each in parameters])
         self._reduced: _Reduced | None = None
         self._latest: tuple[Array, Solution] | None = None
 

@@ -97,7 +97,7 @@ class Dual(RowSolution):
         size = len(self.prior_mean)
         variance = self.prior_cov.diagonal[columns]
         prior = variance.copy()
-        step = 2**20 // len(self.y)
+        step = 2**19 // len(self.y)
         for part, root in self.prior_cov.rows_of_product(lambda rows: self.factor.right(self.Xt[rows]), columns, step):
             variance[part] -= squares(root)
         cancelled = np.flatnonzero(variance < CANCELLED * prior)

@@ -121,9 +121,9 @@ def mean_coordinates(factors: Array) -> Array:
     return back_substitute(factors[:, :-1, :-1], factors[:, -1, :-1])
 
 
-def draw_coordinates(factors: Array, rng: np.random.Generator, which: Any = slice(None)) -> Array:
-    """One draw of u from each of the posteriors `which`."""
-    mean = factors[which, -1, :-1]
+def draw_coordinates(factors: Array, rng: np.random.Generator, which: Array | None = None) -> Array:
+    """One draw of u from each of the posteriors, or from those at `which`."""
+    mean = factors[slice(None) if which is None else which, -1, :-1]
     return back_substitute(factors[:, :-1, :-1], mean + rng.standard_normal(mean.shape), which)
 
 

@@ -222,7 +222,8 @@ class GroupSolver(Solver):
         moments = factors.second_moments()
         if system.cells is not None:
             g, counts, likelihood = system.cell_factors(points), system.cells[1], self._over_cells
-            expected = factors.values @ self._for_traces
+            # Not a BLAS product: NumPy's threads would then spin against SciPy's, which do the factoring.
+            expected = np.einsum("bs,sc->bc", factors.values, self._for_traces)
         by_log_precision = np.empty(0)
         if prior.learned:
             corner = factors.upper[:, -len(prior.mean) - 1 :, -len(prior.mean) - 1 :]

@@ -26,6 +26,8 @@ from bayes_wreg._threads import share
 MOST_DENSE, MOST_DENSE_LEARNED = 1000, 150
 """Up to so many rows, the dense solver is done before Numba has loaded: with one solve, and with thousands."""
 _MOST_FOR_NUTS = 500
+_FEWEST_FOR_THREADS = 6000
+"""On fewer rows, threads lose more in waiting for the interpreter than they gain in the compiled loops."""
 _STEP = 1e-30
 
 
@@ -41,7 +43,7 @@ def is_series(problem: Problem, process: Process) -> bool:
     )
 
 
-def _on_all_cores(solve: Callable[[slice], Any], count: int) -> list[Any]:
+def _on_all_cores(solve: Callable[[slice], Any], count: int, n_rows: int) -> list[Any]:
     """`solve` of each of `count` points, in order."""
     found: dict[int, Any] = {}
 
@@ -49,7 +51,11 @@ def _on_all_cores(solve: Callable[[slice], Any], count: int) -> list[Any]:
         with np.errstate(all="ignore"):
             found.update((each.start, solve(each)) for each in points)
 
-    share(work, list(slices(count, 1)))
+    points = list(slices(count, 1))
+    if n_rows < _FEWEST_FOR_THREADS:
+        work(points)
+    else:
+        share(work, points)
     return [found[index] for index in range(count)]
 
 
@@ -74,7 +80,7 @@ class _Reduced:
     def factor(self, points: Array) -> tuple[Array, Array]:
         """As `factor_forms`."""
         problem = self.solver.problem
-        found = np.array(_on_all_cores(lambda each: self._form(points[each.start]), len(points)))
+        found = np.array(_on_all_cores(lambda each: self._form(points[each.start]), len(points), len(self.rows)))
         with np.errstate(all="ignore"):
             multipliers, logdet_prior = self.prior.multipliers(problem.split(points), len(points))
             forms = found[:, :-1] + multipliers @ self.prior.forms
@@ -116,7 +122,7 @@ class SeriesSolver(Solver):
     def log_marginal(self, points: Array) -> Array:
         result = np.full(len(points), np.nan) if self._reduced is None else self._reduced.factor(points)[1]
         left, exact = points[np.isnan(result)], super().log_marginal
-        result[np.isnan(result)] = _on_all_cores(lambda each: exact(left[each])[0], len(left))
+        result[np.isnan(result)] = _on_all_cores(lambda each: exact(left[each])[0], len(left), self.problem.data.n_rows)
         return result
 
     def _gradient(self, point: Array, solution: Solution) -> Array:

@@ -77,9 +77,10 @@ class Solver(ABC):
         Whether a point costs so little that every draw can be solved.
     is_cheap
         Whether it costs about as little as proposing the point.
-    is_costly, widths
-        Whether a point costs so much that a sharp mode should end the search for others; and then a guess at each
-        coordinate's posterior sd, up to one factor.
+    is_costly
+        Whether a point costs so much that a sharp mode should end the search for others.
+    widths
+        A guess at each coordinate's posterior sd, up to one factor.
     reads_rows
         Whether a solution goes back to X for its variances.
     points_at_once
