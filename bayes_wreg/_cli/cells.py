@@ -22,6 +22,8 @@ EMPTY = _ALWAYS_EMPTY + _PERHAPS_EMPTY
 SIDES = {"below": " below", "above": " above"}
 """The columns that mark limits, by the argument of `fit`. No name from a file starts with a space."""
 _MARK = r"^(<=?|≤|>=?|≥)\s*(?=[-+−.,\d])"
+_GROUPERS = " \u00a0\u2009\u202f'’"
+"""What separates thousands and is never a decimal mark."""
 _WHOLE = r"[-+]?[0-9]{1,18}"
 
 
@@ -30,10 +32,28 @@ def is_number(cells: pd.Series, decimal: str) -> pd.Series:
     return cells.str.fullmatch(rf"[-+−]?(([0-9]+{mark}?[0-9]*|{mark}[0-9]+)([eE][-+−]?[0-9]+)?|[iI]nf(inity)?)")
 
 
+def _is_grouped(cells: pd.Series, separator: str, decimal: str) -> pd.Series:
+    return cells.str.fullmatch(
+        rf"[-+−]?[1-9][0-9]{{0,2}}({re.escape(separator)}[0-9]{{3}})+({re.escape(decimal)}[0-9]+)?"
+    )
+
+
+def _ungrouped(cells: pd.Series, decimal: str) -> pd.Series:
+    """Without thousands separators, unless all could be decimal marks: 1,250 needs a 1,250.5 or 1,250,000 beside it."""
+    other = "," if decimal == "." else "."
+    for separator in (other, *_GROUPERS):
+        grouped = _is_grouped(cells, separator, decimal)
+        if not is_number(cells[grouped], other).all():
+            return cells.mask(grouped, cells.str.replace(separator, ""))
+    return cells
+
+
 def has_decimal_commas(cells: pd.DataFrame) -> bool:
     """Whether the first rows have no decimal point, and a comma that cannot separate thousands."""
     head = pd.Series(cells[:1000].to_numpy().ravel(), dtype=str).str.replace(_MARK, "", regex=True)
     comma, point = is_number(head, ","), is_number(head, ".")
+    for separator in f".{_GROUPERS}" if head.str.contains(rf"[.{_GROUPERS}][0-9]{{3}},").any() else "":
+        comma |= _is_grouped(head, separator, ",") & head.str.contains(",")
     return not (point & ~comma).any() and (comma & ~point & ~head.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")).any()
 
 
@@ -76,6 +96,8 @@ def _typed(cells: pd.Series, name: str, uses: set[str], options: argparse.Namesp
     if given.str.lower().isin(("true", "false")).all():
         return (given.str.lower() == "true").astype("boolean").reindex(cells.index)
     if "number" in uses or ("any" in uses and looks_numeric(given)):
+        if not (plain := _ungrouped(cells, decimal)).equals(cells):
+            return _typed(plain, name, uses | {"number"}, options)
         raise _stray_text(given[~numeric], cells.index, name, decimal, "number" not in uses)
     if len(doubtful := cells[cells.isin(_PERHAPS_EMPTY)]):
         label = doubtful.iloc[0]
