@@ -119,7 +119,12 @@ def find_basins(rough: Conditionals, space: Space, gaussian_mode: Array) -> tupl
     # Outliers inflate the Gaussian fit's noise, under which its learned prior may have shrunk w to nothing.
     u = np.where(~space.of_noise & (space.stretch * gaussian_mode < 0), 0.0, gaussian_mode)
     g = _start_weights(rough, space.natural(u))
-    if not (basins := _search(rough, space, np.tile(u, (len(g), 1)), rough.data.at(g))):
+    starts = np.tile(u, (len(g), 1))
+    # Or its noise has grown to cover a conflict with the prior, which then outweighs the rows from every start.
+    if (quiet := np.where(space.of_noise, u.clip(max=0), u)).sum() < u.sum() - 1:
+        trusting = _start_weights(rough, space.natural(quiet))[:2]
+        starts, g = np.vstack([starts, quiet, quiet]), np.vstack([g, trusting])
+    if not (basins := _search(rough, space, starts, rough.data.at(g))):
         return rough, basins
     model = rough.moved_to(basins[0].coordinates, basins[0].lower)
     u, coordinates = np.array([b.u for b in basins]), np.array([b.coordinates for b in basins])

@@ -24,6 +24,7 @@ _WIDEST = 30.0
 """The sd given to a direction in which the density is flat."""
 _NEGLIGIBLE = 20.0
 """A mode whose log density is this far below the best is left out."""
+_MOST_ROUNDS, _MOST_CLIMBS = 4, 32
 
 
 @dataclass(frozen=True)
@@ -166,15 +167,20 @@ def _search(density: Marginal) -> list[Mode]:
         )
     modes = [first]
     if first.converged and not is_sharp(density, first):
-        modes = [first := _settled(density, first)]
-        for start in _beyond_a_valley(
-            density, np.array([other, *further_starts(density, first.u, first.distance)]), first
-        ):
-            found = climb(density, start, known=modes)
-            if found is not None and (found.converged or found.log_density > first.log_density):
-                modes.append(found)
-    modes.sort(key=lambda mode: -mode.log_density)
-    if modes[0] is not first:
-        with contextlib.suppress(InputError):  # A perfect fit has no frame, and is refused by name later.
-            modes[0] = _settled(density, modes[0])
+        modes, extra = [first := _settled(density, first)], [other]
+        # Each group of rows may have a better mode of its own, so the search goes on from each new best.
+        for _ in range(_MOST_ROUNDS):
+            starts = np.array([*extra, *further_starts(density, first.u, first.distance)])
+            for start in _beyond_a_valley(density, starts, first)[:_MOST_CLIMBS]:
+                found = climb(density, start, known=modes)
+                if found is not None and (found.converged or found.log_density > first.log_density):
+                    modes.append(found)
+            modes.sort(key=lambda mode: -mode.log_density)
+            if modes[0] is first:
+                break
+            with contextlib.suppress(InputError):  # A perfect fit has no frame, and is refused by name later.
+                modes[0] = _settled(density, modes[0])
+            if not modes[0].converged or modes[0].log_density < first.log_density + 0.01 or np.sum(space.of_noise) < 2:
+                break
+            first, extra = modes[0], []
     return [mode for mode in modes if mode.log_density > modes[0].log_density - _NEGLIGIBLE]

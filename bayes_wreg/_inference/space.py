@@ -17,6 +17,7 @@ class Space:
         self._parts = [(each, problem.entries[each.name]) for each in problem.parameters]
         self.owners = [each for each in problem.parameters for _ in each.priors]
         """The parameter that each entry belongs to."""
+        self.labels = [label for each in problem.parameters for label in each.labels or [None]]
         self.names, self.size = problem.entry_names, len(self.owners)
         self.priors = [prior for each in problem.parameters for prior in each.priors]
         self.positive = np.array([flag for each in problem.parameters for flag in each.positive], dtype=bool)

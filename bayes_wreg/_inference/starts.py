@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import permutations
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.space import Space
 
 _NEARBY = np.array([-8.0, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8])
+_LOWERED, _RAISED = np.array([0.05, 0.3, 3, 7]), np.array([0.1, 0.4, 1, 2, 4, 7])
+_REVIVED = np.array([-6.0, -4, -2.5, -1, 0.5])
 
 
 def log_densities(density: Marginal, u: Array) -> Array:
@@ -61,6 +64,34 @@ def _trades(space: Space, mode: Array) -> list[Array]:
     return [np.where(side, mode, bulk) + np.array([0, 2, 4, 7, 11])[:, None] * side for side in sides]
 
 
+def _rivals(space: Space) -> Array:
+    """Masks (P, 2, K) of two sets of noise sds, either of which may explain the same scatter.
+
+    They are a group's `scale` and its `extra_sd`; and a group and the rest, where their rows disagree.
+    """
+    noise = space.of_noise & (space.stretch > 0)
+    groups = [set(np.flatnonzero([label == own for label in space.labels] & noise)) for own in space.labels]
+    pairs = {pair for group in groups for pair in permutations([(each,) for each in group], 2)}
+    for group in groups:
+        if group and (rest := set(np.flatnonzero(noise)) - group):
+            pairs |= set(permutations([tuple(sorted(group)), tuple(sorted(rest))]))
+    masks = [[np.isin(np.arange(space.size), side) for side in pair] for pair in sorted(pairs)]
+    return np.array(masks, bool).reshape(-1, 2, space.size)
+
+
+def _seesaws(density: Marginal, mode: Array) -> list[Array]:
+    """For each pair of rivals, the best point with the first lowered a little, and far, and the second raised."""
+    if not len(rivals := _rivals(density.space)):
+        return []
+    # An sd that has all but vanished is also tried at the data's own scale.
+    raised = np.vstack([mode + _RAISED[:, None], np.maximum(mode, _REVIVED[:, None])])
+    lowered, down, up = mode - _LOWERED[:, None, None], rivals[:, 0, None, None], rivals[:, 1, None, None]
+    u = np.where(down, lowered, np.where(up, raised, mode)).reshape(2 * len(rivals), -1, len(mode))
+    values = log_densities(density, u.reshape(-1, len(mode))).reshape(u.shape[:2])
+    best, heights = u[np.arange(len(u)), values.argmax(axis=1)], values.max(axis=1)
+    return [best[index] for index in np.argsort(-heights) if np.isfinite(heights[index])]
+
+
 def _scattered(space: Space) -> Array:
     """Points around the data's scale. The scatter is fixed, so that a fit is repeatable."""
     scatter = np.random.default_rng(0).uniform(-1, 1, (16 * space.size * (space.size > 1), space.size))
@@ -68,7 +99,7 @@ def _scattered(space: Space) -> Array:
 
 
 def further_starts(density: Marginal, mode: Array, distance: Callable[[Array], Array]) -> list[Array]:
-    """The best other peaks along the axes, any on the trades, and the best scattered points.
+    """The best other peaks along the axes, any on the trades, the best scattered points, and the seesaws' best.
 
     `distance` is from the mode, in its sds.
     """
@@ -80,4 +111,5 @@ def further_starts(density: Marginal, mode: Array, distance: Callable[[Array], A
     along = [u for _, u in sorted(peaks, key=lambda peak: -peak[0]) if np.abs(u - mode).max() > 1e-9]
     traded = [line[values.argmax()] for line, values in lines[space.size :] if values.argmax()]
     scattered = scattered[np.argsort(-heights)]
-    return [*along[:6], *_up_the_spreads(density, mode), *traded, *scattered[distance(scattered) > 3][:3]]
+    far = scattered[distance(scattered) > 3][:3]
+    return [*along[:6], *_up_the_spreads(density, mode), *traded, *far, *_seesaws(density, mode)]

@@ -121,7 +121,9 @@ def _reweighted(fit: Fit) -> LeftOut:
     sums, count = np.full((6, data.n_rows), -np.inf), 0
     for weight, residual, variance, own in blocks:
         new, z = np.log(weight) - log_normal(residual, variance), residual / np.sqrt(variance)
-        faint = np.where(weight < 1e-6 * learned.weights.max(), new, -np.inf)
+        # The outermost band can be narrower than the nodes' spacing, so a wider one counts too, for less.
+        share = weight / learned.weights.max()
+        faint = new + np.log(np.maximum(share < 1e-6, 0.06 * (share < 1e-4)))
         fitted = np.log(weight) + _log_fitted(residual, variance, own)
         terms = np.array([new, 2 * new, faint, new + log_ndtr(z), new + log_ndtr(-z), fitted])
         sums, count = np.logaddexp(sums, np.logaddexp.reduce(terms, axis=1)), count + len(weight)
