@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 
@@ -71,8 +72,9 @@ def _rivals(space: Space) -> Array:
     """
     noise = space.of_noise & (space.stretch > 0)
     groups = [set(np.flatnonzero([label == own for label in space.labels] & noise)) for own in space.labels]
-    pairs = {pair for group in groups for pair in permutations([(each,) for each in group], 2)}
+    pairs: set[tuple[Any, ...]] = set()
     for group in groups:
+        pairs |= set(permutations([(each,) for each in group], 2))
         if group and (rest := set(np.flatnonzero(noise)) - group):
             pairs |= set(permutations([tuple(sorted(group)), tuple(sorted(rest))]))
     masks = [[np.isin(np.arange(space.size), side) for side in pair] for pair in sorted(pairs)]
