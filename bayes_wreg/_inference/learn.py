@@ -1,9 +1,10 @@
 """Choosing and running the method for the hyperparameters.
 
-Modes are sought from the data's scale, the priors' bulk, scattered starts, and scans of each value, with the other
-sds at the mode and at their priors' bulk. Periods are screened by a periodogram as far as the prior has mass and the
-inputs tell them apart; a search cut short warns, with its range. Student-t modes are sought from many choices of
-which rows to trust, "none" included, and the chains jump between them.
+Modes are sought from the data's scale, the priors' bulk, scattered starts, and scans of each value, with the other sds
+at the mode and at their priors' bulk. Sds that can explain the same scatter are traded against each other. Periods are
+screened by a periodogram as far as the prior has mass and the inputs tell them apart; a search cut short warns, with
+its range. Student-t modes are sought from many choices of which rows to trust, "none" included, and the chains jump
+between them.
 
 For a linear model with diagonal noise, all components are solved in batches. Where only a scale per group or the
 prior is learned, or the rows have at most 64 distinct combinations of error, group and covariates, the rows are

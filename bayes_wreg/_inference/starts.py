@@ -65,10 +65,11 @@ def _trades(space: Space, mode: Array) -> list[Array]:
     return [np.where(side, mode, bulk) + np.array([0, 2, 4, 7, 11])[:, None] * side for side in sides]
 
 
-def _rivals(space: Space) -> Array:
-    """Masks (P, 2, K) of two sets of noise sds, either of which may explain the same scatter.
+def _rivals(space: Space, with_signal: bool) -> Array:
+    """Masks (P, 2, K) of two sets of spreads, either of which may explain the same scatter.
 
-    They are a group's `scale` and its `extra_sd`; and a group and the rest, where their rows disagree.
+    They are a group's `scale` and its `extra_sd`; a group and the rest, where their rows disagree; and `with_signal`,
+    the noise and all the other spreads.
     """
     noise = space.of_noise & (space.stretch > 0)
     groups = [set(np.flatnonzero([label == own for label in space.labels] & noise)) for own in space.labels]
@@ -77,16 +78,19 @@ def _rivals(space: Space) -> Array:
         pairs |= set(permutations([(each,) for each in group], 2))
         if group and (rest := set(np.flatnonzero(noise)) - group):
             pairs |= set(permutations([tuple(sorted(group)), tuple(sorted(rest))]))
+    if with_signal and noise.any() and (signal := (space.stretch != 0) & ~noise).any():
+        pairs.add((tuple(np.flatnonzero(noise)), tuple(np.flatnonzero(signal))))
     masks = [[np.isin(np.arange(space.size), side) for side in pair] for pair in sorted(pairs)]
     return np.array(masks, bool).reshape(-1, 2, space.size)
 
 
 def _seesaws(density: Marginal, mode: Array) -> list[Array]:
     """For each pair of rivals, the best point with the first lowered a little, and far, and the second raised."""
-    if not len(rivals := _rivals(density.space)):
+    if not len(rivals := _rivals(density.space, density.solver.batched)):
         return []
     # An sd that has all but vanished is also tried at the data's own scale.
-    raised = np.vstack([mode + _RAISED[:, None], np.maximum(mode, _REVIVED[:, None])])
+    stretch = np.where(density.space.stretch, density.space.stretch, 1)
+    raised = stretch * np.vstack([mode / stretch + _RAISED[:, None], np.maximum(mode / stretch, _REVIVED[:, None])])
     lowered, down, up = mode - _LOWERED[:, None, None], rivals[:, 0, None, None], rivals[:, 1, None, None]
     u = np.where(down, lowered, np.where(up, raised, mode)).reshape(2 * len(rivals), -1, len(mode))
     values = log_densities(density, u.reshape(-1, len(mode))).reshape(u.shape[:2])

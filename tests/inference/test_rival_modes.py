@@ -41,3 +41,14 @@ def test_each_group_chooses_between_its_scale_and_its_extra_sd(seed):
 def test_against_a_dense_grid(seed):
     outcome, faults = audit(seed)
     assert "right" in outcome, faults
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_prior_that_is_too_narrow_does_not_turn_a_precise_signal_into_noise(seed):
+    rng = np.random.default_rng(seed)
+    X, sd = rng.normal(size=(70, 6)), 10 ** rng.uniform(-1, 1, 70)
+    y = X @ rng.normal(0, 0.5, 6) + 1e-5 * sd * rng.normal(size=70)
+    noise = bw.Noise(scale=bw.HalfCauchy(1), extra_sd=bw.HalfCauchy(5))
+    with pytest.warns(bw.FitWarning, match="conflict on prior_sd"):
+        post = bw.Model(prior_sd=bw.Exponential(2000), noise=noise).fit(X, y, noise_sd=sd, rng=0)
+    assert_allclose(post.coef.mean, np.linalg.lstsq(X / sd[:, None], y / sd)[0], atol=1e-4)
