@@ -77,6 +77,10 @@ class StudentT(Augmented):
         dof = self._per_row(values)
         return 1 / np.where(dof > 2, 1 - 2 / dof, 1.0)
 
+    def coefficient_order(self, data: Observations | Summaries, flat: Array) -> float:
+        # D flat coefficients have a tail of order N(ν + 1) − D. With one row to spare, a small ν takes that below 2.
+        return 2.0 if is_learned(self.noise.dof) and flat.any() and data.n_rows <= flat.sum() + 1 else np.inf
+
     def moment_order(self, values: Values) -> float:
         # A learned ν has some mass below 2, whatever its draws show.
         least = float(np.min(self.dof(values)))

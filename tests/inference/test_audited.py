@@ -38,6 +38,14 @@ def test_an_sd_that_rests_on_student_t_tails(seed):
         generate(seed).fit(seed)
 
 
+def test_two_rows_under_a_learned_dof_give_no_sd():
+    """The density falls as |w|^−(2ν + 2), so every ν up to ½ adds an infinite variance. The draws show none of it."""
+    post = generate(7968).fit(7968)
+    with pytest.warns(bw.FitWarning, match="its sd does not exist"):
+        assert np.isnan(post.coef.sd).all()
+    assert -2869 < post.coef.mean[0] < -2342
+
+
 @pytest.mark.parametrize(("seed", "moment"), [(1299, "mean"), (1538, "mean"), (1488, "mean"), (1657, "sd")])
 def test_a_precision_has_only_the_moments_of_its_prior(seed, moment):
     """The likelihood levels off as the precision grows, though perhaps only far out."""
