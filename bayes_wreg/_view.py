@@ -110,10 +110,11 @@ class View:
         likelihood, stated = self._fit.problem.likelihood, self._fit.problem.data.noise
         if not self.is_gaussian or stated.groups is not None or stated.covariates is not None:
             return None
-        between = np.atleast_1d(sum(term.level_variance(self.medians()) for term in self._fit.problem.terms))
+        medians = self.medians()
+        between = np.atleast_1d(sum(term.level_variance(medians) for term in self._fit.problem.terms))
         if not np.allclose(between, between[0], atol=0):
             return None
-        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(self.medians()) + between[0])
+        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(medians) + between[0])
         return None if np.allclose(spread, stated_sd, atol=0) else spread
 
     @staticmethod

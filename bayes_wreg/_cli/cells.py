@@ -32,10 +32,10 @@ def is_number(cells: pd.Series, decimal: str) -> pd.Series:
     return cells.str.fullmatch(rf"[-+−]?(([0-9]+{mark}?[0-9]*|{mark}[0-9]+)([eE][-+−]?[0-9]+)?|[iI]nf(inity)?)")
 
 
-def _is_grouped(cells: pd.Series, separator: str, decimal: str) -> pd.Series:
-    return cells.str.fullmatch(
-        rf"[-+−]?[1-9][0-9]{{0,2}}({re.escape(separator)}[0-9]{{3}})+({re.escape(decimal)}[0-9]+)?"
-    )
+def _is_grouped(cells: pd.Series, separators: str, decimal: str) -> pd.Series:
+    """Whether each cell is a number with any one of `separators` between its thousands."""
+    thousands = "|".join(f"({re.escape(each)}[0-9]{{3}})+" for each in separators)
+    return cells.str.fullmatch(rf"[-+−]?[1-9][0-9]{{0,2}}({thousands})({re.escape(decimal)}[0-9]+)?")
 
 
 def _ungrouped(cells: pd.Series, decimal: str) -> pd.Series:
@@ -52,8 +52,7 @@ def has_decimal_commas(cells: pd.DataFrame) -> bool:
     """Whether the first rows have no decimal point, and a comma that cannot separate thousands."""
     head = pd.Series(cells[:1000].to_numpy().ravel(), dtype=str).str.replace(_MARK, "", regex=True)
     comma, point = is_number(head, ","), is_number(head, ".")
-    for separator in f".{_GROUPERS}" if head.str.contains(rf"[.{_GROUPERS}][0-9]{{3}},").any() else "":
-        comma |= _is_grouped(head, separator, ",") & head.str.contains(",")
+    comma |= _is_grouped(head, f".{_GROUPERS}", ",") & head.str.contains(",")
     return not (point & ~comma).any() and (comma & ~point & ~head.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")).any()
 
 

@@ -34,11 +34,16 @@ class Basin:
     log_mass: float
 
 
+def _plain_weights(model: Conditionals, point: Array) -> tuple[Array, Array]:
+    """The rows' precisions as stated, and all equal."""
+    stated = 1 / model.likelihood.variance(model.problem.split(point))
+    return stated, np.full(len(model.data.rows), np.median(stated))
+
+
 def _start_weights(model: Conditionals, point: Array) -> Array:
     """Precisions (S, N): as stated, all equal, without the rows of most leverage, on subsets, and on no row at all."""
     n_rows, size = len(model.data.rows), len(model.frame.origin)
-    stated = 1 / model.likelihood.variance(model.problem.split(point))
-    equal = np.full(n_rows, np.median(stated))
+    stated, equal = _plain_weights(model, point)
     rank = np.argsort(np.argsort(-model.leverage()))
     order = np.random.default_rng(0).random((20, n_rows)).argsort(axis=1)
     sizes = np.repeat([max(size + 1, n_rows // 2), size + 1], [6, 14])
@@ -122,8 +127,7 @@ def find_basins(rough: Conditionals, space: Space, gaussian_mode: Array) -> tupl
     starts = np.tile(u, (len(g), 1))
     # Or its noise has grown to cover a conflict with the prior, which then outweighs the rows from every start.
     if (quiet := np.where(space.of_noise, u.clip(max=0), u)).sum() < u.sum() - 1:
-        trusting = _start_weights(rough, space.natural(quiet))[:2]
-        starts, g = np.vstack([starts, quiet, quiet]), np.vstack([g, trusting])
+        starts, g = np.vstack([starts, quiet, quiet]), np.vstack([g, *_plain_weights(rough, space.natural(quiet))])
     if not (basins := _search(rough, space, starts, rough.data.at(g))):
         return rough, basins
     model = rough.moved_to(basins[0].coordinates, basins[0].lower)

@@ -71,15 +71,15 @@ def _rivals(space: Space, with_signal: bool) -> Array:
     They are a group's `scale` and its `extra_sd`; a group and the rest, where their rows disagree; and `with_signal`,
     the noise and all the other spreads.
     """
-    noise = space.of_noise & (space.stretch > 0)
-    groups = [set(np.flatnonzero([label == own for label in space.labels] & noise)) for own in space.labels]
+    noise, signal = (tuple(np.flatnonzero(mask)) for mask in (space.of_noise, space.stretch * ~space.of_noise))
     pairs: set[tuple[Any, ...]] = set()
-    for group in groups:
-        pairs |= set(permutations([(each,) for each in group], 2))
-        if group and (rest := set(np.flatnonzero(noise)) - group):
-            pairs |= set(permutations([tuple(sorted(group)), tuple(sorted(rest))]))
-    if with_signal and noise.any() and (signal := (space.stretch != 0) & ~noise).any():
-        pairs.add((tuple(np.flatnonzero(noise)), tuple(np.flatnonzero(signal))))
+    for label in {space.labels[entry] for entry in noise}:
+        group = tuple(entry for entry in noise if space.labels[entry] == label)
+        pairs |= set(permutations([(entry,) for entry in group], 2))
+        if rest := tuple(entry for entry in noise if entry not in group):
+            pairs |= {(group, rest), (rest, group)}
+    if with_signal and noise and signal:
+        pairs.add((noise, signal))
     masks = [[np.isin(np.arange(space.size), side) for side in pair] for pair in sorted(pairs)]
     return np.array(masks, bool).reshape(-1, 2, space.size)
 

@@ -246,11 +246,9 @@ def test_a_code_is_named_where_learned_noise_hides_it(five, row, column):
     assert f"Column {column!r} has" in warning and "data row 6 " in warning and "pass --na" in warning
 
 
-def line_through(run, tmp_path, cells, *flags):
+def line_through(five, cells, *flags):
     """The command's fit of these four readings at x = 0…3."""
-    rows = "".join(f"{x};{cell}\n" for x, cell in enumerate(cells))
-    (path := tmp_path / "grouped.csv").write_text(f"x;y\n{rows}", encoding="utf-8")
-    return run("fit", path, "y ~ x", "--sd", 1000000, "--json", *flags)
+    return five(["x;y", *(f"{x};{cell}" for x, cell in enumerate(cells))], "--sd", 1000000, *flags)
 
 
 @pytest.mark.parametrize(
@@ -258,14 +256,14 @@ def line_through(run, tmp_path, cells, *flags):
     [(",", "."), (".", ","), (" ", ","), (" ", "."), ("\u00a0", ","), ("\u202f", ","), ("'", "."), ("’", ".")],
 )
 @pytest.mark.parametrize("values", [(-1250.5, 12.25, 3500.75, 1234567.5), (1250.5, 2250.25, 3500.75, 4000.5)])
-def test_thousands_separators(run, tmp_path, separator, decimal, values):
+def test_thousands_separators(five, separator, decimal, values):
     cells = [f"{value:,}".translate({ord(","): separator, ord("."): decimal}) for value in values]
-    assert line_through(run, tmp_path, cells).json() == line_through(run, tmp_path, values).json()
+    assert line_through(five, cells).json() == line_through(five, values).json()
 
 
-def test_one_plain_case_settles_the_separator_of_its_column(run, tmp_path):
-    found = line_through(run, tmp_path, ["1,250", "7", "-9,999.0", "2,000,000"], "--na", -9999, "--drop-missing")
-    assert found.json() == line_through(run, tmp_path, [1250, 7, "", 2000000], "--drop-missing").json()
+def test_one_plain_case_settles_the_separator_of_its_column(five):
+    found = line_through(five, ["1,250", "7", "-9,999.0", "2,000,000"], "--na", -9999, "--drop-missing")
+    assert found.json() == line_through(five, [1250, 7, "", 2000000], "--drop-missing").json()
 
 
 @pytest.mark.parametrize(
@@ -280,6 +278,6 @@ def test_one_plain_case_settles_the_separator_of_its_column(run, tmp_path):
         ["1 250", "2,500", "3.5", "4"],
     ],
 )
-def test_doubtful_separators_are_refused(run, tmp_path, cells):
-    found = line_through(run, tmp_path, cells)
+def test_doubtful_separators_are_refused(five, cells):
+    found = line_through(five, cells)
     assert found.status == 2 and "Column 'y' should hold numbers" in found.err
