@@ -14,20 +14,38 @@ from measure import print_table
 import bayes_wreg as bw
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.audit import KINDS, audit, generate
+from tests.audit import KINDS, examine, generate
+
+EVENT_WIDTH = 60
+"""How much of a warning names its row of the table."""
+
+
+def verdict(report):
+    if report.faults:
+        return "off"
+    if "fit refused" in report.events:
+        return "refused"
+    return "grid did not settle" if "grid unresolved" in report.events else "right"
 
 
 def against_grids(seeds):
-    counts, seconds = {kind: Counter() for kind in KINDS}, Counter()
+    """Count each problem under one verdict, and under each kind of event that it has."""
+    counts = {kind: Counter() for kind in KINDS}
+    seconds = Counter()
     for seed in seeds:
-        kind, start = generate(seed).kind, time.process_time()
-        outcome, faults = audit(seed)
-        counts[kind].update(["problems", *outcome])
+        kind = generate(seed).kind
+        start = time.process_time()
+        report = examine(seed)
         seconds[kind] += time.process_time() - start
-        if outcome & {"off", "unreliable", "grid unresolved"}:
-            print(seed, kind, sorted(outcome), *faults[:3], flush=True)
+
+        # The rows and the quantities that an event names differ from problem to problem.
+        events = {event[:EVENT_WIDTH] if " warns: " in event else event.partition(":")[0] for event in report.events}
+        counts[kind].update({"problems", verdict(report), *events})
+        if verdict(report) != "right":
+            print(seed, kind, verdict(report), sorted(report.events), *report.faults[:3], flush=True)
+
     total = sum(counts.values(), Counter())
-    rows = [[name, *(each[name] for each in counts.values()), count] for name, count in total.most_common()]
+    rows = [[name, *(counts[kind][name] for kind in KINDS), count] for name, count in total.most_common()]
     print_table(["outcome", *KINDS, "all"], [*rows, ["CPU seconds", *(round(seconds[kind]) for kind in KINDS), ""]])
 
 

@@ -1,12 +1,12 @@
 """Small, awkward problems, and their posteriors on plain dense grids. The grids share no code with the package."""
 
-import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import special, stats
 
 import bayes_wreg as bw
+from tests.outcomes import REFUSALS, recorded_warnings, warning_kind
 
 NEW = np.array([0.3, 2.5])
 """The inputs of the predictions."""
@@ -15,7 +15,6 @@ SHARE, NATS, ERRORS = 0.02, 0.02, 4
 SAMPLED_NATS = 0.2
 """For a leave-one-out density from draws, which has no stated error: four errors of 400 effective draws."""
 KINDS = {"independent": 0.895, "correlated": 0.04, "kernel": 0.04, "student": 0.025}
-UNRELIABLE = ("cannot be trusted", "cut off", "did not settle", "covered only")
 LOG_DENSITIES = {
     "HalfNormal": lambda v, sigma: stats.halfnorm.logpdf(v, scale=sigma),
     "HalfCauchy": lambda v, beta: stats.halfcauchy.logpdf(v, scale=beta),
@@ -293,63 +292,175 @@ def rows_to_leave_out(case, seed):
     return [case.sd.argmin(), np.argmax(np.abs(case.y - np.median(case.y)) / case.sd), seed % len(case.y)]
 
 
-def audit(seed, fine=False):
-    """The set of what became of one problem, and a line on each number that is off without a warning.
+@dataclass
+class Report:
+    """What became of one problem."""
 
-    Where the package and the grid disagree, a finer grid decides.
-    """
-    case, outcome, faults = generate(seed), set(), []
-    rows = np.arange(len(case.y))
-    with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
-        warnings.simplefilter("always", bw.FitWarning)
-        try:
-            post = case.fit(seed)
-        except bw.InputError:
-            return {"refused"}, faults
-        if any(words in str(each.message) for each in caught for words in UNRELIABLE):
-            return {"unreliable"}, faults
-        outcome |= {"verdict"} if any(each.category is bw.FitWarning for each in caught) else set()
-        parts = [post.coef, post.predict(NEW), *post.hyper.values()]
-        names = [*post.coef_names, "curve 0", "curve 1", *post.summary().index[case.columns :]]
-        names = ["scale_slope[0]" if name.startswith("scale_slope") else name for name in names]
-        order = [*range(case.columns + 2), *(names.index(name) for name in case.priors)]
-        got = np.hstack([[part.mean.ravel(), part.sd.ravel()] for part in parts])[:, order]
-        errors = np.hstack([part._monte_carlo_error() for part in parts])[:, order]
-        sampled = bool(errors.any())
-        outcome |= ({"no moment"} if np.isnan(got).any() else set()) | ({"sampled"} if sampled else set())
+    events: set = field(default_factory=set)
+    """Each refusal, warning, NaN and unsettled grid, by its kind."""
+    faults: list = field(default_factory=list)
+    """A line on each number that differs from the grid's."""
+    compared: int = 0
+    """How many numbers were compared."""
 
-        def compare(what, ours, right, tolerance):
-            if not abs(ours - right) <= tolerance:
-                faults.append(f"{what}: {ours:.6g}, not {right:.6g} ± {tolerance:.2g}")
+    def compare(self, what, value, right, tolerance):
+        self.compared += 1
+        if not abs(value - right) <= tolerance:
+            self.faults.append(f"{what}: {value:.6g}, not {right:.6g} ± {tolerance:.2g}")
 
-        try:
-            total, *right = posterior(case, rows, np.isfinite(got), fine)
-            widths = right[1]
-            if np.isnan(got).any():  # Where there is no sd, the mean is judged by the width of the central 68%.
-                central = np.hstack([np.diff(part.interval(0.68)).ravel() / 2 for part in parts])[order]
-                widths = np.where(np.isnan(got[1]), central, widths)
-            tolerances = np.fmax(SHARE * widths, ERRORS * errors)
-            for moment, index in np.argwhere(np.isfinite(got)):
-                what = f"{('mean', 'sd')[moment]} of {names[order[index]]}"
-                compare(what, got[moment, index], right[moment][index], tolerances[moment, index])
+    def ask(self, what, question):
+        """The answer to `question()`, or None if it is refused, and its warnings. Both also become events."""
+        answer = None
+        with recorded_warnings() as messages:
             try:
-                compare("evidence", post.log_evidence, total, max(NATS, ERRORS * post._fit.learned.evidence_error))
-                outcome.add("evidence")
-            except bw.InputError:
-                pass
-            caught.clear()
-            loo = post.loo()
-            doubted = {row for each in caught for row in getattr(each.message, "rows", ())}
-            outcome |= {"loo unreliable"} if doubted else set()
-            for row in sorted(set(rows_to_leave_out(case, seed)) - doubted):
-                tolerance = SAMPLED_NATS if sampled else NATS
-                without = posterior(case, rows[rows != row], None, fine)[0]
-                compare(f"loo {row}", float(loo.elpd_i[row]), total - without, tolerance)
-        except UnresolvedError:
-            outcome.add("grid unresolved")
-        except bw.InputError:
-            outcome.add("loo refused")
-    if not fine and (faults or "grid unresolved" in outcome):
-        outcome, faults = audit(seed, fine=True)
-        return outcome | {"finer grid"}, faults
-    return outcome | {"off" if faults else "right"}, faults
+                answer = question()
+            except REFUSALS:
+                self.events.add(f"{what} refused")
+
+        for message in messages:
+            self.events.add(f"{what} warns: {warning_kind(message)}")
+        return answer, messages
+
+
+def quantities(case, post):
+    """The distribution of each number that `posterior` integrates, by name and in its order."""
+    curve = post.predict(NEW)
+    distributions = {f"coefficient {index}": post.coef[index] for index in range(case.columns)}
+    distributions |= {f"curve {index}": curve[index] for index in range(len(NEW))}
+
+    for name in case.priors:
+        hyperparameter, _, index = name.rstrip("]").partition("[")
+        distributions[name] = post.hyper[hyperparameter][int(index)] if index else post.hyper[hyperparameter]
+    return distributions
+
+
+def monte_carlo_errors(case, post):
+    """The error of each mean in `quantities`, and the least effective sample size: 0 and inf if nothing was drawn."""
+    diagnostics = post.diagnostics()
+    coefficient_errors = diagnostics["mcse"].to_numpy()[: case.columns]
+    curve_errors = np.vander(NEW, case.columns, increasing=True) @ coefficient_errors
+
+    # A slope's row is named after its covariate.
+    by_name = diagnostics["mcse"].rename(lambda name: "scale_slope[0]" if name.startswith("scale_slope") else name)
+    mean_errors = [*coefficient_errors, *curve_errors, *by_name[list(case.priors)]]
+    return mean_errors, diagnostics["ess"].fillna(np.inf).min()
+
+
+def compare_moments(report, distributions, moments, right_moments, mean_errors, draws):
+    for index, (name, distribution) in enumerate(distributions.items()):
+        mean, sd = moments[:, index]
+        right_mean, right_sd = right_moments[:, index]
+
+        # Where there is no sd, the mean is judged by the width of the central 68%.
+        if np.isfinite(mean):
+            width = right_sd if np.isfinite(sd) else np.ptp(distribution.interval(0.68)) / 2
+            report.compare(f"mean of {name}", mean, right_mean, np.fmax(SHARE * width, ERRORS * mean_errors[index]))
+
+        if np.isfinite(sd):
+            relative_error = 0.0
+            if np.isfinite(draws):
+                kurtosis = stats.kurtosis(distribution.sample(20_000, rng=0), fisher=False)
+                relative_error = np.sqrt((kurtosis - 1) / (4 * draws))
+            report.compare(f"sd of {name}", sd, right_sd, right_sd * max(SHARE, ERRORS * relative_error))
+
+
+def has_evidence(case):
+    """It needs proper priors, and is not computed under Student-t noise."""
+    has_flat_coefficients = not (case.fixed | case.priors).keys() & {"prior_sd", "prior_precision"}
+    has_improper_prior = any(isinstance(prior, bw.Flat | bw.LogFlat) for prior in case.priors.values())
+    return not (has_flat_coefficients or has_improper_prior or case.kind == "student")
+
+
+def compare_loo(report, case, post, seed, log_evidence, tolerance, fine):
+    loo, messages = report.ask("loo", post.loo)
+    if loo is None:
+        return
+
+    unreliable_rows = {row for message in messages for row in getattr(message, "rows", ())}
+    report.events |= {f"loo unreliable: row {row}" for row in unreliable_rows}
+
+    rows = np.arange(len(case.y))
+    for row in sorted(set(rows_to_leave_out(case, seed)) - unreliable_rows):
+        log_evidence_without = posterior(case, rows[rows != row], None, fine)[0]
+        report.compare(f"loo {row}", float(loo.elpd_i[row]), log_evidence - log_evidence_without, tolerance)
+
+
+def compare_with_grid(report, case, post, seed, fine):
+    distributions = quantities(case, post)
+    answer, _ = report.ask("summary", lambda: [[part.mean, part.sd] for part in distributions.values()])
+    if answer is None:
+        return
+
+    moments = np.transpose(answer)
+    for moment, index in np.argwhere(~np.isfinite(moments)):
+        report.events.add(f"NaN: {('mean', 'sd')[moment]} of {list(distributions)[index]}")
+
+    (mean_errors, draws), _ = report.ask("summary", lambda: monte_carlo_errors(case, post))
+    log_evidence, *right_moments = posterior(case, np.arange(len(case.y)), np.isfinite(moments), fine)
+    compare_moments(report, distributions, moments, np.array(right_moments), mean_errors, draws)
+
+    if has_evidence(case):
+        evidence, _ = report.ask("evidence", lambda: post.log_evidence)
+        if evidence is not None:
+            report.compare("evidence", evidence, log_evidence, max(NATS, ERRORS / np.sqrt(draws)))
+
+    compare_loo(report, case, post, seed, log_evidence, SAMPLED_NATS if np.isfinite(draws) else NATS, fine)
+
+
+def examine(seed):
+    """Fit one problem, and compare it with a grid. Where the two disagree, a finer grid decides."""
+    case = generate(seed)
+    fit_report = Report()
+    with np.errstate(all="ignore"):
+        post, _ = fit_report.ask("fit", lambda: case.fit(seed))
+        if post is None:
+            return fit_report
+
+        for fine in (False, True):
+            report = Report(events=set(fit_report.events))
+            try:
+                compare_with_grid(report, case, post, seed, fine)
+            except UnresolvedError:
+                report.events.add("grid unresolved")
+            if not report.faults and "grid unresolved" not in report.events:
+                break
+    return report
+
+
+def without_moments(*moments):
+    return {"summary warns: no moment", *(f"NaN: {moment}" for moment in moments)}
+
+
+def unreliable_loo(*rows):
+    return {"loo warns: unreliable rows", *(f"loo unreliable: row {row}" for row in rows)}
+
+
+CONFLICT = {"fit warns: prior conflict"}
+EXPECTED_EVENTS = {
+    0: CONFLICT | {"fit warns: only priors tell apart"},
+    1: without_moments("mean of prior_precision", "sd of prior_precision"),
+    3: unreliable_loo(0, 1, 6),
+    6: without_moments("sd of prior_sd"),
+    8: CONFLICT,
+    9: without_moments("sd of coefficient 0", "sd of curve 0", "sd of curve 1", "sd of extra_sd"),
+    11: CONFLICT | unreliable_loo(0, 4),
+    14: CONFLICT,
+    29: CONFLICT,
+    34: CONFLICT,
+    36: CONFLICT,
+    390: CONFLICT,
+    1427: CONFLICT,
+    3378: CONFLICT,
+    3459: CONFLICT,
+    3533: CONFLICT,
+    3836: CONFLICT,
+    4293: CONFLICT | unreliable_loo(*range(9)),
+}
+"""By seed, every refusal, warning, NaN and unsettled grid of the problems that the tests use."""
+
+
+def assert_agrees_with_grid(seed):
+    """Every number is right, and the events are just those listed: no more, and no fewer."""
+    report = examine(seed)
+    assert report.events == EXPECTED_EVENTS.get(seed, set()), f"seed {seed} gave {sorted(report.events)}"
+    assert not report.faults, report.faults

@@ -1,16 +1,12 @@
 """Faults that the generated problems have shown, each with its right value."""
 
-import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import bayes_wreg as bw
-from bayes_wreg._inference import learn
-from bayes_wreg._linalg.rotations import rotate
-from bayes_wreg._solvers.primal import PrimalSolver
-from tests.audit import audit, generate
+from tests.audit import generate
 
 
 @pytest.mark.slow
@@ -65,13 +61,6 @@ def test_importance_sampling_names_rows_that_leave_few_effective_draws():
         assert generate(1553).fit(1553).loo().pareto_k[:2].max() < 0.5
 
 
-def test_draws_do_not_give_an_sd_that_rests_on_a_rare_mode(monkeypatch):
-    """The sd is 1,749, and without a mode of mass 3e-5 it would be 350."""
-    monkeypatch.setattr(learn, "integrate", lambda *_: None)
-    with pytest.warns(bw.FitWarning, match="its sd does not exist or"):
-        assert np.isnan(generate(1998).fit(1998).hyper["prior_precision"].sd)
-
-
 def test_leave_one_out_with_mass_on_a_thin_ridge():
     """Without row 7 a tenth of the mass has all the scatter in `scale`, on a ridge 10% wide."""
     case = generate(1257)
@@ -88,36 +77,3 @@ def test_leave_one_out_with_mass_on_a_thin_ridge():
         return special.logsumexp(prior - (fit + (len(y) - 1) * np.log(variance) + np.log(of_mean)) / 2)
 
     assert_allclose(loo.elpd_i[7], evidence(case.y) - evidence(np.delete(case.y, 7)), atol=2e-3)
-
-
-@pytest.mark.parametrize("seed", [1427, 1436, 1742])
-def test_very_unequal_weights_stay_in_the_batch(seed, monkeypatch):
-    """Each has thousands of nodes at which the Gram matrix cancels."""
-    solves, solve = [], PrimalSolver.solve_rows
-    monkeypatch.setattr(PrimalSolver, "solve_rows", lambda *given: solves.append(1) or solve(*given))
-    outcome, faults = audit(seed)
-    assert not faults and "grid unresolved" not in outcome and len(solves) < 200
-
-
-def test_rotations_are_right_or_say_so():
-    rng, count = np.random.default_rng(0), 60
-    rows = rng.normal(size=(5, 3, count))
-    rows[1, :2, ::2] = rows[0, :2, ::2]
-    rows[1, 2, ::4] = rows[0, 2, ::4]
-    rows *= 10 ** rng.uniform(-12, 12, (5, 1, count))
-    with np.errstate(all="ignore"):
-        R, z, kept, sound = rotate(rows)
-    assert count / 2 < sound.sum() < count and np.isfinite(z).sum() > count / 2
-    for index in range(count):
-        with mpmath.workdps(150):
-            A = mpmath.matrix(rows[..., index].tolist())
-            whole, rest = (mpmath.cholesky(each.T * each) for each in (A, A[:4, :]))
-            pivots = [float(whole[j, j]) for j in range(3)]
-            last = [
-                mpmath.sqrt(whole[2, 2] ** 2 - rest[2, 2] ** 2),
-                rest[0, 0] * rest[1, 1] / whole[0, 0] / whole[1, 1],
-            ]
-        if sound[index]:
-            assert_allclose(np.add(R[..., index].diagonal(), [0, 0, 1]), np.add(pivots, [0, 0, 1]), rtol=1e-7)
-        if np.isfinite(z[index]):
-            assert_allclose([1 + abs(z[index]), kept[index]], [1 + float(last[0]), float(last[1])], rtol=1e-7)

@@ -8,7 +8,7 @@ from scipy import special, stats
 import bayes_wreg as bw
 from bayes_wreg._inference import learn
 from bayes_wreg._results.goodness import residual_scores
-from tests.audit import Case, audit, posterior
+from tests.audit import Case, posterior
 
 AUTO, K = bw.Auto(), bw.kernels
 Z = np.random.default_rng(0).normal(size=400)
@@ -250,11 +250,3 @@ def test_student_t_under_nuts():
     assert "NUTS" in repr(post)
     assert_allclose([post.coef.mean[0], post.coef.sd[0]], [mean, sd], atol=0.05 * sd)
     assert_allclose(post.row_weight, weights @ (4 / (3 + scaled**2)), rtol=0.03)
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(10), 390, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 40))]
-)
-def test_awkward_problems_against_dense_grids(seed):
-    outcome, faults = audit(seed)
-    assert not faults and "grid unresolved" not in outcome

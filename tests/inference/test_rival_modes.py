@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize
 
 import bayes_wreg as bw
-from tests.audit import audit
+from tests.audit import assert_agrees_with_grid
 
 
 @pytest.mark.parametrize("seed", [0, 1, 9, 15, 59, 79])
@@ -39,8 +39,7 @@ def test_each_group_chooses_between_its_scale_and_its_extra_sd(seed):
     ],
 )
 def test_against_a_dense_grid(seed):
-    outcome, faults = audit(seed)
-    assert "right" in outcome, faults
+    assert_agrees_with_grid(seed)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,0 +1,41 @@
+"""Refusals and warnings, for tests that must list each one as expected."""
+
+import warnings
+from contextlib import contextmanager
+
+import bayes_wreg as bw
+
+REFUSALS = tuple(getattr(bw, name) for name in ("InputError", "FitError") if hasattr(bw, name))
+
+WARNING_KINDS = {
+    "conflict on": "prior conflict",
+    "Only their priors": "only priors tell apart",
+    "does not exist": "no moment",
+    "is unreliable for": "unreliable rows",
+}
+"""A short name for a warning, by some words of its message. Any other warning goes by its whole message."""
+
+
+@contextmanager
+def recorded_warnings():
+    """Give a list that holds, after the block, each warning that the test suite would otherwise raise as an error."""
+    messages = []
+    with warnings.catch_warnings(record=True) as records:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", bw.FitWarning)
+        warnings.filterwarnings("always", category=RuntimeWarning, module="bayes_wreg")
+        try:
+            yield messages
+        finally:
+            messages.extend(record.message for record in records)
+
+
+def warning_kind(warning):
+    message = str(warning)
+    return next((kind for words, kind in WARNING_KINDS.items() if words in message), message)
+
+
+def distort(monkeypatch, moment, factor):
+    """Make every fit give its "mean" or "sd" times a factor, to show that a test would notice."""
+    right_moment = getattr(bw.Distribution, moment).fget
+    monkeypatch.setattr(bw.Distribution, moment, property(lambda distribution: factor * right_moment(distribution)))
