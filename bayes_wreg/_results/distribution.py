@@ -425,23 +425,16 @@ class Draws(Distribution):
     @cached_property
     def _pareto_k(self) -> Array:
         """Of each value's heavier tail, whose moments exist below the order 1/k."""
-        from arviz_stats.base import array_stats
-
-        def of(values: Array) -> float:
-            # Draws that repeat say nothing more of a tail, and a value with few outcomes has none.
-            distinct = np.unique(values)
-            if len(distinct) < 100:
-                return 0.0
-            scaled = (distinct - np.median(distinct)) / np.ptp(distinct)
-            return float(array_stats.pareto_khat(scaled[None], chain_axis=0, draw_axis=1, r_eff=1.0, tail="both"))
+        from bayes_wreg._results.pareto import pareto_k
 
         with np.errstate(all="ignore"):
-            return np.array([of(each) for each in self._draws.T])
+            return np.array([pareto_k(draws) for draws in self._draws.T])
 
     def _lacks(self, order: int) -> Array | None:
         # An average of draws settles only for k below 0.7 (Vehtari et al. 2024), and a power multiplies k. A pole
         # that few draws come near leaves k low, but gives one draw much of the variance.
-        squares = (self._draws - self._mean) ** 2
+        deviations = self._draws - self._mean
+        squares = (deviations / np.abs(deviations).max(axis=0).clip(1e-300)) ** 2
         dominated = squares.max(axis=0) > max(0.5 / order**3, 50 / len(squares)) * squares.sum(axis=0)
         return ~(self._pareto_k * order <= 0.7) | (dominated & (self._pareto_k > 0.1))
 
@@ -451,7 +444,8 @@ class Draws(Distribution):
 
     @property
     def _sd(self) -> Array:
-        return self._draws.std(axis=0)
+        with np.errstate(over="ignore"):  # Only with tails that leave no sd.
+            return self._draws.std(axis=0)
 
     @property
     def _cov(self) -> Array:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from arviz_stats import utils
-from arviz_stats.base import array_stats
 from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array
@@ -24,16 +23,6 @@ class ELPD(_Base):
         return "\n".join([self.heading, *super().__str__().splitlines()[1:]])
 
     __repr__ = __str__
-
-
-def smoothed_weights(log_likelihood: Array) -> tuple[Array, Array]:
-    """The normalised log weights (B, N) that leave each row out of B draws, and each row's Pareto k."""
-    weights, pareto_k = np.full(log_likelihood.shape, -np.log(len(log_likelihood))), np.zeros(log_likelihood.shape[1])
-    # ArviZ cannot fit a tail to weights that are all equal, as those of a row with a huge error are.
-    if (varies := np.ptp(log_likelihood, axis=0) > 1e-6).any():
-        smoothed, pareto_k[varies] = array_stats.psislw(log_likelihood.T[varies], axis=-1)
-        weights[:, varies] = smoothed.T
-    return weights, pareto_k
 
 
 def elpd(rows: ArrayLike, left_out: Array, fitted: Array, how: str, axis: str = "obs", **fields: Any) -> Any:

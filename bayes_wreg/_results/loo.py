@@ -211,7 +211,7 @@ def _good_k(fit: Fit) -> float:
 
 def _importance_sampled(fit: Fit, likelihood: Augmented) -> LeftOut:
     """Pareto-smoothed, by ArviZ. The draws of the curve are always the same, so a fit has one answer."""
-    from bayes_wreg._results.elpd import smoothed_weights
+    from bayes_wreg._results.pareto import smoothed_weights
 
     problem, data = fit.problem, fit.rows("loo")
     rng, count, parts = np.random.default_rng(0), len(fit.active), []
