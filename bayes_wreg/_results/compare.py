@@ -17,6 +17,7 @@ from bayes_wreg._data.response import untransformed
 from bayes_wreg._errors import InputError, Rows, listed, quietly, warn
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import loo
+from bayes_wreg._results.stacking import stacking_weights
 
 _SAME_ROWS = "Remove the incomplete rows first, and fit each model to that one table."
 
@@ -74,24 +75,43 @@ def _score(name: str, fit: Fit) -> Any:
         raise InputError(f"For {name!r}: ", *error._fault, cure=error._cure, argument="fits") from None
 
 
+def _ranked(scores: Mapping[str, Any], log_density: Mapping[str, Array]) -> pd.DataFrame:
+    """ArviZ's table for these log densities by row. Its weights are not yet those of stacking."""
+    for name, score in scores.items():
+        by_row = log_density[name]
+        score.elpd = float(by_row.sum())
+        score.se = float(np.sqrt(len(by_row) * by_row.var()))
+        score.elpd_i = score.elpd_i.copy(data=by_row)
+
+    unrounded = {"round_to": "none"} if "round_to" in inspect.signature(arviz_compare).parameters else {}
+    with np.errstate(all="ignore"):
+        return arviz_compare(scores, method="pseudo-BMA", **unrounded)
+
+
 def compare(fits: Mapping[str, Fit]) -> pd.DataFrame:
     log_jacobians = _log_jacobians({name: fit.rows("compare") for name, fit in fits.items()})
     scores = {name: _score(name, fit) for name, fit in fits.items()}
-    by_row = {name: score.elpd_i.values + log_jacobians[name] for name, score in scores.items()}
-    # ArviZ exponentiates these for its weights, which depend only on differences: none must overflow or all vanish.
-    best, axis = np.max(list(by_row.values()), axis=0), next(iter(scores.values())).elpd_i
-    for name, score in scores.items():
-        score.elpd, score.se = float(by_row[name].sum()), float(np.sqrt(len(best) * by_row[name].var()))
-        score.elpd_i = axis.copy(data=(by_row[name] - best))
-    unrounded = {"round_to": "none"} if "round_to" in inspect.signature(arviz_compare).parameters else {}
-    with np.errstate(all="ignore"):
-        table = arviz_compare(scores, **unrounded)
-    table["warning"] = [bool(scores[name].warning) for name in table.index]
-    if table["warning"].any():
+    log_density = {name: score.elpd_i.values + log_jacobians[name] for name, score in scores.items()}
+
+    # A stand-in that is worse in every row keeps an unreliable score last, and out of the others' differences.
+    unreliable = [name for name, score in scores.items() if score.warning]
+    stand_in = np.nan_to_num(list(log_density.values())).min(axis=0) - 1
+    table = _ranked(scores, log_density | dict.fromkeys(unreliable, stand_in))
+    table["warning"] = table.index.isin(unreliable)
+
+    if unreliable:
+        numbers = table.select_dtypes("number").columns
+        table[numbers] = table[numbers].mask(table["warning"], axis=0)
+        table["weight"] = np.nan
         warn(
-            f"The score of {listed(table.index[table['warning']])} is unreliable: leaving a row out changes the "
-            "posterior too much to follow.",
-            cure="Its loo() names the rows.",
+            f"The score of {listed(unreliable)} is unreliable: leaving a row out changes the posterior too much to "
+            "follow. It is given as NaN, and so are the weights, which depend on every score.",
+            cure="Its loo() names the rows. Compare without them, or without that fit.",
             argument="fits",
         )
+        return table
+
+    table["weight"] = stacking_weights(np.column_stack([log_density[name] for name in table.index]))
+    if table["weight"].isna().any():
+        warn("The stacking weights did not converge, and are given as NaN.", cure="Compare fewer fits at a time.")
     return table
