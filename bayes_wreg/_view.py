@@ -17,6 +17,7 @@ from bayes_wreg._posterior import Posterior
 from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import residual_scores
+from bayes_wreg._results.invert import Inverted
 from bayes_wreg._results.predictive import Predictive
 
 
@@ -121,6 +122,12 @@ class View:
     def centre(distribution: Distribution) -> Array:
         """Its mean, also where the tails are too heavy for one to exist."""
         return distribution._mean
+
+    @staticmethod
+    def notes(inverted: Distribution) -> list[str]:
+        """For a result of `invert`: what is amiss with each reading, or an empty text."""
+        assert isinstance(inverted, Inverted)
+        return inverted._notes
 
 
 def view(post: Posterior[Any]) -> View:

@@ -45,8 +45,8 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
     if formula is not None and response != [design.response_name]:
         y = design.source(table.assign(**{x: sum(options.bounds) / 2}), response=True).build(None)[2]
     noise: dict[str, Any] = {key: table[name] if name in table else numbers[name] for key, name in columns.items()}
-    found = post.invert(y, bounds=options.bounds, x=x, given=table, **noise)
-    predict.write(post, cells, found, options)
+    inverted = post.invert(y, bounds=options.bounds, x=x, given=table, **noise)
+    predict.write(post, cells, inverted, options, notes=view(post).notes(inverted))
 
 
 def _sought(options: argparse.Namespace, design: Any, messages: Messages) -> str:

@@ -33,21 +33,31 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
     write(post, cells, post.predict(inputs, effects=options.effects, new_levels=options.new_levels), options)
 
 
-def write(post: Posterior[Any], cells: pd.DataFrame, result: Distribution, options: argparse.Namespace) -> None:
-    """Print the cells as CSV, with a result for each row."""
+def write(
+    post: Posterior[Any],
+    cells: pd.DataFrame,
+    result: Distribution,
+    options: argparse.Namespace,
+    notes: list[str] | None = None,
+) -> None:
+    """Print the cells as CSV, with a result for each row, and any `notes` in a last column."""
     if (dof := report.student_dof(post)) and dof < 100:
         cure = f"For Student's t, as lm gives, take mean ± {stdtrit(dof, 0.975):.4f} sd."
         warn(f"lower and upper take the scale as exact, though it has only {dof} degrees of freedom.", cure=cure)
+    results: dict[str, Any] = dict(zip(_RESULTS, (result.mean, result.sd, *result.interval().T), strict=True))
+    if notes is not None:
+        results["note"] = notes
+
     header = list(cells.columns)
     for position, name in enumerate(header):
         # A second column called "sd" would be read in place of ours.
-        while name in _RESULTS or (name != header[position] and name in header):
+        while name in results or (name != header[position] and name in header):
             name += "_input"
         header[position] = name
+
     table = cells.set_axis(range(len(header)), axis=1).apply(harmless, decimal=options.decimal)
-    table = table.assign(**dict(zip(_RESULTS, (result.mean, result.sd, *result.interval().T), strict=True)))
-    names = [*harmless(pd.Series(header, dtype=str), "."), *_RESULTS]
-    table.to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
+    names = [*harmless(pd.Series(header, dtype=str), "."), *results]
+    table.assign(**results).to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
 
 
 def input_uses(design: Any) -> dict[str, set[str]]:

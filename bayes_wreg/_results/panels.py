@@ -39,6 +39,16 @@ class Panels(Marginals):
     def _sum(self, at_nodes: Array) -> Array:
         return np.bincount(self.owner, at_nodes @ _WEIGHTS, self.size)
 
+    @property
+    def density(self) -> Array:
+        """(P, 17), normalised."""
+        return self._scaled / (self.right - self.left)[:, None]
+
+    @property
+    def node_probability(self) -> Array:
+        """(P, 17): each node's share of its owner's integral."""
+        return self._scaled * _WEIGHTS
+
     @cached_property
     def moments(self) -> tuple[Array, Array]:
         """The means and the sds."""

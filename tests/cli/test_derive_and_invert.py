@@ -42,9 +42,9 @@ def test_invert(run, table, tmp_path, suffix):
         result = run("invert", model, file, "--bounds", "-5:10", "--sd", sd)
         assert (result.status, result.err) == (0, "")
         found = pd.read_csv(io.StringIO(result.out))
-        assert list(found) == ["y", "lab", "sd_input", "mean", "sd", "lower", "upper"]
+        assert list(found) == ["y", "lab", "sd_input", "mean", "sd", "lower", "upper", "note"]
         expected = post.invert(np.log(readings["y"]), bounds=(-5, 10), given=readings, noise_sd=value)
-        assert_allclose(found.iloc[:, 3:], expected.to_frame())
+        assert_allclose(found.iloc[:, 3:7], expected.to_frame())
     for message, more in {
         "row 2": ["--bounds", "0:2.5", "--sd", "0.1"],
         "Give --sd": ["--bounds", "0:9"],

@@ -93,9 +93,10 @@ def test_invert_a_precise_line_is_gaussian():
 
 def test_invert_finds_both_branches():
     post = bw.Model("y ~ x + I(x**2)").fit({"x": X, "y": (X - 2) ** 2}, noise_sd=1e-6)
-    x = post.invert(1.0, bounds=(0, 4.1), noise_sd=1e-5)
+    with pytest.warns(bw.FitWarning, match="1 or 3"):
+        x = post.invert(1.0, bounds=(0, 4.1), noise_sd=1e-5)
     assert x.mean.shape == ()
-    assert_allclose([x.mean, x.sd], [2, 1], rtol=1e-4)
+    assert np.isnan([x.mean, x.sd]).all()
     assert_allclose(x.interval(), [1, 3], atol=1e-4)
     assert abs(np.mean(x.sample(4000, rng=1) < 2) - 0.5) < 0.03
 
@@ -115,9 +116,9 @@ def test_invert_with_learned_noise_follows_the_classical_t():
 def test_invert_warns_and_refuses():
     post = bw.Model(basis=LINE).fit(X, Y, noise_sd=0.3)
     with pytest.warns(bw.FitWarning, match="row 1 .*piles up at a bound"):
-        assert post.invert([5, 50], bounds=(0, 4), noise_sd=0.3).mean[1] > 3.9
+        assert post.invert([5, 9.6], bounds=(0, 4), noise_sd=0.3).mean[1] > 3.8
     bowl = bw.Model(basis=bw.basis.Polynomial(2)).fit(X, (X - 2) ** 2, noise_sd=0.001)
-    with pytest.warns(bw.FitWarning, match="No x explains it"):
+    with pytest.warns(bw.FitWarning, match="no x within the bounds explains"):
         bowl.invert(-1, bounds=(0, 4), noise_sd=0.1)
     varying = bw.Model(basis=LINE, noise=bw.Noise(scale_slope=0.1)).fit(X, Y, noise_sd=1, noise_covariates=X)
     for message, use in {

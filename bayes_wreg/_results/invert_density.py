@@ -1,0 +1,306 @@
+"""The density of the x behind each reading y. Under a flat prior it is the density of y at x, as a function of x.
+
+The range is cut into panels, which all readings share for as long as they can. A reading drops a panel on which a
+bound shows that it has no mass, and splits one on which a polynomial does not yet follow its density.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import ndtr
+
+from bayes_wreg._common import Array, slices
+from bayes_wreg._data.groupings import UnseenLevelError
+from bayes_wreg._data.observe import observe_new
+from bayes_wreg._data.records import Observations, StatedNoise
+from bayes_wreg._errors import InputError, Rows
+from bayes_wreg._parts.query import Query
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.marginals import IN_CACHE
+from bayes_wreg._results.panels import NODES, TO_SERIES, Panels, nodes
+
+_FIRST_PANELS = 32
+_MOST_PANELS = 4096
+"""A reading that needs more is given up as ragged."""
+_NO_MASS = 26.0
+"""The log of how far a panel's mass must fall short of its reading's for it to be dropped."""
+_MOST_HALVINGS = 30
+"""Of the first panels, in search of a feature of the curve that lies between their nodes."""
+_MOST_SETTINGS = 8
+"""That search is made at this many settings of the other inputs."""
+_MOST_FITTED = 50_000
+"""And at this many of the fitted x."""
+
+
+@dataclass(frozen=True, eq=False)
+class Densities:
+    """What the search found for each reading.
+
+    Attributes:
+        panels: The densities of x.
+        tail: The chance of a reading so far from the curve on its side, at the x that suits it best.
+        at_bound: The higher of the densities at the two bounds, over that at the peak.
+        is_ragged: Whether the panels ran out before they followed the density.
+    """
+
+    panels: Panels
+    tail: Array
+    at_bound: Array
+    is_ragged: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Spans:
+    """Panels: the reading that each belongs to, and its ends."""
+
+    reading: Array
+    left: Array
+    right: Array
+
+    def take(self, which: Array | slice) -> Self:
+        return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Measured(_Spans):
+    """Panels with the log density at their nodes, their best tail probability, and how many pieces each needs."""
+
+    log_density: Array
+    tail: Array
+    pieces: Array
+
+    def split(self) -> _Spans:
+        parent = self.take(np.repeat(np.arange(len(self.pieces)), self.pieces))
+        place = np.arange(len(parent.pieces)) - np.repeat(np.cumsum(self.pieces) - self.pieces, self.pieces)
+        left = parent.left + (parent.right - parent.left) * (place / parent.pieces)
+        right = np.where(place + 1 == parent.pieces, parent.right, np.roll(left, -1))
+        return _Spans(parent.reading, left, right)
+
+
+@dataclass(frozen=True, eq=False)
+class _Curve:
+    """On P panels, for B components: the means and variances (P, 17, B), and bounds (P, B) on both."""
+
+    mean: Array
+    variance: Array
+    lowest: Array
+    highest: Array
+    narrowest: Array
+    widest: Array
+
+    @classmethod
+    def of(cls, mean: Array, variance: Array) -> _Curve:
+        return cls(mean, variance, *_range_on_panels(mean), variance.min(axis=1), variance.max(axis=1))
+
+
+def _range_on_panels(at_nodes: Array) -> tuple[Array, Array]:
+    """Bounds on a curve from its values along axis 1, with room for a turning point between two nodes."""
+    room = np.abs(np.diff(at_nodes, axis=1)).max(axis=1) / 2
+    return at_nodes.min(axis=1) - room, at_nodes.max(axis=1) + room
+
+
+class Search:
+    """For the input `x` behind readings `y`, whose other inputs are the rows `setting` of the columns `others`."""
+
+    def __init__(
+        self, fit: Fit, y: Array, noise: StatedNoise, x: str, others: Mapping[str, Any], setting: Array
+    ) -> None:
+        self.fit = fit
+        self.y = y
+        self.noise = noise
+        self.x = x
+        self.others = others
+        self.setting = setting
+
+        self.values = fit.problem.split(fit.learned.points[fit.active])
+        shares, self.multipliers = fit.problem.likelihood.multipliers(self.values, len(fit.active))
+        self.weights = shares * fit.weights
+        self.log_mass = np.full(len(y), -np.inf)
+        """For each reading, a low estimate of the log of its integral."""
+        self._last: tuple[Array, _Curve] | None = None
+
+    def run(self, low: float, high: float) -> Densities:
+        count = len(self.y)
+        edges = self._first_edges(low, high)
+        per_reading = len(edges) - 1
+        pending = _Spans(np.arange(count).repeat(per_reading), np.tile(edges[:-1], count), np.tile(edges[1:], count))
+        batch = _FIRST_PANELS * max(1, 2**22 // (_FIRST_PANELS * len(NODES) * len(self.weights)))
+
+        finished = []
+        panels_used = np.full(count, -per_reading)
+        is_ragged = np.zeros(count, bool)
+        while len(pending.reading):
+            panels_used += np.bincount(pending.reading, minlength=count)
+            parts = slices(len(pending.reading), batch)
+            measured = _Measured.joined([self._measure(pending.take(part)) for part in parts])
+
+            resolution = 256 * np.spacing(np.maximum(np.abs(measured.left), np.abs(measured.right)))
+            is_rough = (measured.pieces > 1) & (measured.right - measured.left > resolution)
+            is_ragged[measured.reading[is_rough & (panels_used[measured.reading] > _MOST_PANELS)]] = True
+            is_rough &= ~is_ragged[measured.reading]
+
+            finished.append(measured.take(~is_rough))
+            pending = measured.take(is_rough).split()
+        return _densities(_Measured.joined(finished), low, high, is_ragged)
+
+    def _first_edges(self, low: float, high: float) -> Array:
+        """Even panels, halved wherever their nodes miss what the curve does at a fitted x, such as a narrow peak."""
+        edges = np.linspace(low, high, _FIRST_PANELS + 1)
+        fitted_x = self._fitted_x(low, high)
+        if not len(fitted_x):
+            return edges
+
+        settings = np.unique(self.setting)
+        for setting in settings[:: -(-len(settings) // _MOST_SETTINGS)]:
+            fitted = self._curve_at_mode(setting, fitted_x)
+            negligible = 1e-3 * np.ptp(fitted) + 1e-9 * np.abs(fitted).max()
+            for _ in range(_MOST_HALVINGS):
+                lowest, highest = _range_on_panels(self._curve_at_mode(setting, nodes(edges[:-1], edges[1:])))
+                panel = np.searchsorted(edges, fitted_x) - 1
+                missed = panel[np.abs(fitted - fitted.clip(lowest[panel], highest[panel])) > negligible]
+                if not len(missed) or len(edges) > _MOST_PANELS:
+                    break
+                edges = np.union1d(edges, (edges[missed] + edges[missed + 1]) / 2)
+        return edges
+
+    def _fitted_x(self, low: float, high: float) -> Array:
+        """The distinct fitted x between the bounds. A fit from summaries has none."""
+        data = self.fit.problem.data
+        if not isinstance(data, Observations):
+            return np.empty(0)
+        if self.fit.model.formula:
+            column = data.inputs[self.x]
+        else:
+            column = np.asarray(data.inputs)[:, data.design.input_names.index(self.x)]
+        distinct = np.unique(np.asarray(column, dtype=np.float64))
+        inside = distinct[(distinct > low) & (distinct < high)]
+        return inside[:: 1 + len(inside) // _MOST_FITTED]
+
+    def _query(self, settings: Array, x: Array) -> Query:
+        """Of the curve at each x, with the other inputs at its setting."""
+        design = self.fit.problem.data.design
+        table = {name: column[settings] for name, column in self.others.items()} | {self.x: x}
+        columns = [table[name] for name in design.input_names]
+        inputs = table if self.fit.model.formula else np.column_stack(columns) if self.others else columns[0]
+        return self.fit.problem.query(observe_new(design.source(inputs, response=False)))
+
+    def _curve_at_mode(self, setting: int, x: Array) -> Array:
+        with self._in_terms_of_readings():
+            query = self._query(np.full(x.size, setting), x.ravel())
+            return (self.fit.central.mean(query) + query.offset).reshape(x.shape)
+
+    def _curve(self, keys: Array, panels: _Spans) -> _Curve:
+        """On some distinct panels. The last is kept, since the next batch of readings often has the same `keys`."""
+        if self._last is None or not np.array_equal(keys, self._last[0]):
+            settings = np.repeat(self.setting[panels.reading], len(NODES))
+            with self._in_terms_of_readings():
+                moments = self.fit.moments(self._query(settings, nodes(panels.left, panels.right).ravel()))
+            by_panel = (moment.T.copy().reshape(len(keys), len(NODES), -1) for moment in moments)
+            self._last = keys, _Curve.of(*by_panel)
+        return self._last[1]
+
+    @contextmanager
+    def _in_terms_of_readings(self) -> Iterator[None]:
+        """Reword an error about the search's own rows, which the user never saw."""
+        try:
+            yield
+        except UnseenLevelError as error:
+            fault = ["the readings" if isinstance(piece, Rows) else piece for piece in error._fault]
+            raise InputError(*fault, cure="Invert in a level that was fitted.", argument="given") from None
+        except InputError as error:
+            fault = ["part of the range" if isinstance(piece, Rows) else piece for piece in error._fault]
+            cure = "Check bounds and given." if self.others else "Narrow bounds to where the curve is defined."
+            raise InputError("The curve cannot be computed: ", *fault, cure=cure, argument="bounds") from None
+
+    def _noise_variance(self, readings: Array) -> Array:
+        """Of each reading in each component."""
+        variance = self.fit.problem.likelihood.of(self.noise.rows_alone(readings)).variance(self.values)
+        return np.maximum(variance / self.multipliers[:, None], 1e-300).T.copy()
+
+    def _log_density(self, squares: Array, variance: Array) -> Array:
+        """Of the mixture along the last axis, from each component's squared z. `squares` is overwritten."""
+        least = squares.min(axis=-1).clip(max=1e300)
+        squares -= least[..., None]
+        squares *= -0.5
+        terms = np.exp(squares.clip(-600, out=squares), out=squares)  # Numbers that underflow are slow.
+        terms /= np.sqrt(variance)
+        return np.log(terms @ self.weights if len(self.weights) > 1 else terms[..., 0]) - least / 2
+
+    def _at_nodes(self, residual: Array, variance: Array) -> tuple[Array, Array]:
+        """From (P, 17, B): the log densities, and the smaller tail's probability at each panel's nearest node."""
+        squares = residual**2 / variance
+        nearest = np.arange(len(squares)), (squares @ self.weights).argmin(axis=1)
+        below = ndtr(residual[nearest] / np.sqrt(variance[nearest])) @ self.weights / self.weights.sum()
+        return self._log_density(squares, variance), np.minimum(below, 1 - below)
+
+    def _measure(self, panels: _Spans) -> _Measured:
+        """Those of the panels that may hold mass."""
+        reading = panels.reading
+        keys = self.setting[reading] + 0.5j * (panels.left + panels.right)
+        keys, first, shared = np.unique(keys, return_index=True, return_inverse=True)
+        curve = self._curve(keys, panels.take(first))
+        readings, among_readings = np.unique(reading, return_inverse=True)
+        noise_variance = self._noise_variance(readings)[among_readings]
+        y = self.y[reading, None]
+
+        # An upper bound on the log density anywhere in each panel.
+        widest = curve.widest[shared] + noise_variance
+        lowest = curve.lowest[shared]
+        highest = curve.highest[shared]
+        least_squares = (y - y.clip(lowest, highest)) ** 2 / widest
+        ceiling = self._log_density(least_squares, curve.narrowest[shared] + noise_variance)
+
+        log_width = np.log(panels.right - panels.left)
+        log_density = np.empty((len(reading), len(NODES)))
+        tail = np.empty(len(reading))
+
+        def sds_spanned(which: Array) -> Array:
+            return 1 + ((highest[which] - lowest[which]) / np.sqrt(widest[which])) @ self.weights
+
+        def evaluate(which: Array) -> None:
+            for part in slices(len(which), IN_CACHE // curve.mean[0].size):
+                some = which[part]
+                variance = curve.variance[shared[some]] + noise_variance[some, None]
+                log_density[some], tail[some] = self._at_nodes(y[some, None] - curve.mean[shared[some]], variance)
+            log_mass = log_density[which].max(axis=1) + log_width[which] - np.log(sds_spanned(which)) - 2
+            np.maximum.at(self.log_mass, reading[which], log_mass)
+
+        # Each reading's likeliest panel goes first, since its mass rules out most of the others.
+        highest_ceiling = np.full(len(readings), -np.inf)
+        np.maximum.at(highest_ceiling, among_readings, ceiling)
+        is_likeliest = ceiling == highest_ceiling[among_readings]
+        evaluate(np.flatnonzero(is_likeliest))
+        may_hold_mass = ceiling + log_width >= self.log_mass[reading] - _NO_MASS
+        evaluate(np.flatnonzero(may_hold_mass & ~is_likeliest))
+
+        # The last terms of the Chebyshev series tell how well it follows the density.
+        kept = np.flatnonzero(may_hold_mass)
+        peak = log_density[kept].max(axis=1)
+        error = np.abs(np.exp(log_density[kept] - peak[:, None]) @ TO_SERIES[-3:].T).max(axis=1)
+        error_matters = np.log(error) + peak + log_width[kept] > self.log_mass[reading[kept]] - 12
+        may_hide_a_peak = ceiling[kept] > peak + 5
+        is_rough = ((error > 1e-6) & error_matters) | may_hide_a_peak
+        pieces = np.where(is_rough, 2 ** np.ceil(np.log2(sds_spanned(kept) / 6)).clip(1, 3), 1).astype(int)
+        return _Measured(reading[kept], panels.left[kept], panels.right[kept], log_density[kept], tail[kept], pieces)
+
+
+def _densities(panels: _Measured, low: float, high: float, is_ragged: Array) -> Densities:
+    def highest(by_panel: Array) -> Array:
+        by_reading = np.full(len(is_ragged), -np.inf)
+        np.maximum.at(by_reading, panels.reading, by_panel)
+        return by_reading
+
+    log_peak = highest(panels.log_density.max(axis=1))
+    density = np.exp(panels.log_density - log_peak[panels.reading, None])
+    at_bound = np.maximum(density[:, 0] * (panels.left == low), density[:, -1] * (panels.right == high))
+    densities = Panels(panels.reading, panels.left, panels.right, density)
+    return Densities(densities, highest(panels.tail), highest(at_bound), is_ragged)
