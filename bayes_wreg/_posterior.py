@@ -25,13 +25,14 @@ from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
 from bayes_wreg._results.diagnostics import diagnostics
 from bayes_wreg._results.distribution import Distribution
-from bayes_wreg._results.effects import effects_of, levels_of, loo_by
+from bayes_wreg._results.effects import effects_of, levels_of
 from bayes_wreg._results.evidence import log_evidence
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import GoodnessOfFit
 from bayes_wreg._results.heterogeneity import Heterogeneity, heterogeneity
 from bayes_wreg._results.hyper import hyper_distributions
 from bayes_wreg._results.invert import invert
+from bayes_wreg._results.level_loo import loo_by
 from bayes_wreg._results.loo import loo
 from bayes_wreg._results.predictive import Predictive
 from bayes_wreg._results.true_values import true_values

@@ -19,6 +19,7 @@ from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._linalg.levels import Factors, Structure
 from bayes_wreg._linalg.precision import Diagonal
 from bayes_wreg._parts.groups import Groups, Loadings, Sums
+from bayes_wreg._parts.identification import levels_that_identify
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.primal import Primal
@@ -250,6 +251,12 @@ class GroupSystem:
     def _prior_form(self) -> Array:
         root = self.problem.coefficients.fixed.root(self.prior_rows)
         return root.T @ root
+
+    @cached_property
+    def lone_rows(self) -> Array:
+        """The rows that alone identify a flat coefficient."""
+        data = self.problem.rows
+        return levels_that_identify(data.dense_X[:, self.problem.coefficients.flat], np.arange(data.n_rows))
 
     @cached_property
     def fitted(self) -> Located:

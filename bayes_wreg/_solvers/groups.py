@@ -20,14 +20,18 @@ from bayes_wreg._linalg.levels import Factors
 from bayes_wreg._parts.groups import Groups
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import COEFFICIENTS, Query
-from bayes_wreg._solvers.group_system import MOST_LOSS, GroupGaussians, GroupSystem
-from bayes_wreg._solvers.solution import DOUBT, RowSolution, Solution, matrix_doubts
+from bayes_wreg._solvers.group_system import MOST_LOSS, GroupGaussians, GroupSystem, Located
+from bayes_wreg._solvers.solution import RowSolution, Solution, matrix_doubts
 from bayes_wreg._solvers.solver import Components, Points, Solver
 
 _CURE = (
     "Centre and scale the inputs, state realistic errors, or make a grouping whose levels differ so much a plain term."
 )
 _CANCELS = "the groups' effects are too large beside the noise for float64"
+_MOST_ERROR = 1e-3
+"""The estimated rounding error of a result, as a share of its posterior sd, beyond which a fit is unsound."""
+_MOST_REFACTORED = 2**22
+"""The most entries of the factors that leave out one row each. More would slow `loo` down far out in the tails."""
 
 
 def _solved(factors: Factors, log_marginal: Array) -> tuple[Factors, Array]:
@@ -57,8 +61,11 @@ class GroupSolution(RowSolution):
         self.G, self.H = problem.likelihood.precision(values), problem.coefficients.precision(values)
         self.factors, (self._log_marginal,) = _solved(*system.factor(point[None]))
         self.matrices, self.doubts = {"prior": self.H, "noise": self.G}, list(system.plain.doubts)
-        if EPS * self.factors.loss[0] > DOUBT:
-            self.doubts.append(f"Fewer than six digits of this result can be vouched for: {_CANCELS}. {_CURE}")
+
+        # The rounding in a level's sums grows as the root of its rows, and cancellation then magnifies it.
+        rows_per_level = problem.data.n_rows / min(prior.grouping.n_levels for prior in system.effects)
+        if EPS * np.sqrt(rows_per_level) * self.factors.loss[0] > _MOST_ERROR:
+            self.doubts.append(f"Fewer than three digits of this result can be vouched for: {_CANCELS}. {_CURE}")
 
     def _of(self, query: Query) -> GroupGaussians:
         return GroupGaussians(self.factors, self.system.locate(query))
@@ -141,9 +148,33 @@ class GroupSolution(RowSolution):
 
     def leave_one_out(self) -> tuple[Array, Array]:
         precision = self.G.diagonal - self._diagonals[1]
-        lost = precision < self.rounding * self.G.diagonal
-        variance = 1 / np.where(lost, 1.0, precision)
-        return np.where(lost, np.nan, self.dual_coef * variance), np.where(lost, np.inf, variance)
+        is_lost = precision < self.rounding * self.G.diagonal
+        variance = 1 / np.where(is_lost, 1.0, precision)
+        residual = np.where(is_lost, np.nan, self.dual_coef * variance)
+        variance[is_lost] = np.inf
+
+        # A row alone in its level, whose effect is large beside the noise, has a leverage within rounding of 1.
+        n_entries = np.count_nonzero(is_lost) * (len(is_lost) + self.system.structure.size)
+        if self.system.is_independent and 0 < n_entries <= _MOST_REFACTORED:
+            rows = np.setdiff1d(np.flatnonzero(is_lost), self.system.lone_rows)
+            if len(rows):
+                residual[rows], variance[rows] = self._without_each(rows)
+        return residual, variance
+
+    def _without_each(self, rows: Array) -> tuple[Array, Array]:
+        """Each row's residual and its variance, from a factor in which that row has no weight."""
+        system = self.system
+        precisions = np.tile(self.G.diagonal, (len(rows), 1))
+        precisions[np.arange(len(rows)), rows] = 0
+        grams = system.structure.gram(system.rows, precisions)
+        factors, log_marginal = system.factor(np.tile(self.point, (len(rows), 1)), (grams, np.zeros(len(rows))))
+
+        located = Located(system.structure, system.fitted.origin[rows], system.fitted.rows[rows], {})
+        left_out = GroupGaussians(factors, located)
+        residual = -left_out.mean().diagonal()
+        variance = left_out.variance().diagonal() + 1 / self.G.diagonal[rows]
+        is_lost = np.isnan(log_marginal)
+        return np.where(is_lost, np.nan, residual), np.where(is_lost, np.inf, variance)
 
     @property
     def rounding(self) -> float:
@@ -154,6 +185,7 @@ class GroupSolution(RowSolution):
 class GroupSolver(Solver):
     def __init__(self, problem: Problem, groups: Groups) -> None:
         super().__init__(problem)
+        self.groups = groups
         self.system = system = GroupSystem(problem, groups)
         cost = system.structure.cost + (system.cells is None) * 10.0 * system.n_entries
         self.batched = cost < 2e5 and (system.is_independent or system.cells is not None)
