@@ -284,6 +284,8 @@ class Model(Description):
         noise |= imperfections(input_sd, below, above)
         data = observe(self._source(X, y), self._noise, noise, missing)
         problem = bind(auto.resolved(self, data), data)
+        for term in problem.terms:
+            term.require_learnable(data, problem.coefficients.flat, integrated=True)
         return marginal_model(problem) if marginalize else joint_model(problem)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -305,6 +305,12 @@ class Observations:
     def groupings(self) -> tuple[Grouping, ...]:
         """Only a formula has any."""
         return self.design.groupings(self.inputs, self.rows) if hasattr(self.design, "groupings") else ()
+
+    def with_groupings(self, groupings: Sequence[Grouping]) -> Observations:
+        """The same rows, with other columns for their random effects."""
+        other = replace(self)
+        other.__dict__["groupings"] = tuple(groupings)
+        return other
 
     def take(self, rows: Array) -> Observations:
         """Some of the rows, under the same design."""

@@ -26,6 +26,7 @@ from bayes_wreg._errors import InputError, listed, quietly, warn
 from bayes_wreg._inference.curves import CurveSurvey
 from bayes_wreg._inference.gibbs import Gibbs
 from bayes_wreg._inference.group_gibbs import GroupGibbs
+from bayes_wreg._inference.group_optimum import GroupSurvey
 from bayes_wreg._inference.input_errors import SlopeSampler
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.limit_gibbs import LimitGibbs
@@ -39,6 +40,7 @@ from bayes_wreg._parts.doubts import require_integrable
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.curve import CurveSolver
+from bayes_wreg._solvers.groups import GroupSolver
 from bayes_wreg._solvers.input_errors import TrueInputs
 from bayes_wreg._solvers.limits import Completed
 from bayes_wreg._solvers.reweighted import Reweighted
@@ -46,7 +48,7 @@ from bayes_wreg._solvers.solver import Solver
 
 LEAST_DRAWS = 100
 """Shorter chains could not be diagnosed."""
-_SURVEYS: dict[type, type[Survey]] = {CurveSolver: CurveSurvey}
+_SURVEYS: dict[type, type[Survey]] = {CurveSolver: CurveSurvey, GroupSolver: GroupSurvey}
 _SAMPLERS: dict[type, Any] = {Reweighted: Gibbs, Completed: LimitGibbs, TrueInputs: SlopeSampler}
 
 

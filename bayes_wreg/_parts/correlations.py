@@ -58,6 +58,17 @@ def correlation_root(values: Array, blocks: Sequence[range]) -> Array:
     return root
 
 
+def correlation_factor(root: Array) -> Array:
+    """A factor of the correlation matrix of the covariance `root` · `root`ᵀ."""
+    return root / np.linalg.norm(root, axis=1, keepdims=True).clip(np.finfo(float).tiny)
+
+
+def correlations_of(root: Array, blocks: Sequence[range]) -> Array:
+    """The correlations at `pairs`, of the covariance `root` · `root`ᵀ."""
+    factor = correlation_factor(root)
+    return np.array([factor[i] @ factor[j] for i, j in pairs(blocks)]).clip(-1, 1)
+
+
 def _log_sech2(u: Array) -> Array:
     """log(1 − tanh² u)."""
     size = np.where(u.real < 0, -u, u)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -14,15 +13,27 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed, warn
-from bayes_wreg._linalg.levels import is_nested
-from bayes_wreg._parts.correlations import Correlations, correlation_root, pairs
+from bayes_wreg._parts.correlations import (
+    LKJ,
+    Correlations,
+    correlation_factor,
+    correlation_root,
+    correlations_of,
+    pairs,
+)
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.group_arguments import entry_for, sds_for
+from bayes_wreg._parts.group_checks import check_groupings, far_slopes
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.parameter import Parameter, Values, filled, or_one, trace_labels
-from bayes_wreg._parts.priors import Flat, Prior, is_learned
+from bayes_wreg._parts.priors import Prior, is_learned
 from bayes_wreg._parts.query import Latent, Query, Sensitivity
 from bayes_wreg._parts.term import Term
+
+_FARTHEST_START = 15.0
+"""In atanh of a correlation. Much beyond this, float64 cannot tell the correlation from ±1."""
+_SINGULAR = 1e3
+"""Effects whose correlations have a factor of a larger condition number correlate perfectly, to about six digits."""
 
 
 class ByEffects(Protocol):
@@ -84,25 +95,41 @@ class Effects:
     corr: Correlations | None
 
     @classmethod
-    def on(cls, grouping: Grouping, model: Description, size: float) -> Effects:
-        """Searches start where the effects are independent at the centre of the rows, however far that is from 0."""
-        name, names, given = grouping.name, grouping.names, sds_for(model.group_sd, grouping)
+    def on(cls, grouping: Grouping, sds: tuple[Any, ...], corr_prior: LKJ, size: float) -> Effects:
+        """`size` is that of the effects where a search starts.
+
+        It starts where they are independent at the centre of the rows, however far that is from 0.
+        """
+        name = grouping.name
         root = np.diag([size / 2 / or_one(spread) for spread in grouping.spreads])
         for block in grouping.blocks:
             if grouping.intercept in block:
                 root[grouping.intercept, block] -= (grouping.centres * root.diagonal())[block]
-                _require_near_zero(grouping, block)
-        unit, sd, corr = np.linalg.norm(root, axis=1), None, None
-        if is_learned(given):
-            sd = Parameter.of(f"group_sd.{name}", given, unit, _axis(name, "sd"), names, stretch=1)
+
+        sd = None
+        if is_learned(sds):
+            unit = np.linalg.norm(root, axis=1)
+            sd = Parameter.of(f"group_sd.{name}", sds, unit, _axis(name, "sd"), grouping.names, stretch=1)
+
+        corr = None
         if entries := pairs(grouping.blocks):
-            priors = (entry_for(model.group_corr, "group_corr", name),) * len(entries)
-            labels = tuple(f"{names[i]}, {names[j]}" for i, j in entries)
-            arguments = (f"group_corr.{name}", priors, np.ones(len(entries)), _axis(name, "pair"), labels)
-            corr = Correlations(*arguments, signed=True, levels_off_at_zero=False, blocks=grouping.blocks)
-            start = np.array([root[i] @ root[j] / (unit[i] * unit[j]) for i, j in entries])
-            corr = replace(corr, origin=np.nan_to_num(corr.coordinates(start)).clip(-15, 15))
-        return cls(grouping, given, sd, corr)
+            corr = Correlations(
+                f"group_corr.{name}",
+                (corr_prior,) * len(entries),
+                np.ones(len(entries)),
+                _axis(name, "pair"),
+                tuple(f"{grouping.names[i]}, {grouping.names[j]}" for i, j in entries),
+                signed=True,
+                levels_off_at_zero=False,
+                blocks=grouping.blocks,
+            )
+            start = corr.coordinates(correlations_of(root, grouping.blocks))
+            corr = replace(corr, origin=np.nan_to_num(start).clip(-_FARTHEST_START, _FARTHEST_START))
+        return cls(grouping, sds, sd, corr)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(parameter for parameter in (self.sd, self.corr) if parameter is not None)
 
     def sds(self, values: Values, xp: Any = np) -> Any:
         """(…, k)."""
@@ -158,71 +185,13 @@ class Effects:
         parts = {self.grouping.name: (np.repeat(np.arange(count), k), np.tile(np.eye(k), (count, 1)))}
         return Query(np.broadcast_to(0.0, (count * k, n_coefs)), {Groups.name: Loadings(count * k, parts)})
 
-    def require_levels(self, noise: Noise) -> None:
-        """Refuse, or warn of, levels that cannot tell its sd."""
-        grouping, name = self.grouping, self.grouping.name
-        if grouping.n_levels == 1:
-            fault = (
-                f"The grouping {name!r} has just one level, {grouping.levels[0]!r}, so nothing varies between levels."
-            )
-            if self.sd is not None:
-                raise InputError(fault, cure="Remove its term, or add rows from other levels.", argument="formula")
-            warn(fault, cure="Its effect only widens the coefficients' errors.", argument="formula")
-        has_colons = len(grouping.labels) > 1 and any(
-            ":" in str(label) for label in {*grouping.labels[0], *grouping.labels[-1]}
-        )
-        if has_colons and (twice := [level for level, times in Counter(grouping.levels).items() if times > 1]):
-            fault = f"Two levels of the grouping {name!r} both read {listed(twice)}."
-            raise InputError(fault, cure="Take the colons out of the labels.", argument="X")
-        rivals = [rival for rival in ("scale", "extra_sd") if is_learned(getattr(noise, rival))]
-        if grouping.n_levels == len(grouping.codes) and rivals and self.sd and grouping.intercept is not None:
-            warn(
-                f"The grouping {name!r} has one row per level, so its effects look like noise: little but the priors "
-                "tells its sd from ",
-                Argument(rivals[-1]),
-                ".",
-                cure="Remove its term, or state the noise.",
-                argument="formula",
-            )
-
-    def require_spare_levels(self, flat: Array, integrated: bool) -> None:
-        """With m levels beyond what the columns `flat` (N, ·) absorb, the likelihood falls off as sd⁻ᵐ."""
-        grouping, codes = self.grouping, self.grouping.codes
-        for name, z, prior in zip(grouping.names, grouping.matrix.T, self.given, strict=True):
-            sizes = np.bincount(codes, z**2)
-            spare = np.count_nonzero(sizes)
-            if not isinstance(prior, Prior) or spare > flat.shape[1] + 1:
-                continue
-            if flat.shape[1]:
-                basis = np.linalg.qr(flat)[0]
-                overlap = np.array([np.bincount(codes, z * x) for x in basis.T]) / np.sqrt(sizes.clip(1e-300))
-                spare -= np.count_nonzero(np.linalg.svd(overlap, compute_uv=False) > 1 - 1e-10)
-            fault = (
-                f"The grouping {grouping.name!r} has {grouping.n_levels} levels, which beside the coefficients leave "
-                f"{spare} to tell the sd of {name!r}"
-            )
-            if isinstance(prior, Flat) and spare <= integrated:
-                raise InputError(
-                    f"{fault}: too few for Flat(), under which ",
-                    "the posterior is improper." if integrated else "it has no estimate.",
-                    cure=("Give ", Argument("group_sd"), " a proper prior, such as bw.Auto(), or remove the term."),
-                    argument="group_sd",
-                )
-            if not spare:
-                cure = "Keep the grouping either as a group term or as an ordinary one."
-                warn(f"{fault}, so its posterior is just its prior.", cure=cure, argument="formula")
-
     def warn_of_boundary(self, estimate: Values) -> None:
-        grouping, sds = self.grouping, self.sds(estimate)
-        zero = [name for name, sd, given in zip(grouping.names, sds, self.given, strict=True) if sd == 0 != given]
-        # Slopes on an input far from zero correlate with the intercept almost perfectly, but not at its centre.
-        root = self.root(estimate)
-        if grouping.intercept is not None:
-            root[grouping.intercept] += grouping.centres @ root
-        root = root[sds > 0] * grouping.spreads[sds > 0, None]
-        if zero:
-            fault = f"the sd of {listed(zero)} is 0"
-        elif self.corr is not None and len(root) > 1 and np.linalg.cond(root / _norms(root)) > 1e3:
+        grouping = self.grouping
+        sds = self.sds(estimate)
+        vanished = [name for name, sd, prior in zip(grouping.names, sds, self.given, strict=True) if sd == 0 != prior]
+        if vanished:
+            fault = f"the sd of {listed(vanished)} is 0"
+        elif self._correlates_perfectly(estimate):
             fault = "its effects correlate perfectly"
         else:
             return
@@ -237,24 +206,48 @@ class Effects:
             argument="group_sd",
         )
 
+    def _correlates_perfectly(self, estimate: Values) -> bool:
+        """Slopes on an input far from zero correlate with the intercept almost perfectly, so the test is centred."""
+        root = self.root(estimate)
+        for block in self.grouping.blocks:
+            varying = [column for column in block if root[column].any()]
+            if len(varying) > 1:
+                centred = np.linalg.qr(self.grouping.matrix[:, varying], mode="r") @ root[varying]
+                if np.linalg.cond(correlation_factor(centred)) > _SINGULAR:
+                    return True
+        return False
 
-def _require_near_zero(grouping: Grouping, block: range) -> None:
-    """At r sds from zero, a slope's correlation with the intercept is within about 1/r² of ±1."""
-    for column in block:
-        if abs(grouping.centres[column]) > 1e5 * grouping.spreads[column] > 0:
-            name = grouping.names[column]
-            raise InputError(
-                f"{name!r} lies over 100,000 sds from zero, where the intercepts of {grouping.name!r} apply. They "
-                "then correlate with its slopes too closely for float64.",
-                cure=f"Subtract a typical value, as center({name}) does.",
-                argument="formula",
-            )
+    def centred(self, size: float) -> tuple[Effects, Array]:
+        """The same model over centred columns, and the matrix that takes their effects back to these.
+
+        Only a block with a slope far from zero changes, and only if its covariance is learned whole.
+        """
+        grouping = self.grouping
+        far = set(far_slopes(grouping))
+        back = np.eye(len(self.given))
+        for block in grouping.blocks:
+            if far & set(block) and all(isinstance(self.given[column], Prior) for column in block):
+                back[np.ix_(block, block)] = np.linalg.inv(_centring(grouping.matrix[:, block]))
+        if self.corr is None or np.array_equal(back, np.eye(len(back))):
+            return self, back
+        centred = replace(grouping, matrix=grouping.matrix @ back)
+        return Effects.on(centred, self.given, LKJ(self.corr.eta), size), back
 
 
-def _warn_of_twins(one: Grouping, other: Grouping) -> None:
-    if one.n_levels == other.n_levels and set(one.names) & set(other.names) and is_nested(one.codes, other.codes):
-        fault = f"The groupings {one.name!r} and {other.name!r} split the rows alike"
-        warn(f"{fault}, so only the priors tell their sds apart.", cure="Keep one of them.", argument="formula")
+def _centring(columns: Array) -> Array:
+    """The unit upper triangle R with `columns` = QR, for orthogonal Q. After an intercept, Q's columns are centred."""
+    triangle = np.asarray(np.linalg.qr(columns, mode="r"))
+    return triangle / triangle.diagonal()[:, None]
+
+
+def _require_distinct_levels(grouping: Grouping) -> None:
+    """The labels of `a:b` are joined by a colon, so a colon within one can make two levels read alike."""
+    if len(grouping.labels) == 1:
+        return
+    has_colons = any(":" in str(label) for label in {*grouping.labels[0], *grouping.labels[-1]})
+    if has_colons and (repeated := [level for level, times in Counter(grouping.levels).items() if times > 1]):
+        fault = f"Two levels of the grouping {grouping.name!r} both read {listed(repeated)}."
+        raise InputError(fault, cure="Take the colons out of the labels.", argument="X")
 
 
 def _size(noise: Noise, data: Observations) -> float:
@@ -266,10 +259,6 @@ def _size(noise: Noise, data: Observations) -> float:
     X = X / np.abs(X).max(axis=0).clip(1e-300)
     left = y - X @ np.linalg.lstsq(X, y)[0]
     return or_one(np.sqrt(np.mean(left**2) + np.median(data.noise.row_variance[some])))
-
-
-def _norms(rows: Array) -> Array:
-    return np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300)
 
 
 def _axis(grouping: str, what: str) -> str:
@@ -287,25 +276,34 @@ class Groups(Term):
 
     effects: tuple[Effects, ...]
     parameters: tuple[Parameter, ...]
+    noise: Noise
 
     @classmethod
     def on(cls, model: Description, data: Observations) -> Groups:
         size = _size(model._noise, data)
-        effects = tuple(Effects.on(grouping, model, size) for grouping in data.groupings)
-        for each in effects:
-            each.require_levels(model._noise)
-        for one, other in combinations((each.grouping for each in effects if each.sd), 2):
-            _warn_of_twins(one, other)
-        return cls(effects, tuple(part for each in effects for part in (each.sd, each.corr) if part is not None))
+        effects = []
+        for grouping in data.groupings:
+            _require_distinct_levels(grouping)
+            corr_prior = entry_for(model.group_corr, "group_corr", grouping.name)
+            effects.append(Effects.on(grouping, sds_for(model.group_sd, grouping), corr_prior, size))
+        return cls.of(effects, model._noise)
+
+    @classmethod
+    def of(cls, effects: Sequence[Effects], noise: Noise) -> Groups:
+        return cls(tuple(effects), tuple(parameter for prior in effects for parameter in prior.parameters), noise)
+
+    def centred(self, data: Observations) -> tuple[Groups, list[Array]]:
+        """`Effects.centred`, for each grouping."""
+        size = _size(self.noise, data)
+        effects, backs = zip(*(prior.centred(size) for prior in self.effects), strict=True)
+        return Groups.of(effects, self.noise), list(backs)
 
     def require_learnable(self, data: Observations, flat: Array, integrated: bool) -> None:
-        for each in self.effects:
-            if each.grouping.n_levels <= np.count_nonzero(flat) + 1 or not each.grouping.matrix.all():
-                each.require_spare_levels(data.dense_X[:, flat], integrated)
+        check_groupings(data, flat, self.noise, [prior.given for prior in self.effects], integrated)
 
     def review(self, estimate: Values) -> None:
-        for each in self.effects:
-            each.warn_of_boundary(estimate)
+        for prior in self.effects:
+            prior.warn_of_boundary(estimate)
 
     def in_new_levels(self, data: Observations) -> Loadings:
         both = zip((each.grouping for each in self.effects), data.groupings, strict=True)

@@ -42,7 +42,7 @@ class Term(ABC):
         return ""
 
     def require_learnable(self, data: Observations, flat: Array, integrated: bool) -> None:
-        """Before inference, refuse a prior that these rows cannot make proper. `flat` masks the coefficients."""
+        """Before inference, refuse or warn of what these rows cannot tell. `flat` masks the coefficients."""
         return
 
     def review(self, estimate: Values) -> None:

@@ -197,10 +197,10 @@ def test_pymc_holds_no_data_that_could_part_from_the_levels(table):
 
 
 def test_one_row_per_level_warns_once_and_twin_groupings_do(table):
-    with pytest.warns(bw.FitWarning, match="one row per level") as caught:
+    with pytest.warns(bw.FitWarning, match=r"cannot tell 'scale', 'group_sd.i\[Intercept\]' apart") as caught:
         bw.Model("y ~ x + (1 | i)", noise=bw.Noise(scale=bw.Auto())).fit(table.assign(i=table.index))
     assert len(caught) == 1
-    with pytest.warns(bw.FitWarning, match="'a' and 'd' split the rows alike"):
+    with pytest.warns(bw.FitWarning, match=r"'group_sd.a\[Intercept\]', 'group_sd.d\[Intercept\]' apart"):
         bw.Model("y ~ x + (1 | a) + (1 | d)").fit(table.assign(d=table["a"]), noise_sd="sd")
 
 

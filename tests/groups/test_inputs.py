@@ -96,7 +96,9 @@ def test_names_and_automatic_priors(table):
 
 def test_the_prior_on_correlations_is_lkj(table):
     """Where the sds are zero the data say nothing, and each entry of a k×k matrix is Beta(η − 1 + k/2) on (−1, 1)."""
-    post = bw.Model("y ~ (x + z | a)", group_sd=0, group_corr=bw.LKJ(2), prior_sd=[9.0]).fit(table, noise_sd=3, rng=0)
+    model = bw.Model("y ~ (x + z | a)", group_sd=0, group_corr=bw.LKJ(2), prior_sd=[9.0])
+    with pytest.warns(bw.FitWarning, match="say nothing of 'group_corr.a'"):
+        post = model.fit(table, noise_sd=3, rng=0)
     assert_allclose(post.hyper["group_corr.a"].sd, stats.beta(2.5, 2.5, scale=2).std(), rtol=0.06)
     assert_allclose(post.log_evidence, bw.Model("y ~ 1", prior_sd=[9.0]).fit(table, noise_sd=3).log_evidence, atol=0.04)
 
@@ -134,7 +136,7 @@ def test_missing_and_unseen_labels(table):
 def test_levels_that_cannot_tell_an_sd(table):
     with pytest.raises(bw.InputError, match="just one level"):
         bw.Model("y ~ (1 | a)").fit(table.assign(a="p"), noise_sd="sd")
-    with pytest.warns(bw.FitWarning, match="one row per level"):
+    with pytest.warns(bw.FitWarning, match="cannot tell 'scale'"):
         bw.Model("y ~ (1 | a)", noise=SCALE).fit(table.assign(a=table.index))
     with pytest.raises(bw.InputError, match="too few for Flat"):
         bw.Model("y ~ (1 | crew)", group_sd=bw.Flat()).fit(table, noise_sd="sd")
