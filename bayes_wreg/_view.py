@@ -9,7 +9,7 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.observe import observe_at
-from bayes_wreg._data.records import Observations, StatedNoise
+from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
 from bayes_wreg._parts.likelihood import Augmented
@@ -19,6 +19,7 @@ from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import residual_scores
 from bayes_wreg._results.invert import Inverted
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.stated_errors import StatedErrors
 
 
 class View:
@@ -63,9 +64,23 @@ class View:
         """The rows that were fitted. A fit from summaries refuses, in the name of `what`."""
         return self._fit.rows(what)
 
-    def fitted(self) -> Distribution:
-        """The population's curve at the rows that were fitted."""
-        return Predictive.at(self._fit, replace(self.rows("The fitted values"), design=self.design.population))
+    def fitted(self, effects: bool = False) -> Distribution:
+        """The population's curve at the rows that were fitted, or that with their groups' `effects`."""
+        design = self.design if effects else self.design.population
+        return Predictive.at(self._fit, replace(self.rows("The fitted values"), design=design))
+
+    def curve_at_mode(self, X: Any, effects: bool) -> Array:
+        """The curve at the hyperparameters' mode: a cheap guide to the shape of `predict`'s mean."""
+        query = self._fit.problem.query(observe_at(self.design, X, effects, False))
+        return self._fit.central.mean(query) + query.offset
+
+    def sd_at_mode(self, X: Any, effects: bool) -> Array:
+        """The sd of `curve_at_mode`."""
+        return np.sqrt(self._fit.central.variance(self._fit.problem.query(observe_at(self.design, X, effects, False))))
+
+    def stated_errors(self, rows: Array) -> Distribution:
+        """The errors of some fitted rows: as stated, times `scale`, and with the noise's tails."""
+        return StatedErrors(self._fit, rows)
 
     def in_new_levels(self, X: Any, noise: dict[str, Any]) -> Distribution:
         """As `predict_observed`, in an unseen level of each grouping."""
@@ -106,22 +121,31 @@ class View:
         """Each row's sd, or its scale under heavier tails, at `medians`."""
         return np.sqrt(self._fit.problem.likelihood.variance(self.medians()))
 
-    def spread_at(self, stated_sd: Array) -> Array | None:
-        """The same for any stated sd, with the groups' scatter. None if it is just that sd, or if more decides."""
-        likelihood, stated = self._fit.problem.likelihood, self._fit.problem.data.noise
+    def error_factor(self) -> Array:
+        """The factor on each row's stated sd, at `medians`."""
+        factor, _ = self._fit.problem.likelihood.scaling(self.medians())
+        return np.broadcast_to(factor, self._post.n_rows)
+
+    def further_variance(self) -> float | None:
+        """What `extra_sd` and the groups add to a row's variance at `medians`, if the same Gaussian serves all rows."""
+        problem = self._fit.problem
+        stated = problem.data.noise
         if not self.is_gaussian or stated.groups is not None or stated.covariates is not None:
             return None
         medians = self.medians()
-        between = np.atleast_1d(sum(term.level_variance(medians) for term in self._fit.problem.terms))
-        if not np.allclose(between, between[0], atol=0):
-            return None
-        spread = np.sqrt(likelihood.of(StatedNoise("noise_sd", stated_sd)).variance(medians) + between[0])
-        return None if np.allclose(spread, stated_sd, atol=0) else spread
+        _, extra_sd = problem.likelihood.scaling(medians)
+        variance = np.atleast_1d(extra_sd**2 + sum(term.level_variance(medians) for term in problem.terms))
+        return float(variance[0]) if np.allclose(variance, variance[0], atol=0) else None
 
     @staticmethod
     def centre(distribution: Distribution) -> Array:
         """Its mean, also where the tails are too heavy for one to exist."""
         return distribution._mean
+
+    @staticmethod
+    def width(distribution: Distribution) -> Array:
+        """Its sd, or a finite stand-in where the tails are too heavy for one to exist."""
+        return distribution._sd
 
     @staticmethod
     def notes(inverted: Distribution) -> list[str]:

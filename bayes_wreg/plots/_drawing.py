@@ -22,6 +22,10 @@ LINES = ("-", "--", "-.", ":", (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (2, 3))
 """With a marker and a line for each colour, a plot can also be read in grey."""
 
 _LONGEST = 60
+_CELLS = (110, 40)
+"""The density's cells, across and up."""
+_SPARSE = 10
+"""The rows of a cell that has no more than this are drawn one by one."""
 _GREYS = LinearSegmentedColormap.from_list("rows", ["0.85", "0.4"])
 
 
@@ -72,8 +76,14 @@ def marker_size(n_rows: int) -> float:
 
 
 def density(ax: Axes, x: Array, y: Array) -> None:
-    """Shade where rows lie. The scale is logarithmic, so that one stray row still shows."""
-    ax.hexbin(x, y, gridsize=(110, 40), mincnt=1, bins="log", cmap=_GREYS, linewidths=0.2, rasterized=True, zorder=0.5)
+    """Shade where rows lie, and dot those that lie apart, such as the rows of a narrow peak."""
+    ax.hexbin(x, y, gridsize=_CELLS, mincnt=1, bins="log", cmap=_GREYS, linewidths=0.2, rasterized=True, zorder=0.5)
+
+    across = np.digitize(x, np.histogram_bin_edges(x, _CELLS[0])[1:-1])
+    up = np.digitize(y, np.histogram_bin_edges(y, _CELLS[1])[1:-1])
+    cell = across * _CELLS[1] + up
+    apart = np.bincount(cell)[cell] <= _SPARSE
+    ax.scatter(x[apart], y[apart], 3, "0.3", linewidths=0, rasterized=True, zorder=0.6)
     ax.plot([], [], "h", color="0.7", label=f"density of {len(x):,} rows")
 
 

@@ -59,11 +59,15 @@ class Axis:
         turn = pd.Series(categories.codes).groupby(categories.codes).cumcount().to_numpy()
         return cls(categories.name, categories.codes + 0.3 * (turn * 0.6180339887 % 1) - 0.35, categories)
 
+    @property
+    def bin_edges(self) -> Array:
+        return np.linspace(self.position.min(), self.position.max(), _BINS + 1)
+
     @cached_property
     def bins(self) -> Array:
         if self.categories is not None:
             return self.categories.codes
-        return np.digitize(self.position, np.linspace(self.position.min(), self.position.max(), _BINS + 1)[1:-1])
+        return np.digitize(self.position, self.bin_edges[1:-1])
 
     def label(self, ax: Axes) -> None:
         ax.set_xlabel("row" if self.name is None else plain(self.name))
@@ -100,6 +104,19 @@ class Inputs:
     @property
     def stated_sd(self) -> Array | None:
         return np.sqrt(self.data.noise.row_variance) if self.view.states_noise else None
+
+    @cached_property
+    def scaled_sd(self) -> Array | None:
+        """The stated sds times the model's factor on them."""
+        stated_sd = self.stated_sd
+        return None if stated_sd is None else stated_sd * self.view.error_factor()
+
+    @cached_property
+    def sd_name(self) -> str:
+        """What `scaled_sd` is called."""
+        if not self.view.states_noise or (self.view.error_factor() == 1).all():
+            return "stated sd"
+        return "stated sd \N{MULTIPLICATION SIGN} scale"
 
     @cached_property
     def limits(self) -> Array:

@@ -54,7 +54,7 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
     elif not inputs.data.noise.at_face_value.all():
         z, limit, meaning, title = view.residual_scores(), ndtri(0.975), "leave-one-out residual, in sds", ""
     else:
-        z = (inputs.data.response - view.centre(view.fitted())) / view.noise_spread()
+        z = (inputs.data.response - view.centre(view.fitted(effects=True))) / view.noise_spread()
         dof = view.medians().get("dof", post.model.noise.dof)
         limit, meaning = stdtrit(dof, 0.975), f"residual, in {view.spread}s"
         title = f"Student-t noise on {dof:.3g} degrees of freedom"

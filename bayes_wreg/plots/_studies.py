@@ -14,6 +14,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._results.distribution import Distribution
+from bayes_wreg.plots._covariates import of_typical_row
 from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, density, legend, marker_size, plain
 from bayes_wreg.plots._effects import draw_effects
 from bayes_wreg.plots._inputs import Inputs
@@ -29,7 +30,9 @@ def forest(
     by: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw each row with its stated 95% interval and its true value, above the pooled estimate.
+    """Draw each row with the 95% interval of its error and its true value, above the pooled estimate.
+
+    The error is the stated one times any `scale`, with the noise's own tails.
 
     With moderators, each row has its fitted value instead, and nothing is pooled. A grouping is no moderator: its
     effects are part of the true values, and a new row is one of new levels.
@@ -71,18 +74,24 @@ def forest(
             f"A forest plot has a line for each row, and {post.n_rows:,} are over the {_MOST_ROWS} that can be read."
         )
         raise InputError(fault, cure="Use bw.plots.funnel, or draw a grouping with by.")
-    names, y, sd = _labels(inputs, labels), inputs.data.response, inputs.stated_sd
-    place, fitted = np.arange(len(y)), inputs.view.fitted()
+    names = _labels(inputs, labels)
+    y = inputs.data.response
+    place = np.arange(len(y))
+    fitted = inputs.view.fitted()
     summaries = [] if inputs.has_moderators else list(_summaries(inputs, fitted))
     truth = post.true_values if inputs.view.has_true_values else None
     ax = axes(ax, height=1.4 + (0.27 + 0.12 * (truth is not None and not summaries)) * (len(y) + len(summaries) + 1))
 
     others = [(truth, "o", COLOURS[0], "true value"), (None if summaries else fitted, "D", COLOURS[1], "fitted value")]
     shown = [each for each in others if each[0] is not None]
-    row, weight = place - 0.14 * len(shown), inputs.view.noise_spread() ** -2.0
-    ends = y[:, None] + np.outer(np.nan if sd is None else sd, [-_Z, _Z])
+    row = place - 0.14 * len(shown)
+    weight = inputs.view.noise_spread() ** -2.0
+    ends = np.full((len(y), 2), np.nan)
+    label = "measured"
+    if inputs.view.states_noise:
+        ends = y[:, None] + inputs.view.stated_errors(place).interval()
+        label += f", with 95% interval from {inputs.sd_name}"
     ax.hlines(row, *ends.T, color="0.15", linewidth=1)
-    label = "measured" + ("" if sd is None else ", with stated 95% interval")
     ax.scatter(y, row, 6 + 36 * weight / weight.max(), "0.15", marker="s", label=label, zorder=3)
     for step, (values, marker, colour, label) in enumerate(shown, 1):
         assert values is not None
@@ -142,7 +151,7 @@ def _summaries(inputs: Inputs, fitted: Distribution) -> Iterator[tuple[str, Dist
         return
     given: dict[str, Any] = {"noise_sd": None if noise.argument is None else 0.0}
     if noise.covariates is not None:
-        given["noise_covariates"] = np.median(noise.covariates, axis=0, keepdims=True)
+        given["noise_covariates"] = of_typical_row(noise.covariates, inputs.view.error_factor())
     for level in groups.levels if groups else [None]:
         given["noise_group"] = [level] if groups else None
         new = inputs.view.in_new_levels(inputs.like_given(inputs.table[:1]), given)
@@ -163,7 +172,7 @@ def _written(figures: Array) -> list[str]:
 def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
     """Draw each row against its stated sd, the most precise at the top. A lopsided cloud suggests missing studies.
 
-    With moderators, the residuals from the population's curve are drawn.
+    Any `scale` multiplies the stated sds. With moderators, the residuals from the population's curve are drawn.
 
     Parameters
     ----------
@@ -178,23 +187,46 @@ def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
     """
     inputs = Inputs(post, "bw.plots.funnel")
     inputs.require_face_value("bw.plots.funnel")
-    if (sd := inputs.stated_sd) is None:
+    if (sd := inputs.scaled_sd) is None:
         fault = "A funnel plot sets rows against their stated errors, and this fit has none."
         raise InputError(fault, cure="Fit with noise_sd, or use bw.plots.residuals.", argument="noise_sd")
-    x, fitted, name = inputs.data.response, inputs.view.centre(inputs.view.fitted()), inputs.data.design.response_name
-    x, centre, name = (x - fitted, 0.0, f"residual of {name}") if inputs.has_moderators else (x, fitted[0], name)
-    ax, levels = axes(ax), np.linspace(0, 1.08 * sd.max() or 1.0, 100)
+
+    x = inputs.data.response
+    name = inputs.data.design.response_name
+    fitted = inputs.view.centre(inputs.view.fitted())
+    centre = fitted[0]
+    if inputs.has_moderators:
+        x = x - fitted
+        name = f"residual of {name}"
+        centre = 0.0
+
+    ax = axes(ax)
     if len(x) > MOST_POINTS:
         density(ax, x, sd)
     else:
         ax.plot(x, sd, "o", color="0.15", markersize=marker_size(len(x)), label="rows", zorder=3)
-    band: dict[str, Any] = {"color": "0.9", "linewidth": 0, "zorder": 0, "label": "95% under the stated errors"}
-    ax.fill_betweenx(levels, centre - _Z * levels, centre + _Z * levels, **band)
+
+    levels = np.linspace(0, 1.08 * sd.max() or 1.0, 100)
+    slope, label = _funnel_slope(inputs, sd)
+    ax.fill_betweenx(
+        levels, centre - slope * levels, centre + slope * levels, color="0.9", linewidth=0, zorder=0, label=label
+    )
     ax.plot([centre] * 2, levels[[0, -1]], ":", color="0.3", linewidth=1)
-    if (spread := inputs.view.spread_at(levels)) is not None:
-        for side, label in ((-_Z, "95% with the model's scatter"), (_Z, "")):
+    if further_variance := inputs.view.further_variance():
+        spread = np.sqrt(levels**2 + further_variance)
+        for side, label in ((-_Z, "95% with the estimated scatter"), (_Z, "")):
             ax.plot(centre + side * spread, levels, "--", color=COLOURS[0], linewidth=1.2, label=label)
-    ax.set(ylim=(levels[-1], 0), xlabel=plain(name), ylabel="stated sd")
+
+    ax.set(ylim=(levels[-1], 0), xlabel=plain(name), ylabel=inputs.sd_name)
     legend(ax)
     ax.set_yticks([tick for tick in ax.get_yticks() if 0 <= tick <= levels[-1]])
     return ax
+
+
+def _funnel_slope(inputs: Inputs, sd: Array) -> tuple[float, str]:
+    """How many of its `sd` hold 95% of a row's error, and a label. Rows differ in it if they differ in their scales."""
+    rows = np.flatnonzero(sd > 0)
+    rows = rows[:: 1 + len(rows) // _MOST_ROWS]
+    slopes = inputs.view.stated_errors(rows).quantile(0.975) / sd[rows] if len(rows) else np.array([_Z])
+    share = "95%" if np.allclose(slopes, slopes[0], rtol=0.01) else "about 95%"
+    return float(np.median(slopes)), f"{share} under {inputs.sd_name}"

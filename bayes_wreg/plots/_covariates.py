@@ -1,0 +1,56 @@
+"""The noise covariates of new measurements along an axis, which are only ever combined as the rows combine them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from bayes_wreg._common import Array
+
+_DEGREE = 3
+"""A covariate that is a polynomial of the axis, up to this degree, is computed exactly between the rows."""
+_ERRATIC = 1.0
+"""The mean squared step between neighbours, over the variance, is 2 for a covariate that is unrelated to the axis."""
+
+
+def of_typical_row(covariates: Array, spread: Array) -> Array:
+    """(1, Z): those of the row whose noise has the median `spread`. Each column's median might belong to no row."""
+    return covariates[np.argsort(spread, kind="stable")[[(len(spread) - 1) // 2]]]
+
+
+def are_unrelated(x: Array, covariates: Array) -> bool:
+    """Whether none of the covariates (N, Z) changes steadily with x."""
+    # Rows at the same x are shuffled, since their order in the table would pass for a trend.
+    order = np.lexsort((np.random.default_rng(0).random(len(x)), x))
+    for column in covariates[order].T:
+        if np.ptp(column) == 0:
+            continue
+        steps = np.diff(column)
+        is_monotone = (steps >= 0).all() or (steps <= 0).all()
+        if is_monotone or np.mean(steps**2) < _ERRATIC * column.var() or _polynomial(x[order], column) is not None:
+            return False
+    return True
+
+
+def along(x: Array, covariates: Array, at: Array) -> Array | None:
+    """The covariates at the points `at`, or None if rows with the same x differ in them."""
+    distinct, first, place = np.unique(x, return_index=True, return_inverse=True)
+    if not np.allclose(covariates, covariates[first][place], rtol=1e-9, atol=0):
+        return None
+
+    functions = [
+        _polynomial(distinct, column) or partial(np.interp, xp=distinct, fp=column) for column in covariates[first].T
+    ]
+    return np.column_stack([function(at) for function in functions])
+
+
+def _polynomial(x: Array, column: Array) -> Callable[[Array], Array] | None:
+    """The polynomial of x that gives the column, if there is one, with a point to spare."""
+    degree = min(_DEGREE, len(np.unique(x)) - 2)
+    if degree < 1:
+        return None
+    polynomial, _ = Polynomial.fit(x, column, degree, full=True)  # In full it does not warn of its rank.
+    return polynomial.__call__ if np.abs(polynomial(x) - column).max() <= 1e-9 * np.ptp(column) else None
