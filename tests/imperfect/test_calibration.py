@@ -1,9 +1,6 @@
-"""Errors in x, and limits, against PyMC's joint model and by simulation-based calibration.
+"""Errors in x, and limits, against PyMC's joint model and by the calibration of `tests/calibration.py`."""
 
-Set BAYES_WREG_SBC to a number of simulations for a longer run.
-"""
-
-import os
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,9 +8,11 @@ import pytest
 from scipy import stats
 
 import bayes_wreg as bw
+from tests.calibration import SAMPLING, assert_calibrated
 
 pytestmark = pytest.mark.slow
 PRIOR = bw.LogNormal(-0.7, 0.4)
+LIMIT = 0.8
 
 
 def simulated(rng, n=24):
@@ -22,7 +21,7 @@ def simulated(rng, n=24):
     x = rng.normal(0.5 * z, 1.0)
     table = pd.DataFrame({"x": x, "z": z, "x_sd": rng.uniform(0.2, 0.7, n), "sd": rng.uniform(0.2, 0.5, n)})
     table["y"] = rng.normal(w[0] + w[1] * x + w[2] * z, np.hypot(table["sd"], extra_sd))
-    return table, np.r_[w, extra_sd]
+    return table, {"w": w, "extra_sd": extra_sd}
 
 
 def blurred(table, rng):
@@ -32,27 +31,27 @@ def blurred(table, rng):
 MODEL = bw.Model("y ~ x + z", prior_sd=[1, 1, 1], noise=bw.Noise(extra_sd=PRIOR))
 
 
-def with_errors(table, rng):
-    return MODEL.fit(blurred(table, rng), noise_sd="sd", input_sd={"x": "x_sd"}, rng=rng, draws=250)
+def with_errors_in_x(rng):
+    """The population's priors are flat or see the data, so it is held fixed, and only the other unknowns are tested."""
+    table, truth = simulated(rng)
+    return partial(MODEL.fit, blurred(table, rng), noise_sd="sd", input_sd={"x": "x_sd"}, **SAMPLING, rng=rng), truth
 
 
-def with_limits(table, rng):
-    return MODEL.fit(table.assign(y=table["y"].clip(0.8)), noise_sd="sd", below=table["y"] < 0.8, rng=rng, draws=250)
+def with_limits(rng):
+    """About seven rows in ten are limits."""
+    table, truth = simulated(rng)
+    below = table["y"] < LIMIT
+    reported = table.assign(y=table["y"].clip(LIMIT))
+    return partial(MODEL.fit, reported, noise_sd="sd", below=below, **SAMPLING, rng=rng), truth
 
 
-@pytest.mark.parametrize(("fit", "count"), [(with_errors, 80), (with_limits, 12)])
-def test_ranks_are_uniform(fit, count):
-    """The population's priors are flat or see the data, so it is held fixed, and only the other ranks are tested."""
-    count, rng, ranks = int(os.environ.get("BAYES_WREG_SBC", count)), np.random.default_rng(0), []
-    for _ in range(count):
-        table, truth = simulated(rng)
-        post = fit(table, rng)
-        draws = np.column_stack([post.coef.sample(200, rng=rng), post.hyper["extra_sd"].sample(200, rng=rng)])
-        ranks.append(((draws < truth).sum(axis=0) + rng.random(4)) / 201)
-    # The second test sees intervals that are too wide or too narrow, to which the first is nearly blind.
-    location = [stats.kstest(column, "uniform").pvalue for column in np.transpose(ranks)]
-    tail = stats.chi2(count).sf((stats.norm.ppf(ranks) ** 2).sum(axis=0))
-    assert min(*location, *(2 * np.minimum(tail, 1 - tail))) > 1e-3 / 8
+EXPECTED_EVENTS = {}
+"""By simulation and then by run, each refusal and warning."""
+
+
+@pytest.mark.parametrize("simulate", [with_errors_in_x, with_limits])
+def test_ranks_are_uniform(simulate):
+    assert_calibrated(simulate, expected_events=EXPECTED_EVENTS.get(simulate))
 
 
 def test_check_passes_on_errors_in_two_inputs():

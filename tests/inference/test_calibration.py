@@ -1,66 +1,68 @@
-"""Simulation-based calibration: a truth drawn from the prior has a uniform rank in its posterior.
+"""Simulation-based calibration of learned noise and priors. `tests/calibration.py` has the method."""
 
-Set BAYES_WREG_SBC to a number of simulations for a longer run.
-"""
-
-import os
+from functools import partial
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import bayes_wreg as bw
+from tests.calibration import SAMPLING, assert_calibrated
 
 N = 14
 PRIOR = bw.LogNormal(0, 0.7)
+NOISE_PRIORS = {"scale": PRIOR, "extra_sd": PRIOR, "scale_slope": bw.Normal(0, 0.5), "dof": bw.LogNormal(1.5, 0.5)}
+
 KINDS = {
-    "prior_sd": (100, {"prior_sd"}),
-    "scale": (100, {"scale"}),
-    "extra_sd": (100, {"extra_sd"}),
-    "scale per group": (60, {"scale", "groups"}),
-    "extra_sd per group": (60, {"extra_sd", "groups"}),
-    "scale_slope": (60, {"scale", "scale_slope"}),
-    "all together": (40, {"prior_sd", "scale", "extra_sd", "scale_slope", "groups"}),
-    "student": (16, {"scale", "dof"}),
+    "prior_sd": {"prior_sd"},
+    "scale": {"scale"},
+    "extra_sd": {"extra_sd"},
+    "scale per group": {"scale", "groups"},
+    "extra_sd per group": {"extra_sd", "groups"},
+    "scale_slope": {"scale", "scale_slope"},
+    "all together": {"prior_sd", "scale", "extra_sd", "scale_slope", "groups"},
+    "student": {"scale", "dof"},
 }
+"""What each kind of simulation learns."""
+
+EXPECTED_EVENTS = {}
+"""By kind and then by run, each refusal and warning."""
 
 
-def ranks(learned, rng):
-    """The rank of each true value among 200 posterior draws, as a number from 0 to 1."""
-    X, sd, z, groups = rng.normal(size=(N, 2)), rng.uniform(0.3, 1.5, N), rng.normal(size=N), np.arange(N) % 2
-    size = 2 if "groups" in learned else None
-    truth = {
+def simulate(learned, rng):
+    X = rng.normal(size=(N, 2))
+    stated_sd = rng.uniform(0.3, 1.5, N)
+    covariate = rng.normal(size=N)
+    groups = np.arange(N) % 2
+
+    per_group = 2 if "groups" in learned else None
+    from_priors = {
         "prior_sd": rng.lognormal(0, 0.7),
-        "scale": rng.lognormal(0, 0.7, size),
-        "extra_sd": rng.lognormal(0, 0.7, size),
+        "scale": rng.lognormal(0, 0.7, per_group),
+        "extra_sd": rng.lognormal(0, 0.7, per_group),
         "scale_slope": rng.normal(0, 0.5, 1),
         "dof": rng.lognormal(1.5, 0.5),
     }
-    truth = {name: value for name, value in truth.items() if name in learned}
-    scale, extra_sd = (np.broadcast_to(truth.get(*pair), 2)[groups] for pair in (("scale", 1), ("extra_sd", 0)))
-    spread = np.hypot(scale * np.exp(truth.get("scale_slope", 0) * z) * sd, extra_sd)
-    w = truth.get("prior_sd", 1) * rng.normal(size=2)
-    y = X @ w + spread * (rng.standard_t(truth["dof"], N) if "dof" in truth else rng.normal(size=N))
+    truth = {name: value for name, value in from_priors.items() if name in learned}
+    truth["w"] = truth.get("prior_sd", 1) * rng.normal(size=2)
 
-    priors = {"scale": PRIOR, "extra_sd": PRIOR, "scale_slope": bw.Normal(0, 0.5), "dof": bw.LogNormal(1.5, 0.5)}
+    scale = np.broadcast_to(truth.get("scale", 1), 2)[groups] * np.exp(truth.get("scale_slope", 0) * covariate)
+    extra_sd = np.broadcast_to(truth.get("extra_sd", 0), 2)[groups]
+    unit_noise = rng.standard_t(truth["dof"], N) if "dof" in truth else rng.normal(size=N)
+    y = X @ truth["w"] + np.hypot(scale * stated_sd, extra_sd) * unit_noise
+
     model = bw.Model(
         prior_sd=PRIOR if "prior_sd" in learned else [1, 1],
-        noise=bw.Noise(**{name: prior for name, prior in priors.items() if name in learned}),
+        noise=bw.Noise(**{name: prior for name, prior in NOISE_PRIORS.items() if name in learned}),
     )
-    arguments = {"noise_group": groups if size else None, "noise_covariates": z if "scale_slope" in learned else None}
-    post = model.fit(X, y, noise_sd=sd, **arguments, rng=rng, draws=250)
-    pairs = [(post.coef, w), *((post.hyper[name], value) for name, value in truth.items())]
-    below = np.hstack([(part.sample(200, rng=rng) < value).sum(axis=0) for part, value in pairs])
-    return (below + rng.random(len(below))) / 201
+    noise = {
+        "noise_sd": stated_sd,
+        "noise_group": groups if per_group else None,
+        "noise_covariates": covariate if "scale_slope" in learned else None,
+    }
+    return partial(model.fit, X, y, **noise, **SAMPLING, rng=rng), truth
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_are_uniform(kind):
-    count, learned = KINDS[kind]
-    count, rng = int(os.environ.get("BAYES_WREG_SBC", count)), np.random.default_rng(0)
-    table = np.array([ranks(learned, rng) for _ in range(count)])
-    # The second test sees intervals that are too wide or too narrow, to which the first is nearly blind.
-    location = [stats.kstest(column, "uniform").pvalue for column in table.T]
-    tail = stats.chi2(count).sf((stats.norm.ppf(table) ** 2).sum(axis=0))
-    assert min(*location, *(2 * np.minimum(tail, 1 - tail))) > 1e-3 / (2 * table.shape[1])
+    assert_calibrated(partial(simulate, KINDS[kind]), expected_events=EXPECTED_EVENTS.get(kind))
