@@ -1,16 +1,21 @@
-"""Walk the list in docs/features.md: every pair of features works, or is refused with an InputError."""
+"""Walk the list in docs/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
 
 import re
-from functools import cache
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
+from scipy import sparse, special, stats
 
 import bayes_wreg as bw
+from tests.outcomes import distort, recorded_warnings, warning_kind
+from tests.pair_oracle import Oracle, Regression, linearised_equation
 
 RNG = np.random.default_rng(0)
 N = 20
@@ -41,14 +46,27 @@ FEATURES = {
     "limits": ({}, {}, {"below": np.arange(N) < 2}),
 }
 
+EXPECTED_WARNINGS = {}
+"""The kinds of warning, by (feature, other feature or question). A feature paired with itself stands alone."""
 
-@cache
-def fitted(*features):
-    """The posterior, and its inputs, data and per-row arguments."""
-    model, noise, given = {}, {}, {"noise_sd": TABLE["sd"]}
+SAMPLING = {"rng": 1, "chains": 16, "draws": 400}
+SHARE = 0.01
+"""The tolerance where nothing is drawn: of an sd, of a log density, or of any other number of order 1."""
+ERRORS = 4
+"""The tolerance where something is drawn, in Monte Carlo errors."""
+LEAST_DRAWS = 1000
+"""The effective sample size that a fit must have, so that its own errors cannot excuse a wrong number."""
+
+
+def arguments(features):
+    """Those of Model, Noise and fit."""
+    model = {}
+    noise = {}
+    fit = {"noise_sd": TABLE["sd"]}
     for feature in sorted(features, key=list(FEATURES).index):
-        for arguments, added in zip((model, noise, given), FEATURES[feature], strict=True):
-            arguments.update(added)
+        for collected, added in zip((model, noise, fit), FEATURES[feature], strict=True):
+            collected.update(added)
+
     if "kernel" in model and "formula" not in model:
         model.setdefault("basis", bw.basis.Polynomial(1))
     size = 2 if "basis" in model else 1
@@ -56,59 +74,280 @@ def fitted(*features):
         model["prior_cov"] = np.eye(size) + 1
     elif "prior_precision" not in model:
         model["prior_sd"] = [2.0] * size
-    options = {name: given.pop(name) for name in ("method", "form") if name in given} | {"rng": 1, "draws": 300}
-    data = (TABLE,) if "formula" in model else (TABLE["x"], TABLE["y"])
-    model = bw.Model(**model, noise=bw.Noise(**noise))
-    options |= {name: given.pop(name) for name in ("input_sd", "below") if name in given}
+    return model, noise, fit
+
+
+def regression(features):
+    """The same model for the oracle, with each prior written again in SciPy's terms."""
+    model, noise, fit = arguments(features)
+    positive = stats.lognorm(0.5, scale=np.exp(-0.5))
+    priors = {name: positive for name in ("prior_precision", "scale", "extra_sd") if name in model | noise}
+    if "covariates" in features:
+        priors["scale_slope"] = stats.norm(0, 0.2)
+    if "equation" in features:
+        priors["x0"] = stats.uniform(-4, 8)
+    if "errors in x" in features:
+        priors["input_scatter.x"] = stats.lognorm(1, scale=TABLE["x"].std(ddof=0))
+
+    identity = np.eye(2 if "basis" in model else 1)
+    prior_covariance = model.get("prior_cov", identity if "learned prior" in features else 4 * identity)
+    return Regression(
+        x=TABLE["x"].to_numpy(),
+        y=TABLE["y"].to_numpy(),
+        group=np.arange(N) % 2,
+        stated_covariance=sparse.csr_array(fit.get("noise_cov", np.diag(TABLE["sd"] ** 2))).toarray(),
+        prior_covariance=prior_covariance,
+        priors=priors,
+        noise_by_group="noise groups" in features,
+        kernel=(lambda distance: 0.3**2 * np.exp(-(distance**2) / 2)) if "kernel" in features else None,
+        group_sd=model.get("group_sd", 0.0),
+        dof=noise.get("dof"),
+        input_sd=0.1 if "errors in x" in features else 0.0,
+        below=fit.get("below", False),
+    )
+
+
+@dataclass(frozen=True)
+class Fitted:
+    features: frozenset
+    post: bw.Posterior
+    data: tuple
+    noise: dict
+    """The arguments that state the rows' noise."""
+    imperfections: dict
+    """Their limits, and errors in x."""
+    regression: Regression
+
+    @cached_property
+    def oracle(self):
+        return Oracle(self.regression.optimised() if "optimize" in self.features else self.regression)
+
+    @cached_property
+    def draws(self):
+        """The least effective sample size, which is infinite if nothing was drawn."""
+        draws = self.post.diagnostics()["ess"].fillna(np.inf).min()
+        assert draws > LEAST_DRAWS
+        return draws
+
+    @property
+    def tolerance(self):
+        """Of an average over the posterior of something whose sd is 1."""
+        return max(SHARE, ERRORS / np.sqrt(self.draws))
+
+
+def fit_with(*features):
+    model_arguments, noise_arguments, row_arguments = arguments(features)
+    options = {name: row_arguments.pop(name) for name in ("method", "form") if name in row_arguments} | SAMPLING
+    imperfections = {name: row_arguments.pop(name) for name in ("input_sd", "below") if name in row_arguments}
+    data = (TABLE,) if "formula" in model_arguments else (TABLE["x"], TABLE["y"])
+
+    model = bw.Model(**model_arguments, noise=bw.Noise(**noise_arguments))
     if "summaries" in features:
-        return model.fit(model.summarize(*data, **given), **options), data, given
-    return model.fit(*data, **given, **options), data, given
+        post = model.fit(model.summarize(*data, **row_arguments), **imperfections, **options)
+    else:
+        post = model.fit(*data, **row_arguments, **imperfections, **options)
+    return Fitted(frozenset(features), post, data, row_arguments, imperfections, regression(features))
 
 
-def reloaded(post, folder):
-    post.save(folder / "fit.nc")
-    loaded = bw.load(folder / "fit.nc")
-    pd.testing.assert_frame_equal(loaded.summary(), post.summary(), rtol=1e-9)
-    return loaded.coef.mean
+fit_alone = cache(fit_with)
 
 
-def errors(post):
-    return FEATURES["errors in x"][2] if "input_scatter.x" in post.hyper else {}
+@dataclass(frozen=True)
+class Comparison:
+    """Some numbers of the package's, beside the oracle's."""
+
+    what: str
+    value: np.ndarray
+    right: np.ndarray
+    tolerance: np.ndarray
+
+    @property
+    def holds(self):
+        has_same_size = np.size(self.value) == np.size(self.right) > 0
+        return has_same_size and bool(np.all(np.abs(np.ravel(self.value) - self.right) <= self.tolerance))
+
+
+def moment_comparisons(what, mean, sd, right_mean, right_sd, kurtosis=3.0, *, draws):
+    mean_tolerance = max(SHARE, ERRORS / np.sqrt(draws))
+    sd_tolerance = np.maximum(SHARE, ERRORS * np.sqrt((kurtosis - 1) / (4 * draws)))
+    yield Comparison(f"mean of {what}", mean, right_mean, mean_tolerance * right_sd)
+    yield Comparison(f"sd of {what}", sd, right_sd, sd_tolerance * right_sd)
+
+
+def unknowns(fitted):
+    """The coefficients and the learned values: from `summary`, which must also be what `coef` and `hyper` give."""
+    post = fitted.post
+    distributions = {"w": post.coef, **post.hyper}
+    assert distributions.keys() == {"w", *fitted.regression.priors}
+    for moment in ("mean", "sd"):
+        separately = np.hstack([getattr(distribution, moment) for distribution in distributions.values()])
+        np.testing.assert_allclose(post.summary()[moment], separately, rtol=1e-12)
+
+    if {"optimize", "equation"} <= fitted.features:
+        estimates, sds = linearised_equation(fitted.regression)
+        yield Comparison("scale", post.hyper["scale"].mean, estimates["scale"], SHARE * estimates["scale"])
+        for name in ("w", "x0"):
+            moments = (distributions[name].mean, distributions[name].sd)
+            yield from moment_comparisons(name, *moments, estimates[name], sds[name], draws=np.inf)
+        return
+
+    for name, distribution in distributions.items():
+        if name in fitted.oracle.regression.fixed:
+            estimate = fitted.oracle.regression.fixed[name][0]
+            yield Comparison(name, distribution.mean, estimate, SHARE * np.abs(estimate))
+        else:
+            moments = (distribution.mean, distribution.sd)
+            yield from moment_comparisons(name, *moments, *fitted.oracle.moments(name), draws=fitted.draws)
+
+
+def predict_observed(fitted):
+    predicted = fitted.post.predict_observed(fitted.data[0], **fitted.noise)
+    rows = (fitted.regression.x, fitted.regression.group, fitted.regression.stated_sd)
+    right_moments = fitted.oracle.measurement_moments(*rows)
+    yield from moment_comparisons("new rows", predicted.mean, predicted.sd, *right_moments, draws=fitted.draws)
+
+    for probability, ends in zip((0.025, 0.975), predicted.interval().T, strict=True):
+        scores = special.ndtri(fitted.oracle.measurement_cdf(ends, *rows))
+        yield Comparison("the interval's end", scores, np.full(N, special.ndtri(probability)), fitted.tolerance)
+
+
+def log_evidence(fitted):
+    yield Comparison("log evidence", fitted.post.log_evidence, fitted.oracle.log_evidence, fitted.tolerance)
+
+
+def leverage(fitted):
+    right = fitted.oracle.leverage()
+    yield Comparison("leverage", fitted.post.leverage, right, fitted.tolerance * right.mean())
+
+
+def loo(fitted):
+    result = fitted.post.loo()
+    right = fitted.oracle.loo()
+    yield Comparison("each row's elpd", result.elpd_i.values, right, fitted.tolerance)
+    yield Comparison("elpd", result.elpd, right.sum(), np.sqrt(N) * fitted.tolerance)
+
+
+def goodness_of_fit(fitted):
+    result = fitted.post.goodness_of_fit()
+    right = fitted.oracle.chi2()
+    yield Comparison("χ²", result.chi2, right, SHARE * right)
+    if "summaries" not in fitted.features:
+        yield Comparison("z", result.z, fitted.oracle.loo_scores(), fitted.tolerance)
+
+
+def invert(fitted):
+    reading = 1.5
+    bounds = (-3, 8)
+    stated_sd = 0.2
+    group = ["a"] if "noise_group" in fitted.noise else None
+    x = fitted.post.invert(reading, bounds=bounds, given={"group": "a"}, noise_sd=stated_sd, noise_group=group)
+    right_moments = fitted.oracle.inverse_moments(reading, bounds, stated_sd)
+    yield from moment_comparisons("x", x.mean, x.sd, *right_moments, draws=fitted.draws)
+
+
+def exported(fitted, groups=None):
+    return fitted.post.to_datatree(chains=SAMPLING["chains"], draws=SAMPLING["draws"], rng=1, groups=groups)
+
+
+def exported_draws(fitted):
+    """The effective sample size of an export, whose draws add their own error to the fit's."""
+    return 1 / (1 / fitted.draws + 1 / (SAMPLING["chains"] * SAMPLING["draws"]))
+
+
+def to_datatree(fitted):
+    posterior = exported(fitted)["posterior"]
+    for name in ("w", *fitted.oracle.regression.priors):
+        moments = (posterior[name].mean(["chain", "draw"]).values, posterior[name].std(["chain", "draw"]).values)
+        yield from moment_comparisons(name, *moments, *fitted.oracle.moments(name), draws=exported_draws(fitted))
+
+
+def update(fitted):
+    post = fitted.post.update(*fitted.data, **fitted.noise, **fitted.imperfections, **SAMPLING)
+    yield from unknowns(replace(fitted, post=post, regression=fitted.regression.twice()))
+
+
+def save(fitted):
+    with TemporaryDirectory() as folder:
+        fitted.post.save(Path(folder) / "fit.nc")
+        loaded = bw.load(Path(folder) / "fit.nc")
+    pd.testing.assert_frame_equal(loaded.summary(), fitted.post.summary(), rtol=1e-9)
+    yield from unknowns(replace(fitted, post=loaded))
+
+
+def plot_of_fit(fitted):
+    """The curves are the lines with more vertices than there are rows. With group terms, each group has one."""
+    curves = [line.get_xydata() for line in bw.plots.fit(fitted.post).lines if len(line.get_xydata()) > N]
+    assert len(curves) == (2 if "group terms" in fitted.features else 1)
+    for group, curve in enumerate(curves):
+        x, height = curve[:: len(curve) // N].T
+        mean, sd = fitted.oracle.curve_moments(x, np.full(len(x), group))
+        yield Comparison("the curve", height, mean, fitted.tolerance * sd)
+
+
+def plot_of_residuals(fitted):
+    """The markers of the measured rows. Under Student-t noise they are plain residuals over the stated sds."""
+    rows = fitted.regression
+    is_measured = ~np.broadcast_to(rows.below, N)
+    lines = bw.plots.residuals(fitted.post).lines
+    markers = np.vstack([line.get_xydata() for line in lines if line.get_linestyle() == "None"])
+    markers = markers[np.isin(markers[:, 0], rows.x[is_measured])]
+
+    if "Student-t" in fitted.features:
+        right = (rows.y - fitted.oracle.curve_moments(rows.x, rows.group)[0]) / rows.stated_sd
+    else:
+        right = fitted.oracle.loo_scores()
+    yield Comparison("residuals", markers[markers[:, 0].argsort(), 1], right[is_measured], fitted.tolerance)
+
+
+def check(fitted):
+    """Both sides of the table, for the coefficients. The draws are the fit's own, so the verdict cannot be "fail"."""
+    result = fitted.post.check(trace=exported(fitted, "posterior"))
+    assert result.status != "fail"
+
+    table = result.table.iloc[: len(fitted.post.coef_names)]
+    form = "primal" if table["primal_mean"].notna().all() else "dual"
+    for side, draws in ((form, fitted.draws), ("mcmc", exported_draws(fitted))):
+        moments = (table[f"{side}_mean"].to_numpy(), table[f"{side}_sd"].to_numpy())
+        yield from moment_comparisons(f"w by {side}", *moments, *fitted.oracle.moments("w"), draws=draws)
 
 
 USES = {
-    "predict_observed": lambda post, data, given, _: post.predict_observed(data[0], **given).interval(),
-    "log_evidence": lambda post, *_: post.log_evidence,
-    "leverage": lambda post, *_: post.leverage,
-    "loo": lambda post, *_: post.loo().elpd,
-    "goodness_of_fit": lambda post, *_: post.goodness_of_fit().chi2,
-    "invert": lambda post, data, given, _: (
-        post.invert(
-            1.5,
-            bounds=(-3, 8),
-            given={"group": "a"},
-            noise_sd=0.2,
-            noise_group=["a"] if "noise_group" in given else None,
-        ).mean
-    ),
-    "to_datatree": lambda post, *_: post.to_datatree(draws=20, rng=1)["posterior"]["w"].values,
-    "update": lambda post, data, given, _: post.update(*data, **given, **errors(post), rng=1, draws=300).coef.mean,
-    "save": lambda post, data, given, folder: reloaded(post, folder),
-    "plots.fit": lambda post, *_: bw.plots.fit(post).get_ylim(),
-    "plots.residuals": lambda post, *_: bw.plots.residuals(post).get_ylim(),
-    "check": lambda post, *_: post.check(trace=post.to_datatree(draws=250, rng=1)).table["z_mean"],
+    "predict_observed": predict_observed,
+    "log_evidence": log_evidence,
+    "leverage": leverage,
+    "loo": loo,
+    "goodness_of_fit": goodness_of_fit,
+    "invert": invert,
+    "to_datatree": to_datatree,
+    "update": update,
+    "save": save,
+    "plots.fit": plot_of_fit,
+    "plots.residuals": plot_of_residuals,
+    "check": check,
 }
 
 
-def outcome(row, column, folder):
+def comparisons(row, column):
     try:
-        result = USES[column](*fitted(row), folder) if column in USES else fitted(row, column)[0].summary()["mean"]
-    except bw.InputError:
-        return "no"
+        if column in USES:
+            return list(USES[column](fit_alone(row)))
+        return list(unknowns(fit_alone(row) if row == column else fit_with(row, column)))
     finally:
         plt.close("all")
-    assert np.isfinite(result).all()
-    return "yes"
+
+
+def outcome(row, column):
+    """The answer "yes" or "no", or else what is wrong. Only an InputError is a "no": other errors are raised."""
+    with recorded_warnings() as messages:
+        try:
+            faults = [comparison for comparison in comparisons(row, column) if not comparison.holds]
+        except bw.InputError:
+            return "no"
+
+    kinds = {warning_kind(message) for message in messages}
+    if kinds != EXPECTED_WARNINGS.get((row, column), set()):
+        return f"warned of {sorted(kinds)}"
+    return f"wrong: {faults}" if faults else "yes"
 
 
 def documented():
@@ -120,7 +359,7 @@ def documented():
 
 def columns(feature):
     names = list(FEATURES)
-    return [*names[: names.index(feature)], *USES]
+    return [feature, *names[: names.index(feature)], *USES]
 
 
 def test_the_tables_are_complete():
@@ -130,8 +369,36 @@ def test_the_tables_are_complete():
 
 
 @pytest.mark.parametrize(
-    "feature", [pytest.param(each, marks=[pytest.mark.slow] * (each == "limits")) for each in FEATURES]
+    "feature",
+    [pytest.param(feature, marks=pytest.mark.slow) if feature == "limits" else feature for feature in FEATURES],
 )
-def test_each_row_of_the_tables(feature, tmp_path):
-    expected = {column: "no" if column in documented()[feature] else "yes" for column in columns(feature)}
-    assert {column: outcome(feature, column, tmp_path) for column in expected} == expected
+def test_each_row_of_the_tables(feature):
+    refused = documented()[feature]
+    outcomes = {column: outcome(feature, column) for column in columns(feature)}
+    surprises = {column: text for column, text in outcomes.items() if text != ("no" if column in refused else "yes")}
+    assert not surprises, "\n".join(f"{column}: {text}" for column, text in surprises.items())
+
+
+@pytest.mark.parametrize("moment", ["mean", "sd"])
+@pytest.mark.parametrize("pair", [("learned scale", "kernel"), ("equation", "optimize"), ("group terms", "covariates")])
+def test_a_pair_that_is_five_percent_off_fails(pair, moment, monkeypatch):
+    distort(monkeypatch, moment, 1.05)
+    assert f"{moment} of w" in outcome(*pair)
+
+
+@pytest.mark.parametrize("question", USES)
+def test_each_number_of_an_answer_that_is_five_percent_off_fails(question):
+    for comparison in comparisons("learned scale", question):
+        assert not replace(comparison, value=1.05 * comparison.right).holds, comparison.what
+        assert not replace(comparison, value=np.nan * comparison.right).holds, comparison.what
+
+
+def test_an_unlisted_warning_fails(monkeypatch):
+    fit = bw.Model.fit
+
+    def warn_and_fit(*arguments, **options):
+        warnings.warn(bw.FitWarning("Poor draws."), stacklevel=1)
+        return fit(*arguments, **options)
+
+    monkeypatch.setattr(bw.Model, "fit", warn_and_fit)
+    assert outcome("learned scale", "formula") == "warned of ['Poor draws.']"
