@@ -24,12 +24,12 @@ def legend(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
-def spectrum(centre=1807.0):
+def spectrum(centre=1234.0):
     x = np.arange(3601.0)
     return {"x": x, "y": 51 * np.exp(-0.5 * ((x - centre) / 2) ** 2) + np.random.default_rng(0).normal(size=len(x))}
 
 
-@pytest.mark.parametrize("centre", [1807.0, 333.3])
+@pytest.mark.parametrize("centre", [1234.0, 333.3])
 def test_a_narrow_peak_is_drawn_to_its_height(ax, centre):
     rows = spectrum(centre)
     post = bw.Model(f"y ~ exp(-0.5 * ((x - {centre}) / 2)**2)").fit(rows, noise_sd=1)
@@ -45,7 +45,7 @@ def test_a_narrow_peak_is_drawn_to_its_height(ax, centre):
 
 
 def test_the_peak_of_an_equation_is_drawn_to_its_height(ax):
-    ranges = {"centre": bw.Uniform(1800, 1815), "width": bw.Uniform(1, 4)}
+    ranges = {"centre": bw.Uniform(1225, 1240), "width": bw.Uniform(1, 4)}
     model = bw.Model("y = height * exp(-0.5 * ((x - centre) / width)**2)", parameters=ranges)
     post = model.fit(spectrum(), noise_sd=1, method="optimize")
     assert line(bw.plots.fit(post, ax=ax), "posterior mean")[1].max() == pytest.approx(51, abs=2)
