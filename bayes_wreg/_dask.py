@@ -21,7 +21,7 @@ from dask.task_spec import Task, TaskRef
 from bayes_wreg._common import slices
 from bayes_wreg._data.noise import SPELLINGS
 from bayes_wreg._data.records import Source, is_lazy
-from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._errors import Argument, InputError, quietly
 from bayes_wreg._progress import Progress
 
 _FAN_IN = 8
@@ -51,10 +51,6 @@ def summarize_partitions(summarize: Summarize, X: Any, y: Any, noise: dict[str, 
 
     graph = _Graph()
     work = partial(_summarize_partition, summarize)
-    if used is not None:
-        from bayes_wreg._data.formula import without_doubts
-
-        work = partial(without_doubts, work)  # The rehearsal has warned of them.
     leaves = [graph.add(work, index, **common, **piece) for index, piece in enumerate(_split(per_row, graph))]
     level = leaves
     while len(level) > 1:
@@ -153,11 +149,13 @@ def _rehearse(summarize: Summarize, empty: dict[str, Any]) -> list[Any] | None:
     source: Any = summarize.source(X, y)
     if not hasattr(source, "columns"):
         return None
+    from bayes_wreg._data.stated_errors import columns_read
     from bayes_wreg._data.tables import _key
 
     source.build(None)
-    names = [name for value in empty.values() for name in (value if isinstance(value, list | tuple) else [value])]
-    wanted = {_key(name) for name in (*source.columns, *names) if isinstance(name, str)}
+    texts = [text for value in empty.values() for text in (value if isinstance(value, list | tuple) else [value])]
+    noise_columns = [name for text in texts if isinstance(text, str) for name in columns_read(text, X.columns)]
+    wanted = {_key(name) for name in (*source.columns, *noise_columns)}
     return [column for column in X.columns if _key(column) in wanted]
 
 
@@ -214,7 +212,8 @@ def _summarize_partition(summarize: Summarize, index: int, X: Any, y: Any, **noi
         noise["noise_precision"] = np.ravel(noise["noise_precision"])
     where = f"In partition {index} (counting from 0; rows are counted within it)"
     try:
-        return summarize(X, y, noise)
+        with quietly():  # The rehearsal has given the warnings, which are about the model.
+            return summarize(X, y, noise)
     except InputError as error:
         raise InputError(f"{where}: ", *error._fault, cure=error._cure, argument=error.argument) from None
     except Exception as error:

@@ -47,6 +47,12 @@ def foreign(value: Any, argument: str | Argument) -> Any:
     return view if isinstance(view, nw.Series) else None
 
 
+def native_order(values: Any) -> Any:
+    """An array or Series in this machine's byte order, which pandas needs. FITS files hold the other."""
+    dtype = getattr(values, "dtype", None)
+    return values.astype(dtype.newbyteorder("=")) if isinstance(dtype, np.dtype) and not dtype.isnative else values
+
+
 def _stacked(rows: Sequence[Any], name: Argument) -> Any:
     """A list whose entries have masks or labels, which NumPy would drop."""
     labels = [row.index for row in rows if hasattr(row, "iloc")]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from bayes_wreg._data.noise import warn_of_lookalikes
 from bayes_wreg._data.observe import NoRowsError, observe
 from bayes_wreg._data.records import Design, Observations, RangeError, Source, is_lazy
 from bayes_wreg._data.summaries import Summaries
@@ -109,8 +108,6 @@ class Summarizer:
             from bayes_wreg._dask import summarize_partitions
 
             stats = summarize_partitions(self, X, y, noise, progress)
-            if stats._summaries is not None:  # A warning in another process reaches nobody.
-                warn_of_lookalikes(stats._summaries.noise.labels, "noise_group")
             return replace(stats, _model=self.model)
         source = self.source(X, y)
         try:

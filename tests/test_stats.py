@@ -176,7 +176,7 @@ def test_unlike_summaries_do_not_add(table):
         scaled.fit(summary(model))
     with pytest.raises(bw.InputError, match="already hold"):
         model.fit(summary(model), noise_sd=2)
-    with pytest.warns(bw.FitWarning, match="differ only by case"):
+    with pytest.raises(bw.InputError, match="differ only by case"):
         scaled.summarize(table, noise_group=["a"] * 120) + scaled.summarize(table, noise_group=["A"] * 120)
 
 

@@ -157,6 +157,8 @@ class ArrayDesign:
 class ArraySource:
     """X and y as given."""
 
+    undeclared: tuple[str, ...] = ()
+
     def __init__(
         self, X: Any, y: Any, basis: Any, linear: bool, *, design: ArrayDesign | None = None, response: bool = True
     ) -> None:

@@ -16,7 +16,7 @@ import pandas as pd
 from bayes_wreg._common import Array
 from bayes_wreg._data.equation_algebra import ZERO, Evaluation, calls, canonical, known_parts, linear_parts
 from bayes_wreg._data.expressions import names_in
-from bayes_wreg._data.formula import _WARNS, FormulaDesign, TableSource, _kind
+from bayes_wreg._data.formula import FormulaDesign, TableSource, _kind
 from bayes_wreg._data.formula_safety import TRANSFORMS, Call, Column, Expression, compares_labels, formula_error
 from bayes_wreg._data.formula_syntax import RIGHT, Formula, parse
 from bayes_wreg._data.formula_values import Evaluator
@@ -107,7 +107,7 @@ class EquationDesign(FormulaDesign):
 
     @property
     def signature(self) -> str:
-        return json.dumps([self.formula, self.coefficients, dict(self.fixed), self.state], sort_keys=True)
+        return json.dumps([self.formula, self.coefficients, dict(self.fixed), self._shaping_state], sort_keys=True)
 
     @property
     def roles(self) -> str:
@@ -220,10 +220,10 @@ class EquationSource(TableSource):
     def _learn(self, used: pd.DataFrame, rows: Array | None) -> EquationDesign:
         kinds = {name: _kind(used[name]) for name in self.input_names}
         design = replace(self._design, kernel_names=self.blank.kernel_names, kinds=kinds, state={})
-        evaluator = Evaluator(used, rows, design.state, self.in_pieces, warns=_WARNS.get())
+        evaluator = self._first_evaluator(used, rows, design)
         for name in self.parsed.offsets:
             evaluator.floats(self.parsed.factors[name])
-        if evaluator.warns:
+        if evaluator.is_first_fit:
             for doubt in self.parsed.doubts[:5]:
                 warn(f"In the equation, {doubt.fault}", cure=doubt.cure, argument="formula")
             for name in design.coefficients:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from contextvars import ContextVar, copy_context
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,16 +14,17 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array, require_memory
+from bayes_wreg._data.formula_labels import listed_levels, require_clear_labels, with_one_spelling
 from bayes_wreg._data.formula_library import Term
 from bayes_wreg._data.formula_rounding import is_rounding
 from bayes_wreg._data.formula_safety import BASES, TESTS, Call, Column, column_uses, formula_error
 from bayes_wreg._data.formula_syntax import Formula, parse
 from bayes_wreg._data.formula_terms import TermColumns, blocks, find_term, term_name
-from bayes_wreg._data.formula_values import Coded, Evaluator, warn_of_twins
+from bayes_wreg._data.formula_values import ALIKE, Coded, Evaluator
 from bayes_wreg._data.groupings import Grouping, levels_of
+from bayes_wreg._data.stated_errors import TAKE_EXPRESSIONS, stated_error
 from bayes_wreg._data.tables import (
     Table,
-    as_floats,
     as_labels,
     as_numbers,
     column_error,
@@ -32,15 +32,6 @@ from bayes_wreg._data.tables import (
     looks_numeric,
 )
 from bayes_wreg._errors import Argument, InputError, listed, warn
-
-_WARNS = ContextVar("warns", default=True)
-
-
-def without_doubts(task: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    """Run `task` with no warning about its formula. Unlike a filter of warnings, this touches no other thread."""
-    context = copy_context()
-    context.run(_WARNS.set, False)
-    return context.run(task, *arguments, **named)
 
 
 def check_formula(formula: Any) -> None:
@@ -168,9 +159,14 @@ class FormulaDesign:
         return 0 if () in self._parsed.terms else None
 
     @property
+    def _shaping_state(self) -> dict[str, Any]:
+        """The state that shapes the columns. That of a comparison only decides what is refused."""
+        return {text: state for text, state in self.state.items() if ALIKE not in state}
+
+    @property
     def signature(self) -> str:
         """Equal for two designs exactly when they make the same response and the same columns."""
-        made = [self.response_name, self.coef_names, self._parsed.offsets, self.kernel_names, self.state]
+        made = [self.response_name, self.coef_names, self._parsed.offsets, self.kernel_names, self._shaping_state]
         return json.dumps(made, sort_keys=True)
 
     def source(self, X: Any, y: Any = None, *, response: bool) -> TableSource:
@@ -205,6 +201,7 @@ class FormulaDesign:
 
     def stack(self, old: Any, new: Any) -> pd.DataFrame:
         labels = [name for name, kind in self.kinds.items() if kind != "number"]
+        new = new.assign(**{name: with_one_spelling(new[name], old[name].unique().tolist()) for name in labels})
         return pd.concat([old, new], ignore_index=True).astype(dict.fromkeys(labels, "category"))
 
 
@@ -255,6 +252,7 @@ class TableSource:
         self.table = Table(table, uses)
         self.n_rows, self.indexes = self.table.n_rows, self.table.indexes
         self.columns = {name: self._read(name, use) for name, use in uses.items()}
+        self.undeclared = tuple(name for name in self.input_names if self._is_undeclared(name, uses[name]))
 
     def _parse(self, formula: str) -> Formula:
         return parse(formula)
@@ -282,10 +280,29 @@ class TableSource:
             if labels and "any" in uses and looks_numeric(column):
                 quoted = name if name.isidentifier() else f"`{name}`"
                 return as_numbers(column, name, cure=f" If its values are categories, write C({quoted}).")
-        return as_labels(column, name) if labels else as_numbers(column, name)
+        if not labels:
+            return as_numbers(column, name)
+        if self.design is not None:
+            return as_labels(column, name)  # Each use matches them to the labels of the fit.
+
+        merged = with_one_spelling(as_labels(column, name))
+        if pd.api.types.infer_dtype(column) == "string":  # An outer space must not decide which level comes first.
+            return merged.cat.reorder_categories(merged.cat.categories.sort_values())
+        return merged
+
+    def _is_undeclared(self, name: str, uses: set[str]) -> bool:
+        """Whether a column holds labels, and neither its type nor the formula says that they are meant as written."""
+        is_labels = "label" in uses or self.columns[name].dtype == "category"
+        return is_labels and not self.table.declares_labels(name) and name not in listed_levels(self.parsed)
 
     def numbers(self, name: str, argument: str) -> Array:
-        return as_floats(as_numbers(self.table.column(name, argument), name, argument))
+        if argument not in TAKE_EXPRESSIONS or self.table.has(name):
+            return self.table.floats(name, argument)
+
+        incomplete = np.zeros(self.n_rows, bool)
+        for column in self.columns.values():
+            incomplete |= column.isna().to_numpy()
+        return stated_error(self.table, name, argument, incomplete)
 
     def labels(self, name: str, argument: str) -> Any:
         return self.table.column(name, argument)
@@ -302,33 +319,43 @@ class TableSource:
     def build(self, rows: Array | None) -> tuple[FormulaDesign, pd.DataFrame, Array | None]:
         index = pd.RangeIndex(self.n_rows if rows is None else len(rows))
         used = pd.DataFrame({name: _taken(column, rows) for name, column in self.columns.items()}, index, copy=False)
+        if self.design is None:  # An update's labels are checked beside those of the fit.
+            for name in self.undeclared:
+                require_clear_labels(used[name], rows)
         design = self.design or self._learn(used, rows)
         y = None
         if self.response:
             name = self.parsed.response
-            y = np.array(Evaluator(used, rows, design.state, self.in_pieces).finite(name, self.parsed.factors[name]))
+            evaluator = Evaluator(used, rows, design.state, self.in_pieces, is_first_fit=self.design is None)
+            y = np.array(evaluator.finite(name, self.parsed.factors[name]))
         return design, used[self.input_names], y
+
+    def _first_evaluator(self, used: pd.DataFrame, rows: Array | None, design: FormulaDesign) -> Evaluator:
+        """One that learns the design's state from these rows."""
+        unlisted = {name for name, kind in design.kinds.items() if kind != "number" and not self.table.has_levels(name)}
+        return Evaluator(used, rows, design.state, self.in_pieces, unlisted, is_first_fit=True)
 
     def _learn(self, used: pd.DataFrame, rows: Array | None) -> FormulaDesign:
         kinds = {name: _kind(used[name]) for name in self.input_names}
         design = replace(self.blank, kinds=kinds, state={})
-        unknown = {name for name, kind in kinds.items() if kind != "number" and not self.table.has_levels(name)}
-        evaluator = Evaluator(used, rows, design.state, self.in_pieces, unknown, warns=_WARNS.get())
+        evaluator = self._first_evaluator(used, rows, design)
         _offset(self.parsed, evaluator)
         for name in self.parsed.predictors:
             factor = self.parsed.factors[name]
             if isinstance(factor, Call) or (isinstance(factor, Column) and kinds[factor.name] != "number"):
                 evaluator.factor(name, factor)
+        for name in (name for group in self.parsed.groups for name in group.by):
+            if getattr(self.parsed.factors[name], "options", None):  # A grouping that lists its levels has no others.
+                evaluator.factor(name, self.parsed.factors[name])
         if repeated := [name for name, times in Counter(design.coef_names).items() if times > 1]:
             raise formula_error(
                 f"The formula makes two coefficients called {listed(repeated)}.", cure="Rename the column."
             )
         if not design.coef_names and not design.kernel_names and not self.parsed.groups:
             raise formula_error("The formula has no coefficients.", cure="For a plain average, write 'y ~ 1'.")
-        if evaluator.warns:
-            self._doubt(design, used)
-            self._doubt_groups(design, used)
-            self._doubt_priors(design, used)
+        self._doubt(design, used)
+        self._doubt_groups(design, used)
+        self._doubt_priors(design, used)
         return design
 
     def _doubt(self, design: FormulaDesign, used: pd.DataFrame) -> None:
@@ -351,9 +378,6 @@ class TableSource:
 
     def _doubt_groups(self, design: FormulaDesign, used: pd.DataFrame) -> None:
         parsed = self.parsed
-        for name in dict.fromkeys(parsed.label_column(name) for group in parsed.groups for name in group.by):
-            if name not in design.state and used[name].dtype.kind not in "iub":
-                warn_of_twins(used[name].unique().tolist(), name)
         for term in (group.terms[0] for group in parsed.groups if group.is_split):
             if any(len(design.state.get(name, {}).get("levels", ())) > 1 for name in term):
                 warn(

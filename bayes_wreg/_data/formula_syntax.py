@@ -75,7 +75,7 @@ class Formula:
     def label_column(self, name: str) -> str:
         """The column that a factor of a grouping reads."""
         factor = self.factors[name]
-        if isinstance(factor, Call) and factor.function == "C" and not factor.options:
+        if isinstance(factor, Call) and factor.function == "C" and "contrasts" not in factor.options:
             factor = factor.arguments[0]
         if not isinstance(factor, Column):
             fault = f"A grouping is made of columns, but {brief(name)} is an expression."

@@ -5,14 +5,12 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from math import isclose
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayes_wreg._common import EPS, Array, count, require_memory
+from bayes_wreg._common import Array, count, require_memory
 from bayes_wreg._data.formula_library import bounds, contrast_coding, transform
 from bayes_wreg._data.formula_safety import (
     ARITHMETIC,
@@ -28,8 +26,11 @@ from bayes_wreg._data.formula_safety import (
     formula_error,
     is_offset,
 )
-from bayes_wreg._data.noise import warn_of_lookalikes
+from bayes_wreg._data.labels import DECLARE, identity, likeness, require_unambiguous, respelled, tidy
 from bayes_wreg._errors import InputError, Rows, listed, near_miss, warn
+
+ALIKE = "alike"
+"""The state of a comparison such as `lab == "AA"`: the labels, such as "Aa", that were declared to differ from it."""
 
 
 @dataclass(frozen=True)
@@ -69,19 +70,6 @@ class Categories:
         return Coded(names, lambda index: coding[:, index].toarray()[:, 0][self.codes])
 
 
-def _composed(label: Any) -> Any:
-    """One spelling for text that looks the same, as an accent from macOS and one from Windows do."""
-    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
-
-
-def warn_of_twins(levels: list[Any], name: str) -> None:
-    warn_of_lookalikes(levels, name)
-    numbers = sorted(level for level in levels if isinstance(level, float))
-    if twins := [pair for pair in pairwise(numbers) if isclose(*pair, rel_tol=4 * EPS)]:
-        fault = f"{name} has levels that differ only by rounding: {listed(twins, 3)}. They are taken as different."
-        warn(fault, cure="If they are the same, round the column.", argument="X")
-
-
 def cure_for_pieces(call: Call) -> str | None:
     """What to write instead of a transform that learns from the rows; None if it learns nothing."""
     options = call.options
@@ -102,7 +90,8 @@ class Evaluator:
 
     `state` holds each transform's training state by its text. What is absent is learned and added to it; under
     `in_pieces` that is refused, unless it follows from the formula or the dtypes alone. `unlisted` are the
-    label columns whose categories were only read off their rows. Only the first fit `warns`.
+    label columns whose categories were only read off their rows. Only where `is_first_fit` is the
+    formula held against the rows: a prediction or an update may lack a label.
     """
 
     inputs: pd.DataFrame
@@ -110,7 +99,7 @@ class Evaluator:
     state: dict[str, Any]
     in_pieces: bool = False
     unlisted: Collection[str] = ()
-    warns: bool = False
+    is_first_fit: bool = False
 
     def factor(self, name: str, expression: Expression) -> Numbers | Categories:
         if isinstance(expression, Column) and self.inputs[expression.name].dtype == "category":
@@ -169,18 +158,47 @@ class Evaluator:
         return result
 
     def _compared(self, call: Call) -> Array:
-        labels, text = map(self._value, sorted(call.arguments, key=lambda part: isinstance(part, Constant)))
-        if len(labels) and not isinstance(labels[0], str):
+        """The rows on which `lab == "north"` or `lab != "north"` holds."""
+        column = next(part for part in call.arguments if isinstance(part, Column))
+        text = next(part.value for part in call.arguments if isinstance(part, Constant))
+        values = self._value(column)
+        if len(values) and not isinstance(values[0], str):
             raise formula_error(f"{call.text} compares numbers with text.", cure="Leave the quotes out.")
-        found = pd.Categorical(labels)
-        equal = np.array([_composed(label) == text for label in found.categories], dtype=bool)[found.codes]
-        if self.warns and not self.in_pieces and not equal.any():
-            warn(
-                f"No row has the label in {call.text}.{near_miss(text, found.categories)}",
-                cure="Check its spelling.",
-                argument="formula",
-            )
+        labels = pd.Categorical(values)
+        categories = labels.categories.tolist()
+
+        if self.is_first_fit or call.text in self.state:
+            matches = [identity(label) == identity(text) for label in categories]
+            self._require_clear_comparison(call, column.name, text, labels, matches)
+        else:  # A fit saved before 0.3 has no such state, and its rows were compared with their outer spaces.
+            matches = [unicodedata.normalize("NFC", label) == text for label in categories]
+        equal = np.array(matches, dtype=bool)[labels.codes]
         return equal == (call.function == "Eq")
+
+    def _require_clear_comparison(
+        self, call: Call, column: str, text: str, labels: pd.Categorical, matches: list[bool]
+    ) -> None:
+        """Refuse a comparison with a label that the table lacks, and a label that only just fails to match."""
+        categories = labels.categories.tolist()
+        if self.is_first_fit and not self.in_pieces and not any(matches):
+            raise formula_error(
+                f"No row has the label in {call.text}.{near_miss(text, categories)}",
+                cure="Check its spelling. If it is right, list it among the categories of a pandas.Categorical.",
+            )
+
+        others = [tidy(label) for label, is_match in zip(categories, matches, strict=True) if not is_match]
+        alike = [label for label in others if likeness(label) == likeness(text)]
+        if self.is_first_fit:
+            self.state[call.text] = {ALIKE: [] if column in self.unlisted and self.in_pieces else alike}
+        unexpected = [label for label in alike if label not in self.state[call.text][ALIKE]]
+        if unexpected and (mask := np.isin([*map(tidy, categories)], unexpected)[labels.codes]).any():
+            raise InputError(
+                f"Column {column!r} has {listed(unexpected)} in ",
+                self._named(mask),
+                f", which differs only by case or a full stop from the label in {call.text}.",
+                cure=f"If they are the same, spell them alike. If they differ, {DECLARE} that lists both, for the fit.",
+                argument="X",
+            )
 
     def _transformed(self, call: Call) -> Any:
         argument = call.arguments[0]
@@ -215,9 +233,8 @@ class Evaluator:
             self.state[name] = {"levels": self._levels(name, expression, values, labels, options.get("levels"))}
         levels = self.state[name]["levels"]
         position = {level: index for index, level in enumerate(levels)}
-        composed = {_composed(level): index for level, index in position.items()}
         found = labels.categories.tolist()
-        places = [position.get(label, composed.get(_composed(label), -1)) for label in found]
+        places = [position.get(label, -1) for label in respelled(found, levels)]
         codes = np.array(places, dtype=np.intp)[labels.codes]
         if (unseen := codes < 0).any():
             strangers = [found[code] for code in np.unique(labels.codes[unseen])]
@@ -231,6 +248,7 @@ class Evaluator:
                 argument="X",
             )
         contrasts = options.get("contrasts", ("treatment",))
+        contrasts = (contrasts[0], *respelled(list(contrasts[1:]), levels))
         if contrasts[1:] and contrasts[1] not in levels:
             raise formula_error(
                 f"The baseline of {name} is not among its levels.", cure=f"Name one of {listed(levels, 20)}."
@@ -240,7 +258,7 @@ class Evaluator:
     def _levels(self, name: str, expression: Expression, values: Any, labels: pd.Categorical, given: Any) -> list[Any]:
         if given is not None:
             usable = isinstance(given, list) and given and all(isinstance(one, str | int | float) for one in given)
-            if not usable or len(set(given)) < len(given):
+            if not usable or len(set(map(identity, given))) < len(given):
                 raise formula_error(
                     f"The levels of {name} must be a list of distinct labels.", cure="Write them like ['a', 'b']."
                 )
@@ -258,6 +276,6 @@ class Evaluator:
                     "pandas.CategoricalDtype([…]) or polars.Enum([…]).",
                 )
             levels = labels.categories.tolist()
-        if self.warns:
-            warn_of_twins(levels, name)
+        if given is None and isinstance(expression, Call):
+            require_unambiguous(levels, name, declare="list them, as in C(…, levels=[…])", argument="formula")
         return levels

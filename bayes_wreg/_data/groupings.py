@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.labels import likeness, respelled
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 
 
@@ -49,8 +49,9 @@ def _text(label: Any) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
-def _composed(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(unicodedata.normalize("NFC", part) if isinstance(part, str) else part for part in key)
+def _likeness(key: tuple[Any, ...]) -> tuple[str, ...]:
+    """What is equal for levels that are alike, also where one has a number and the other its text."""
+    return tuple(likeness(_text(likeness(label))) for label in key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,24 +101,24 @@ class Grouping:
 
     @cached_property
     def _positions(self) -> dict[tuple[Any, ...], int]:
-        keys = list(zip(*self.labels, strict=True))
-        return {_composed(key): at for at, key in enumerate(keys)} | {key: at for at, key in enumerate(keys)}
+        return {key: position for position, key in enumerate(zip(*self.labels, strict=True))}
 
     def locate(self, other: Grouping, rows: Array, new_levels: bool) -> Array:
         """The codes of other rows among these levels. With `new_levels`, unseen ones are numbered after them."""
-        known = self._positions
-        keys = zip(*other.labels, strict=True)
-        places = np.array([known.get(key, known.get(_composed(key), -1)) for key in keys], dtype=np.int64)
+        keys = list(zip(*other.labels, strict=True))
+        if not all(key in self._positions for key in keys):
+            keys = list(zip(*map(respelled, other.labels, self.labels), strict=True))
+        places = np.array([self._positions.get(key, -1) for key in keys], dtype=np.int64)
         if not len(unseen := np.flatnonzero(places < 0)):
             return places[other.codes]
         strangers = [other.levels[at] for at in unseen]
-        spelled = {_text(level).strip().casefold() for level in self.levels}
-        twins = [at for at in unseen if _text(other.levels[at]).strip().casefold() in spelled]
+        fitted = set(map(_likeness, self._positions))
+        twins = [at for at in unseen if _likeness(keys[at]) in fitted]
         if twins:
             raise InputError(
                 f"The grouping {self.name!r} has {listed([other.levels[at] for at in twins])} in ",
                 Rows(rows[np.isin(other.codes, twins)]),
-                ", which differs from a fitted level only by type, case or spaces.",
+                ", which differs from a fitted level only by type, case, a full stop or rounding.",
                 cure=f"Spell it as the fit did: {listed(self.levels)}.",
                 argument="X",
             )
@@ -135,5 +136,7 @@ class Grouping:
                 ),
                 argument="X",
             )
-        places[unseen] = self.n_levels + np.arange(len(unseen))
+        new_positions: dict[tuple[Any, ...], int] = {}
+        for at in unseen:
+            places[at] = new_positions.setdefault(keys[at], self.n_levels + len(new_positions))
         return places[other.codes]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ from scipy.sparse import issparse
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.arrays import column_labels, pandas_index
+from bayes_wreg._data.labels import is_declared, require_unambiguous, respelled
 from bayes_wreg._data.matrices import require_positive_definite, require_semidefinite, symmetric
 from bayes_wreg._data.records import Source, StatedNoise
 from bayes_wreg._data.sparse_noise import checked_sparse, read_sparse
-from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed, warn
-from bayes_wreg._numbers import as_columns, floats, foreign, is_missing
+from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed
+from bayes_wreg._numbers import as_columns, floats, foreign, is_missing, native_order
 
 SPELLINGS = ("noise_sd", "noise_var", "noise_precision", "noise_cov")
 EXTRA_SD = Argument("extra_sd", "bw.Noise(extra_sd=bw.Auto())")
@@ -30,17 +30,19 @@ def noise_arguments(*values: Any) -> dict[str, Any]:
     return dict(zip((*SPELLINGS, "noise_group", "noise_covariates"), values, strict=True))
 
 
-def warn_of_lookalikes(labels: Iterable[Any], what: str) -> None:
-    """Warn of labels that differ only by case, outer spaces, a final full stop or Unicode form."""
-    alike = defaultdict(list)
-    for label in labels:
-        if isinstance(label, str):
-            alike[unicodedata.normalize("NFKC", label).strip().rstrip(".").casefold()].append(label)
-    if twins := [" and ".join(map(ascii, same)) for same in alike.values() if len(same) > 1]:
-        warn(
-            f"{what} has labels that differ only by case, spaces, a full stop or Unicode form: {'; '.join(twins[:5])}. "
-            "They are taken as different. If they are the same, spell them alike."
-        )
+def require_clear_groups(
+    labels: Iterable[Any], known: tuple[Any, ...] = (), rows_with: Callable[[list[Any]], Array] | None = None
+) -> None:
+    """Refuse noise groups whose labels are ambiguous, by themselves or beside those `known`."""
+    require_unambiguous(labels, Argument("noise_group"), known=known, rows_with=rows_with, argument="noise_group")
+
+
+def joined_labels(first: StatedNoise, second: StatedNoise) -> tuple[tuple[Any, ...], list[Any]]:
+    """The noise groups of two sets of rows together, and those of the second as they are spelled there."""
+    second_labels = respelled(list(second.labels), first.labels)
+    if not second.labels_declared:
+        require_clear_groups(second_labels, first.labels)
+    return sorted_labels([*first.labels, *second_labels]), second_labels
 
 
 def _encode(values: Any) -> tuple[Array, list[Any]]:
@@ -49,8 +51,9 @@ def _encode(values: Any) -> tuple[Array, list[Any]]:
         values = np.where(np.ma.getmaskarray(values), np.array(None), values.data.astype(object))
     cells = np.asarray(values, dtype=object) if isinstance(values, list | tuple) else values
     if "pandas" in sys.modules:
-        codes, found = sys.modules["pandas"].factorize(cells if hasattr(cells, "iloc") else np.asarray(cells))
-        return codes, found.tolist()
+        column = native_order(cells if hasattr(cells, "iloc") else np.asarray(cells))
+        codes, labels = sys.modules["pandas"].factorize(column)
+        return codes, labels.tolist()
     seen: dict[Any, int] = {}
     codes = [-1 if is_missing(cell) else seen.setdefault(cell, len(seen)) for cell in np.asarray(cells).tolist()]
     return np.array(codes, dtype=np.intp), list(seen)
@@ -79,6 +82,7 @@ class GivenNoise:
         self.missing: dict[Any, Array] = {}
         self.infinite: dict[str, Array] = {}
         self.codes: Array | None = None
+        self.labels_declared = False
         self.covariates: Array | None = None
         self.covariate_names: tuple[str, ...] = ()
 
@@ -100,7 +104,8 @@ class GivenNoise:
         """Record where an argument came from, and return how messages name it."""
         if isinstance(value, str):
             self.columns[argument] = value
-            return Argument(argument, f"{argument} (column {value!r})")
+            is_expression = hasattr(self.source, "table") and not self.source.table.has(value)
+            return Argument(argument, f"{argument} ({'expression' if is_expression else 'column'} {value!r})")
         if (index := pandas_index(value)) is not None:
             self.indexes[argument] = index
         return Argument(argument)
@@ -142,6 +147,7 @@ class GivenNoise:
     def _read_groups(self, given: Any) -> None:
         name = self._note("noise_group", given)
         labels = self.source.labels(given, "noise_group") if isinstance(given, str) else given
+        self.labels_declared = is_declared(labels)
         if foreign(labels, "noise_group") is not None:
             from bayes_wreg._data.tables import as_series
 
@@ -151,7 +157,7 @@ class GivenNoise:
                 Argument("noise_group"),
                 f" must hold one label for each of the {self.n_rows} rows, but has shape {np.shape(labels)}.",
             )
-        self.codes, self.found = _encode(labels)
+        self.codes, self.labels = _encode(labels)
         self.missing[name] = self.codes < 0
 
     def _read_covariates(self, given: Any) -> None:
@@ -193,9 +199,10 @@ class GivenNoise:
             values = self.values[keep]
             if self.argument is not None and len(values):
                 self._check_vector(values, rows, zero_allowed)
-        groups, labels = (None, ()) if self.codes is None else self._groups(self.codes[keep], training)
+        groups, labels = (None, ()) if self.codes is None else self._groups(self.codes[keep], rows, training)
         covariates = None if self.covariates is None else self.covariates[keep]
-        return StatedNoise(argument, values, groups, labels, covariates, self.covariate_names, self.columns)
+        stated = StatedNoise(argument, values, groups, labels, covariates, self.covariate_names, self.columns)
+        return replace(stated, labels_declared=self.labels_declared)
 
     def _check_vector(self, values: Array, rows: Array | None, zero_allowed: bool) -> None:
         def refuse(mask: Array, fault: str, cure: Pieces) -> None:
@@ -244,17 +251,26 @@ class GivenNoise:
             values = values - cross.T @ np.linalg.solve(self.values[np.ix_(dropped, dropped)], cross)
         return values
 
-    def _groups(self, codes: Array, training: StatedNoise | None) -> tuple[Array, tuple[Any, ...]]:
-        present = [self.found[code] for code in np.flatnonzero(np.bincount(codes, minlength=len(self.found)))]
+    def _groups(self, codes: Array, rows: Array | None, training: StatedNoise | None) -> tuple[Array, tuple[Any, ...]]:
+        """Each row's position among the sorted labels, which with `training` are the fit's; and those labels."""
         known = () if training is None else training.labels
+        spellings = respelled(self.labels, known)
+        present = [spellings[code] for code in np.flatnonzero(np.bincount(codes, minlength=len(spellings)))]
         labels = known or sorted_labels(present)
         position = {label: index for index, label in enumerate(labels)}
-        if not known:
-            warn_of_lookalikes(labels, "noise_group")
-        elif unseen := [label for label in present if label not in position]:
+
+        if unseen := [label for label in present if label not in position]:
             raise InputError(
                 Argument("noise_group"),
                 f" has {listed(unseen)}, which the fit never saw, so the noise there is unknown. Its groups are "
                 f"{listed(labels)}.",
             )
-        return np.array([position.get(label, -1) for label in self.found], dtype=np.intp)[codes], labels
+        groups = np.array([position.get(label, -1) for label in spellings], dtype=np.intp)[codes]
+
+        def rows_with(culprits: list[Any]) -> Array:
+            mask = np.isin(groups, [position[label] for label in culprits])
+            return mask if rows is None else rows[mask]
+
+        if not known and not self.labels_declared:
+            require_clear_groups(labels, rows_with=rows_with)
+        return groups, labels

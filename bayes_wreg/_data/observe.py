@@ -10,7 +10,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, choice
 from bayes_wreg._data.imperfect import GivenImperfections, joined
-from bayes_wreg._data.noise import GivenNoise, sorted_labels, warn_of_lookalikes
+from bayes_wreg._data.noise import GivenNoise, joined_labels
 from bayes_wreg._data.records import Design, Observations, Source, StatedNoise
 from bayes_wreg._errors import Argument, InputError, Piece, Pieces, Rows, listed
 
@@ -68,7 +68,7 @@ def observe(
     y = y - offset if np.ndim(offset := design.offset(inputs, kept)) else y
     index = next(iter(source.indexes.values()), None)
     data = Observations(design, inputs, X, y, stated, kept, source.n_rows, n_counted - len(kept), index=index)
-    return imperfect.added_to(data)
+    return imperfect.added_to(replace(data, undeclared=source.undeclared))
 
 
 def observe_new(
@@ -155,14 +155,20 @@ def concatenate(old: Observations, new: Observations) -> Observations:
         )
     stated = joined(first.followed_by(second), first, second)
     if first.groups is not None:
-        labels = sorted_labels(first.labels + second.labels)
-        if labels not in (first.labels, second.labels):
-            warn_of_lookalikes(labels, "noise_group")
-        codes = [np.array([labels.index(label) for label in part.labels])[part.groups] for part in (first, second)]
+        labels, second_labels = joined_labels(first, second)
+        position = {label: index for index, label in enumerate(labels)}
+        codes = [
+            np.array([position[label] for label in first.labels])[first.groups],
+            np.array([position[label] for label in second_labels])[second.groups],
+        ]
         stated = replace(stated, groups=np.concatenate(codes), labels=labels)
     if first.covariates is not None and second.covariates is not None:
         stated = replace(stated, covariates=np.concatenate([first.covariates, second.covariates]))
     inputs = old.design.stack(old.inputs, new.inputs)
+    for name in new.undeclared:
+        from bayes_wreg._data.formula_labels import require_clear_labels
+
+        require_clear_labels(inputs[name].iloc[old.n_rows :], new.rows, known=old.inputs[name].unique().tolist())
     return Observations(
         old.design,
         inputs,

@@ -103,8 +103,15 @@ class Source(Protocol):
     def indexes(self) -> Mapping[str, Any]:
         """The pandas index of each argument that has one."""
 
+    @property
+    def undeclared(self) -> tuple[str, ...]:
+        """The columns of labels that nothing declares to be meant as written."""
+
     def numbers(self, name: str, argument: str) -> Array:
-        """The column `name`, which `argument` asked for, as float64 with NaN where missing."""
+        """The column `name`, which `argument` asked for, as float64 with NaN where missing.
+
+        For a stated error, `name` may be an expression of columns.
+        """
 
     def labels(self, name: str, argument: str) -> Any:
         """The column `name` as it is."""
@@ -141,8 +148,9 @@ class StatedNoise:
         values: (N,), or (N, N) for a full matrix, which as "noise_cov" may be a `csr_array`.
         groups: (N,) positions in `labels`, which are sorted.
         covariates: (N, Z), with `covariate_names`.
-        columns: For each argument that was given as column names, those names.
+        columns: For each argument that was given as column names or as an expression of columns, that text.
         limits: (N,): −1 where the measurement lies below y, 1 where above, and otherwise 0. None if no row is a limit.
+        labels_declared: Whether `labels` came in a type that says that they are meant. A file does not keep it.
     """
 
     argument: str | None
@@ -154,6 +162,7 @@ class StatedNoise:
     columns: Mapping[str, Any] = field(default_factory=dict)
     limits: Array | None = None
     input_errors: InputErrors | None = None
+    labels_declared: bool = False
 
     @cached_property
     def covariance(self) -> Covariance:
@@ -255,6 +264,7 @@ class Observations:
         n_missing: How many rows `missing="drop"` removed. The others that are absent had zero precision.
         new_levels: Whether these rows of a prediction may have levels of a grouping that the fit never saw.
         index: The pandas index of the input, if it had one. A file does not keep it.
+        undeclared: The columns of labels that nothing declares to be meant as written. A file does not keep them.
     """
 
     design: Design
@@ -267,6 +277,7 @@ class Observations:
     n_missing: int = 0
     new_levels: bool = False
     index: Any = field(default=None, kw_only=True)
+    undeclared: tuple[str, ...] = field(default=(), kw_only=True)
     _spots: Array | None = field(init=False, default=None, repr=False)
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.noise import sorted_labels, warn_of_lookalikes
+from bayes_wreg._data.noise import joined_labels
 from bayes_wreg._data.records import Design, Observations, RangeError, RowSubset, StatedNoise
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._linalg.factor import NotFiniteError
@@ -38,15 +38,15 @@ class Summaries:
 
     def __add__(self, other: Summaries) -> Summaries:
         self._require_alike(other)
+        labels, other_labels = joined_labels(self.noise, other.noise)
         merged = dict(zip(self.noise.labels or [None], self.groups, strict=True))
-        for label, group in zip(other.noise.labels or [None], other.groups, strict=True):
+        for label, group in zip(other_labels or [None], other.groups, strict=True):
             merged[label] = merged[label] + group if label in merged else group
-        labels = sorted_labels(merged) if self.noise.labels else ()
-        if len(labels) > max(len(self.groups), len(other.groups)):
-            warn_of_lookalikes(labels, "noise_group")
+
+        declared = self.noise.labels_declared or other.noise.labels_declared
         return Summaries(
             self.design,
-            replace(self.noise, labels=labels),
+            replace(self.noise, labels=labels, labels_declared=declared),
             tuple(merged[label] for label in labels or [None]),
             self.n_given + other.n_given,
             self.n_missing + other.n_missing,

@@ -14,8 +14,9 @@ import pandas as pd
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.arrays import pandas_index
+from bayes_wreg._data.labels import is_declared
 from bayes_wreg._errors import Argument, InputError, Piece, Rows, listed, near_miss
-from bayes_wreg._numbers import foreign, real_array
+from bayes_wreg._numbers import foreign, native_order, real_array
 
 _NUMERAL = re.compile(r"[-+−–(<>≤≥=~≈$€£'\s]*[.,]?\d[\d.,'’\s]*([eEdD][-+−]?\d+)?[-%$€£*)\s]*")
 _DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?:\d\d)([T :].*)?")
@@ -52,6 +53,7 @@ def as_series(given: Any, argument: str) -> pd.Series:
         if view.implementation.is_polars() and view.dtype == nw.Categorical:  # Its order is that of first use.
             return column.cat.reorder_categories(sorted(column.cat.categories))
         return column
+    given = native_order(given)
     if isinstance(given, np.ndarray) and given.dtype.kind == "S":  # pandas has no such dtype.
         return pd.Series(np.char.decode(given, "utf-8"))
     if isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "iub":
@@ -89,6 +91,9 @@ class Table:
     def names(self) -> list[str]:
         return list(self._names)
 
+    def has(self, name: str) -> bool:
+        return _key(name) in self._names
+
     def _given(self, name: str, asker: str) -> Any:
         found = self._names.get(_key(name), [])
         if len(found) > 1:
@@ -112,6 +117,14 @@ class Table:
         if isinstance(dtype, pd.CategoricalDtype):
             return "__UNKNOWN_CATEGORIES__" not in dtype.categories  # Dask's mark
         return isinstance(dtype, nw.Enum)
+
+    def declares_labels(self, name: str) -> bool:
+        """Whether the column's type says that its labels are meant as they are written."""
+        return is_declared(self._given(name, "formula"))
+
+    def floats(self, name: str, asker: str) -> Array:
+        """One column as float64, with NaN where it is missing."""
+        return as_floats(as_numbers(self.column(name, asker), name, asker))
 
     def column(self, name: str, asker: str) -> pd.Series:
         """One column, as it is. It may share the caller's memory. A single value in a dict stands for every row."""

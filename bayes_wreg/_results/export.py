@@ -13,6 +13,7 @@ from bayes_wreg._common import Array, Seed, choice, count, generator, require_me
 from bayes_wreg._data.groupings import UnseenLevelError
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations
+from bayes_wreg._data.stated_errors import can_state_noise
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._linalg.compensated import Double, times
@@ -156,8 +157,7 @@ def _new_rows(fit: Fit, X: Any) -> tuple[Observations, bool]:
     try:
         return observe_new(design.source(X, response=False), dict(stated.columns), stated), True
     except InputError:
-        columns = [name for each in stated.columns.values() for name in np.atleast_1d(each)]
-        if stated.argument in stated.columns and all(name in getattr(X, "columns", X) for name in columns):
+        if stated.argument in stated.columns and can_state_noise(X, stated.columns):
             raise
         return rows, False
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from bayes_wreg._data.formula import TableSource, check_formula
 from bayes_wreg._data.observe import observe, observe_new
-from bayes_wreg._errors import FitWarning, InputError
+from bayes_wreg._errors import InputError
 from bayes_wreg._parts.noise import Noise
 
 
@@ -247,7 +247,7 @@ def test_labels(table):
     assert read("y ~ a", table.assign(a=pd.cut(table["x"], [0, 3, 6]))).design.coef_names[1] == "a[T.(3, 6]]"
     accented = read("y ~ 0 + a", {"y": [1, 2], "a": ["Köln", "Oslo"]})
     assert_array_equal(new_matrix(accented, {"a": "Ko\u0308ln"}), [[1, 0]])
-    with pytest.warns(FitWarning, match="differ only by case"):
+    with pytest.raises(InputError, match="differ only by case"):
         read("y ~ a", {"y": [1, 2, 3], "a": ["north", "North ", "south"]})
 
 

@@ -75,7 +75,6 @@ def test_an_operator_that_is_not_arithmetic_warns_with_a_cure_that_works(terms, 
         ("x:z + z:x", "z:x is added twice", [x * z]),
         ("z + (0 + x)", "outside the brackets", [z, x]),
         ("I(x > 0 & flag) - 1", r"\(x > 3\) & flag", []),
-        ("where(g == 'A', z, x)", "No row has the label.*Did you mean 'a'", [x]),
     ],
 )
 def test_other_doubts(terms, message, fitted):

@@ -139,7 +139,7 @@ def test_the_frame_of_a_basis_is_matched_by_name():
 def test_labels_that_only_look_the_same():
     post = bw.Model("y ~ I(town != 'Köln')").fit({"y": Y[:4], "town": ["Ko\u0308ln", "Köln", "A", "B"]}, noise_sd=1)
     assert_allclose(post.coef.mean, [2, 2])
-    with pytest.warns(bw.FitWarning, match="differ only by rounding"):
+    with pytest.raises(bw.InputError, match="differ only by rounding"):
         bw.Model("y ~ C(dose)").fit({"y": Y[:3], "dose": [0.3, 0.1 + 0.2, 1]}, noise_sd=1)
 
 

@@ -126,7 +126,7 @@ def test_missing_and_unseen_labels(table):
         post.predict({"c": [0, 7], "a": "p"})
     assert error.value.rows == [1]
     for twin in ({"c": ["0"], "a": "p"}, {"c": [0], "a": "P "}):
-        with pytest.raises(bw.InputError, match="only by type, case or spaces"):
+        with pytest.raises(bw.InputError, match="only by type, case"):
             post.predict(twin, new_levels=True)
     assert_allclose(post.predict({"c": ["new"], "a": "new"}, new_levels=True).sd ** 2, post.coef.sd**2 + 2 * 0.7**2)
     assert_allclose(post.predict({}, effects=False).mean, post.coef.mean)
