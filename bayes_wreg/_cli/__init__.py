@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from bayes_wreg._cli.arguments import WORKBOOKS, parser
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._errors import FitWarning, InputError, warn
+from bayes_wreg._errors import FitWarning, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,8 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(action="always", category=FitWarning):
             warnings.showwarning = messages.note
-            for flag in options.repeated:
-                warn(f"{flag} was given more than once, and only the last one counts.")
             passed = _run(options, messages)
         sys.stdout.flush()
     except BrokenPipeError:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import codecs
 import math
 import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 WORKBOOKS = (".xlsx", ".xlsm")
-_REPEATABLE = ("--learn", "--na", "--derive", "--range", "--input-sd")
+_COMBINED = {"--sd": "hypot({}, {})", "--var": "{} + {}", "--precision": "1 / (1 / {} + 1 / {})"}
+"""How two independent errors add up, as each option states them."""
 
 _FIT = """\
 examples:
@@ -17,6 +19,7 @@ examples:
   bayes-wreg fit data.csv "y ~ x + C(lab)" --sd error --learn extra-sd --save model.nc
   bayes-wreg fit data.csv 'log(`mass (kg)`) ~ bs(age, df=5)' --learn scale --plot fit.png
   bayes-wreg fit decay.csv "counts = base + a * exp(-t / tau)" --sd error --range tau=0.1:100
+  bayes-wreg fit data.csv "log(y) ~ x" --sd "hypot(stat, sys) / y" --limit-column flag
   bayes-wreg fit standards.xlsx "signal ~ amount" --sheet March --learn scale --reml
   bayes-wreg fit export.csv "y ~ x" --sd 0.02 --decimal , --skip-rows 2 --na -999 --drop-missing
 
@@ -46,24 +49,37 @@ example:
   bayes-wreg invert curve.nc samples.csv --bounds 0:10 --sd 0.03 > amounts.csv"""
 
 
+class _StoreOnce(argparse.Action):
+    """Stores an option's value, and refuses a second one that differs."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
+        earlier = vars(namespace).setdefault("first_values", {}).setdefault(self.dest, value)
+        if earlier != value:
+            cure = "Keep one"
+            if flag in _COMBINED:
+                cure += f', or combine independent errors with {flag} "{_COMBINED[flag].format(earlier, value)}"'
+            parser.error(f"{flag} was given twice, as {str(earlier)!r} and as {str(value)!r}. {cure}")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+        self.register("action", None, _StoreOnce)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Let a value start with a minus, and list in `repeated` the options given twice that count once."""
-        known, words = self._option_string_actions, list(args or ())
-        if len(known) == len(["-h", "--help"]):  # The main parser, which hands all to a command's.
+        """Let a value start with a minus, by joining it to its option with "="."""
+        actions = self._option_string_actions
+        if len(actions) == len(["-h", "--help"]):  # The main parser, which hands all to a command's.
             return super().parse_known_args(args, namespace)
+
+        words = list(args or ())
         for place, word in enumerate(words[:-1]):
             value = words[place + 1]
-            if word in known and known[word].nargs != 0 and value.partition("=")[0] not in known:
+            if word in actions and actions[word].nargs != 0 and value.partition("=")[0] not in actions:
                 words[place : place + 2] = None, f"{word}={value}"
         words = [re.sub(r"^(--[\w-]+=--)$", r"\1 ", word) for word in words if word is not None]  # argparse eats "--".
-        options, rest = super().parse_known_args(words, namespace)
-        flags = [word.partition("=")[0] for word in words]
-        options.repeated = [flag for flag in known if flags.count(flag) > 1 and flag not in _REPEATABLE]
-        return options, rest
+        return super().parse_known_args(words, namespace)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"bayes-wreg: error: {message}. See {self.prog} --help.\n")
@@ -119,6 +135,15 @@ def _separator(text: str) -> str:
     return "\t" if text in (r"\t", "tab") else text
 
 
+def _encoding(text: str) -> str:
+    """The codec's name. That of UTF-8 is the one that also takes a byte-order mark."""
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text} is unknown. Try utf-8, cp1252 or utf-16") from None
+    return "utf-8-sig" if codecs.lookup(text).name == "utf-8" else text
+
+
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading the file").add_argument
     add("--sep", metavar="S", type=_separator, help=r"the separator, such as ';', '\t' or ' ' (default: detected)")
@@ -126,12 +151,13 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--na", metavar="TEXT", type=str.strip, action="append", default=[], help="a missing value, such as -999")
     add("--decimal", metavar="C", choices=(".", ","), default=".", help="the decimal mark, '.' (default) or ','")
     add("--skip-rows", metavar="N", type=_lines, default=0, help="the number of lines above the header")
-    add("--encoding", metavar="E", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--encoding", metavar="E", type=_encoding, default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--as-written", action="store_true", help="take labels and values such as AA and Aa, NA, #1 or -999 as meant")
 
 
 def _add_stated_noise(group: Any) -> None:
     add = group.add_mutually_exclusive_group().add_argument
-    add("--sd", metavar="COL", help="the column of standard deviations (error bars), or one number for all rows")
+    add("--sd", metavar="COL", help='the column of sds (error bars), one number, or an expression such as "err / y"')
     add("--var", metavar="COL", help="the column of variances, sd^2")
     add("--precision", metavar="COL", help="the column of precisions, 1/sd^2")
 
@@ -156,6 +182,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     meaning = "errors in an input: its column of sds, or one number"
     noise.add_argument("--input-sd", metavar="X=COL", type=_input_sd, action="append", default=[], help=meaning)
     noise.add_argument("--limits", action="store_true", help="read a response such as <0.5 or >200 as a limit")
+    noise.add_argument("--limit-column", metavar="COL", help="a column that holds < or > for each limit")
 
     add = fit.add_argument_group("model").add_argument
     add(

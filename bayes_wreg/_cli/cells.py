@@ -10,15 +10,23 @@ from typing import TypeAlias
 import pandas as pd
 
 from bayes_wreg._data.tables import looks_numeric
-from bayes_wreg._errors import InputError, Rows, listed, warn
+from bayes_wreg._errors import InputError, Rows, listed
 
 Uses: TypeAlias = Mapping[str, set[str]]
-"""What each column must hold: a "number", "text", a "label" of either kind, or "any"; and perhaps a "limit"."""
+"""What each column must hold: a "number", "text", a "label" of either kind, or "any".
+
+Further marks give its role: the "response", which may hold a "limit"; or an "error", perhaps an "expression".
+"""
 
 _ALWAYS_EMPTY = ("", "nan", "NaN", "NAN", "#N/A", "<NA>", "null", "NULL")
 _PERHAPS_EMPTY = ("NA", "N/A", "n/a")
 """Missing among numbers, but among text perhaps a label: NA is also Namibia."""
 EMPTY = _ALWAYS_EMPTY + _PERHAPS_EMPTY
+NON_DETECT = re.compile(
+    r"[<>≤≥].*|(?i:n[./]?d\.?|b\.?[dq]\.?l\.?|b?lo[dq]|blq|[lu]loq|mdl|tntc|trace|absent|neg(ative)?|undetermined"
+    r"|(not|non|un)[- ]?detect\w*|(below|above|over|under)\b.*)"
+)
+"""How laboratories write a result beyond a limit, without the limit's value."""
 SIDES = {"below": " below", "above": " above"}
 """The columns that mark limits, by the argument of `fit`. No name from a file starts with a space."""
 _MARK = r"^(<=?|≤|>=?|≥)\s*(?=[-+−.,\d])"
@@ -67,88 +75,93 @@ def numbers_in(texts: list[str], decimal: str) -> dict[str, float]:
 
 
 def typed(cells: pd.DataFrame, uses: Uses, options: argparse.Namespace) -> pd.DataFrame:
-    """Each column as its uses need it."""
-    sides = {}
-    for name in (name for name in cells if "limit" in uses[name]):
-        mark = cells[name].str.extract(_MARK, expand=False).str[:1]
-        sides = {SIDES["below"]: mark.isin(("<", "≤")), SIDES["above"]: mark.isin((">", "≥"))}
-        cells = cells.assign(**{name: cells[name].str.replace(_MARK, "", regex=True)})
-    return pd.DataFrame({name: _typed(cells[name], name, uses[name], options) for name in cells} | sides, cells.index)
+    """Each column as its uses need it. A response with limits also gives the columns of `SIDES`."""
+    columns = {}
+    for name, column in cells.items():
+        if "limit" in uses[name]:
+            sign = column.str.extract(_MARK, expand=False).str[:1]
+            columns[SIDES["below"]] = sign.isin(("<", "≤"))
+            columns[SIDES["above"]] = sign.isin((">", "≥"))
+            column = column.str.replace(_MARK, "", regex=True)
+        columns[name] = _typed(_without_missing(column, options), name, uses[name], options)
+    return pd.DataFrame(columns, cells.index)
+
+
+def _without_missing(cells: pd.Series, options: argparse.Namespace) -> pd.Series:
+    """With "" for each missing value. `--na -999` also matches -999.0 and -9.99e+02."""
+    is_missing = cells.isin([*_ALWAYS_EMPTY, *options.na])
+    if codes := list(numbers_in(options.na, options.decimal).values()):
+        numbers = _standard(cells.where(is_number(cells, options.decimal), "nan"), options.decimal)
+        is_missing |= numbers.astype(object).astype("float64").isin(codes)
+    return cells.mask(is_missing, "")
 
 
 def _typed(cells: pd.Series, name: str, uses: set[str], options: argparse.Namespace) -> pd.Series:
-    decimal = options.decimal
-    cells = cells.mask(cells.isin([*_ALWAYS_EMPTY, *options.na]), "")
-    if absent := list(numbers_in(options.na, decimal).values()):  # -999 is also written -999.0 and -9.99e+02.
-        values = _standard(cells.where(is_number(cells, decimal), "nan"), decimal).astype(object).astype("float64")
-        cells = cells.mask(values.isin(absent), "")
-    text = cells.mask(cells == "")
+    labels = cells.mask(cells == "")
     if "text" in uses:
-        return text.astype("category")
-    given = cells[~cells.isin(EMPTY)]
-    numeric = is_number(given, decimal)
-    if numeric.all() and not (uses == {"label"} and _are_codes(_standard(given.drop_duplicates(), decimal), name)):
-        numbers = _standard(given, decimal)
+        return labels.astype("category")
+
+    filled = cells[~cells.isin(EMPTY)]
+    is_numeric = is_number(filled, options.decimal)
+    if is_numeric.all():
+        numbers = _standard(filled, options.decimal)
+        if uses == {"label"} and _are_codes(numbers.drop_duplicates(), name, options):
+            return labels.mask(cells.isin(EMPTY)).astype("category")
         if numbers.str.fullmatch(_WHOLE).all():
             return numbers.astype(object).astype("int64").astype("Int64").reindex(cells.index)
         return numbers.astype(object).astype("float64").reindex(cells.index)
-    if given.str.lower().isin(("true", "false")).all():
-        return (given.str.lower() == "true").astype("boolean").reindex(cells.index)
-    if "number" in uses or ("any" in uses and looks_numeric(given)):
-        if not (plain := _ungrouped(cells, decimal)).equals(cells):
-            return _typed(plain, name, uses | {"number"}, options)
-        raise _stray_text(given[~numeric], cells.index, name, decimal, "number" not in uses)
-    if len(doubtful := cells[cells.isin(_PERHAPS_EMPTY)]):
-        label = doubtful.iloc[0]
-        warn(f"Column {name!r} has {label!r}, which is taken as a label.", cure=f"If it is missing, pass --na {label}.")
-    return text.astype("category")
+    if filled.str.lower().isin(("true", "false")).all():
+        return (filled.str.lower() == "true").astype("boolean").reindex(cells.index)
+
+    if "number" in uses or ("any" in uses and looks_numeric(filled)):
+        if not (plain := _ungrouped(cells, options.decimal)).equals(cells):
+            return _typed(_without_missing(plain, options), name, uses | {"number"}, options)
+        raise _stray_text(filled[~is_numeric], cells.index, name, uses, options.decimal)
+    # The library refuses labels such as NA, or north beside North, unless a Categorical says that they are meant.
+    return labels.astype("category" if options.as_written else object)
 
 
-def _are_codes(labels: pd.Series, name: str) -> bool:
+def _are_codes(labels: pd.Series, name: str, options: argparse.Namespace) -> bool:
     """Whether as numbers these distinct labels would lose leading zeros or last digits, or merge as 1.1 and 1.10."""
     if labels.str.fullmatch(r"0[0-9]+|[-+]?[0-9]{19,}").any():
         return True
-    twins = labels[
-        labels.map(lambda text: int(text) if re.fullmatch(_WHOLE, text) else float(text)).duplicated(keep=False)
-    ]
-    are_whole = twins.str.fullmatch(r"[-+]?[0-9]+(\.0*)?").all()
-    if len(twins):
-        fault = f"Column {name!r} has labels that are equal as numbers: {listed(sorted(twins, key=float))}."
-        warn(
-            fault, cure=f"They are taken as {'the same' if are_whole else 'different'}. If they are not, relabel them."
+
+    values = labels.map(lambda text: int(text) if re.fullmatch(_WHOLE, text) else float(text))
+    twins = labels[values.duplicated(keep=False)]
+    if twins.str.fullmatch(r"[-+]?[0-9]+(\.0*)?").all():  # 1 and 1.0 are one label.
+        return False
+    if not options.as_written:
+        raise InputError(
+            f"Column {name!r} has labels that are equal as numbers: {listed(sorted(twins, key=float))}.",
+            cure="If they are the same, write them alike. If they are different, pass --as-written.",
         )
-    return not are_whole
+    return True
 
 
-def _stray_text(stray: pd.Series, index: pd.Index, name: str, decimal: str, may_be_labels: bool) -> InputError:
-    other, word = (",", "comma") if decimal == "." else (".", "point")
-    if is_number(stray, other).all():
-        cure = f"If that is a decimal {word}, pass --decimal '{other}'. If it separates thousands, remove it."
-    elif stray.str.match("[<>≤≥]").any():
+def _stray_text(stray: pd.Series, index: pd.Index, name: str, uses: set[str], decimal: str) -> InputError:
+    """The error for text among numbers, with the cure that suits the text."""
+    other_mark = "," if decimal == "." else "."
+    is_limit = any(map(NON_DETECT.fullmatch, stray.unique()))
+    if is_number(stray, other_mark).all():
+        word = "comma" if other_mark == "," else "point"
+        cure = f"If that is a decimal {word}, pass --decimal '{other_mark}'. If it separates thousands, remove it."
+    elif is_limit and "limit" in uses:
+        cure = "Write each limit with its value, as in <0.5. Leaving those rows out would bias the fit."
+    elif is_limit:
         cure = "For limits in the response of a fit, pass --limits, and write each with its value, as in <0.5."
-    elif stray.str.match(r"#\s*[-+.\d]").all():
-        cure = "A '#' does not switch a row off: remove the row."
+    elif stray.str.casefold().eq(name.casefold()).any():
+        cure = "The header seems to be repeated there. Remove that line, or keep one table in a file."
     else:
         cure = (
             "Write plain numbers, without units or thousands separators, and dates as numbers such as days. "
             "If that text marks a missing value, name it with --na, and pass --drop-missing."
         )
-    if may_be_labels:
+        if stray.index[0] == index[0]:
+            cure += " If the first row holds units, remove it."
+    if "number" not in uses:
         cure += f" If the values are categories, write C({name if name.isidentifier() else f'`{name}`'})."
     fault = f"Column {name!r} should hold numbers, but has text in "
     return InputError(fault, Rows(index.isin(stray.index)), f": {listed(list(stray.unique()), 4)}.", cure=cure)
-
-
-def warn_of_codes(table: pd.DataFrame, uses: Uses) -> None:
-    """Warn of a value such as -999 far from the rest. χ² may miss it, and learned noise hides it."""
-    for name, column in table.select_dtypes("number").dropna(axis=1, how="all").items():
-        for value in (column.min(), column.max()) if uses[name] != {"label"} else ():
-            if re.fullmatch(r"(-99|999)9*(\.9+)?", code := f"{value:.12g}"):
-                rest = column[column != value].dropna().astype(float)
-                if len(rest) > 2 and (rest - value).abs().min() > 3 * (rest.max() - rest.min()):
-                    rows = Rows(column.isin([value]).to_numpy(bool))
-                    cure = f"If it marks a missing value, pass --na {code} --drop-missing."
-                    warn(f"Column {name!r} has {code} in ", rows, ", far from its other values.", cure=cure)
 
 
 def harmless(cells: pd.Series, decimal: str) -> pd.Series:

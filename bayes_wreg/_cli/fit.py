@@ -8,10 +8,11 @@ from collections.abc import Container
 from typing import Any
 
 from bayes_wreg._cli import parquet, report, streaming
-from bayes_wreg._cli.cells import numbers_in, warn_of_codes
+from bayes_wreg._cli.cells import numbers_in
 from bayes_wreg._cli.imperfect import Imperfect
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
+from bayes_wreg._cli.missing_codes import refuse_codes
 from bayes_wreg._cli.names import Exact, column_key
 from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
@@ -92,33 +93,44 @@ def _require_sense(options: argparse.Namespace, columns: dict[str, str]) -> None
 
 
 def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], messages: Messages) -> Posterior:
+    """Read the file and fit it. `columns` holds what each noise option says, by the argument of `Model.fit`."""
     parsed = parse(options.formula)
     uses = {Exact(name) if parsed.is_equation else name: use for name, use in parsed.uses(response=True).items()}
-    # The file's header settles which names on the right of an equation are columns.
-    unsettled = parsed.uses(response=False).keys() - columns.values() if parsed.is_equation else set()
-    stated = [name for argument, name in columns.items() if argument != "noise_group" and name not in uses]
-    numbers = numbers_in(stated, options.decimal)
+    for name in uses.keys() - parsed.uses(response=False).keys():
+        uses[name].add("response")
+
+    errors = [name for argument, name in columns.items() if argument != "noise_group" and name not in uses]
+    numbers = numbers_in(errors, options.decimal)
+    uses |= {name: {"number", "error", "expression"} for name in errors}
     for argument, name in columns.items():
         uses.setdefault(name, set()).add("label" if argument == "noise_group" else "number")
     imperfect = Imperfect(options, uses, numbers)
+
+    optional = set(numbers)
+    if parsed.is_equation:  # The file's header settles which names on its right are columns.
+        optional |= parsed.uses(response=False).keys() - columns.values()
     how: dict[str, Any] = {"method": "optimize" if options.reml else "auto", "rng": _SEED}
 
     def data(present: Container[str]) -> dict[str, Any]:
-        noise = {argument: name if name in present else numbers[name] for argument, name in columns.items()}
+        noise = {argument: name if name in present else numbers.get(name, name) for argument, name in columns.items()}
         return {**noise, "missing": "drop" if options.drop_missing else "raise"}
 
     if parquet.is_parquet(options.file):
         with parquet.reading(options.file):
-            source = parquet.Source(options, uses, {*numbers, *unsettled})
+            source = parquet.Source(options, uses, optional)
             needs_rows = options.check or options.plot or parsed.is_equation or "extra-sd" in options.learn
             if not (needs_rows or imperfect.are_asked_for) and source.can_stream(options.formula):
                 return streaming.fit(model, source, data(source.columns), how, messages)
-            header, table = source.dataset.schema.names, imperfect.with_sides(parquet.read_whole(source))
+            header = source.dataset.schema.names
+            table = parquet.read_whole(source)
+        messages.rows = table.index
+        table = imperfect.with_sides(table)
+        refuse_codes(table, source.uses, options)
     else:
-        cells, table = read_table(options, uses, messages, {*numbers, *unsettled})
+        cells, table = read_table(options, uses, messages, optional)
         header = cells.columns
-    messages.rows = table.index
-    warn_of_codes(table, uses)
+        table = imperfect.with_sides(table)
+
     arguments = data(table.columns) | imperfect.arguments(table)
     if parsed.is_equation:  # So that the fit can tell of a coefficient that is nearly a column.
         table = table.reindex(columns=list(dict.fromkeys([*table.columns, *header])))

@@ -1,4 +1,4 @@
-"""`--input-sd` and `--limits`."""
+"""`--input-sd`, `--limits` and `--limit-column`."""
 
 from __future__ import annotations
 
@@ -7,47 +7,101 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_wreg._cli.cells import SIDES, numbers_in, typed
+from bayes_wreg._cli.cells import EMPTY, SIDES, numbers_in, typed
 from bayes_wreg._cli.names import column_key
 from bayes_wreg._data.formula_safety import column_uses
 from bayes_wreg._data.formula_syntax import parse
-from bayes_wreg._errors import InputError, listed
+from bayes_wreg._errors import InputError, Rows, listed
+
+_SIGNS = {"below": ("<", "<=", "≤"), "above": (">", ">=", "≥")}
 
 
 class Imperfect:
-    """Adds what the two options read to `uses`, and any number that stands for a column to `numbers`."""
+    """Adds what these options read to `uses`, and any number that stands for a column to `numbers`."""
 
     def __init__(self, options: argparse.Namespace, uses: dict[str, set[str]], numbers: dict[str, float]) -> None:
-        self.options, self.numbers, self.limited = options, numbers, ""
+        self.options = options
+        self.numbers = numbers
         self.sds = {column_key(name): column_key(sd) for name, sd in options.input_sd}
+        self.limit_column = None if options.limit_column is None else column_key(options.limit_column)
+        self.limit_flag = "--limit-column" if self.limit_column is not None else "--limits" if options.limits else ""
         if len(self.sds) < len(options.input_sd):
             raise InputError("--input-sd names one input twice.", cure="Give each input one column of errors.")
         if options.reml and self.are_asked_for:
-            flag = "--input-sd" if self.sds else "--limits"
+            flag = "--input-sd" if self.sds else self.limit_flag
             raise InputError(f"A fit with {flag} is sampled, so it has no --reml estimate.", cure="Leave --reml out.")
+
         numbers |= numbers_in([sd for sd in dict.fromkeys(self.sds.values()) if sd not in uses], options.decimal)
         for sd in self.sds.values():
-            uses.setdefault(sd, set()).add("number")
-        if options.limits:
-            formula = parse(options.formula)
-            self.limited, *others = dict(column_uses(formula.factors[formula.response], "number"))
-            if others:
-                fault = f"--limits needs a response of one column, but it reads {listed([self.limited, *others])}."
-                raise InputError(fault, cure="Compute the response as a column of the file.")
-            uses[self.limited].add("limit")
+            uses.setdefault(sd, {"error"}).add("number")
+
+        if self.limit_flag:
+            self.response = self._response_column()
+            uses[self.response].add("limit")
+        if self.limit_column in uses:
+            fault = f"--limit-column names {self.limit_column!r}, which the fit also reads for something else."
+            raise InputError(fault, cure="Name a column that holds only < and >. For cells such as <0.5, use --limits.")
+        if self.limit_column is not None:
+            uses[self.limit_column] = {"text"}
 
     @property
     def are_asked_for(self) -> bool:
-        return bool(self.sds or self.options.limits)
+        return bool(self.sds or self.limit_flag)
+
+    def _response_column(self) -> str:
+        formula = parse(self.options.formula)
+        names = list(dict(column_uses(formula.factors[formula.response], "number")))
+        if len(names) != 1:
+            fault = f"{self.limit_flag} needs a response of one column, but it reads {listed(names)}."
+            raise InputError(fault, cure="Compute the response as a column of the file.")
+        return names[0]
 
     def with_sides(self, table: pd.DataFrame) -> pd.DataFrame:
-        """A Parquet table, with a response that is text read as a text file's is."""
-        if not self.limited or table[self.limited].dtype.kind in "iuf":
+        """The table with the columns of `SIDES`, which mark the limits. Raises if limits are asked for and absent."""
+        if not self.limit_flag:
             return table
-        cells = table[[self.limited]].astype("string").fillna("").astype(str).apply(lambda column: column.str.strip())
-        return table.assign(**typed(cells, {self.limited: {"number", "limit"}}, self.options))
+        if SIDES["below"] not in table:  # Parquet, whose response is read as a text file's is.
+            table = table.assign(**self._typed_response(table))
+        if self.limit_column is not None:
+            table = table.assign(**self._sides_from_column(table))
+
+        is_limit = table[list(SIDES.values())].any(axis=1)
+        if not is_limit.any():
+            raise InputError(
+                f"{self.limit_flag} found no < or > in column {self.limit_column or self.response!r}.",
+                cure="Write each limit as in <0.5, or name the column that holds the signs with --limit-column. "
+                f"If no row is a limit, leave {self.limit_flag} out.",
+            )
+        if (is_both := table[list(SIDES.values())].all(axis=1)).any():
+            raise InputError("A limit is marked both < and > in ", Rows(is_both), ".", cure="Keep one sign.")
+        if (lacks_value := is_limit & table[self.response].isna()).any():
+            cure = f"Write each limit's value in column {self.response!r}. Leaving those rows out would bias the fit."
+            raise InputError("There is a limit without a value in ", Rows(lacks_value), ".", cure=cure)
+        return table
+
+    def _typed_response(self, table: pd.DataFrame) -> dict[str, Any]:
+        if table[self.response].dtype.kind in "iuf":
+            return dict.fromkeys(SIDES.values(), False)
+        cells = _as_text(table[self.response]).to_frame()
+        return dict(typed(cells, {self.response: {"number", "limit"}}, self.options))
+
+    def _sides_from_column(self, table: pd.DataFrame) -> dict[str, pd.Series]:
+        signs = _as_text(table[self.limit_column])
+        is_unknown = ~signs.isin([*_SIGNS["below"], *_SIGNS["above"], "=", *EMPTY])
+        if is_unknown.any():
+            raise InputError(
+                f"--limit-column {self.limit_column!r} has {listed(list(signs[is_unknown].unique()), 4)} in ",
+                Rows(is_unknown),
+                ".",
+                cure="Write < or > for a limit, and = or nothing for a measurement.",
+            )
+        return {column: table[column] | signs.isin(_SIGNS[side]) for side, column in SIDES.items()}
 
     def arguments(self, table: pd.DataFrame) -> dict[str, Any]:
         """Those of `fit`."""
         sds = {name: sd if sd in table else self.numbers[sd] for name, sd in self.sds.items()}
         return {side: column for side, column in SIDES.items() if column in table} | ({"input_sd": sds} if sds else {})
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    return column.astype("string").fillna("").astype(str).str.strip()

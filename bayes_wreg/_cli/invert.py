@@ -10,7 +10,7 @@ import pandas as pd
 from bayes_wreg._cli import predict
 from bayes_wreg._cli.cells import numbers_in
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._cli.names import column_key
+from bayes_wreg._cli.names import column_key, stated_errors
 from bayes_wreg._data.formula_safety import column_uses
 from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError, listed, near_miss
@@ -38,13 +38,17 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
         raise InputError(f"The response {design.response_name} itself needs {x!r}, so it cannot be inverted for it.")
     uses = predict.input_uses(design) | {name: {"number"} for name in response}
     del uses[x]
-    uses |= {name: {"label" if argument == "noise_group" else "number"} for argument, name in columns.items()}
+    for argument, name in columns.items():
+        uses.setdefault(name, {"label"} if argument == "noise_group" else {"number", "error", "expression"})
     cells, table = predict.read(options, uses, messages, numbers)
     messages.rows = table.index
     y: Any = table[response[0]]
     if formula is not None and response != [design.response_name]:
         y = design.source(table.assign(**{x: sum(options.bounds) / 2}), response=True).build(None)[2]
-    noise: dict[str, Any] = {key: table[name] if name in table else numbers[name] for key, name in columns.items()}
+    noise: dict[str, Any] = {
+        argument: table[name] if name in table else stated_errors(table, numbers.get(name, name))
+        for argument, name in columns.items()
+    }
     inverted = post.invert(y, bounds=options.bounds, x=x, given=table, **noise)
     predict.write(post, cells, inverted, options, notes=view(post).notes(inverted))
 

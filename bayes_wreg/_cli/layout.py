@@ -1,4 +1,9 @@
-"""The table among the rows of a text file or a sheet: its header, and the lines that are not measurements."""
+"""The table among the rows of a text file or a sheet.
+
+One rule finds it. The header is the line that has the model's names, and the data begin at the first line below it that
+has a number or a limit in a needed column. What stands above the header is left out, and so are lines of units between
+the two. A line there that could be a measurement, such as `ND`, is kept as one.
+"""
 
 from __future__ import annotations
 
@@ -6,162 +11,264 @@ import argparse
 import re
 from collections.abc import Collection
 from itertools import islice
+from typing import TypeAlias
 
 import pandas as pd
 
 from bayes_wreg._cli import text_file, workbook
 from bayes_wreg._cli.arguments import WORKBOOKS
-from bayes_wreg._cli.cells import EMPTY, Uses, has_decimal_commas, is_number, typed
+from bayes_wreg._cli.cells import EMPTY, NON_DETECT, Uses, has_decimal_commas, typed
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._cli.names import column_key, locate, matches
-from bayes_wreg._errors import InputError, Rows, listed, warn
+from bayes_wreg._cli.missing_codes import refuse_codes
+from bayes_wreg._cli.names import column_key, locate, matches, possible_names, with_expressions
+from bayes_wreg._errors import InputError, Rows, listed
 
+Lines: TypeAlias = dict[int, list[str]]
+"""The cells of each line, by its number in the file."""
+
+_SEARCHED_LINES = 1000
+"""How far down the header is sought."""
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas", " ": "spaces"}
 _TOTAL = r"(grand |sub-?)?totals?|totale|totaal|totaux|sum|summe|suma|somme|gesamt(summe)?|insgesamt|итого|合计|合計|σ"
 _AVERAGE = r"mean|average|avg|overall"
-_READING = r"\W*\d(?!/[^\W\d]|0\^)"
-"""The start of a cell that holds a number, however badly written. 1/s and 10^3 kg are units."""
-_COMMENT = re.compile(r"\s*#(?!N/A$|[A-Z/0]+[!?]$)")
+_READING = re.compile(r"\W*\d(?!/[^\W\d]|0\^)")
+"""The start of a number or a limit, however badly written. 1/s and 10^3 kg are units."""
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 """A spreadsheet's errors, such as #DIV/0!, are not comments."""
+_RULE = re.compile(r"[-=_:+ ]*")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|.*[/%‰°^²³·].*|Avg|Smp|Tot|Std|Min|Max|deg ?[CF]?|pp[mbt]|mag|min|h"
+    r"|(?i:(count|second|minute|hour|day|year|degree|gram|volt|amp|ohm|watt|met(er|re)|lit(er|re)|unit)s?|percent|kelvin)"
+    r"|[pnuµμmcdhkMG]?(m|g|s|[lL]|M|mol|K|V|A|W|J|N|Pa|Hz|eV|Bq|bar|Ω)"
+)
+"""What is a unit even with nothing else on its line, or a data logger's word for its statistic."""
+_NO_RESULT = re.compile(rf"{NON_DETECT.pattern}|#[A-Z/0]+[!?]|\?+|n\.a\.?|(?i:-?inf|none|missing|lost|fail\w*)")
+"""What stands for a result that was not obtained."""
 
 
 def read_table(
     options: argparse.Namespace, uses: Uses, messages: Messages, optional: Collection[str] = ()
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Every cell as text, and the columns of `uses` as the model needs them. The `optional` ones may be absent."""
-    path, wanted = options.file, [name for name in uses if name not in optional]
-    is_sheet = path.suffix.lower() in WORKBOOKS
-    if is_sheet:
-        (rows, others), separator = workbook.read_sheet(options), ""
-        hint = f"For another sheet, pass --sheet with one of {listed(others)}." if others else ""
+    if options.file.suffix.lower() in WORKBOOKS:
+        sheet = workbook.read_sheet(options)
+        lines = sheet.rows
+        hint = f"For another sheet, pass --sheet with one of {listed(sheet.other_sheets)}." * bool(sheet.other_sheets)
     else:
-        rows, separator = text_file.read_rows(options, wanted)
+        sheet = None
+        lines = text_file.read_rows(options, possible_names(uses))
         hint = "If that is not its header, see --sep, --skip-rows and --encoding."
-    if not any(cell.strip() for row in rows.values() for cell in row):
-        raise InputError(f"{path} is empty{' below --skip-rows' * bool(options.skip_rows)}.", cure=hint * is_sheet)
-    top = _below_any_title(rows, _header_line(rows, wanted), wanted)
-    header = [column_key(name) for name in rows[top]]
-    rows = {line: row for line, row in rows.items() if line > top}
-    width = next((len(row) for row in rows.values() if not _COMMENT.match(row[0])), None)
-    if separator in text_file.SPACES and header[0] == "#" and width != len(header):
-        del header[0]  # As numpy.savetxt writes it.
-    _require_header(path, header, rows, wanted)
-    columns = locate(path, header, uses, optional, f"{hint} In a formula, a name with spaces goes in `backticks`.")
-    rows = _aligned(rows, header, max(columns.values(), default=0), options)
+    lines = {number: [cell.rstrip("\0").strip() for cell in line] for number, line in lines.items()}
+    if not any(map(any, lines.values())):
+        fault = f"{options.file} is empty{' below --skip-rows' * bool(options.skip_rows)}."
+        raise InputError(fault, cure=hint if sheet else "")
 
-    index = pd.RangeIndex(1, len(rows) + 1, name="data {} (counting from 1, below the header)")
-    cells = pd.DataFrame(rows.values(), pd.Index(rows, name="{} of the sheet") if is_sheet else index, dtype=object)
-    cells = cells.reindex(columns=range(len(header))).fillna("").astype(str)
-    cells = pd.DataFrame({position: cells[position].str.rstrip("\0").str.strip() for position in cells})
+    header_number = _header_number(lines, uses, optional, options)
+    header, body = _split_at_header(lines, header_number, options)
+    uses = with_expressions(uses, header)
+    if not sheet:
+        _require_right_reading(header, lines, [name for name in uses if name not in optional], options)
+    columns = locate(
+        options.file, header, uses, optional, f"{hint} In a formula, a name with spaces goes in `backticks`."
+    )
     numeric = [position for name, position in columns.items() if uses[name] & {"number", "any"}]
-    if separator != "," and has_decimal_commas(cells[numeric]):
-        options.decimal = ","
-    cells = _without_units(cells[(cells != "").any(axis=1)], numeric, options)
+
+    body = _without_comments(body, header, numeric)
+    rows = _without_units(body, header, numeric, options)
+    _require_aligned(rows, header, max(columns.values(), default=0), options)
+    _refuse_rows_above(header_number, lines, rows, options)
+    cells = _as_frame(rows, len(header), is_sheet=sheet is not None)
     messages.rows = cells.index
-    _check_rows(cells, averages=options.command == "fit")
-    used = cells[list(columns.values())].set_axis(list(columns), axis=1)
-    if (stale := (used == workbook.UNCOMPUTED).any(axis=1)).any():
-        cure = "Open the workbook in a spreadsheet program and save it, which computes them."
-        raise InputError(f"{path} has formulas without a stored value in ", Rows(stale), ".", cure=cure)
+
+    if sheet:
+        sheet.require_true_values(cells.index, columns, uses)
+    if not options.as_written:
+        _refuse_rows_switched_off(cells[0])
+    _refuse_totals(cells, averages=options.command == "fit")
+    if options.sep != "," and has_decimal_commas(cells[numeric]):
+        options.decimal = ","
+    table = typed(cells[list(columns.values())].set_axis(list(columns), axis=1), uses, options)
+    refuse_codes(table, uses, options)
+
     shown = [position for position, name in enumerate(header) if name or (cells[position] != "").any()]
-    return cells[shown].set_axis([header[position] for position in shown], axis=1), typed(used, uses, options)
+    return cells[shown].set_axis([header[position] for position in shown], axis=1), table
 
 
-def _header_line(rows: dict[int, list[str]], wanted: Collection[str]) -> int:
-    """The first line that is not a comment, or else the comment above it that has most of the names."""
-    lines = []
-    for line, row in rows.items():
-        if any(map(str.strip, row)):
-            lines.append(line)
-            if not _COMMENT.match(row[0]):
-                break
-    if not wanted:  # Without names to go by, "#,x,y" is told from a comment by its width.
-        return next(line for line in lines if len(rows[line]) == len(rows[lines[-1]]))
-    is_data = any(re.match(_READING, cell) for cell in rows[lines[-1]])
-    if not is_data and matches(rows[lines[-1]], wanted):
-        return lines[-1]
-    return max(reversed(lines), key=lambda line: len(matches(rows[line], wanted)) - (is_data and line == lines[-1]) / 2)
+def _header_number(lines: Lines, uses: Uses, optional: Collection[str], options: argparse.Namespace) -> int:
+    """The number of the first line that has the model's names, or else the most of them."""
+    head = {number: line for number, line in islice(lines.items(), _SEARCHED_LINES) if any(line)}
+    names = [name for name in possible_names(uses) if not (name in optional and _READING.match(name))]
+    positions = {number: matches(line, names) for number, line in head.items()}
+    if not any(positions.values()):
+        return next((number for number, line in head.items() if not line[0].startswith("# ")), min(head))
+
+    def score(number: int) -> tuple[int, int]:
+        return len(positions[number].keys() - set(optional)), len(positions[number])
+
+    header = max(head, key=score)
+    for number in [number for number in head if number > header]:
+        is_comment = _COMMENT.match(head[number][0])
+        is_as_good = score(number) == score(header)
+        if any(map(_READING.match, head[number])) and not is_comment:
+            break
+        if _COMMENT.match(head[header][0]) and (is_as_good or (positions[number] and not is_comment)):
+            header = number  # A comment that lists the columns may be out of date.
+        elif is_as_good and not is_comment and positions[number] != positions[header]:
+            fault = f"In {options.file}, lines {header} and {number} could each be the header."
+            raise InputError(fault, cure=f"Pass --skip-rows {number - 1} for the second, or else remove it.")
+    return header
 
 
-def _below_any_title(rows: dict[int, list[str]], top: int, wanted: Collection[str]) -> int:
-    """`top`, unless it lacks a name and just one of the lines soon after it has them all."""
-    named = [line for line in islice(rows, 50) if line >= top and len(matches(rows[line], wanted)) == len(wanted)]
-    if len(named) != 1 or named[0] == top:
-        return top
-    title = next(cell.strip() for cell in rows[top] if cell.strip())
-    warn(f"Line {named[0]} was taken as the header, and the lines above it, from {title[:40]!r}, were left out.")
-    return named[0]
+def _split_at_header(lines: Lines, header_number: int, options: argparse.Namespace) -> tuple[list[str], Lines]:
+    """The names in the header, and the lines below it."""
+    header = [column_key(name) for name in lines[header_number]]
+    body = {number: line for number, line in lines.items() if number > header_number}
+
+    first_width = next((len(line) for line in body.values() if not _COMMENT.match(line[0])), None)
+    if options.sep in text_file.SPACES and header[0] == "#" and first_width != len(header):
+        del header[0]  # As numpy.savetxt writes it.
+    return header, body
 
 
-def _require_header(path: object, header: list[str], rows: dict[int, list[str]], wanted: Collection[str]) -> None:
-    """Raise if a name is absent because of a title or the separator."""
-    found = matches(header, wanted)
-    if len(found) == len(wanted):
+def _require_right_reading(header: list[str], lines: Lines, names: list[str], options: argparse.Namespace) -> None:
+    """Raise if names are absent only because the lines were split at the wrong character, or wrongly decoded."""
+    if len(matches(header, names)) == len(names):
         return
-    fault = f"{path} has no column {next(name for name in wanted if name not in found)!r}."
-    line = max(islice(rows, 50), key=lambda line: len(matches(rows[line], wanted)), default=0)
-    if line and len(matches(rows[line], wanted)) > len(found):
-        cure = f"Line {line} has the names, so a title seems to be above the header: pass --skip-rows {line - 1}."
+    if "\0" in "".join(header):
+        fault = f"{options.file} has NUL characters in its header, so it is not text in the encoding given."
+        raise InputError(fault, cure="Pass its own, such as --encoding utf-16-le.")
+
+    for line in islice(lines.values(), _SEARCHED_LINES):
+        for separator, word in _SEPARATORS.items():
+            parts = [part.strip(' "') for part in options.sep.join(line).split(separator)]
+            if len(matches(parts, names)) == len(names) and (separator != " " or len(line) == 1):
+                absent = next(name for name in names if name not in matches(header, names))
+                cure = f"Its header seems to be separated by {word}: pass --sep {separator!r}."
+                raise InputError(f"{options.file} has no column {absent!r}.", cure=cure)
+
+
+def _fits(line: list[str], header: list[str]) -> bool:
+    """Whether the line has a field for each name, and no more than the header has."""
+    return len(line) == len(header) or (len(line) < len(header) and not any(header[len(line) :]))
+
+
+def _has_reading(line: list[str], positions: Collection[int]) -> bool:
+    return any(_READING.match(line[position]) for position in positions if position < len(line))
+
+
+def _without_comments(body: Lines, header: list[str], numeric: list[int]) -> Lines:
+    """Leave out the lines that start with '#' and cannot be rows."""
+
+    def could_be_row(line: list[str]) -> bool:
+        return _fits(line, header) and (not numeric or _has_reading(line, [0, *numeric]))
+
+    return {number: line for number, line in body.items() if not _COMMENT.match(line[0]) or could_be_row(line)}
+
+
+def _without_units(body: Lines, header: list[str], numeric: list[int], options: argparse.Namespace) -> Lines:
+    """Leave out the lines above the first number or limit, but for those that could be measurements."""
+    start = next((number for number, line in body.items() if _has_reading(line, numeric)), None)
+    if start is None:
+        return body
+    number_columns = _number_columns(body[start])
+
+    first_rows = [line for number, line in islice(body.items(), _SEARCHED_LINES) if number >= start]
+    labels = {(position, cell) for row in first_rows for position, cell in enumerate(row) if cell[:1].isalpha()}
+
+    def words(line: list[str], positions: list[int]) -> list[str]:
+        cells = [line[position] for position in positions if position < len(line)]
+        return [cell for cell in cells if cell not in (*EMPTY, *options.na)]
+
+    def is_units(line: list[str]) -> bool:
+        needed_words = words(line, numeric)
+        if any(map(_NO_RESULT.fullmatch, needed_words)):
+            return False
+        if all(map(_RULE.fullmatch, line)) or (needed_words and all(map(_UNIT.fullmatch, needed_words))):
+            return True
+        if any(map(_READING.match, line)) or labels.intersection(enumerate(line)):
+            return False
+        # A single word above the numbers could as well be a result, such as "cloudy".
+        all_words = words(line, number_columns)
+        return len(all_words) > 1 or any(map(_UNIT.fullmatch, all_words))
+
+    return {number: line for number, line in body.items() if number >= start or not is_units(line)}
+
+
+def _number_columns(line: list[str]) -> list[int]:
+    return [position for position, cell in enumerate(line) if _READING.match(cell)]
+
+
+def _refuse_rows_above(header_number: int, lines: Lines, rows: Lines, options: argparse.Namespace) -> None:
+    """Raise if the line above the header is like a row, as when a table was sorted together with its header."""
+    above = lines.get(header_number - 1, [""])
+    first_row = next(iter(rows.values()), [])
+    number_columns = _number_columns(above)
+    if len(number_columns) > 1 and number_columns == _number_columns(first_row) and not _COMMENT.match(above[0]):
+        fault = f"In {options.file}, line {header_number - 1} looks like a row, but is above the header."
+        cure = f"Move the header to the top, or pass --skip-rows {header_number - 1} to leave out what is above it."
         raise InputError(fault, cure=cure)
-    for mark, word in _SEPARATORS.items():
-        parts = [part.strip(' "') for title in header for part in title.split(mark)]
-        if len(matches(parts, wanted)) == len(wanted) and (mark != " " or len(header) == 1):
-            raise InputError(fault, cure=f"Its header seems to be separated by {word}: pass --sep {mark!r}.")
 
 
-def _aligned(
-    rows: dict[int, list[str]], header: list[str], last_used: int, options: argparse.Namespace
-) -> dict[int, list[str]]:
-    """The rows without comments. Raises for a line whose values could land under the wrong names."""
-    named = max((position + 1 for position, name in enumerate(header) if name), default=0)
-    odd = {line: row for line, row in rows.items() if not named <= len(row) <= len(header) and any(map(str.strip, row))}
-    if comments := [line for line, row in odd.items() if _COMMENT.match(row[0])]:
-        warn(f"Lines that start with '#' and do not fit the header were left out as comments: {listed(comments)}.")
-        for line in comments:
-            del rows[line], odd[line]
-    trailing = bool(odd) and all(len(row) > len(header) for row in rows.values() if any(map(str.strip, row)))
-    for line, row in odd.items():
-        if len(row) > len(header):
-            harmless = trailing and not any(map(str.strip, row[len(header) :]))
+def _require_aligned(rows: Lines, header: list[str], last_needed: int, options: argparse.Namespace) -> None:
+    """Raise for a line whose values could land under the wrong names."""
+    filled = {number: line for number, line in rows.items() if any(line)}
+    all_are_longer = all(len(line) > len(header) for line in filled.values())
+
+    for number, line in filled.items():
+        if _fits(line, header):
+            continue
+        if len(line) < len(header):
+            if len(line) <= last_needed and getattr(options, "drop_missing", False):
+                continue  # It lacks a needed value, and will be dropped.
+            cure = "Which value is absent cannot be told. Write a separator for each empty cell, or remove the line."
+        else:
+            if all_are_longer and not any(line[len(header) :]):
+                continue  # Each row ends in a separator.
             cure = (
                 "Remove the extra separator, or quote the value that holds it: a decimal comma needs quotes or a ';'."
             )
-        else:
-            harmless = len(row) <= last_used and getattr(options, "drop_missing", False)  # It will be dropped.
-            cure = "Which value is absent cannot be told. Write a separator for each empty cell, or remove the line."
-        if not harmless:
-            fault = f"line {line} has {len(row)} field{'s' * (len(row) > 1)}, but the header has {len(header)}"
-            raise InputError(f"In {options.file}, {fault}: {listed(header)}.", cure=cure)
-    return rows
+            if len(header) == 1 and options.sep == ",":
+                cure = "If that is a decimal comma, pass --decimal ','. Otherwise name each column in the header."
+            elif all_are_longer:
+                cure = (
+                    "If the rows start with row names, as R's write.table writes them, name that column in the "
+                    f"header, or write the file with row.names = FALSE. Otherwise: {cure}"
+                )
+        fault = f"line {number} has {len(line)} field{'s' * (len(line) > 1)}, but the header has {len(header)}"
+        raise InputError(f"In {options.file}, {fault}: {listed(header)}.", cure=cure)
 
 
-def _without_units(cells: pd.DataFrame, used: list[int], options: argparse.Namespace) -> pd.DataFrame:
-    """Leave out a first row that has no number in it, but has text above the numbers of a used column."""
-    if len(cells) < 2 or cells.iloc[0].str.match(_READING).any():
-        return cells
-    first = cells.iloc[0]
-    for position in used:
-        below = cells[position].iloc[1:21]
-        if first[position] not in (*EMPTY, *options.na) and is_number(below, options.decimal).mean() > 0.5:
-            warn(f"The row below the header was taken as units, and left out: {listed(first[first != ''])}.")
-            return cells.iloc[1:]
-    return cells
+def _as_frame(rows: Lines, width: int, *, is_sheet: bool) -> pd.DataFrame:
+    """The rows that hold anything, under an index whose name tells messages how to cite them."""
+    if is_sheet:
+        index = pd.Index(rows, name="{} of the sheet")
+    else:
+        index = pd.RangeIndex(1, len(rows) + 1, name="data {} (counting from 1, below the header)")
+    cells = pd.DataFrame(rows.values(), index, dtype=object).reindex(columns=range(width)).fillna("").astype(str)
+    return cells[(cells != "").any(axis=1)]
 
 
-def _check_rows(cells: pd.DataFrame, *, averages: bool) -> None:
-    """Warn of rows that seem switched off. Raise if the table ends in a total, which notes may follow."""
-    marked = cells[0].str.startswith("#") & ~cells[0].isin(EMPTY)
+def _refuse_rows_switched_off(first_cells: pd.Series) -> None:
+    """Raise if some rows start with '#', which may switch them off or be part of a label."""
+    marked = first_cells.str.match(_COMMENT.pattern)
     if marked.any() and not marked.all():
-        warn("A '#' at the start of ", Rows(marked), " does not switch a row off.", cure="To leave one out, remove it.")
+        raise InputError(
+            "A '#' at the start of ",
+            Rows(marked),
+            " does not switch a row off.",
+            cure="To leave a row out, remove it. If the '#' is part of a label, pass --as-written.",
+        )
+
+
+def _refuse_totals(cells: pd.DataFrame, *, averages: bool) -> None:
+    """Raise if the table ends in a total, which up to four notes may follow."""
     words = f"{_TOTAL}|{_AVERAGE}" if averages else _TOTAL
     label = re.compile(rf"\W*({words})(\W*|\s*[(:=].*|\s+(of|for|all)\b.*)", re.IGNORECASE)
-    for number in range(len(cells))[:-6:-1]:
-        for position, cell in enumerate(cells.iloc[number]):
+    for row in range(len(cells))[:-6:-1]:
+        for position, cell in enumerate(cells.iloc[row]):
             # A label that other rows share is a category, such as "total" beside "free".
             if label.fullmatch(cell) and (cells[position] == cell).sum() == 1:
                 fault = f"The table ends in a total or summary, labelled {cell!r}, in "
-                raise InputError(
-                    fault, Rows(number), ".", cure="Remove that row, or relabel it if it is a measurement."
-                )
-        if (cells.iloc[number] != "").sum() > 1:
+                raise InputError(fault, Rows(row), ".", cure="Remove that row, or relabel it if it is a measurement.")
+        if (cells.iloc[row] != "").sum() > 1:
             return

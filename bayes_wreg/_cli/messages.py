@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+import shlex
 import sys
 from typing import Any
 
+from bayes_wreg._data.labels import DECLARE
 from bayes_wreg._errors import Argument, FitWarning, InputError, Piece, Rows, listed
 
 _FLAGS = {
@@ -29,6 +31,14 @@ _FLAGS = {
 def printable(text: str) -> str:
     """`text` with its control characters spelled out, so that a label cannot steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _with_label_options(message: str) -> str:
+    """`message` with the options that do for labels what a Categorical and None do in Python."""
+    message = message.replace(DECLARE, "pass --as-written")
+    if label := re.search(r"has the label '(.*?)'", message):
+        return message.replace("put None in its place", f"pass --na {shlex.quote(label[1])} --drop-missing")
+    return message
 
 
 class Messages:
@@ -64,4 +74,4 @@ class Messages:
         else:
             lines = [f"error: {error._worded(self._spell) if isinstance(error, InputError) else error}"]
         for line in lines:
-            print(printable(f"bayes-wreg: {line}"), file=sys.stderr)
+            print(printable(f"bayes-wreg: {_with_label_options(line)}"), file=sys.stderr)

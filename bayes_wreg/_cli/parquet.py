@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 import pyarrow
 import pyarrow.dataset
 
 from bayes_wreg._cli.cells import Uses, numbers_in
-from bayes_wreg._cli.names import locate
+from bayes_wreg._cli.names import locate, with_expressions
 from bayes_wreg._common import require_memory
 from bayes_wreg._data.formula import TableSource
 from bayes_wreg._data.formula_syntax import parse
@@ -22,6 +25,8 @@ from bayes_wreg._errors import InputError
 
 PIECE = 2**18
 """About how many rows are in memory at a time."""
+_EXACT_IN_FLOAT32 = 2**24
+"""Beyond this, a code rounded to float32 is a whole number that a measurement could be too."""
 
 
 def is_parquet(path: Path) -> bool:
@@ -41,16 +46,21 @@ class Source:
     """The columns of `uses` in a file or folder. Those that are `optional` may be absent."""
 
     def __init__(self, options: argparse.Namespace, uses: Uses, optional: Collection[str] = ()) -> None:
-        self.options, path = options, options.file
-        self.dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
-        if not self.dataset.files:
-            raise InputError(f"The folder {path} holds no Parquet files.")
-        self.n_rows, names = self.dataset.count_rows(), self.dataset.schema.names
-        found, numeric = locate(path, names, uses, optional), _numeric_folders(self.dataset)
+        self.options = options
+        self.dataset, self.conflicts = _open(options.file)
+        self.n_rows = self.dataset.count_rows()
+
+        names = self.dataset.schema.names
+        self.uses = with_expressions(uses, names)
+        numeric_keys = _numeric_folders(self.dataset)
         self.columns = {}
-        for name, position in found.items():
-            field, kind = pyarrow.dataset.field(names[position]), numeric.get(names[position])
-            self.columns[name] = field if kind is None or "text" in uses[name] else field.cast(kind)
+        for name, position in locate(options.file, names, self.uses, optional).items():
+            title = names[position]
+            if title in self.conflicts:
+                raise InputError(self.conflicts[title], cure="Write that column with one type in all the files.")
+            self.columns[name] = pyarrow.dataset.field(title)
+            if title in numeric_keys and "text" not in self.uses[name]:
+                self.columns[name] = self.columns[name].cast(numeric_keys[title])
 
     def frame(self, table: Any, start: int = 0) -> pd.DataFrame:
         """Arrow's rows for pandas. Integers stay so beside a null, since they may be labels."""
@@ -58,12 +68,15 @@ class Source:
             ignore_metadata=True,
             types_mapper=lambda kind: pd.Int64Dtype() if pyarrow.types.is_signed_integer(kind) else None,
         )
-        if self.options.na:
-            frame = frame.mask(
-                frame.isin([*self.options.na, *numbers_in(self.options.na, self.options.decimal).values()])
-            )
-            labels = frame.select_dtypes("category").columns
-            frame[labels] = frame[labels].apply(lambda column: column.cat.remove_unused_categories())
+        for position, kind in enumerate(table.schema.types):
+            column = frame.iloc[:, position]
+            if pyarrow.types.is_decimal(kind) and (kind.scale > 0 or column.dropna().abs().lt(2**53).all()):
+                column = column.astype(float).astype(float if kind.scale > 0 else "Int64")
+            if self.options.na and not pyarrow.types.is_nested(kind):
+                column = _without_missing(column, self.options)
+            if self.options.as_written and pd.api.types.infer_dtype(column) == "string":
+                column = column.astype("category")
+            frame.isetitem(position, column)
         return frame.set_axis(pd.RangeIndex(start + 1, start + len(table) + 1, name="data {} (counting from 1)"))
 
     def can_stream(self, formula: str) -> bool:
@@ -78,7 +91,9 @@ class Source:
 
     def pieces(self) -> Iterator[pd.DataFrame]:
         """The rows in order. Files are opened one by one, since a scan of them all reads far ahead."""
-        held, start, stop = [], 0, 0
+        held = []
+        start = 0
+        stop = 0
         for fragment in self.dataset.get_fragments():
             for group in fragment.split_by_row_group():
                 for batch in group.to_batches(self.dataset.schema, columns=self.columns, batch_size=PIECE):
@@ -86,16 +101,80 @@ class Source:
                     stop += len(batch)
                     if stop - start >= PIECE or start < stop == self.n_rows:
                         yield self.frame(pyarrow.Table.from_batches(held), start)
-                        held, start = [], stop
+                        held = []
+                        start = stop
+
+
+def _without_missing(column: pd.Series, options: argparse.Namespace) -> pd.Series:
+    """The column without the values of `--na`. The -99.9 of a float32 is another number than that of a float64."""
+    codes = np.array(list(numbers_in(options.na, options.decimal).values()))
+    if column.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            rounded = codes.astype(np.float32).astype(float)
+        if column.dtype != np.float32:  # It may have been promoted from one.
+            rounded = rounded[np.abs(rounded) < _EXACT_IN_FLOAT32]
+        return column.mask(column.astype(float).isin([*codes, *rounded]))
+    column = column.mask(column.isin([*options.na, *codes.tolist()]))
+    return column.cat.remove_unused_categories() if column.dtype == "category" else column
+
+
+def _open(path: Path) -> tuple[Any, dict[str, str]]:
+    """The files as one dataset, and what is wrong with each column whose types in them have none in common.
+
+    By itself, Arrow would force the first file's types on the others, and put a folder's key over a file's own column.
+    """
+    files = pyarrow.dataset.dataset(path, format="parquet")
+    if not files.files:
+        raise InputError(f"The folder {path} holds no Parquet files.")
+    schemas = {fragment.path: fragment.physical_schema for fragment in files.get_fragments()}
+    fields, conflicts = _common_fields(schemas)
+
+    root = path if path.is_dir() else Path()
+    folders = [folder for file in schemas for folder in Path(os.path.relpath(file, root)).parent.parts]
+    keys = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders if "=" in folder)
+    own_columns = {field.name for field in fields}
+    key_fields = [pyarrow.field(key, pyarrow.string()) for key in keys if key not in own_columns]
+
+    partitioning = pyarrow.dataset.partitioning(pyarrow.schema(key_fields), flavor="hive")
+    schema = pyarrow.schema([*fields, *key_fields])
+    return pyarrow.dataset.dataset(path, schema, format="parquet", partitioning=partitioning), conflicts
+
+
+def _common_fields(schemas: dict[str, Any]) -> tuple[list[Any], dict[str, str]]:
+    """Each column with a type that holds its values in every file; and the fault of each column that has none."""
+    first_schema = next(iter(schemas.values()))
+    if all(schema.equals(first_schema) for schema in schemas.values()):
+        return list(first_schema), {}
+
+    fields: dict[str, Any] = {}
+    conflicts: dict[str, str] = {}
+    for file, schema in schemas.items():
+        for field in schema:
+            earlier = fields.setdefault(field.name, field)
+            if earlier.equals(field):
+                continue
+            kinds = [
+                kind.value_type if pyarrow.types.is_dictionary(kind) else kind for kind in (earlier.type, field.type)
+            ]
+            pair = [pyarrow.schema([(field.name, kind)]) for kind in kinds]
+            try:
+                fields[field.name] = pyarrow.unify_schemas(pair, promote_options="permissive").field(0)
+            except pyarrow.ArrowException:
+                fault = (
+                    f"Column {field.name!r} holds {field.type} in {file}, but {earlier.type} in the files before it."
+                )
+                conflicts.setdefault(field.name, fault)
+    return list(fields.values()), conflicts
 
 
 def _numeric_folders(dataset: Any) -> dict[str, str]:
-    """The types of the keys in folder names such as k=0.5, where those are numbers. Arrow knows only small integers."""
+    """The types of the keys in folder names such as k=0.5, where those are numbers."""
     keys: dict[str, set[Any]] = defaultdict(set)
-    kinds = {}
     for fragment in dataset.get_fragments():
         for name, value in pyarrow.dataset.get_partition_keys(fragment.partition_expression).items():
             keys[name] |= {value} - {None}
+
+    kinds = {}
     for name, values in keys.items():
         for kind in ("float64", "int64"):
             with suppress(pyarrow.ArrowInvalid):
@@ -105,8 +184,8 @@ def _numeric_folders(dataset: Any) -> dict[str, str]:
 
 
 def read_whole(source: Source, *, every_column: bool = False) -> pd.DataFrame:
-    """The source's columns in memory, or all that the file has."""
-    names = [name for name in source.dataset.schema.names if not name.startswith("__")]
+    """The source's columns in memory; or all that the file has, to be written out as text."""
+    names = [name for name in source.dataset.schema.names if not name.startswith("__") and name not in source.conflicts]
     columns = names if every_column else source.columns
     require_memory(
         4.0 * source.n_rows * len(columns),
@@ -114,4 +193,16 @@ def read_whole(source: Source, *, every_column: bool = False) -> pd.DataFrame:
         "To fit it in pieces, leave out --check, --plot and --learn extra-sd, and write the formula's levels, knots "
         "and centres out, as in C(lab, levels=['a', 'b']).",
     )
-    return source.frame(source.dataset.to_table(columns))
+    table = source.dataset.to_table(columns)
+    if every_column:
+        table = pyarrow.table([_writable(column) for column in table.columns], table.column_names)
+    return source.frame(table)
+
+
+def _writable(column: Any) -> Any:
+    """Bytes as hexadecimal digits, and decimals with all of theirs."""
+    if pyarrow.types.is_decimal(column.type):
+        return column.cast(pyarrow.string())
+    if "binary" in str(column.type) and not pyarrow.types.is_nested(column.type):
+        return pyarrow.array([None if cell is None else cell.hex() for cell in column.to_pylist()], pyarrow.string())
+    return column

@@ -17,6 +17,8 @@ import pandas as pd
 
 from bayes_wreg._cli import parquet
 from bayes_wreg._cli.messages import Messages
+from bayes_wreg._cli.missing_codes import refuse_codes, telling_rows
+from bayes_wreg._cli.names import stated_errors
 from bayes_wreg._data.formula import TableSource
 from bayes_wreg._errors import quietly
 from bayes_wreg._model import Model
@@ -30,11 +32,16 @@ def fit(model: Model, source: parquet.Source, data: dict[str, Any], how: dict[st
     """`data` holds the arguments of `summarize`, and `how` those of `fit`."""
 
     def pieces(description: str) -> Iterator[pd.DataFrame]:
+        samples = []
         with Progress(description, None, source.n_rows) as bar:
             for piece in source.pieces():
                 say.rows = piece.index
+                samples.append(telling_rows(piece, source.uses))
                 yield piece
                 bar.advance(len(piece))
+        sample = pd.concat(samples)
+        say.rows = sample.index
+        refuse_codes(sample, source.uses, source.options)
 
     if model.noise == Noise(scale=Auto()):
         prior = _scale_prior(str(model.formula), pieces("Sizing the prior"), data, 1 + source.n_rows // parquet.PIECE)
@@ -47,8 +54,7 @@ def _scale_prior(formula: str, pieces: Iterator[pd.DataFrame], data: dict[str, A
     argument = next((name for name in ("noise_sd", "noise_var", "noise_precision") if name in data), "noise_sd")
     given, moments, samples = data.get(argument, 1.0), [], []
     for piece in pieces:
-        noise = piece[given] if isinstance(given, str) else pd.Series(given, piece.index)
-        stated = pd.to_numeric(noise, errors="coerce").to_numpy(float, na_value=np.nan)
+        stated = stated_errors(piece, given)
         # The other rows count for nothing, or the second pass refuses them.
         if len(rows := np.flatnonzero(piece.notna().all(axis=1) & (stated > 0) & (stated < np.inf))):
             y: Any = TableSource(formula, piece, in_pieces=True).build(rows)[2]

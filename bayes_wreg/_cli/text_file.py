@@ -6,6 +6,7 @@ import argparse
 import csv
 import lzma
 import re
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -17,30 +18,59 @@ from bayes_wreg._errors import InputError
 
 SPACES = (" ", r"\s+")
 
+_ARCHIVE_ERRORS = (
+    *(zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile),
+    *(ValueError, EOFError, ImportError, RuntimeError, AssertionError, OSError),
+)
+"""What pandas and the decompressors raise for an archive that is damaged, encrypted, or not of one file."""
+_SAMPLE_LINES = 100
+"""Enough for the rows to outweigh the notes that an instrument writes above them."""
+_SAMPLE_WIDTH = 400
+"""The detector's time grows with the square of a cell's length."""
+_LONGEST_FIELD = 2**31 - 1
 
-def read_rows(options: argparse.Namespace, wanted: Collection[str]) -> tuple[dict[int, list[str]], str]:
-    """The fields of each line that is not empty, by its line number; and the separator."""
+
+def read_rows(options: argparse.Namespace, names: Collection[str]) -> dict[int, list[str]]:
+    """The fields of each line, by its line number. Sets `options.sep`, if the user did not."""
+    lines = _lines(options)[options.skip_rows :]
+    usual_limit = csv.field_size_limit(_LONGEST_FIELD)
+    try:
+        options.sep = options.sep or _separator(lines, options.decimal, names)
+        return dict(_records(lines, options))
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _lines(options: argparse.Namespace) -> list[str]:
     path = options.file
     try:
         with get_handle(path, "r", encoding=options.encoding, compression="infer") as file:
-            lines = list(file.handle)[options.skip_rows :]
+            return list(file.handle)
     except UnicodeError:
         raise InputError(
-            f"{path} is not text in the encoding {options.encoding}.",
+            f"{path} is not text in the encoding {options.encoding.removesuffix('-sig')}.",
             cure="Pass its own, such as --encoding cp1252 (Excel on Windows) or --encoding utf-16, or save it as CSV "
             "UTF-8 or .xlsx.",
         ) from None
-    except LookupError:
-        raise InputError(f"--encoding {options.encoding} is unknown.", cure="Try utf-8, cp1252 or utf-16.") from None
-    except (ValueError, EOFError, ImportError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} cannot be unpacked ({error}).", cure="Give the table itself.") from None
-    lines[:1] = [line.removeprefix("\ufeff") for line in lines[:1]]
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        separator = options.sep or _separator(lines, options, wanted)
-        return dict(_records(lines, separator, options)), separator
-    finally:
-        csv.field_size_limit(limit)
+    except _ARCHIVE_ERRORS as error:
+        if isinstance(error, OSError) and error.errno:  # The system's own message says what is wrong.
+            raise
+        reason = str(error).partition("\n")[0].rstrip(":") or "it holds no file"
+        raise InputError(f"{path} cannot be unpacked ({reason}).", cure="Give the table itself.") from None
+
+
+def _separator(lines: list[str], decimal: str, names: Collection[str]) -> str:
+    """Comma, semicolon, tab or bar, as CleverCSV finds. A table with none of them is split at spaces."""
+    from clevercsv import Detector
+
+    uncommented = [line for line in lines[: 10 * _SAMPLE_LINES] if not line.lstrip().startswith("#")] or lines
+    head = [line.rstrip("\r\n")[:_SAMPLE_WIDTH] for line in uncommented[:_SAMPLE_LINES]]
+    sample = "\n".join(head).replace("\0", "")  # The detector refuses a NUL.
+    sample = re.sub(rf"(?<=\d)[{decimal}](?=\d)", ".", sample)  # A stated decimal comma separates nothing.
+    dialect = Detector().detect(sample, delimiters=",;\t|")
+
+    has_one_column = any(matches([line.strip('"')], names) for line in head)  # Its cells may hold spaces.
+    return (dialect and dialect.delimiter) or (";" if has_one_column else " ")
 
 
 def _fields(lines: list[str], separator: str) -> Iterator[list[str]]:
@@ -51,25 +81,14 @@ def _fields(lines: list[str], separator: str) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _separator(lines: list[str], options: argparse.Namespace, wanted: Collection[str]) -> str:
-    """The usual one where that gives the columns, and otherwise the detector's."""
-    usual = "\t" if ".tsv" in map(str.lower, options.file.suffixes) else ";" if options.decimal == "," else ","
-    head = [line for line in lines[:1000] if line.lstrip()[:1] not in "#"][:30] or lines[:30]
-    if any(len(matches(fields, wanted)) == len(wanted) for fields in _fields(head, usual)):
-        return usual
-    from clevercsv import Detector
-
-    # The detector refuses a NUL, and its time grows with the square of a cell's length.
-    sample = "\n".join(line.rstrip("\r\n").replace("\0", "")[:400] for line in head)
-    dialect = Detector().detect(sample, delimiters=",;\t|")
-    return (dialect and dialect.delimiter) or (" " if len(wanted) > 1 else usual)
-
-
-def _records(lines: list[str], separator: str, options: argparse.Namespace) -> Iterator[tuple[int, list[str]]]:
-    reader, start = _fields([*lines, "\n"], separator), 0  # Only a quote that stays open takes in the last line.
+def _records(lines: list[str], options: argparse.Namespace) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the number of its first line. Raises where a stray quote would join rows."""
+    reader = _fields([*lines, "\n"], options.sep)  # Only a quote that stays open takes in the added line.
+    start = 0
     for fields in reader:
-        stop, number = getattr(reader, "line_num", start + 1), options.skip_rows + start + 1
-        if stop - start > 1 and (stop > len(lines) or _are_rows(lines[start:stop], separator, len(fields))):
+        stop = getattr(reader, "line_num", start + 1)
+        number = options.skip_rows + start + 1
+        if stop - start > 1 and (stop > len(lines) or _are_rows(lines[start:stop], options.sep, len(fields))):
             raise InputError(
                 f'In {options.file}, a quote (") on line {number} takes in the rows below it.',
                 cure='Remove it or close it. Inside quotes, a quote is written twice: "5"" pipe".',
@@ -81,7 +100,6 @@ def _records(lines: list[str], separator: str, options: argparse.Namespace) -> I
 
 def _are_rows(lines: list[str], separator: str, width: int) -> bool:
     """Whether lines that quotes join would be rows by themselves, as those of a note with line breaks would not."""
-    split = (line.split(None if separator in SPACES else separator) for line in lines)
-    return (
-        sum(len(row) >= width and any(re.fullmatch(r"[-+.,eE\s]*\d[-+.,eE\d\s]*", x) for x in row) for row in split) > 1
-    )
+    number = re.compile(r"[-+.,eE\s]*\d[-+.,eE\d\s]*")
+    split_lines = (line.split(None if separator in SPACES else separator) for line in lines)
+    return sum(len(fields) >= width and any(map(number.fullmatch, fields)) for fields in split_lines) > 1

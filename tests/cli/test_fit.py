@@ -136,10 +136,10 @@ def test_a_column_named_as_a_number_comes_first(run, table, csv):
     assert run("fit", csv, "y ~ x", "--sd", "2", "--json").json() == expected
 
 
-def test_an_option_given_twice_warns_and_the_last_counts(run, csv):
-    result = run("fit", csv, "y ~ x", "--sd", "x", "--sd=sd", "--na", "-1e3", "--na", "--", "--json")
+def test_an_option_may_be_repeated_with_the_same_value(run, csv):
+    result = run("fit", csv, "y ~ x", "--sd", "sd", "--sd=sd", "--na", "-1e3", "--na", "--", "--json", "--json")
     assert result.json() == run("fit", csv, "y ~ x", "--sd", "sd", "--json").json()
-    assert result.err == "bayes-wreg: warning: --sd was given more than once, and only the last one counts.\n"
+    assert result.err == ""
 
 
 @pytest.mark.parametrize("stated", [True, False])

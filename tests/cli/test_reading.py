@@ -45,7 +45,7 @@ def rewritten(csv, change):
         (lambda text: text.replace("Oslo", "Oslo\0\0", 1), []),
         (lambda text: text.replace("lab,x,y,sd", "LAB,X,Y,SD"), []),
         (lambda text: text.replace("\n", ",\n").replace("sd,", "sd"), []),
-        (lambda text: text.replace("\n", ",a;b;c;d;e;f\n"), []),
+        (lambda text: text.replace("\n", ",a;b;c;d;e;f\n").replace("sd,a;b;c;d;e;f", "sd,note"), []),
         (lambda text: text.replace("\n", ',"one, two\nthree"\n'), []),
         (lambda text: text.replace("\n", ',5" pipe\n'), []),
         (lambda text: semicolons(text).replace("\n", ";\n").replace(";\n", ";" + "a" * 200_000 + "!\n", 2), []),
@@ -82,7 +82,7 @@ def test_tsv_means_tabs(run, csv, table):
         (lambda text: "lab;x;y;sd\na;1;1,250;1\nb;2;2,500;1\n", [], "--decimal ','"),
         (lambda text: european(text) + "Oslo;1;1.5;1\n", [], "--decimal ','"),
         (semicolons, ["--sep", ";", "--decimal", ","], "--decimal '.'"),
-        (lambda text: "Results\n" + text + text, [], "a title seems to be above the header: pass --skip-rows 1"),
+        (lambda text: "Results\n" + text + text, [], "The header seems to be repeated"),
         (lambda text: text.encode("cp1252"), [], "--encoding"),
         (lambda text: text, ["--encoding", "klingon"], "unknown"),
         (lambda text: text + "Total,100,200,9\n", [], "'Total'"),
@@ -119,9 +119,8 @@ def test_one_message_with_the_cause(run, csv, change, flags, cause):
 
 def test_labels_that_look_like_something_else(run, csv):
     rewritten(csv, lambda text: text.replace("Rome", "total").replace("Oslo", "None").replace("Köln", "NA"))
-    result = run("fit", csv, *FIT, "--drop-missing")
+    result = run("fit", csv, *FIT, "--drop-missing", "--as-written")
     assert list(result.json()["coef"]) == ["Intercept", "x", "lab[T.None]", "lab[T.total]"]
-    assert "'NA', which is taken as a label" in result.err
 
 
 def test_names_with_spaces_accents_and_brackets(run, csv):
@@ -159,10 +158,10 @@ def test_a_compressed_file(run, csv):
 
 @pytest.mark.parametrize("title", ["Results\n", "Results,,,\n", "# a\nResults\n\n", "sep=;\n", ",Inputs,Outputs,\n"])
 @pytest.mark.parametrize("change", [str, semicolons, european])
-def test_a_title_is_left_out_and_named(run, csv, title, change):
+def test_a_title_is_left_out(run, csv, title, change):
     clean = run("fit", csv, *FIT).json()
     result = run("fit", rewritten(csv, lambda text: change(title + text)), *FIT)
-    assert result.json() == clean and "was taken as the header" in result.err
+    assert result.json() == clean and result.err == ""
 
 
 def test_one_column(five):
@@ -194,13 +193,12 @@ def test_lone_quotes_swallow_no_row(five, notes, separator):
 def test_a_row_switched_off_by_a_hash(five):
     rows = [f"r{number},{row}" for number, row in enumerate(FIVE)]
     result = five(["id,x,y,sd", *rows[:2], "#" + rows[2], *rows[3:]])
-    assert_allclose(means(result), [0.8, 1.5])
-    assert "warning: A '#' at the start of data row 3 " in result.err
+    assert result.status == 2 and "A '#' at the start of data row 3 " in result.err
     assert five(["id,x,y,sd", *("#" + row for row in rows)]).err == ""
     assert "does not switch a row off" in five(["x,y,sd", *FIVE, "#5,9,1"]).err
     result = five(["x,y,sd", *FIVE[:2], "# after lunch", *FIVE[2:]])
     assert_allclose(means(result), [0.8, 1.5])
-    assert "left out as comments: 4" in result.err
+    assert result.err == ""
 
 
 @pytest.mark.parametrize(("delimiter", "flags"), [(" ", []), (" ", ["--sep", " "]), (",", []), ("\t", [])])
@@ -211,10 +209,10 @@ def test_numpy_savetxt(run, tmp_path, delimiter, flags):
 
 
 @pytest.mark.parametrize("units", ["s,m,m", "[1/s],(10^3 kg),", ",°C,-"])
-def test_a_row_of_units_is_left_out_with_a_warning(five, units):
+def test_a_row_of_units_is_left_out(five, units):
     result = five(["x,y,sd", units, *FIVE])
     assert_allclose(means(result), [0.8, 1.5])
-    assert "taken as units" in result.err
+    assert result.err == ""
 
 
 @pytest.mark.parametrize("first", ["1,n.d.,1", "<1,<0.5,", "1 s,2 m,1 m"])
@@ -228,22 +226,21 @@ def test_a_faulty_first_row_is_not_units(five, first):
 )
 def test_labels_that_are_equal_as_numbers(five, labels, expected):
     lines = ["lab,y,sd", *(f"{label},{y},1" for label, y in zip(labels, [1, 2, 6], strict=True))]
-    result = five(lines, formula="y ~ 0 + C(lab)")
+    result = five(lines, "--sd", "sd", *["--as-written"] * ("1.10" in labels), formula="y ~ 0 + C(lab)")
     assert_allclose(means(result), expected)
-    assert ("equal as numbers" in result.err) == ("x" not in labels)
 
 
 def test_a_far_row_is_named_with_its_cure(five):
     lines = ["x,y,sd", "9,,1", *FIVE[:2], "2.5,-999,1", *FIVE[2:]]
-    flag = five(lines, "--sd", "sd", "--drop-missing").err.splitlines()[-1]
+    flag = five(lines, "--sd", "sd", "--drop-missing", "--as-written").err.splitlines()[-1]
     assert "χ²" in flag and "The farthest is data row 4 " in flag and "--na" in flag
     assert_allclose(means(five(lines, "--sd", "sd", "--na", "-999", "--drop-missing")), [0.8, 1.5])
 
 
 @pytest.mark.parametrize(("row", "column"), [("2.5,-999,1", "y"), ("9999,4,1", "x")])
 def test_a_code_is_named_where_learned_noise_hides_it(five, row, column):
-    warning = five(["x,y,sd", *FIVE, row], "--learn", "scale").err
-    assert f"Column {column!r} has" in warning and "data row 6 " in warning and "pass --na" in warning
+    error = five(["x,y,sd", *FIVE, row], "--learn", "scale").err
+    assert f"error: Column {column!r} has" in error and "data row 6 " in error and "pass --na" in error
 
 
 def line_through(five, cells, *flags):

@@ -42,7 +42,7 @@ def test_same_answer(fit, book, clean):
     book.active.insert_cols(1)
     assert fit().json() == clean
     book.active["A1"] = "Results"
-    assert fit().json() == clean and "Line 3 was taken as the header" in fit().err
+    assert fit().json() == clean and fit().err == ""
     assert fit("--skip-rows", 2).json() == clean
 
 

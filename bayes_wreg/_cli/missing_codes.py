@@ -1,0 +1,89 @@
+"""Numbers that stand for "no value", such as -999 or a meter's 9.9e37, which must not be fitted as measurements."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from bayes_wreg._cli.cells import Uses
+from bayes_wreg._common import Array
+from bayes_wreg._errors import InputError, Rows
+
+_NINES = [float("9" * whole + "." + "9" * decimals) for whole in range(2, 11) for decimals in range(7)]
+_CODES = [*_NINES, *(-nines for nines in _NINES), -999.25, -8888, -7777, -32768, -32767, -(2**31), 2**31 - 1]
+_CODES_OF_ERRORS = [*_CODES, 9.99, 9.999, 9.9999]
+"""Catalogues give these as the error of a limit. In other columns they are too often real."""
+_OVERFLOW = 1e20
+"""Meters and file formats mark an overload or a gap with a number at least this large."""
+_OVERFLOW_RATIO = 1e10
+_FAR = 3
+"""How many times the range of the other values, and their size, a code must be away from them."""
+_KEPT_ROWS = 200
+
+
+def refuse_codes(table: pd.DataFrame, uses: Uses, options: argparse.Namespace) -> None:
+    """Raise for a value that is spelled as such a code and is far from the rest of its column."""
+    if options.as_written:
+        return
+    is_complete = table.notna().all(axis=1).to_numpy()
+    for name, values, is_suspect in _numeric_columns(table, uses):
+        others = values[~is_suspect & np.isfinite(values)]
+        for code in np.unique(values[is_suspect & is_complete]) if len(others) > 2 else ():
+            if _is_far(float(code), others.astype(float)):
+                written = str(code).removesuffix(".0")
+                raise InputError(
+                    f"Column {name!r} has {written} in ",
+                    Rows(values == code),
+                    ", far from its other values.",
+                    cure=f"{_cure(written, uses, name, options)} If it is a real value, pass --as-written.",
+                )
+
+
+def telling_rows(piece: pd.DataFrame, uses: Uses) -> pd.DataFrame:
+    """A few rows that stand for a piece of a large table in `refuse_codes`: suspects, extremes and an even sample."""
+    rows = set(range(0, len(piece), 1 + len(piece) // _KEPT_ROWS))
+    is_complete = piece.notna().all(axis=1).to_numpy()
+    for _, values, is_suspect in _numeric_columns(piece, uses):
+        suspects = np.flatnonzero(is_suspect & is_complete)
+        rows.update(suspects[np.unique(values[suspects], return_index=True)[1]][:_KEPT_ROWS])
+        if len(others := np.flatnonzero(~is_suspect & np.isfinite(values))):
+            rows.update(others[[values[others].argmin(), values[others].argmax()]])
+    return piece.iloc[sorted(rows)]
+
+
+def _numeric_columns(table: pd.DataFrame, uses: Uses) -> Iterator[tuple[str, Array, Array]]:
+    """The name and values of each column of measurements, and which of those are spelled as a code."""
+    for name, column in table.select_dtypes("number").items():
+        if uses.get(name, set()) & {"number", "any"}:
+            precision = np.float32 if column.dtype == np.float32 else np.float64
+            values = column.to_numpy(precision, na_value=np.nan)
+            codes = np.array(_CODES_OF_ERRORS if "error" in uses[name] else _CODES, precision)
+            is_huge = np.isfinite(values) & (np.abs(values) >= _OVERFLOW)
+            yield name, values, is_huge | pd.Series(values).isin(codes).to_numpy()
+
+
+def _is_far(code: float, others: Array) -> bool:
+    largest = np.abs(others).max()
+    if abs(code) >= _OVERFLOW:
+        return bool(abs(code) / _OVERFLOW_RATIO > largest)
+
+    gap = np.abs(others - code).min()
+    is_outside = bool(gap > _FAR * np.ptp(others))
+    if code < 0 <= others.min():
+        return is_outside or code <= -999
+
+    # Values that span decades, as 1, 10, 100, 999 do, are judged by their ratios.
+    sizes = np.abs(others[others != 0])
+    spread = largest / np.quantile(sizes, 0.5, method="lower") if len(sizes) else 1.0
+    return is_outside and bool(abs(code) > largest * max(_FAR, spread**1.5))
+
+
+def _cure(code: str, uses: Uses, name: str, options: argparse.Namespace) -> str:
+    if "error" in uses[name] and any("limit" in use for use in uses.values()):
+        return "If it marks a limit, give that row the error that a measurement near the limit would have."
+    if options.command != "fit":
+        return "If it marks a missing value, remove the row."
+    return f"If it marks a missing value, pass --na {code} --drop-missing."
