@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from bayes_wreg._data.arrays import ArrayDesign
 from bayes_wreg._data.observe import NoRowsError, observe
 from bayes_wreg._data.records import Design, Observations, RangeError, Source, is_lazy
 from bayes_wreg._data.summaries import Summaries
@@ -84,6 +85,8 @@ def stats_of(model: Description, data: Observations | Summaries) -> SufficientSt
         if not data.noise.at_face_value.all():
             fault = "A fit with limits or errors in x needs the rows, and summaries do not keep them."
             raise InputError(fault, cure="Fit all the rows in memory.")
+        if isinstance(data.design, ArrayDesign):
+            data.design.require_row_by_row()
         model._layout(data.design)  # A prior that does not suit the columns is refused with the first piece.
         data = Gaussian(model._noise, data.noise, ()).summarize(data)
     return SufficientStats(model, data)
@@ -132,4 +135,6 @@ class Summarizer:
         stats = X if before is None else before + X
         if (total := stats._summaries) is None:
             raise InputError("There are no rows to fit: every piece was empty, or had only rows that do not count.")
+        if hasattr(total.design, "require_compared_labels"):
+            total.design.require_compared_labels()
         return replace(total, n_given=stats._n_given, n_missing=total.n_missing + stats._n_unused[1])

@@ -194,11 +194,12 @@ def test_rows_from_separate_runs_of_a_shuffle_are_never_paired(table, reorder):
         assert_allclose(model.fit(X, y, noise_sd=1).coef.mean, table.a @ table.y / (table.a @ table.a))
 
 
-def test_a_doubtful_formula_warns_once_however_many_partitions(table):
-    with pytest.warns(bw.FitWarning, match=r"I\(a\*\*2\)") as caught:
-        post = bw.Model("y ~ a*a").fit(dd.from_pandas(table, 6), noise_sd=1)
+def test_a_doubtful_prior_warns_once_however_many_partitions(table):
+    table = table.assign(site=np.arange(len(table)) % 3)
+    model = bw.Model("y ~ C(site, levels=[0, 1, 2])", prior_sd={"site": 1.0})
+    with pytest.warns(bw.FitWarning, match="differences from the baseline") as caught:
+        model.fit(dd.from_pandas(table, 6), noise_sd=1)
     assert len(caught) == 1
-    assert_allclose(post.coef.mean, np.polyfit(table.a, table.y, 1)[::-1])
 
 
 def test_an_error_names_its_partition(table):

@@ -13,6 +13,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import RowSubset, is_large
+from bayes_wreg._data.row_by_row import Columns, depends_on_other_rows
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats, foreign, real_array
 
@@ -69,6 +70,7 @@ class ArrayDesign:
             for a frame with pandas' default numbers, by which a new frame with numbers is matched.
         flat_input: Whether X was 1-D, which is how a callable basis then receives it.
         centers: The training inputs of a `KernelColumns` basis.
+        tied_inputs: The training inputs of a basis whose rows depend on each other, and which so holds at no others.
     """
 
     basis: Any
@@ -79,6 +81,7 @@ class ArrayDesign:
     response_name: str
     coef_names: tuple[str, ...] = ()
     centers: Array | None = None
+    tied_inputs: Any = None
 
     @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
@@ -123,9 +126,26 @@ class ArrayDesign:
         with np.errstate(all="ignore"):
             return self.basis(given[:, 0] if self.flat_input else given)
 
+    def columns(self, inputs: Any) -> Columns:
+        result = self.expand(inputs)
+        return as_columns(real_array(result, _RESULT), _RESULT), label_names(column_labels(result, _RESULT))
+
+    def require_row_by_row(self) -> None:
+        """Refuse a basis whose columns would mean something else at other rows."""
+        if self.tied_inputs is not None:
+            raise InputError(
+                _BASIS,
+                " gives a row a result that depends on the other rows, as x - x.mean() does. So it cannot be used at "
+                "new rows, or on data in pieces.",
+                cure="Work such numbers out once, outside the basis, as in lambda x: x - 4.5; or use a formula, whose "
+                "center(x) keeps the mean of the fit.",
+            )
+
     def matrix(self, inputs: Any, rows: Array | None = None) -> Any:
         if self.basis is None:
             return inputs if self.linear else np.empty((len(inputs), 0))
+        if self.tied_inputs is not None and not np.array_equal(inputs, self.tied_inputs):
+            self.require_row_by_row()
         result = self.expand(inputs)
         labels = column_labels(result, _RESULT) or []
         if len(labels) == len(self.coef_names) and (label_names(labels) or _numbered(len(labels))) != self.coef_names:
@@ -264,8 +284,11 @@ class ArraySource:
             return replace(design, centers=centers, coef_names=tuple(f"u{index}" for index in range(len(centers))))
         if hasattr(self.basis, "_coef_names"):
             return replace(design, coef_names=self.basis._coef_names(design.coef_names))
-        result = design.expand(inputs)
-        width = as_columns(real_array(result, _RESULT), _RESULT).shape[1]
-        if width == 0:
+
+        matrix, names = design.columns(inputs)
+        if matrix.shape[1] == 0:
             raise InputError(_BASIS, " returned no columns.", cure="It must return an N×D design matrix.")
-        return replace(design, coef_names=label_names(column_labels(result, _RESULT)) or _numbered(width))
+        design = replace(design, coef_names=names or _numbered(matrix.shape[1]))
+        if len(matrix) == len(inputs) and depends_on_other_rows(design.columns, inputs, (matrix, names)):
+            return replace(design, tied_inputs=inputs)
+        return design

@@ -17,11 +17,20 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.equation_algebra import ZERO, Evaluation, calls, canonical, known_parts, linear_parts
 from bayes_wreg._data.expressions import names_in
 from bayes_wreg._data.formula import FormulaDesign, TableSource, _kind
-from bayes_wreg._data.formula_safety import TRANSFORMS, Call, Column, Expression, compares_labels, formula_error
+from bayes_wreg._data.formula_safety import (
+    TESTS,
+    TRANSFORMS,
+    Call,
+    Column,
+    Constant,
+    Expression,
+    compares_labels,
+    formula_error,
+)
 from bayes_wreg._data.formula_syntax import RIGHT, Formula, parse
 from bayes_wreg._data.formula_values import Evaluator
 from bayes_wreg._data.tables import Table, brief
-from bayes_wreg._errors import Argument, InputError, listed, near_miss, warn
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
 
 _PARAMETERS = Argument("parameters")
 _CONSTANTS = {"pi": "For the constant, write np.pi.", "e": "For the constant, write exp(…) or np.e."}
@@ -189,6 +198,37 @@ def _require_linear(design: EquationDesign, columns: Collection[str]) -> None:
     )
 
 
+def _require_no_group_term(right: Expression) -> None:
+    """Refuse `(1 | g)` and `+ (x | g)`, which arithmetic would take for a logical or."""
+    summands = [right, *(part for call in calls(right) if call.function in ("Add", "Sub") for part in call.arguments)]
+    for call in (call for call in calls(right) if call.function == "BitOr"):
+        effects, grouping = call.arguments
+        joins_tests = any(getattr(part, "function", None) in TESTS for part in call.arguments)
+        if (
+            not joins_tests
+            and not isinstance(grouping, Constant)
+            and (isinstance(effects, Constant) or call in summands)
+        ):
+            raise formula_error(
+                f"An equation cannot hold the group term ({brief(call.text)}).",
+                cure="Use a formula, as in 'y ~ x + (1 | g)', or give each level a coefficient, as in b * (g == 2). "
+                "For the logical or, write (a > 0) | (b > 0).",
+            )
+
+
+def _require_distinct_coefficients(design: EquationDesign, columns: list[str]) -> None:
+    """Refuse a coefficient that is likely a mistyped column or constant."""
+    used = names_in(design.right)
+    for name in design.coefficients:
+        # Beside a column that the equation uses, a name such as dose0 is a usual one for an unknown.
+        recased = [column for column in columns if column.casefold() == name.casefold()]
+        column = _lookalike(name, [*recased, *(column for column in columns if column not in used)])
+        if column or name == "pi":
+            question = f"Did you mean the column {column!r}?" if column else _CONSTANTS[name]
+            fault = f"{name!r} is no column, so it would be fitted as a coefficient."
+            raise formula_error(fault, cure=f"{question} If a coefficient is meant, give it another name.")
+
+
 class EquationSource(TableSource):
     """A table as given for a first fit. Its columns settle which names are coefficients."""
 
@@ -196,6 +236,7 @@ class EquationSource(TableSource):
         self, formula: str, table: Any, parameters: Mapping[str, Any], kernel_columns: Collection[str], in_pieces: bool
     ) -> None:
         parsed = parse(formula)
+        _require_no_group_term(parsed.factors[RIGHT])
         left = names_in(parsed.factors[parsed.response])
         self._present = Table(table, left).names
         if both := [name for name in parameters if name in self._present]:
@@ -207,11 +248,11 @@ class EquationSource(TableSource):
             if unknown and (call.function in TRANSFORMS or compares_labels(call)):
                 fault = f"{brief(call.text)} takes columns, but the table has no {listed(unknown)}."
                 raise formula_error(fault, cure=near_miss(unknown[0], self._present).strip() or "Use arithmetic on it.")
-        self._others = [name for name in self._present if name not in left]
         _require_linear(design, self._present)
         if not (design.coefficients or design.learned or kernel_columns):
             cure = "A name that is a column of the table is no coefficient: rename one of them."
             raise formula_error("The equation has nothing to fit.", cure=cure)
+        _require_distinct_coefficients(design, [name for name in self._present if name not in left])
         super().__init__(formula, table, kernel_columns=kernel_columns, in_pieces=in_pieces)
 
     def _parse(self, formula: str) -> Formula:
@@ -223,12 +264,5 @@ class EquationSource(TableSource):
         evaluator = self._first_evaluator(used, rows, design)
         for name in self.parsed.offsets:
             evaluator.floats(self.parsed.factors[name])
-        if evaluator.is_first_fit:
-            for doubt in self.parsed.doubts[:5]:
-                warn(f"In the equation, {doubt.fault}", cure=doubt.cure, argument="formula")
-            for name in design.coefficients:
-                like = _lookalike(name, self._others)
-                if like or name == "pi":
-                    cure = f"Did you mean the column {like!r}? If not, rename it." if like else _CONSTANTS[name]
-                    warn(f"{name!r} is no column, so it is fitted as a coefficient.", cure=cure, argument="formula")
+        self._require_meant_operators(used)
         return design

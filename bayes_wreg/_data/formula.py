@@ -17,10 +17,10 @@ from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.formula_labels import listed_levels, require_clear_labels, with_one_spelling
 from bayes_wreg._data.formula_library import Term
 from bayes_wreg._data.formula_rounding import is_rounding
-from bayes_wreg._data.formula_safety import BASES, TESTS, Call, Column, column_uses, formula_error
+from bayes_wreg._data.formula_safety import BASES, TESTS, Call, Column, Expression, column_uses, formula_error
 from bayes_wreg._data.formula_syntax import Formula, parse
 from bayes_wreg._data.formula_terms import TermColumns, blocks, find_term, term_name
-from bayes_wreg._data.formula_values import ALIKE, Coded, Evaluator
+from bayes_wreg._data.formula_values import ALIKE, LABEL_FOUND, Coded, Evaluator, absent_label_error
 from bayes_wreg._data.groupings import Grouping, levels_of
 from bayes_wreg._data.stated_errors import TAKE_EXPRESSIONS, stated_error
 from bayes_wreg._data.tables import (
@@ -159,8 +159,13 @@ class FormulaDesign:
         return 0 if () in self._parsed.terms else None
 
     @property
+    def _comparisons(self) -> dict[str, dict[str, Any]]:
+        """The state of each comparison of labels, which only decides what is refused."""
+        return {text: state for text, state in self.state.items() if ALIKE in state}
+
+    @property
     def _shaping_state(self) -> dict[str, Any]:
-        """The state that shapes the columns. That of a comparison only decides what is refused."""
+        """The rest of the state, which shapes the columns."""
         return {text: state for text, state in self.state.items() if ALIKE not in state}
 
     @property
@@ -168,6 +173,17 @@ class FormulaDesign:
         """Equal for two designs exactly when they make the same response and the same columns."""
         made = [self.response_name, self.coef_names, self._parsed.offsets, self.kernel_names, self._shaping_state]
         return json.dumps(made, sort_keys=True)
+
+    def with_labels_of(self, other: FormulaDesign) -> FormulaDesign:
+        """The design of two pieces together, in which a comparison has found its label if it has in either."""
+        found = {text: state for text, state in other._comparisons.items() if state[LABEL_FOUND] and text in self.state}
+        return replace(self, state=self.state | found) if found else self
+
+    def require_compared_labels(self) -> None:
+        """Refuse a comparison whose label is in no piece of the data."""
+        for text, state in self._comparisons.items():
+            if not state[LABEL_FOUND]:
+                raise absent_label_error(text)
 
     def source(self, X: Any, y: Any = None, *, response: bool) -> TableSource:
         if y is not None:
@@ -224,7 +240,6 @@ class TableSource:
         every_level: Keys of the terms that get a column for every level.
         in_pieces: Whether this is one piece of the data, from whose rows nothing may be learned.
         design: The design of an earlier fit, to be reused.
-        has_prior: Whether a prior was given, which may hold the coefficient of a column that says nothing.
         fixed_keys: Keys of the terms whose columns all have one fixed, proper prior.
     """
 
@@ -238,10 +253,9 @@ class TableSource:
         in_pieces: bool = False,
         design: FormulaDesign | None = None,
         response: bool = True,
-        has_prior: bool = False,
         fixed_keys: Collection[str] = (),
     ) -> None:
-        self.has_prior, self.fixed_keys = has_prior, fixed_keys
+        self.fixed_keys = fixed_keys
         self.parsed = self._parse(formula) if design is None else design._parsed
         self.design, self.response, self.in_pieces = design, response, in_pieces
         self.blank = FormulaDesign(formula, tuple(sorted(every_level)), tuple(kernel_columns), {}, {})
@@ -353,46 +367,47 @@ class TableSource:
             )
         if not design.coef_names and not design.kernel_names and not self.parsed.groups:
             raise formula_error("The formula has no coefficients.", cure="For a plain average, write 'y ~ 1'.")
-        self._doubt(design, used)
-        self._doubt_groups(design, used)
-        self._doubt_priors(design, used)
+        self._require_meant_operators(used)
+        self._require_more_than_rounding(design, used)
+        self._require_separable_effects(design)
+        self._check_priors_on_labels(design, used)
         return design
 
-    def _doubt(self, design: FormulaDesign, used: pd.DataFrame) -> None:
-        """Report what the formula may not have been meant to say. Only a first fit comes here."""
-        numeric = set()
+    def _require_meant_operators(self, used: pd.DataFrame) -> None:
+        """Refuse an operator that was likely meant as arithmetic. Parsing cannot, since saved fits may hold one."""
+        numeric = {name for name in self.parsed.predictors if _is_one_number(self.parsed.factors[name], used)}
+        for doubt in self.parsed.doubts:
+            if doubt.if_numbers <= numeric:
+                place = "equation" if parse(self.blank.formula).is_equation else "formula"
+                raise formula_error(f"In the {place}, {doubt.fault}", cure=doubt.cure)
+
+    def _require_more_than_rounding(self, design: FormulaDesign, used: pd.DataFrame) -> None:
+        if self.in_pieces:  # A term may vary in another piece.
+            return
         for name in self.parsed.predictors:
             factor = self.parsed.factors[name]
-            if isinstance(factor, Column) and used[factor.name].dtype.kind in "iuf":
-                numeric.add(name)
-            elif isinstance(factor, Call) and factor.function != "C":
-                numeric |= set() if factor.function in (*BASES, *TESTS) else {name}
-                if not self.in_pieces and is_rounding(factor, used, design.state):
-                    fault = f"{name} is only rounding error: with exact numbers, it would be the same on every row."
-                    cure = "Remove the term, or add rows on which it varies."
-                    if not self.has_prior:
-                        raise formula_error(fault, cure=cure)
-                    warn(fault, cure=cure, argument="formula")
-        for doubt in [doubt for doubt in self.parsed.doubts if doubt.if_numbers <= numeric][:5]:
-            warn(f"In the formula, {doubt.fault}", cure=doubt.cure, argument="formula")
+            if isinstance(factor, Call) and factor.function != "C" and is_rounding(factor, used, design.state):
+                fault = f"{name} is only rounding error: with exact numbers, it would be the same on every row."
+                raise formula_error(fault, cure="Remove the term, or add rows on which it varies.")
 
-    def _doubt_groups(self, design: FormulaDesign, used: pd.DataFrame) -> None:
-        parsed = self.parsed
-        for term in (group.terms[0] for group in parsed.groups if group.is_split):
+    def _require_separable_effects(self, design: FormulaDesign) -> None:
+        """Refuse `(f || g)` of a category, whose effects would correlate in spite of the double bar."""
+        for term in (group.terms[0] for group in self.parsed.groups if group.is_split):
             if any(len(design.state.get(name, {}).get("levels", ())) > 1 for name in term):
-                warn(
-                    f"As in lme4, || separates terms and not columns: {term_name(term)} gets an effect for each of "
-                    "its categories, and these still correlate.",
-                    cure="For independent effects, write an indicator for each, such as I(f == 'b').",
-                    argument="formula",
+                raise formula_error(
+                    f"|| separates terms and not columns: {term_name(term)} would get an effect for each of its "
+                    "categories, and these would still correlate.",
+                    cure="For independent effects, write an indicator for each, such as I(f == 'b'). For what lme4 "
+                    f"fits, give it a group term of its own, as in (1 | g) + (0 + {term_name(term)} | g).",
                 )
 
-    def _doubt_priors(self, design: FormulaDesign, used: pd.DataFrame) -> None:
-        """Warn of a prior that was likely meant to give each label an effect."""
+    def _check_priors_on_labels(self, design: FormulaDesign, used: pd.DataFrame) -> None:
+        """Tell of a prior that was likely meant to give each label an effect."""
         for key in (*design.every_level, *self.fixed_keys):
             if len(term := find_term(self.parsed, key) or ()) != 1:
                 continue
-            name, factor = term[0], self.parsed.factors[term[0]]
+            name = term[0]
+            factor = self.parsed.factors[name]
             column = next(column_uses(factor, "any"))[0]
             column = column if column.isidentifier() else f"`{column}`"
             cure = f"For an effect of each label, write (1 | {column}), or C({column}) with a learned prior."
@@ -406,8 +421,15 @@ class TableSource:
                     )
                     warn(fault, cure=f"{cure} If it is meant, write C({column}, Treatment({levels[0]!r})).")
             elif factor == Column(name) and not levels and not self.in_pieces and _are_codes(used[name]):
-                fault = f"{key!r} has a learned prior, but holds numbers, so it gets one slope and no effect per label."
-                warn(fault, cure=f"{cure} If a slope is meant, write I({column}).")
+                fault = f"{key!r} has a learned prior, but holds numbers, so it would get just one slope."
+                raise formula_error(fault, cure=f"{cure} If a slope is meant, write I({column}).")
+
+
+def _is_one_number(factor: Expression, used: pd.DataFrame) -> bool:
+    """Whether a factor is a single column of numbers, and not categories, a test or a basis."""
+    if isinstance(factor, Column):
+        return used[factor.name].dtype.kind in "iuf"
+    return isinstance(factor, Call) and factor.function not in ("C", *BASES, *TESTS)
 
 
 def _are_codes(column: pd.Series) -> bool:

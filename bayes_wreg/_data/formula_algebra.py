@@ -17,6 +17,7 @@ from bayes_wreg._data.formula_safety import Doubt, formula_error
 MOST_TERMS = 10_000
 _RANK = {"+": 1, "-": 1, "*": 2, "/": 2, ":": 2, "in": 2, "**": 3, "^": 3}
 _ONE = frozenset({"1"})
+_OR_TERMS = "Otherwise, write out the terms that are meant."
 
 Terms = dict[frozenset[str], Term]
 """Each term as first written, by the set of its words."""
@@ -69,8 +70,6 @@ def _sum(symbol: str, left: _Part, right: _Part, outermost: bool) -> _Part:
     summands, added = left.summands or {frozenset(left.terms): left.text}, frozenset(right.terms)
     doubts, written = left.doubts + right.doubts, right.within(2)
     if symbol == "+":
-        if added in summands and added != {_ONE} and not right.doubts:
-            doubts.append(Doubt(f"{written} is added twice, but counts once.", "Remove one, or correct its name."))
         summands[added] = written
         left.terms.update({words: term for words, term in right.terms.items() if words not in left.terms})
     else:
@@ -130,7 +129,7 @@ def _product(symbol: str, left: _Part, right: _Part, spell: Callable[[str], str]
     squared = symbol in "*:" and left.text == right.text
     cure = f"For arithmetic, write {_call(f'{left.within(4)}**2' if squared else text)}."
     if fault:
-        return _Part(terms, text, rank, [Doubt(f"{text} is not arithmetic: {fault}.", cure)])
+        return _Part(terms, text, rank, [Doubt(f"{text} is not arithmetic: {fault}.", f"{cure} {_OR_TERMS}")])
     doubts = left.doubts + right.doubts
     if symbol == "/":
         nested = f"{text} does not divide: a/b means a + a:b."

@@ -134,6 +134,16 @@ def _dotted(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def _bare_logic(node: ast.expr) -> list[ast.expr]:
+    """The sides of a comparison that are an & or | without brackets, as in `x > z & flag`."""
+    if not isinstance(node, ast.Compare):
+        return []
+    # A side in brackets starts after the comparison does, or ends before it.
+    sides = [side for side in (node.left, *node.comparators) if isinstance(side, ast.BinOp)]
+    bare = [side for side in sides if side.col_offset == node.col_offset or side.end_col_offset == node.end_col_offset]
+    return [side for side in bare if isinstance(side.op, ast.BitAnd | ast.BitOr)]
+
+
 class Translator:
     """Turns the Python inside a formula into an `Expression`, refusing all that is not documented.
 
@@ -192,8 +202,9 @@ class Translator:
             raise self.refuse(
                 node, "text can only be compared with a column, by == or !=", "Quote a name in `backticks`."
             )
-        if function in ("BitAnd", "BitOr") and any(isinstance(argument, Constant) for argument in call.arguments):
-            fault = f"{call.text} is worked out before any comparison beside it."
+        joins_number = function in ("BitAnd", "BitOr") and any(isinstance(part, Constant) for part in call.arguments)
+        for joined in [node] if joins_number else _bare_logic(node):
+            fault = f"{self.text(joined)} is worked out before any comparison beside it."
             self.doubts.append(Doubt(fault, "Bracket each comparison, as in (x > 3) & flag."))
         return call
 

@@ -9,7 +9,7 @@ import ast
 import keyword
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -196,7 +196,8 @@ def _terms(text: str, skeleton: _Skeleton) -> tuple[list[Term], list[GroupTerm],
         cure = f"Put arithmetic inside I(…). {_BACKTICKS}"
         raise formula_error(f"The formula {brief(text)!r} cannot be read: {why}.", cure=cure) from None
     inner = [*(term for term in terms if term[1:]), *(term for group in groups for term in (group.by, *group.terms))]
-    if any(map(skeleton.has_offset, [*map(" ".join, inner), *(one.fault for one in more)])):
+    repeated = [word for word, times in Counter(_STAND_IN.findall(right)).items() if times > 1]
+    if any(map(skeleton.has_offset, [*map(" ".join, inner), *repeated, *(one.fault for one in more)])):
         cure = "Add each offset once, with its arithmetic inside, as in 'y ~ x + offset(-2 * z)'."
         raise formula_error("An offset has no coefficient, so it can only be added as a term of its own.", cure=cure)
     for fault, cure, words in more:
@@ -237,8 +238,9 @@ def _side(text: str, equation: str) -> tuple[str, Expression, list[Doubt]]:
 def parse(text: str) -> Formula:
     """The formula or equation that `text` states. Nothing in it is evaluated."""
     if (sign := _equals_sign(text)) is not None:
-        (response, left, _), (_, right, doubts) = _side(text[:sign], text), _side(text[sign + 1 :], text)
-        return Formula(response, (), (RIGHT,), {response: left, RIGHT: right}, tuple(doubts))
+        response, left, left_doubts = _side(text[:sign], text)
+        _, right, right_doubts = _side(text[sign + 1 :], text)
+        return Formula(response, (), (RIGHT,), {response: left, RIGHT: right}, (*left_doubts, *right_doubts))
     skeleton = _Skeleton()
     expanded, groups, doubts = _terms(text, skeleton)
     response, factors = skeleton.names["f0"], skeleton.factors

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array, count, require_memory
-from bayes_wreg._data.formula_library import bounds, contrast_coding, transform
+from bayes_wreg._data.formula_library import contrast_coding, transform
 from bayes_wreg._data.formula_safety import (
     ARITHMETIC,
     BASES,
@@ -27,10 +27,17 @@ from bayes_wreg._data.formula_safety import (
     is_offset,
 )
 from bayes_wreg._data.labels import DECLARE, identity, likeness, require_unambiguous, respelled, tidy
-from bayes_wreg._errors import InputError, Rows, listed, near_miss, warn
+from bayes_wreg._errors import InputError, Rows, listed, near_miss
 
 ALIKE = "alike"
 """The state of a comparison such as `lab == "AA"`: the labels, such as "Aa", that were declared to differ from it."""
+LABEL_FOUND = "label_found"
+"""Also in that state: whether any row, in any piece, has its label."""
+
+
+def absent_label_error(comparison: str, suggestion: str = "") -> InputError:
+    cure = "Check its spelling. If it is right, list it among the categories of a pandas.Categorical."
+    return formula_error(f"No row has the label in {comparison}.{suggestion}", cure=cure)
 
 
 @dataclass(frozen=True)
@@ -181,15 +188,13 @@ class Evaluator:
         """Refuse a comparison with a label that the table lacks, and a label that only just fails to match."""
         categories = labels.categories.tolist()
         if self.is_first_fit and not self.in_pieces and not any(matches):
-            raise formula_error(
-                f"No row has the label in {call.text}.{near_miss(text, categories)}",
-                cure="Check its spelling. If it is right, list it among the categories of a pandas.Categorical.",
-            )
+            raise absent_label_error(call.text, near_miss(text, categories))
 
         others = [tidy(label) for label, is_match in zip(categories, matches, strict=True) if not is_match]
         alike = [label for label in others if likeness(label) == likeness(text)]
         if self.is_first_fit:
-            self.state[call.text] = {ALIKE: [] if column in self.unlisted and self.in_pieces else alike}
+            declared = [] if self.in_pieces and column in self.unlisted else alike
+            self.state[call.text] = {ALIKE: declared, LABEL_FOUND: any(matches)}
         unexpected = [label for label in alike if label not in self.state[call.text][ALIKE]]
         if unexpected and (mask := np.isin([*map(tidy, categories)], unexpected)[labels.codes]).any():
             raise InputError(
@@ -213,15 +218,13 @@ class Evaluator:
             require_memory(3.0 * width * (len(x) + width), call.text, "Use fewer columns.")
         except (InputError, OverflowError) as error:
             raise formula_error(f"{call.text} cannot be computed: {error}", cure="Change its options.") from None
+        if learned is None and call.function == "cc" and None in map(options.get, ("lower_bound", "upper_bound")):
+            raise formula_error(
+                f"{call.text} needs its period, which the data cannot give: it would join the largest x to the least.",
+                cure="Give lower_bound and upper_bound one period apart, such as 0.5 and 12.5 for months.",
+            )
         result, state = transform(call, x, learned, self._named)
         self.state.setdefault(call.text, state)
-        if learned is None and call.function == "cc" and None in map(options.get, ("lower_bound", "upper_bound")):
-            low, high = bounds(state)
-            warn(
-                f"{call.text} takes its period from the data, as {high - low:g}: {high:g} is made the same as {low:g}.",
-                cure="Give lower_bound and upper_bound one period apart, such as 0.5 and 12.5 for months.",
-                argument="formula",
-            )
         return result
 
     def _categories(self, name: str, expression: Expression, options: Any) -> Categories:

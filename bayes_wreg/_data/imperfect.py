@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.arrays import pandas_index
 from bayes_wreg._data.records import InputErrors, Observations, Source, StatedNoise
-from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed, near_miss, warn
+from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed, near_miss
 from bayes_wreg._numbers import floats
 
 INPUT_SD = Argument("input_sd")
@@ -65,12 +65,22 @@ class GivenImperfections:
             raise InputError(Argument(name), *fault, cure="Mark the rows that are limits, and put each limit in y.")
         return values == 1
 
-    def warn_of_lost_limits(self, gaps: Mapping[Any, Array]) -> None:
-        """Warn where limits are dropped for `gaps` in the noise arguments: tables often give a limit no error bar."""
-        for name, gap in gaps.items() if self.sides else ():
-            if (lost := gap & np.any(list(self.sides.values()), axis=0)).any():
-                fault = ("The limits in ", Rows(lost), " have no ", name, " and are dropped, which biases the fit.")
-                warn(*fault, cure="Give each what a measurement near its limit would have.")
+    def require_errors_of_limits(self, gaps: Mapping[Any, Array], noise_gaps: Collection[Any], counted: Array) -> None:
+        """Refuse to drop limits that lack nothing but a noise argument: tables often give a limit no error bar.
+
+        `gaps` are the masks of all that is missing, and `noise_gaps` the keys of those of the noise arguments.
+        """
+        if not self.sides:
+            return
+        complete_limits = counted & np.any(list(self.sides.values()), axis=0)
+        for name in gaps.keys() - noise_gaps:
+            complete_limits &= ~gaps[name]
+
+        for name in noise_gaps:
+            if (lost := complete_limits & gaps[name]).any():
+                named = Argument(name) if isinstance(name, str) else name
+                fault = ("The limits in ", Rows(lost), " have no ", named, ", and dropping them would bias the fit.")
+                raise InputError(*fault, cure="Give each what a measurement near its limit would have.")
 
     def added_to(self, data: Observations) -> Observations:
         """The rows, with what these arguments say of them in their `noise`."""

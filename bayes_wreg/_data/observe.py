@@ -49,9 +49,9 @@ def observe(
         cure = ("Fill them in, or pass ", Argument("missing", 'missing="drop"'), " to leave those rows out.")
         _refuse(gaps, counted, "missing values (NaN)", cure)
     else:
+        imperfect.require_errors_of_limits(gaps, given.missing, counted)
         for mask in gaps.values():
             counted &= ~mask
-        imperfect.warn_of_lost_limits(given.missing)
     _refuse(infinite, counted, "infinite values", "Correct or remove those rows.")
     kept = np.arange(source.n_rows) if counted.all() else np.flatnonzero(counted)
     if not len(kept):

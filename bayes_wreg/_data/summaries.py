@@ -44,8 +44,9 @@ class Summaries:
             merged[label] = merged[label] + group if label in merged else group
 
         declared = self.noise.labels_declared or other.noise.labels_declared
+        design = self.design.with_labels_of(other.design) if hasattr(self.design, "with_labels_of") else self.design
         return Summaries(
-            self.design,
+            design,
             replace(self.noise, labels=labels, labels_declared=declared),
             tuple(merged[label] for label in labels or [None]),
             self.n_given + other.n_given,

@@ -198,7 +198,6 @@ class Description:
             every_level=shared,
             kernel_columns=self._kernel_columns(),
             in_pieces=in_pieces,
-            has_prior=self._prior is not None,
             fixed_keys=[key for key, entry in by_name.items() if isinstance(entry, float) and 0 < entry < np.inf],
         )
 

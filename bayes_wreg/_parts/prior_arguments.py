@@ -11,7 +11,7 @@ import numpy as np
 from bayes_wreg._common import Array, frozen
 from bayes_wreg._data.arrays import column_labels, label_names
 from bayes_wreg._data.matrices import require_positive_definite, symmetric
-from bayes_wreg._errors import Argument, InputError, listed, warn
+from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._numbers import floats
 from bayes_wreg._parts.priors import Prior, positive_parameter
 
@@ -58,12 +58,11 @@ class Labelled:
         if sorted(self.names) == sorted(names):
             position = {name: index for index, name in enumerate(self.names)}
             return self.values[np.ix_(*[[position[name] for name in names]] * self.values.ndim)]
-        fault = Argument(argument), f" is labelled {listed(self.names)}, but the coefficients are {listed(names)}"
-        cure = "Relabel it, or pass its .to_numpy() to go by position."
-        if set(self.names) & set(names):
-            raise InputError(*fault, ".", cure=cure)
-        warn(*fault, ", so it was read by position.", cure=cure)
-        return self.values
+        raise InputError(
+            Argument(argument),
+            f" is labelled {listed(self.names)}, but the coefficients are {listed(names)}.",
+            cure="Relabel it, or pass its .to_numpy() to go by position.",
+        )
 
 
 def _labels(value: Any, argument: str) -> tuple[Any, tuple[str, ...] | None]:

@@ -110,6 +110,7 @@ def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Desc
     if auto.has_auto(model):
         raise ValueError("its model has Auto() in place of a prior")
     design = rows.restore_design(description["design"], arrays, model.formula, model.basis, model.parameters)
+    model = rows.with_priors_as_fitted(model, design)
     if "rows" in description:
         problem = bind(model, rows.restore_rows(description["rows"], arrays, design))
     else:

@@ -20,6 +20,8 @@ from bayes_wreg._data.records import Design, InputErrors, Observations, StatedNo
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._linalg.compensated import Double
 from bayes_wreg._linalg.summary import Summary
+from bayes_wreg._parts.description import Described
+from bayes_wreg._parts.prior_arguments import Labelled
 from bayes_wreg._storage.netcdf import Arrays
 from bayes_wreg._storage.values import decode, encode
 
@@ -61,6 +63,16 @@ def restore_design(
     if design.coef_names != coefficients:
         raise ValueError("its formula does not make its coefficients")
     return design
+
+
+def with_priors_as_fitted(model: Described, design: Design) -> Described:
+    """The model without prior labels that match no coefficient. A fit saved before 0.3 read those by position."""
+    by_position: dict[str, Any] = {
+        name: prior.values
+        for name in ("prior_mean", "prior_sd", "prior_precision", "prior_cov")
+        if isinstance(prior := getattr(model, name), Labelled) and set(prior.names).isdisjoint(design.coef_names)
+    }
+    return replace(model, **by_position) if by_position else model
 
 
 def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from pytensor.graph.replace import clone_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import Array, Seed, generator, slices
-from bayes_wreg._errors import Argument, InputError, listed, warn
+from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import interpreted
 from bayes_wreg.pymc._density import Layout, Whitened
@@ -45,12 +45,8 @@ def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr
     Raises
     ------
     InputError
-        If `model` has no such regression, or `trace` is not from it.
-
-    Warns
-    -----
-    FitWarning
-        If the model's data have been replaced, and the trace does not say which it was drawn with.
+        If `model` has no such regression, or `trace` is not from it; or if the model's data have been replaced, and
+        the trace does not record which it was drawn with.
     """
     random = generator(rng)
     layouts = {y: layout for y in model.observed_RVs if (layout := layout_of(y)) and len(layout.flat)}
@@ -85,13 +81,19 @@ def _as_sampled(y: Any, model: pm.Model, tree: xr.DataTree, expressions: list[An
         recorded |= {
             model.rvs_to_values[each].name: observed[each.name] for each in model.observed_RVs if each.name in observed
         }
-    data, first = data_of(model, expressions), y.owner.op.first_data
-    unknown = [each for each in data if each.name not in recorded and each.name in first]
-    if changed := [each.name for each in unknown if not np.array_equal(each.get_value(), first[each.name], True)]:
-        warn(
-            f"The data {listed(changed)} have been replaced, and the trace does not say which it was drawn with. The "
-            "coefficients are drawn given the present ones.",
-            cure="If those are new inputs, put the fitted ones back with pm.set_data first.",
+    data = data_of(model, expressions)
+    first_values = y.owner.op.first_data
+    unrecorded = [variable for variable in data if variable.name in first_values.keys() - recorded.keys()]
+    replaced = [
+        variable.name
+        for variable in unrecorded
+        if not np.array_equal(variable.get_value(), first_values[variable.name], equal_nan=True)
+    ]
+    if replaced:
+        raise InputError(
+            f"The data {listed(replaced)} have been replaced, and the trace does not say which it was drawn with.",
+            cure="Pass the whole trace, with its constant_data and observed_data. Or put the first data back with "
+            "pm.set_data, or build the model on the data that were sampled.",
             argument="trace",
         )
 

@@ -40,11 +40,26 @@ def unmarginalize(model: pm.Model) -> pm.Model:
     if not isinstance(model, pm.Model) or not any(map(layout_of, model.observed_RVs)):
         fault = " must be a pm.Model that has a MarginalRegression."
         raise InputError(Argument("model"), fault, cure="Pass the model that was sampled.")
-    with model.copy() as copy:
+    with _copied(model) as copy:
         for y in list(copy.observed_RVs):
             if layout := layout_of(y):
                 _replace(copy, y, layout)
-    return copy.copy()  # This puts each variable after those that it depends on.
+    return _copied(copy)  # This puts each variable after those that it depends on.
+
+
+def _copied(model: pm.Model) -> pm.Model:
+    """A copy with the same initial values. PyMC refuses to copy a model while it has any."""
+    initial_values = model.rvs_to_initial_values
+    model.rvs_to_initial_values = dict.fromkeys(initial_values)
+    try:
+        copy = model.copy()
+    finally:
+        model.rvs_to_initial_values = initial_values
+
+    for variable, value in initial_values.items():
+        if value is not None and not isinstance(value, pt.TensorVariable):  # An expression belongs to the original.
+            copy.set_initval(copy[variable.name], value)
+    return copy
 
 
 def _coefficients(name: str, layout: Layout, mean: Any, root: Any) -> Any:

@@ -12,7 +12,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, warn
+from bayes_wreg._errors import InputError
 from bayes_wreg.pymc._density import Layout, Whitened, cholesky
 
 _PREDICT = "Predict from bw.pymc.unmarginalize(model), with the trace that bw.pymc.recover_coef returns."
@@ -45,7 +45,8 @@ def marginal_variable(name: str, layout: Layout, X: Any, noise: Any, mean: Any, 
                 argument="prior_sd",
             )
         if _predicting():
-            warn(f"These draws of {name!r} take coefficients from their prior, so they ignore the data.", cure=_PREDICT)
+            fault = f"Draws of {name!r} would take coefficients from their prior, and so ignore the data."
+            raise InputError(fault, cure=_PREDICT, argument="model")
         batch = tuple(size) if size is not None else X.shape[:-2]
         u, e = rng.standard_normal((*batch, X.shape[-1], 1)), rng.standard_normal((*batch, X.shape[-2], 1))
         w = mean[..., None] + (root @ u if full_prior else root[..., None] * u)

@@ -93,8 +93,8 @@ def test_text_is_no_number(table):
 
 
 @pytest.mark.parametrize(("name", "column"), [("Temp", "temp"), ("backgrund", "background"), ("T", "t")])
-def test_a_coefficient_that_is_nearly_a_column_warns(table, name, column):
-    with pytest.warns(bw.FitWarning, match=f"'{name}' is no column.*Did you mean the column '{column}'"):
+def test_a_coefficient_that_is_nearly_a_column_is_refused(table, name, column):
+    with pytest.raises(bw.InputError, match=f"'{name}' is no column.*Did you mean the column '{column}'"):
         bw.Model(f"counts = {name} + a * t").fit(table | {column: table["t"]}, noise_sd="sd")
 
 

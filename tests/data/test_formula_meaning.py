@@ -2,7 +2,6 @@
 
 import ast
 import itertools
-import re
 from pathlib import Path
 
 import formulaic
@@ -32,59 +31,63 @@ def least_squares(*columns, y=y):
 
 
 @pytest.mark.parametrize(
-    ("terms", "fitted", "cure", "meant"),
+    ("terms", "cure", "meant"),
     [
-        ("1/x", [x], "I(1/x)", 1 / x),
-        ("1/log(x + 1)", [np.log(x + 1)], "I(1/log(x + 1))", 1 / np.log(x + 1)),
-        ("1/{x + z}", [x + z], "I(1/(x + z))", 1 / (x + z)),
-        ("1/`x (m)`", [x], "I(1/`x (m)`)", 1 / x),
-        ("1/(x + z)", [x, z], "I(1/(x + z))", 1 / (x + z)),
-        ("w + 1/x", [w, x], "I(1/x)", 1 / x),
-        ("1:x", [x], "I(1*x)", x),
-        ("x*x", [x], "I(x**2)", x**2),
-        ("x + x:x", [x], "I(x**2)", x**2),
-        ("x*x*x", [x], "I(x*x*x)", x**3),
-        ("x:z:x", [x * z], "I(x*z*x)", x * z * x),
-        ("(x)**2", [x], "I(x**2)", x**2),
-        ("(x - 3)^2", [x], "I((x - 3)**2)", (x - 3) ** 2),
-        ("(x - z)**2", [x], "I((x - z)**2)", (x - z) ** 2),
-        ("x %in% x", [x], "I(x*x)", x**2),
-        ("x-z", [x], "I(x - z)", x - z),
-        ("w + x - z", [w, x], "I(x - z)", x - z),
-        ("z + x-z", [x], "I(x - z)", x - z),
-        ("x - 273.15", [x], "I(x - 273.15)", x - 273.15),
-        ("-x", [], "I(-x)", -x),
-        ("z:(x - 1)", [z * x], "I(x - 1)", x - 1),
-        ("x/z", [x, x * z], "I(x/z)", x / z),
-        ("(x + w)/z", [x, w, x * w * z], "I((x + w)/z)", (x + w) / z),
+        ("1/x", "I(1/x)", 1 / x),
+        ("1/log(x + 1)", "I(1/log(x + 1))", 1 / np.log(x + 1)),
+        ("1/{x + z}", "I(1/(x + z))", 1 / (x + z)),
+        ("1/`x (m)`", "I(1/`x (m)`)", 1 / x),
+        ("1/(x + z)", "I(1/(x + z))", 1 / (x + z)),
+        ("w + 1/x", "I(1/x)", 1 / x),
+        ("1:x", "I(1*x)", x),
+        ("x*x", "I(x**2)", x**2),
+        ("x + x:x", "I(x**2)", x**2),
+        ("x*x*x", "I(x*x*x)", x**3),
+        ("x:z:x", "I(x*z*x)", x * z * x),
+        ("(x)**2", "I(x**2)", x**2),
+        ("(x - 3)^2", "I((x - 3)**2)", (x - 3) ** 2),
+        ("(x - z)**2", "I((x - z)**2)", (x - z) ** 2),
+        ("x %in% x", "I(x*x)", x**2),
+        ("x-z", "I(x - z)", x - z),
+        ("w + x - z", "I(x - z)", x - z),
+        ("z + x-z", "I(x - z)", x - z),
+        ("x - 273.15", "I(x - 273.15)", x - 273.15),
+        ("-x", "I(-x)", -x),
+        ("z:(x - 1)", "I(x - 1)", x - 1),
+        ("x/z", "I(x/z)", x / z),
+        ("(x + w)/z", "I((x + w)/z)", (x + w) / z),
     ],
 )
-def test_an_operator_that_is_not_arithmetic_warns_with_a_cure_that_works(terms, fitted, cure, meant):
-    with pytest.warns(bw.FitWarning, match=re.escape(cure)) as caught:
-        post = fit(f"y ~ {terms}")
-    assert [one.message.argument for one in caught] == ["formula"] and cure in caught[0].message.cure
-    assert_allclose(post.coef.mean, least_squares(*fitted))
+def test_an_operator_that_is_not_arithmetic_is_refused_with_a_cure_that_works(terms, cure, meant):
+    with pytest.raises(bw.InputError) as caught:
+        fit(f"y ~ {terms}")
+    assert caught.value.argument == "formula" and cure in caught.value.cure
     assert_allclose(fit(f"y ~ {cure}").coef.mean, least_squares(meant))
 
 
 @pytest.mark.parametrize(
-    ("terms", "message", "fitted"),
+    ("terms", "message", "cured", "columns"),
     [
-        ("x-z", "backticks", [x]),
-        ("x + z + x", "x is added twice", [x, z]),
-        ("x:z + z:x", "z:x is added twice", [x * z]),
-        ("z + (0 + x)", "outside the brackets", [z, x]),
-        ("I(x > 0 & flag) - 1", r"\(x > 3\) & flag", []),
+        ("x-z", "backticks", "I(x - z)", [x - z]),
+        ("z*(x - 1)", r"I\(x - 1\)", "z*I(x - 1)", [z, x - 1, z * (x - 1)]),
+        ("z + (0 + x)", "outside the brackets", "z + x", [z, x]),
+        ("I(x > 3 & flag)", r"\(x > 3\) & flag", "I((x > 3) & flag)", [(x > 3) & (g == "a")]),
+        ("I(x > z & flag)", "z & flag is worked out", "I((x > z) & flag)", [(x > z) & (g == "a")]),
+        ("I(flag & x > z)", "Bracket each", "I((flag & (x > z)) == 1)", [(x > z) & (g == "a")]),
+        ("I(g == 'A')", "No row has the label.*Did you mean 'a'", "I(g == 'a')", [g == "a"]),
     ],
 )
-def test_other_doubts(terms, message, fitted):
-    with pytest.warns(bw.FitWarning, match=message):
-        assert_allclose(fit(f"y ~ {terms}").coef.mean, least_squares(*fitted))
+def test_other_refusals_and_their_cures(terms, message, cured, columns):
+    with pytest.raises(bw.InputError, match=message):
+        fit(f"y ~ {terms}")
+    assert_allclose(fit(f"y ~ {cured}").coef.mean, least_squares(*columns))
 
 
 @pytest.mark.parametrize(
     ("terms", "columns"),
     [
+        ("x + x", [x]),
+        ("x:z + z:x", [x * z]),
         ("x*z", [x, z, x * z]),
         ("x + z + x*z", [x, z, x * z]),
         ("x*z + x", [x, z, x * z]),
@@ -99,14 +102,6 @@ def test_other_doubts(terms, message, fitted):
 )
 def test_ordinary_formulas_raise_no_doubt(terms, columns):
     assert_allclose(fit(f"y ~ {terms}").coef.mean, least_squares(*columns))
-
-
-def test_only_the_first_fit_warns(tmp_path):
-    with pytest.warns(bw.FitWarning) as caught:
-        post = bw.Model("y ~ 1/x", noise=bw.Noise(scale=bw.Auto())).fit(TABLE)
-    assert len(caught) == 1
-    post.update(TABLE).save(tmp_path / "fit.nc")
-    assert_allclose(bw.load(tmp_path / "fit.nc").predict({"x": 2}).mean, least_squares(x) @ [1, 2])
 
 
 def _joined(parts):
@@ -150,12 +145,9 @@ def test_arithmetic_that_is_refused_names_its_cure(formula, cure):
 
 def test_a_cyclic_spline_asks_for_its_period():
     months = {"month": np.arange(1, 13), "y": np.arange(12.0) ** 2}
-    with pytest.warns(bw.FitWarning, match="period from the data, as 11.*lower_bound and upper_bound"):
-        post = fit("y ~ 0 + cc(month, df=4)", months)
-    expected = formulaic.model_matrix("0 + cc(month, df=4)", pd.DataFrame(months))
-    assert_allclose(post.coef.mean, np.linalg.lstsq(expected, months["y"])[0])
-    with pytest.warns(bw.FitWarning, match="as 12"):
-        fit("y ~ 0 + cc(month, df=4, lower_bound=0)", months)
+    for spline in ("cc(month, df=4)", "cc(month, df=4, lower_bound=0)"):
+        with pytest.raises(bw.InputError, match=r"needs its period.*lower_bound and upper_bound"):
+            fit(f"y ~ 0 + {spline}", months)
     post = fit("y ~ 0 + cc(month, df=4, lower_bound=0.5, upper_bound=12.5)", months)
     january, december, next_january = post.predict({"month": [1, 12, 13]}).mean
     assert next_january == pytest.approx(january) and abs(december - january) > 1
@@ -179,8 +171,8 @@ def test_a_column_of_rounding_error_is_refused(term, n):
     table = {"y": t % 5, "t": t, "c": np.full(n, 0.1), "near": np.where(t % 2, 0.3, 0.1 + 0.2)}
     with pytest.raises(bw.InputError, match="only rounding error"):
         fit(f"y ~ 0 + {term}", table)
-    with pytest.warns(bw.FitWarning, match="only rounding error"):
-        TableSource(f"y ~ 0 + {term}", table, has_prior=True).build(None)
+    with pytest.raises(bw.InputError, match="only rounding error"):
+        bw.Model(f"y ~ 0 + {term}", prior_sd=1).fit(table, noise_sd=1)
 
 
 def test_small_columns_are_not_rounding_error():

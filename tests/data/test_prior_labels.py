@@ -64,8 +64,6 @@ def test_default_numbers_are_no_labels():
 
 
 def test_labels_that_do_not_fit():
-    with pytest.warns(bw.FitWarning, match="prior_cov is labelled 'a', 'b'.* by position"):
-        assert_allclose(fit(prior_cov=pd.DataFrame(COV, ["a", "b"], ["a", "b"])).coef.mean, mean(COV))
     with pytest.raises(bw.InputError, match=r"prior_cov is labelled 'x', 'const'.*Relabel"):
         fit(prior_cov=pd.DataFrame(COV, ["x", "const"], ["x", "const"]))
     with pytest.raises(bw.InputError, match="but the columns"):

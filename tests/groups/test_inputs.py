@@ -185,7 +185,7 @@ def test_a_huge_crossed_block_is_refused_before_it_is_allocated():
 
 def test_a_prior_that_was_meant_as_a_group_term():
     rows = {"y": [1, 2, 4, 3, 0, 1], "lab": [1, 1, 2, 2, 3, 3]}
-    with pytest.warns(bw.FitWarning, match=r"one slope.*\(1 \| lab\).*C\(lab\)"):
+    with pytest.raises(bw.InputError, match=r"one slope.*\(1 \| lab\).*C\(lab\)"):
         bw.Model("y ~ lab", prior_sd={"lab": bw.HalfNormal(1)}).fit(rows, noise_sd=1)
     with pytest.warns(bw.FitWarning, match=r"baseline 'a'.*\(1 \| lab\).*C\(lab\)"):
         bw.Model("y ~ lab", prior_sd={"lab": 1.5}).fit(rows | {"lab": list("aabbcc")}, noise_sd=1)

@@ -153,5 +153,5 @@ def test_summaries_take_neither(given):
 
 
 def test_dropping_limits_for_want_of_an_error_bar_warns():
-    with pytest.warns(bw.FitWarning, match="limits in row 0.*biases"):
+    with pytest.raises(bw.InputError, match=r"limits in row 0.*bias"):
         bw.Model("y ~ x").fit(TABLE, noise_sd=np.where(FIRST, np.nan, 1), below=FIRST, missing="drop")

@@ -140,8 +140,10 @@ def test_data_can_be_replaced():
         pm.set_data({"X": X, "data": y, "sd": np.r_[np.full(8, 0.5), np.inf]})
     expected = stats.multivariate_normal(cov=4 * X[:8] @ X[:8].T + 0.25 * np.eye(8)).logpdf(y[:8])
     assert log_density(model) == pytest.approx(expected, rel=1e-10)
-    with pytest.warns(bw.FitWarning, match="does not say which it was drawn with"):
-        assert list(recover_coef(trace_of(4), model=model)["posterior"]["y_coef"]["term"]) == list("abcd")
+    with pytest.raises(bw.InputError, match="does not say which it was drawn with"):
+        recover_coef(trace_of(4), model=model)
+    pm.set_data({"X": X[:2], "data": y[:2], "sd": np.ones(2)}, model=model)
+    assert list(recover_coef(trace_of(4), model=model)["posterior"]["y_coef"]["term"]) == list("abcd")
 
 
 def test_rows_of_zero_precision_count_for_nothing():
@@ -216,7 +218,9 @@ def test_pymc_takes_the_recovered_trace():
         quick = {"progressbar": False, "compute_convergence_checks": False}
         trace = pm.sample(10, tune=10, chains=1, step=pm.Metropolis(), random_seed=0, **quick)
         trace = recover_coef(trace, model=model, rng=0)
-        with pytest.warns(bw.FitWarning, match="from their prior.*unmarginalize"):
+        with pytest.raises(bw.InputError, match=r"from their prior.*unmarginalize"):
+            pm.sample_posterior_predictive(trace, progressbar=False, random_seed=0)
+        with bw.pymc.unmarginalize(model):
             predicted = pm.sample_posterior_predictive(trace, progressbar=False, random_seed=0)
         pm.compute_log_likelihood(trace, progressbar=False)
     assert predicted["posterior_predictive"]["y"].dims == ("chain", "draw", "row")
