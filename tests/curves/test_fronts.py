@@ -193,7 +193,7 @@ def test_reml_gives_students_intervals_on_the_rows_less_all_the_unknowns(tmp_pat
 
 def test_case_matters_on_the_command_line(tmp_path, capsys, table):
     pd.DataFrame(table).to_csv(tmp_path / "decay.csv", index=False)
-    assert main(["fit", str(tmp_path / "decay.csv"), "counts = a * t + SD", "--sd", "0.1"]) == 0
+    assert main(["fit", str(tmp_path / "decay.csv"), "counts = a * t + SD", "--sd", "0.1"]) == 2
     printed = capsys.readouterr()
-    assert "coefficients: a, SD" in printed.out
+    assert "'SD' is no column" in printed.err
     assert "Did you mean the column 'sd'" in printed.err
