@@ -20,7 +20,8 @@ errors are believed:
 >>> list(model.fit(table, noise_sd="sd").hyper)
 ['extra_sd']
 
-Bad input raises `InputError`, and a result that should be doubted comes with a `FitWarning`.
+Bad input raises `InputError`, and a computation that does not reach the posterior raises `FitError`. A `FitWarning`
+says that the model may not suit the data.
 
 See Also
 --------
@@ -36,7 +37,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from bayes_wreg import basis, kernels
-from bayes_wreg._errors import FitWarning, InputError
+from bayes_wreg._errors import FitError, FitWarning, InputError
 from bayes_wreg._model import Model, load
 from bayes_wreg._parts.correlations import LKJ
 from bayes_wreg._parts.noise import Noise
@@ -76,6 +77,7 @@ __all__ = [
     "Check",
     "Distribution",
     "Exponential",
+    "FitError",
     "FitWarning",
     "Flat",
     "Gamma",

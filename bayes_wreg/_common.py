@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -72,6 +73,17 @@ def frozen(array: Any) -> Array:
     view = np.asarray(array).view()
     view.flags.writeable = False
     return view
+
+
+def for_stdout(text: str) -> str:
+    """`text` with escapes for what standard output cannot encode, so that printing it cannot raise.
+
+    On Windows, output that goes to a file is cp1252, which has no Greek letters.
+    """
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if encoding.lower() != "utf-8":
+        text = text.replace("χ²", "chi-squared")
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

@@ -1,4 +1,4 @@
-"""The package's error and warning, and the wording that its messages share."""
+"""The package's errors and its warning, and the wording that its messages share."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -89,35 +89,89 @@ class InputError(_Message, ValueError):
     __module__ = "bayes_wreg"
 
 
+class FitError(_Message, RuntimeError):
+    """The computation did not reach the posterior, even after trying harder. The message gives the cause and the cure.
+
+    Attributes
+    ----------
+    posterior : Posterior or None
+        What there is, for diagnosis. It prints as unsound, and its numbers must not be reported.
+
+    Notes
+    -----
+    It also has the attributes of `InputError`.
+    """
+
+    __module__ = "bayes_wreg"
+    posterior: Any = None
+
+
 class FitWarning(_Message, UserWarning):
-    """A result that was computed, but should be doubted. It has the attributes of `InputError`."""
+    """The model may not suit the data, or one number does not exist and is NaN. It has the attributes of `InputError`.
+
+    The numbers that come with it are right for the model as it was written.
+    """
 
     __module__ = "bayes_wreg"
 
 
-_QUIET = ContextVar("quiet", default=False)
+@dataclass
+class Notices:
+    """What one fit has to tell its user: the messages of its warnings, and the reasons why it is unsound."""
+
+    warnings: list[str] = field(default_factory=list)
+    failures: list[FitError] = field(default_factory=list)
+    is_quiet: bool = False
+
+
+_NOTICES: ContextVar[Notices | None] = ContextVar("notices", default=None)
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Drop this thread's FitWarnings. `warnings.catch_warnings` would change the filters of every thread."""
-    token = _QUIET.set(True)
+def recording(*, quiet: bool = False) -> Iterator[Notices]:
+    """Collect this thread's warnings and failures. `warnings.catch_warnings` would change every thread's filters."""
+    outer = _NOTICES.get()
+    notices = Notices(is_quiet=quiet or (outer is not None and outer.is_quiet))
+    token = _NOTICES.set(notices)
     try:
-        yield
+        yield notices
     finally:
-        _QUIET.reset(token)
+        _NOTICES.reset(token)
+
+
+def quietly() -> AbstractContextManager[Notices]:
+    """Collect them without showing the warnings, for work that the user did not ask for by name."""
+    return recording(quiet=True)
 
 
 def warn(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
     """Issue a FitWarning that points at the caller's own line."""
-    if _QUIET.get():
-        return
+    warning = FitWarning(*fault, cure=cure, argument=argument)
+    if (notices := _NOTICES.get()) is not None:
+        if str(warning) not in notices.warnings:
+            notices.warnings.append(str(warning))
+        if notices.is_quiet:
+            return
+
     inside = (os.path.dirname(__file__) + os.sep, os.path.join(os.path.dirname(os.__file__), "functools.py"))
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(inside):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(FitWarning(*fault, cure=cure, argument=argument), stacklevel=level)
+        frame = frame.f_back
+        level += 1
+    warnings.warn(warning, stacklevel=level)
+
+
+def mark_unsound(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
+    """Note that the computation has not reached the posterior.
+
+    A fit goes on to its end, so that the `FitError` which it then raises can hold what there is. Outside a fit, the
+    error is raised at once.
+    """
+    error = FitError(*fault, cure=cure, argument=argument)
+    if (notices := _NOTICES.get()) is None:
+        raise error
+    notices.failures.append(error)
 
 
 def listed(items: Iterable[Any], limit: int = _SHOWN) -> str:

@@ -30,10 +30,15 @@ class Options:
     def __post_init__(self) -> None:
         if self.progress not in (None, True, False):
             raise InputError(Argument("progress"), f" must be True, False or None, not {self.progress!r}.")
-        choice(self.method, "method", ("auto", "nuts", "optimize"))
+        choice(self.method, "method", ("auto", "nuts", "optimize", "reml"))
         object.__setattr__(self, "rng", generator(self.rng))
         object.__setattr__(self, "draws", count(self.draws, "draws"))
         object.__setattr__(self, "chains", count(self.chains, "chains"))
+
+    @property
+    def is_optimised(self) -> bool:
+        """Whether the hyperparameters are plugged in. REML differs from "optimize" only in its priors."""
+        return self.method in ("optimize", "reml")
 
 
 def chain_start(solver: Solver, mode: Array | None) -> dict[str, Array]:
@@ -68,4 +73,4 @@ def _nuts(solver: Solver, run: Run, with_w: bool) -> tuple[Array, Array | None, 
 def infer(solver: Solver, options: Options) -> Learned:
     nuts = partial(_nuts, solver) if isinstance(solver.problem.data, Observations) else None
     run = Run(options.draws, options.chains, generator(options.rng), options.progress, nuts)
-    return learn(solver, options.method, run)
+    return learn(solver, "optimize" if options.is_optimised else options.method, run)

@@ -14,13 +14,14 @@ from bayes_wreg._data.imperfect import imperfections, require_perfect
 from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import observe
 from bayes_wreg._data.records import RangeError, is_lazy
-from bayes_wreg._errors import InputError
-from bayes_wreg._fitting import fit_data
+from bayes_wreg._errors import InputError, recording
+from bayes_wreg._fitting import fit_data, under_method
 from bayes_wreg._infer import Options
 from bayes_wreg._parts import auto
 from bayes_wreg._parts.bind import bind
 from bayes_wreg._parts.description import Description
-from bayes_wreg._posterior import Posterior
+from bayes_wreg._parts.noise import states_errors
+from bayes_wreg._posterior import Posterior, sound_posterior
 from bayes_wreg._stats import SufficientStats, Summarizer
 from bayes_wreg._types import Form, Inputs, Method, Missing, PerRow
 
@@ -49,7 +50,8 @@ class Model(Description):
     kernel
         Adds a Gaussian process to the linear part.
     noise
-        How stated errors become variances. By default they are taken as they are.
+        How stated errors become variances. By default they are taken as they are, and where none are stated the
+        size of the noise is learned.
     group_sd
         The sds of the effects of a term such as ``(x | lab)``: a number, a `Prior`, or a dict by grouping of these or
         of lists with one per column. The default is `Auto()`.
@@ -113,8 +115,9 @@ class Model(Description):
         y
             The N measurements, for a model without a formula.
         noise_sd, noise_var, noise_precision, noise_cov
-            The stated errors, in at most one spelling: a number, a value per row or a column name. The last two take
-            an N×N matrix. A row with zero precision counts for nothing.
+            The stated errors, in at most one spelling: a number, a value per row, a column name, or an expression of
+            columns such as "hypot(stat, sys)". The last two take an N×N matrix. A row with zero precision counts for
+            nothing. With none of them, the noise is learned.
         noise_group
             A label per row. A learned `scale` or `extra_sd` then has one value per label.
         noise_covariates
@@ -128,7 +131,8 @@ class Model(Description):
             "primal" solves a D×D system, "dual" an N×N one, and "auto" the cheaper.
         method
             "auto" integrates over the hyperparameters, "nuts" does so with PyMC, and "optimize" plugs in their mode.
-            An equation's parameters are not plugged in, but linearised.
+            An equation's parameters are not plugged in, but linearised. "reml" optimises with every `Auto()` flat,
+            which gives the estimates of lm, nls, lme4 and metafor.
         missing
             "drop" leaves out each row with a NaN in anything used.
         rng, draws, chains
@@ -144,11 +148,13 @@ class Model(Description):
         ------
         InputError
             If the data are invalid, do not identify a coefficient with a flat prior, or give an improper posterior.
+        FitError
+            If the computation does not reach the posterior.
 
         Warns
         -----
         FitWarning
-            If a result was computed but should be doubted.
+            If the model may not suit the data. The messages stay in `Posterior.warnings`.
 
         Notes
         -----
@@ -177,15 +183,21 @@ class Model(Description):
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         noise |= imperfections(input_sd, below, above)
-        if isinstance(X, SufficientStats) or is_lazy(X):
-            require_perfect(noise)
-            return Posterior(*fit_data(self, Summarizer(self, missing).total(X, y, noise, progress), options))
-        source = self._source(X, y)
-        try:
-            return Posterior(*fit_data(self, observe(source, self._noise, noise, missing, thorough=False), options))
-        except RangeError:
-            observe(source, self._noise, noise, missing)  # A large X is searched for NaN only now, to name the rows.
-            raise
+        with recording() as notices:
+            if isinstance(X, SufficientStats) or is_lazy(X):
+                require_perfect(noise)
+                summaries = Summarizer(self, missing).total(X, y, noise, progress)
+                model = under_method(self._for_errors(summaries.noise.argument is not None), options)
+                return sound_posterior(*fit_data(model, summaries, options, notices))
+
+            model = under_method(self._for_errors(states_errors(noise)), options)
+            source = model._source(X, y)
+            try:
+                rows = observe(source, model._noise, noise, missing, thorough=False)
+                return sound_posterior(*fit_data(model, rows, options, notices))
+            except RangeError:
+                observe(source, model._noise, noise, missing)  # A large X is searched for NaN only now, to name rows.
+                raise
 
     def summarize(
         self,
@@ -282,8 +294,9 @@ class Model(Description):
 
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         noise |= imperfections(input_sd, below, above)
-        data = observe(self._source(X, y), self._noise, noise, missing)
-        problem = bind(auto.resolved(self, data), data)
+        model = self._for_errors(states_errors(noise))
+        data = observe(model._source(X, y), model._noise, noise, missing)
+        problem = bind(auto.resolved(model, data), data)
         for term in problem.terms:
             term.require_learnable(data, problem.coefficients.flat, integrated=True)
         return marginal_model(problem) if marginalize else joint_model(problem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +17,9 @@ from bayes_wreg._data.imperfect import imperfections, require_perfect
 from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_at
 from bayes_wreg._data.records import Observations, is_lazy
-from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._fitting import fit_data
+from bayes_wreg._data.summaries import Summaries
+from bayes_wreg._errors import Argument, InputError, recording
+from bayes_wreg._fitting import fit_data, under_method
 from bayes_wreg._infer import Options
 from bayes_wreg._parts.description import Described
 from bayes_wreg._parts.prior_arguments import ByName
@@ -32,6 +34,7 @@ from bayes_wreg._results.goodness import GoodnessOfFit
 from bayes_wreg._results.heterogeneity import Heterogeneity, heterogeneity
 from bayes_wreg._results.hyper import hyper_distributions
 from bayes_wreg._results.invert import invert
+from bayes_wreg._results.joint import entries_named
 from bayes_wreg._results.level_loo import loo_by
 from bayes_wreg._results.loo import loo
 from bayes_wreg._results.predictive import Predictive
@@ -56,6 +59,11 @@ class Posterior(Generic[Described]):
 
     Notes
     -----
+    ``post["tau"]`` and ``post[["a", "tau"]]`` give any rows of `summary` as one `Distribution`.
+
+    Where one optimised `scale` is the only variance that was learned, intervals, quantiles and draws are Student's t on
+    the rows less all the unknowns, and `sd` is the classical standard error.
+
     With integrated values, `dual_coef`, `leverage` and `hat_matrix` are posterior means.
 
     Examples
@@ -67,6 +75,25 @@ class Posterior(Generic[Described]):
 
     model: Described
     _fit: Fit
+
+    __iter__ = None
+
+    def __getitem__(self, names: str | Sequence[str]) -> Distribution:
+        """The posterior of one row of `summary`, or the joint posterior of several, by their printed names.
+
+        Examples
+        --------
+        >>> model = bw.Model("y ~ ablat", noise=bw.Noise(extra_sd=bw.HalfNormal(1)))
+        >>> post = model.fit(bw.datasets.bcg(), noise_sd="sd")
+        >>> post[["ablat", "extra_sd"]].mean.round(3)
+        array([-0.029,  0.365])
+        """
+        return entries_named(self._fit, self._parts(), names)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The messages of the fit's `FitWarning`s. They print with the fit, and are saved with it."""
+        return list(self._fit.notices.warnings)
 
     @property
     def form(self) -> str:
@@ -95,11 +122,7 @@ class Posterior(Generic[Described]):
 
     @cached_property
     def coef(self) -> Distribution:
-        """The marginal posterior of the coefficients w, shape (D,)."""
-        if not self.coef_names:
-            raise NoCoefficientsError(
-                "This model has no linear part, so it has no coef.", cure="Use predict for the curve, or dual_coef."
-            )
+        """The marginal posterior of the coefficients w, shape (D,). It is empty where there are none."""
         return Predictive(self._fit)
 
     @cached_property
@@ -406,10 +429,10 @@ class Posterior(Generic[Described]):
 
         Notes
         -----
-        With integrated values, the mixture is reweighted for each row. Up to 16 rows whose absence moves those values
-        further are refitted, and `loo` warns of any more. Student-t noise takes ArviZ's Pareto-smoothed importance
-        sampling, and warns where a row's k or leverage exceeds 0.5. `loo` raises for a row that alone identifies a
-        flat coefficient.
+        With integrated values, the mixture is reweighted for each row. Student-t noise, limits and errors in x take
+        ArviZ's Pareto-smoothed importance sampling. Either way, a row whose absence changes the posterior too much is
+        fitted again, for up to 50 rows. A score that still cannot be had is NaN, with a warning, and so is the total.
+        `loo` raises for a row that alone identifies a flat coefficient.
         """
         return loo(self._fit) if by is None else loo_by(self._fit, by)
 
@@ -424,8 +447,8 @@ class Posterior(Generic[Described]):
         Notes
         -----
         χ² is the weighted squared residuals plus the prior's penalty. It has N − q degrees of freedom, where q counts
-        the coefficients with a flat prior, and its p-value is uniform under the model. Printing a posterior flags a
-        p-value under 0.01 or over 0.99, and names the cure. `z` holds each row's residual from the fit to the other
+        the coefficients with a flat prior, and its p-value is uniform under the model. A fit warns of a p-value
+        under 0.01, and printing it also flags one over 0.99. `z` holds each row's residual from the fit to the other
         rows, over its sd.
 
         Learned noise is fitted to these same residuals, so χ² is near its degrees of freedom by construction and
@@ -466,11 +489,13 @@ class Posterior(Generic[Described]):
 
         Notes
         -----
-        Where the curve is not monotonic the result has several modes, which `sample` shows and `mean` hides. It warns
-        when the density at a bound is over a tenth of its peak, and when the curve never comes within 4 sds of the
-        reading. The search starts from 513 even points, so a curve with finer wiggles than that needs narrower
-        bounds. Several readings are inverted one by one, so they have no joint `cov` or `sample`. A fit with noise
-        covariates is refused.
+        Where several separate x explain a reading, a warning names them, and the mean, the sd and any quantile between
+        them are NaN. Where no x within `bounds` brings the curve within 4 sds of the reading, or its density is too
+        ragged to follow, everything is NaN, with a warning. A reading that only presses on a bound, as a blank does,
+        keeps its numbers, with a warning.
+
+        Several readings are inverted one by one, so they have no joint `cov` or `sample`. A fit with noise covariates
+        is refused.
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
         return invert(self._fit, y, bounds, noise, x, given)
@@ -514,18 +539,23 @@ class Posterior(Generic[Described]):
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         noise |= imperfections(input_sd, below, above)
-        model, old, saw_data = self.model, self._fit.problem.data, self._fit.saw_data
+        model = under_method(self.model, options)
+        old = self._fit.problem.data
         old.verify()
-        if not isinstance(old, Observations) or isinstance(X, SufficientStats) or is_lazy(X):
-            require_perfect(noise)
-            total = Summarizer(model, missing, old.design).total(X, y, noise, progress, stats_of(model, old))
-            return Posterior(*fit_data(model, total, options, saw_data))
-        source = old.design.source(X, y, response=True)
-        try:
-            both = concatenate(old, observe(source, model._noise, noise, missing))
-        except NoRowsError as empty:
-            both = replace(old, n_given=old.n_given + source.n_rows, n_missing=old.n_missing + empty.n_missing)
-        return Posterior(*fit_data(model, both, options, saw_data))
+
+        both: Observations | Summaries
+        with recording() as notices:
+            if not isinstance(old, Observations) or isinstance(X, SufficientStats) or is_lazy(X):
+                require_perfect(noise)
+                summarizer = Summarizer(self.model, missing, old.design)
+                both = summarizer.total(X, y, noise, progress, stats_of(self.model, old))
+            else:
+                source = old.design.source(X, y, response=True)
+                try:
+                    both = concatenate(old, observe(source, model._noise, noise, missing))
+                except NoRowsError as empty:
+                    both = replace(old, n_given=old.n_given + source.n_rows, n_missing=old.n_missing + empty.n_missing)
+            return sound_posterior(*fit_data(model, both, options, notices, self._fit.saw_data))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the posterior to one NetCDF file, which `load` reads back.
@@ -555,6 +585,16 @@ class Posterior(Generic[Described]):
         return report.html(self._fit, self._parts())
 
 
+def sound_posterior(model: Described, fit: Fit) -> Posterior[Described]:
+    """The posterior of a new fit. If the computation did not reach it, it goes into the `FitError` that is raised."""
+    posterior = Posterior(model, fit)
+    for failure in fit.notices.failures:
+        error = copy.copy(failure)  # The fit keeps the original, which must not refer back to it.
+        error.posterior = posterior
+        raise error
+    return posterior
+
+
 def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:
     """Rank fits of the same rows by leave-one-out cross-validation.
 
@@ -566,7 +606,8 @@ def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:
     Returns
     -------
     pandas.DataFrame
-        ArviZ's table, best first. `warning` marks a score that is unreliable.
+        ArviZ's table, best first, with stacking weights. A score that cannot be had is NaN and is marked in `warning`,
+        and the weights are then NaN too.
 
     Raises
     ------
@@ -586,7 +627,3 @@ def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:
         cure = "Write bw.compare({'line': first, 'curve': second}), with the results of Model.fit."
         raise InputError(Argument("fits"), " must be a dict of two or more posteriors.", cure=cure)
     return compare.compare({name: post._fit for name, post in fits.items()})
-
-
-class NoCoefficientsError(InputError, AttributeError):
-    """Also an AttributeError, so that `hasattr(post, "coef")` answers."""

@@ -13,6 +13,7 @@ from bayes_wreg._errors import InputError
 from bayes_wreg._parts.bind import require_summable
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.likelihood import Gaussian
+from bayes_wreg._parts.noise import states_errors
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,6 +108,7 @@ class Summarizer:
 
     def __call__(self, X: Any, y: Any, noise: dict[str, Any], progress: bool | None = None) -> SufficientStats:
         require_summable(self.model)
+        noise_model = self.model._for_errors(states_errors(noise))._noise
         if is_lazy(X):
             from bayes_wreg._dask import summarize_partitions
 
@@ -114,11 +116,11 @@ class Summarizer:
             return replace(stats, _model=self.model)
         source = self.source(X, y)
         try:
-            return stats_of(self.model, observe(source, self.model._noise, noise, self.missing, thorough=False))
+            return stats_of(self.model, observe(source, noise_model, noise, self.missing, thorough=False))
         except NoRowsError as empty:
             return SufficientStats(self.model, None, (source.n_rows, empty.n_missing))
         except RangeError:
-            observe(source, self.model._noise, noise, self.missing)
+            observe(source, noise_model, noise, self.missing)
             raise
 
     def total(

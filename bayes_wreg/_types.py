@@ -20,5 +20,5 @@ Inputs: TypeAlias = ArrayLike | Frame | Mapping[str, ArrayLike]
 PerRow: TypeAlias = ArrayLike | str | Sequence[str] | None
 """One value for all rows, a value for each, or the names of columns."""
 Form: TypeAlias = Literal["auto", "primal", "dual"]
-Method: TypeAlias = Literal["auto", "nuts", "optimize"]
+Method: TypeAlias = Literal["auto", "nuts", "optimize", "reml"]
 Missing: TypeAlias = Literal["raise", "drop"]

@@ -10,7 +10,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import FitWarning, InputError
 from bayes_wreg._parts.bind import require_summable
 from bayes_wreg._parts.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
@@ -110,6 +110,15 @@ class View:
     def shown(self, table: Any) -> str:
         """A summary, perhaps with further rows, in the digits that the draws allow."""
         return report.shown(table, report.monte_carlo_errors(self._fit, self._post._parts())).to_string()
+
+    @property
+    def interval_notes(self) -> list[str]:
+        """For optimised variances, a line that says what the intervals allow for."""
+        return report.interval_notes(self._fit)
+
+    def chi2_verdict(self) -> FitWarning | None:
+        """What χ² says against the stated errors, unless the fit has already warned of it."""
+        return report.chi2_verdict(self._fit)
 
     def medians(self) -> dict[str, Array]:
         """The hyperparameters' posterior medians, or their optimised values."""

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, count
 from bayes_wreg._data.matrices import require_semidefinite
+from bayes_wreg._data.row_by_row import depends_on_other_rows
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats
 from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
@@ -135,7 +136,9 @@ class Kernel:
         for leaf in self._leaves():
             if isinstance(leaf, _Custom):
                 spots = inputs[np.linspace(0, len(inputs) - 1, min(len(inputs), 1000)).astype(int)]
-                require_semidefinite(leaf._matrix(spots, spots, np), "The kernel's matrix")
+                matrix = leaf._matrix(spots, spots, np)
+                require_semidefinite(matrix, "The kernel's matrix")
+                leaf._require_row_by_row(spots, matrix)
 
     def _column_names(self) -> tuple[str, ...]:
         """The inputs that it reads beside a formula, where each must be given by name."""
@@ -528,6 +531,15 @@ class _Custom(_Leaf):
 
     def __repr__(self) -> str:
         return repr(self.function)
+
+    def _require_row_by_row(self, inputs: Array, matrix: Array) -> None:
+        """A kernel is evaluated in blocks, and at new rows, so an entry may depend on its own two rows alone."""
+        if depends_on_other_rows(lambda rows: (self._matrix(rows, inputs, np), None), inputs, (matrix, None)):
+            raise InputError(
+                Argument("kernel"),
+                " gives a pair of rows a result that depends on the other rows, as dividing by A.std() does.",
+                cure="Work such numbers out once, outside the kernel.",
+            )
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         if not len(A) or not len(B):

@@ -15,6 +15,7 @@ from bayes_wreg._model import Model
 from bayes_wreg._parts.noise import Noise
 from bayes_wreg._parts.priors import Prior
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._results.goodness import testing_errors
 from bayes_wreg._view import view
 from bayes_wreg.basis import _WithIntercept
 
@@ -110,7 +111,8 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         data, precision = self._rows(X, y, sample_weight, reset=True)
         if not precision.any():
             raise InputError(_WEIGHT, " is zero in every row.", cure="Give at least one row a positive weight.")
-        posterior = self._model().fit(*data, noise_precision=precision, rng=self._rng())
+        with testing_errors(sample_weight is not None):
+            posterior = self._model().fit(*data, noise_precision=precision, rng=self._rng())
         return self._keep(posterior, weighted=sample_weight is not None)
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -137,13 +139,14 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
             return self
         if is_first:
             return self.fit(X, y, sample_weight)
-        if view(self.posterior_).is_summable:
-            posterior = self.posterior_.update(
-                self.posterior_.model.summarize(*data, noise_precision=precision), rng=self._rng()
-            )
-        else:
-            posterior = self.posterior_.update(*data, noise_precision=precision, rng=self._rng())
-        return self._keep(posterior, weighted=self._weighted and sample_weight is not None)
+        old = self.posterior_
+        weighted = self._weighted and sample_weight is not None
+        with testing_errors(weighted):
+            if view(old).is_summable:
+                posterior = old.update(old.model.summarize(*data, noise_precision=precision), rng=self._rng())
+            else:
+                posterior = old.update(*data, noise_precision=precision, rng=self._rng())
+        return self._keep(posterior, weighted)
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
         """The curve at new inputs.

@@ -439,7 +439,6 @@ CONFLICT = {"fit warns: prior conflict"}
 EXPECTED_EVENTS = {
     0: CONFLICT | {"fit warns: only priors tell apart"},
     1: without_moments("mean of prior_precision", "sd of prior_precision"),
-    3: unreliable_loo(0, 1, 6),
     6: without_moments("sd of prior_sd"),
     8: CONFLICT,
     9: without_moments("sd of coefficient 0", "sd of curve 0", "sd of curve 1", "sd of extra_sd"),

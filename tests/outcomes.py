@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import bayes_wreg as bw
 
-REFUSALS = tuple(getattr(bw, name) for name in ("InputError", "FitError") if hasattr(bw, name))
+REFUSALS = (bw.InputError, bw.FitError)
 
 WARNING_KINDS = {
     "conflict on": "prior conflict",

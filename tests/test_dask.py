@@ -127,9 +127,8 @@ def test_update_keeps_the_first_fits_state_and_summaries_add(table):
         (bw.Model("y ~ crew"), {"noise_sd": "sd"}, r"C\(crew, levels="),
         (bw.Model("y ~ center(a)"), {"noise_sd": "sd"}, "numbers of your own"),
         (bw.Model("y ~ bs(a, df=5)"), {"noise_sd": "sd"}, "knots="),
-        (bw.Model("y ~ a", noise=bw.Noise(scale=bw.Auto())), {}, "State the prior"),
+        (bw.Model("y ~ a", prior_sd=bw.Auto()), {}, "State the prior"),
         (bw.Model("y ~ a"), {"noise_sd": "Sd"}, "Did you mean 'sd'"),
-        (bw.Model("y ~ a"), {}, "^No noise was stated"),
         (bw.Model("y ~ a"), {"noise_cov": np.eye(300)}, "ties rows together"),
         (bw.Model("y ~ a"), {"noise_precision": da.eye(300)}, "ties rows together"),
         (bw.Model("y ~ a"), {"noise_sd": da.ones(3).mean()}, "Compute a single value"),
@@ -198,7 +197,7 @@ def test_a_doubtful_prior_warns_once_however_many_partitions(table):
     table = table.assign(site=np.arange(len(table)) % 3)
     model = bw.Model("y ~ C(site, levels=[0, 1, 2])", prior_sd={"site": 1.0})
     with pytest.warns(bw.FitWarning, match="differences from the baseline") as caught:
-        model.fit(dd.from_pandas(table, 6), noise_sd=1)
+        model.fit(dd.from_pandas(table, 6), noise_sd=100)
     assert len(caught) == 1
 
 
@@ -214,7 +213,7 @@ def test_an_error_names_its_partition(table):
     options = {"noise_sd": "sd", "missing": "drop"}
     assert repr(model.fit(frame, **options)) == repr(model.fit(gappy, **options))
     with pytest.raises(ZeroDivisionError, match="partition 1 "):
-        bw.Model(basis=lambda x: x + 1 / int(x[0] - 5)).fit(da.arange(10, chunks=5), np.ones(10), noise_sd=1)
+        bw.Model(basis=lambda x: x + 0 / int(x[0] - 5)).fit(da.arange(10, chunks=5), np.ones(10), noise_sd=1)
     with pytest.raises(bw.InputError, match="no rows to fit"):
         model.fit(frame[frame.a > 2], noise_sd="sd")
 

@@ -200,6 +200,11 @@ def unknowns(fitted):
             yield from moment_comparisons(name, *moments, *fitted.oracle.moments(name), draws=fitted.draws)
 
 
+def family(fitted):
+    """Of a result in units of its sd, where the oracle has a normal one."""
+    return stats.t(N - len(fitted.post.coef_names)) if "optimize" in fitted.features else stats.norm()
+
+
 def predict_observed(fitted):
     predicted = fitted.post.predict_observed(fitted.data[0], **fitted.noise)
     rows = (fitted.regression.x, fitted.regression.group, fitted.regression.stated_sd)
@@ -208,7 +213,7 @@ def predict_observed(fitted):
 
     for probability, ends in zip((0.025, 0.975), predicted.interval().T, strict=True):
         scores = special.ndtri(fitted.oracle.measurement_cdf(ends, *rows))
-        yield Comparison("the interval's end", scores, np.full(N, special.ndtri(probability)), fitted.tolerance)
+        yield Comparison("the interval's end", scores, np.full(N, family(fitted).ppf(probability)), fitted.tolerance)
 
 
 def log_evidence(fitted):
@@ -227,12 +232,19 @@ def loo(fitted):
     yield Comparison("elpd", result.elpd, right.sum(), np.sqrt(N) * fitted.tolerance)
 
 
+def with_plugged_in_scores(fitted, scores):
+    """The rows but those five for which an optimised fit learns its noise again."""
+    return np.sort(np.argsort(-np.abs(scores))[5 if "optimize" in fitted.features else 0 :])
+
+
 def goodness_of_fit(fitted):
     result = fitted.post.goodness_of_fit()
     right = fitted.oracle.chi2()
     yield Comparison("χ²", result.chi2, right, SHARE * right)
     if "summaries" not in fitted.features:
-        yield Comparison("z", result.z, fitted.oracle.loo_scores(), fitted.tolerance)
+        scores = fitted.oracle.loo_scores()
+        rows = with_plugged_in_scores(fitted, scores)
+        yield Comparison("z", result.z[rows], scores[rows], fitted.tolerance)
 
 
 def invert(fitted):
@@ -246,7 +258,11 @@ def invert(fitted):
 
 
 def exported(fitted, groups=None):
-    return fitted.post.to_datatree(chains=SAMPLING["chains"], draws=SAMPLING["draws"], rng=1, groups=groups)
+    """With draws of Student's t shrunk to the classical sd."""
+    tree = fitted.post.to_datatree(chains=SAMPLING["chains"], draws=SAMPLING["draws"], rng=1, groups=groups)
+    mean = fitted.post.coef.mean
+    tree["posterior"]["w"] = mean + (tree["posterior"]["w"] - mean) / family(fitted).std()
+    return tree
 
 
 def exported_draws(fitted):
@@ -296,7 +312,9 @@ def plot_of_residuals(fitted):
         right = (rows.y - fitted.oracle.curve_moments(rows.x, rows.group)[0]) / rows.stated_sd
     else:
         right = fitted.oracle.loo_scores()
-    yield Comparison("residuals", markers[markers[:, 0].argsort(), 1], right[is_measured], fitted.tolerance)
+    compared = with_plugged_in_scores(fitted, right[is_measured])
+    drawn = markers[markers[:, 0].argsort(), 1]
+    yield Comparison("residuals", drawn[compared], right[is_measured][compared], fitted.tolerance)
 
 
 def check(fitted):

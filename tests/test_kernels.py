@@ -49,7 +49,7 @@ def test_against_scikit_learn(ours, theirs, width):
     assert_allclose(post.log_evidence, peer.log_marginal_likelihood_value_, rtol=1e-8)
     assert_allclose(post.dual_coef, peer.alpha_, rtol=1e-8)
     assert_allclose(post.hat_matrix() @ Y, peer.predict(inputs), atol=1e-9)
-    assert not hasattr(post, "coef")
+    assert post.coef.mean.shape == (0,)
 
 
 def test_finite_kernels_equal_the_primal_on_their_features():
@@ -128,6 +128,7 @@ def test_columns_by_position_and_name():
         ("most negative eigenvalue is -", lambda A, B: np.abs(A - B.T)),
         ("not symmetric.*eigenvalue", lambda A, B: np.exp(-((A - B.T - 0.3) ** 2))),
         ("returned shape", lambda A, B: A.T @ B),
+        ("depends on the other rows", lambda A, B: np.exp(-((A / A.std() - B.T / B.std()) ** 2))),
         ("lengthscale has 2 entries", k.RBF([1, 2])),
         ("columns include 3", k.RBF(1, columns=[3])),
     ],
@@ -140,10 +141,10 @@ def test_bad_kernels_are_refused_however_large_the_noise(message, kernel):
 def test_no_silent_jitter():
     with pytest.raises(bw.InputError, match="No jitter"):
         bw.Model(kernel=k.RBF(5)).fit(X[:, 0], Y, noise_sd=1e-12)
-    with pytest.warns(bw.FitWarning, match="six digits"):
-        post = bw.Model(kernel=k.RBF(5)).fit(X[:, 0], Y, noise_sd=3e-7)
-    with pytest.warns(bw.FitWarning, match="fewer than four digits"):
-        assert (post.predict(X[:, 0]).sd >= 0).all()
+    with pytest.raises(bw.FitError, match="three digits") as raised:
+        bw.Model(kernel=k.RBF(5)).fit(X[:, 0], Y, noise_sd=3e-7)
+    with pytest.warns(bw.FitWarning, match="lost in rounding"):
+        assert np.isnan(raised.value.posterior.predict(X[:, 0]).sd).any()
 
 
 def test_the_gradient_matches_differences():

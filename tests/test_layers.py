@@ -73,7 +73,9 @@ def test_there_is_no_import_circle():
 
 
 def test_only_a_part_and_the_plan_ask_what_kind_of_part_there_is():
-    asks = re.compile(r"(kernel|dof) is (not )?None|is_full\b|isinstance\(.*\b(Process|StudentT|Dense|Full|Diagonal)\b")
+    asks = re.compile(
+        r"\b(kernel|dof) is (not )?None|is_full\b|isinstance\(.*\b(Process|StudentT|Dense|Full|Diagonal)\b"
+    )
     own = ("_linalg.", "_parts.bind", "_parts.description", "_parts.noise", "_solvers.kernel", "_solvers.plan")
     others = [module for module in FILES if not module.removeprefix("bayes_wreg.").startswith(own)]
     assert not [module for module in others if asks.search(FILES[module].read_text(encoding="utf-8"))]

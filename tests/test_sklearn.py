@@ -209,3 +209,13 @@ def test_without_scikit_learn_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[sklearn\]"'):
         runpy.run_path(bw.sklearn.__file__)
+
+
+@pytest.mark.filterwarnings("error::bayes_wreg.FitWarning")
+def test_only_stated_weights_are_tested_by_chi2():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30, 2)), rng.normal(0, 10, 30)
+    estimator = bw.sklearn.BayesianWeightedRegressor()
+    assert estimator.fit(X, y).partial_fit(X, y).posterior_.warnings == []
+    with pytest.warns(bw.FitWarning, match="scatter more"):
+        estimator.fit(X, y, sample_weight=np.ones(30))

@@ -86,7 +86,7 @@ def test_knots_centres_and_auto_priors_are_the_first_fits(table):
     post = old.update(table[35:], noise_sd="sd")
     stated = bw.Model(
         f"y ~ I(sd - {first.sd.mean()}) + bs(x, knots=[{first.x.median()}], lower_bound=-1, upper_bound=1)",
-        noise=bw.Noise(extra_sd=bw.HalfNormal(np.std(first.y))),
+        noise=bw.Noise(extra_sd=old.model.noise.extra_sd),
     )
     assert post.model == old.model
     assert_allclose(post.summary(), stated.fit(table, noise_sd="sd").summary(), rtol=1e-6)

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from bayes_wreg._cli.arguments import WORKBOOKS, parser
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._errors import FitWarning, InputError
+from bayes_wreg._errors import FitError, FitWarning, InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status: 0; 1 for a check that did not pass; 2 for bad input."""
+    """Run the command. Its exit status is 0; 1 if a check did not pass; 2 for bad input; or 3 for a `FitError`."""
     try:
         options = parser().parse_args(argv)
     except SystemExit as stop:
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         messages.tell(error)
         return 2
+    except FitError as error:
+        messages.tell(error)
+        return 3
     except KeyboardInterrupt:
         return 130
     messages.tell()

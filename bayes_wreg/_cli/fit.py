@@ -18,7 +18,7 @@ from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
 from bayes_wreg._model import Model
 from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import Auto, Flat, Prior
+from bayes_wreg._parts.priors import Auto, Prior
 from bayes_wreg._parts.ranges import LogUniform, Uniform
 from bayes_wreg._posterior import Posterior
 
@@ -31,14 +31,11 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
     named = {f"noise_{flag}": getattr(options, flag) for flag in ("sd", "var", "precision", "group")}
     columns = {argument: column_key(name) for argument, name in named.items() if name is not None}
     _require_sense(options, columns)
-    noise = Noise(**{value.replace("-", "_"): Flat() if options.reml else Auto() for value in options.learn})
-    group_sd = Flat() if options.reml and parse(options.formula).groups else Auto()
-    prior_precision = None if options.reml else options.prior_precision
+    noise = Noise(**{value.replace("-", "_"): Auto() for value in options.learn})
     model = Model(
         options.formula,
-        prior_precision=prior_precision,
+        prior_precision=options.prior_precision,
         noise=noise,
-        group_sd=group_sd,
         parameters=_parameters(options.range),
     )
     post = _fit(model, options, columns, messages)
@@ -48,7 +45,7 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
     if options.save:
         post.save(options.save)
     check = post.check(rng=_SEED) if options.check else None
-    report.show(post, derived, check, as_json=options.json, dof=report.student_dof(post))
+    report.show(post, derived, check, list(dict.fromkeys(messages.warnings)), as_json=options.json)
     return check is None or check.status == "pass"
 
 
@@ -61,13 +58,7 @@ def _parameters(ranges: list[tuple[str, tuple[float, float]]]) -> dict[str, Prio
 
 def _require_sense(options: argparse.Namespace, columns: dict[str, str]) -> None:
     """Refuse flags that cannot work, before any time is spent."""
-    if not columns.keys() - {"noise_group"} and "scale" not in options.learn:
-        raise InputError(
-            "No noise was stated.",
-            cure="Name the column of error bars with --sd, --var or --precision, "
-            "or pass --learn scale to learn the noise from the scatter.",
-        )
-    if options.group is not None and not options.learn:
+    if options.group is not None and not options.learn and columns.keys() - {"noise_group"}:
         raise InputError(
             "--group needs something to learn for each group.", cure="Add --learn scale or --learn extra-sd."
         )
@@ -109,7 +100,7 @@ def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], mes
     optional = set(numbers)
     if parsed.is_equation:  # The file's header settles which names on its right are columns.
         optional |= parsed.uses(response=False).keys() - columns.values()
-    how: dict[str, Any] = {"method": "optimize" if options.reml else "auto", "rng": _SEED}
+    how: dict[str, Any] = {"method": "reml" if options.reml else "auto", "rng": _SEED}
 
     def data(present: Container[str]) -> dict[str, Any]:
         noise = {argument: name if name in present else numbers.get(name, name) for argument, name in columns.items()}

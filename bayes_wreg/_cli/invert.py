@@ -50,7 +50,7 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
         for argument, name in columns.items()
     }
     inverted = post.invert(y, bounds=options.bounds, x=x, given=table, **noise)
-    predict.write(post, cells, inverted, options, notes=view(post).notes(inverted))
+    predict.write(cells, inverted, options, notes=view(post).notes(inverted))
 
 
 def _sought(options: argparse.Namespace, design: Any, messages: Messages) -> str:

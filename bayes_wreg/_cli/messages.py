@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from bayes_wreg._data.labels import DECLARE
-from bayes_wreg._errors import Argument, FitWarning, InputError, Piece, Rows, listed
+from bayes_wreg._errors import Argument, FitError, FitWarning, InputError, Piece, Rows, listed
 
 _FLAGS = {
     **{f"noise_{name}": f"--{name}" for name in ("sd", "var", "precision", "group")},
@@ -72,6 +72,6 @@ class Messages:
         if error is None:
             lines = [f"warning: {text}" for text in dict.fromkeys(self.warnings)]
         else:
-            lines = [f"error: {error._worded(self._spell) if isinstance(error, InputError) else error}"]
+            lines = [f"error: {error._worded(self._spell) if isinstance(error, InputError | FitError) else error}"]
         for line in lines:
             print(printable(f"bayes-wreg: {_with_label_options(line)}"), file=sys.stderr)

@@ -8,16 +8,13 @@ from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
-from scipy.special import stdtrit
 
-from bayes_wreg._cli import parquet, report
+from bayes_wreg._cli import parquet
 from bayes_wreg._cli.cells import harmless
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._data.formula import FormulaDesign
-from bayes_wreg._errors import warn
 from bayes_wreg._model import load
-from bayes_wreg._posterior import Posterior
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._view import view
 
@@ -30,20 +27,16 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
     design = view(post).design if options.effects else view(post).design.population
     cells, inputs = read(options, input_uses(design), messages)
     messages.rows = inputs.index
-    write(post, cells, post.predict(inputs, effects=options.effects, new_levels=options.new_levels), options)
+    write(cells, post.predict(inputs, effects=options.effects, new_levels=options.new_levels), options)
 
 
 def write(
-    post: Posterior[Any],
     cells: pd.DataFrame,
     result: Distribution,
     options: argparse.Namespace,
     notes: list[str] | None = None,
 ) -> None:
     """Print the cells as CSV, with a result for each row, and any `notes` in a last column."""
-    if (dof := report.student_dof(post)) and dof < 100:
-        cure = f"For Student's t, as lm gives, take mean ± {stdtrit(dof, 0.975):.4f} sd."
-        warn(f"lower and upper take the scale as exact, though it has only {dof} degrees of freedom.", cure=cure)
     results: dict[str, Any] = dict(zip(_RESULTS, (result.mean, result.sd, *result.interval().T), strict=True))
     if notes is not None:
         results["note"] = notes

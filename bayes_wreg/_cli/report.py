@@ -8,62 +8,37 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri, stdtrit
 
 from bayes_wreg._cli.messages import printable
 from bayes_wreg._errors import InputError, Piece, Rows, quietly, warn
-from bayes_wreg._model import Model
-from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import Flat
 from bayes_wreg._posterior import Posterior
-from bayes_wreg._results.distribution import Distribution, Draws
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg._results.goodness import FLAGGED
 from bayes_wreg._view import view
 
-_FARTHEST = 3.2
-"""The normal score beyond which there are too few draws for a quantile."""
 
-
-def student_dof(post: Posterior) -> int | None:
-    """The degrees of freedom of the classical intervals, if only `scale` was learned, and that by REML."""
-    model, parameters = post.model, view(post).linearised
-    plain = Model(model.formula, noise=Noise(scale=Flat()), parameters=model.parameters)
-    if list(post.hyper) != ["scale", *parameters] or model != plain:
-        return None
-    return (
-        post.n_rows - len(post.coef_names) - len(parameters) if np.isnan(post.hyper["scale"].interval()).all() else None
-    )
-
-
-def show(post: Posterior, derived: dict[str, Distribution], check: Any, *, as_json: bool, dof: int | None) -> None:
-    """Print the result, and warn of a bad χ². With `dof`, the coefficients' intervals are Student's t."""
+def show(post: Posterior, derived: dict[str, Distribution], check: Any, warnings: list[str], *, as_json: bool) -> None:
+    """Print the result, and warn of what else χ² shows. `warnings` are those so far, in the command line's words."""
     goodness = post.goodness_of_fit() if view(post).is_gaussian else None
-    table, size = post.summary(), len(post.coef_names)
-    if dof:
-        gaussian = np.arange(len(table)) != size  # All but the scale.
-        mean, sd = table.to_numpy()[gaussian, :2].T
-        table.iloc[gaussian, 2:] = mean[:, None] + np.outer(sd, stdtrit(dof, [0.025, 0.975]))
-    further = {text: _derived_row(value, dof) for text, value in derived.items()}
+    table = post.summary()
+    further = {text: [float(value.mean), float(value.sd), *value.interval()] for text, value in derived.items()}
+
     if as_json:
-        print(json.dumps(_record(post, table, further, check), allow_nan=False))
+        print(json.dumps(_record(post, table, further, check) | {"warnings": warnings}, allow_nan=False))
     else:
         rows = pd.DataFrame(further.values(), list(further), table.columns, dtype=float)
         lines = [view(post).heading, *view(post).roles, view(post).shown(pd.concat([table, rows]))]
-        lines += [f"The intervals are Student's t on {dof:,} degrees of freedom."] if dof else []
-        lines += [] if goodness is None or np.isnan(goodness.p_value) else [goodness._figures]
-        print(printable("\n".join(lines if check is None else [*lines, "", str(check)])))
-    if goodness and (flag := goodness._flag(extra_sd="--learn extra-sd", scale="--learn scale")):
-        warn(flag, *(_far_row(post, goodness) if goodness.p_value < 0.5 else ()))
+        lines += view(post).interval_notes
+        if goodness is not None and not np.isnan(goodness.p_value):
+            lines.append(goodness._figures)
+        if check is not None:
+            lines += ["", str(check)]
+        print(printable("\n".join(lines)))
 
-
-def _derived_row(value: Distribution, dof: int | None) -> list[float]:
-    """With `dof`, the interval reaches as far into the tails as Student's t does, which for a ratio is Fieller's."""
-    mean, sd, t = float(value.mean), float(value.sd), stdtrit(dof, 0.975) if dof else ndtri(0.975)
-    if dof and not isinstance(value, Draws):
-        return [mean, sd, mean - t * sd, mean + t * sd]
-    if t < _FARTHEST:
-        return [mean, sd, *value.quantile(ndtr([-t, t]))]
-    warn(f"A --derive that is not linear has no interval on {dof} degrees of freedom.", cure="Leave --reml out.")
-    return [mean, sd, np.nan, np.nan]
+    if verdict := view(post).chi2_verdict():
+        warn(*verdict._fault, cure=verdict._cure)
+    if goodness is not None and goodness.p_value < FLAGGED and (far_row := _far_row(post, goodness)):
+        warn(*far_row)
 
 
 def _far_row(post: Posterior, goodness: Any) -> tuple[Piece, ...]:
@@ -73,10 +48,10 @@ def _far_row(post: Posterior, goodness: Any) -> tuple[Piece, ...]:
         with quietly():  # Some rows may have no z.
             z = np.nan_to_num(np.abs(goodness.z))
     except InputError:  # A fit in pieces keeps no rows.
-        return (f" If a row {cure}",)
+        return (f"If a row {cure}",)
     if z.max() < max(4, 1.5 * np.median(z)):
         return ()
-    return " The farthest is ", Rows(post.rows[z.argmax()]), f", {z.max():,.0f} sd from the others' fit. If it {cure}"
+    return "The farthest is ", Rows(post.rows[z.argmax()]), f", {z.max():,.0f} sd from the others' fit. If it {cure}"
 
 
 def _plain(values: Any) -> Any:
@@ -95,9 +70,7 @@ def _record(post: Posterior, table: Any, derived: dict[str, list[float]], check:
     coef = {name: dict(zip(table.columns, row, strict=True)) for name, row in rows}
     labels = {name: {"labels": _labels(each)} for name, each in view(post).hyper_labels.items()}
     hyper = {name: _numbers(value) | labels.get(name, {}) for name, value in post.hyper.items()}
-    for name in view(post).linearised:
-        hyper[name] = dict(zip(table.columns, _plain(table.loc[name].to_numpy()), strict=True))
-    cov = _plain(post.coef.cov) if post.coef_names else []
+    cov = _plain(post.coef.cov)
     record = {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
     further = {text: dict(zip(table.columns, _plain(row), strict=True)) for text, row in derived.items()}
     return record | _effects(post) | ({"derived": further} if further else {})

@@ -28,6 +28,10 @@ class NoiseModel(Protocol):
     def _has_extra(self) -> bool:
         """Whether it adds a variance of its own, so that a stated error may be zero."""
 
+    @property
+    def _unstated_sd(self) -> float:
+        """What stands for the sd of a row that states none."""
+
     def _require_use(self, given: GivenNoise) -> None:
         """Raise where the noise arguments and the noise model do not need each other."""
 
@@ -62,6 +66,8 @@ def observe(
 
     rows = None if len(kept) == source.n_rows else kept
     stated = given.take(rows, zero_allowed=noise._has_extra)
+    if stated.argument is None:
+        stated = replace(stated, values=noise._unstated_sd * stated.values)
     design, inputs, y = source.build(rows)
     assert y is not None
     X = design.matrix(inputs, kept)
@@ -114,6 +120,13 @@ def matched_noise(new: StatedNoise, training: StatedNoise) -> StatedNoise:
             "use predict.",
             argument=training.argument,
         )
+    if training.argument is None and training.values.all() and new.argument is not None and new.row_variance.any():
+        raise InputError(
+            "The fit stated no errors, so its scale is the noise of a row, in the units of y. It cannot multiply ",
+            Argument(new.argument),
+            ".",
+            cure="Leave that out, or fit again with the errors of the fitted rows.",
+        )
     for argument, had, has in (
         ("noise_group", training.groups, new.groups),
         ("noise_covariates", training.covariates, new.covariates),
@@ -150,9 +163,7 @@ def concatenate(old: Observations, new: Observations) -> Observations:
     """Two sets of rows of one design as one. The noise of the new rows is independent of the old."""
     first, second = old.noise, matched_noise(new.noise, old.noise)
     if first.argument is None and second.argument is not None:
-        raise InputError(
-            "The fit stated no noise, so its scale is in the units of y.", cure=f"Leave {second.argument} out."
-        )
+        raise InputError("The fit stated no errors, so the new rows cannot.", cure=f"Leave {second.argument} out.")
     stated = joined(first.followed_by(second), first, second)
     if first.groups is not None:
         labels, second_labels = joined_labels(first, second)

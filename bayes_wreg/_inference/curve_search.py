@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, Rows, listed, warn
+from bayes_wreg._errors import InputError, Rows, listed, mark_unsound
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.curve import CurveSolver
 
@@ -17,6 +17,9 @@ _EDGE = 30.0
 _LINE, _LONGEST_LINE = 192, 2**15
 _MOST_STARTS = 64
 _NEGLIGIBLE = 25.0
+_WITHIN_ROUNDING = 1e-8
+"""A gain in the cost that rounding may hide."""
+_MOST_POLISHES = 4
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Search:
         )
         self.parameters = solver.curve.parameters
         self.dof = max(1, solver.problem.dof + len(self.parameters))
-        self.counted = np.array([jacobian or not each.priors[0]._bounded for each in self.parameters])
+        self.counted = np.array([jacobian or each.priors[0]._moves_estimate for each in self.parameters])
         self.edges = np.array([_EDGE if each.priors[0]._bounded else np.inf for each in self.parameters])
         self.ragged: set[str] = set()
 
@@ -84,6 +87,14 @@ class Search:
     def cost(self, u: Array) -> Array:
         points, log_prior = self._with_prior(u)
         return self._cost(self.solver.chi2(points), log_prior)
+
+    def edge_among(self, u: Array) -> str | None:
+        """Why some of these points have no cost: the equation is "undefined" there, or "out of range" for float64."""
+        points = self._with_prior(u[np.isinf(self.cost(u))])[0]
+        if not len(points):
+            return None
+        table = self.solver.curve.columns(self.solver.problem.split(points)).table()
+        return "undefined" if np.isnan(table).any() and not np.isinf(table).any() else "out of range"
 
     def _quadratic(self, u: Array) -> list[Array]:
         """The cost, χ², and the cost's gradient and approximate Hessian."""
@@ -121,6 +132,21 @@ class Search:
                 old[live[better]] = new[better]
             damping[live] *= np.where(better, 0.2, 6.0)
         return Minima(u, cost, chi2, hessian).take(np.argsort(cost))
+
+    @np.errstate(all="ignore")
+    def polished(self, u: Array) -> Array:
+        """A minimum after plain Gauss–Newton steps. So near it, rounding hides a gain in the cost but not its slope."""
+        best = u
+        least_gain = _WITHIN_ROUNDING
+        for _ in range(_MOST_POLISHES):
+            _, _, (gradient,), (hessian,) = self._quadratic(u[None])
+            step = np.linalg.lstsq(hessian, gradient)[0]
+            if not (0 < (gain := step @ gradient) < least_gain and np.abs(step).max() < 1e-3):
+                break
+            best = u
+            least_gain = gain
+            u = u - step
+        return best
 
     def _scattered(self) -> Array:
         """The best of many Sobol points, and some unranked: a narrow valley's walls may be the worst places of all."""
@@ -184,7 +210,7 @@ class Search:
             if gain < 0.5:
                 break
         if self.ragged:
-            warn(
+            mark_unsound(
                 f"The fit changes so quickly with {listed(sorted(self.ragged))} that the search may have missed the "
                 "best value.",
                 cure="Narrow the range.",

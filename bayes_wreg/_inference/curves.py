@@ -15,13 +15,15 @@ from typing import cast
 import numpy as np
 
 from bayes_wreg._common import LOG_2PI, Array
-from bayes_wreg._errors import InputError, listed, quietly, warn
+from bayes_wreg._errors import InputError, listed, mark_unsound, quietly, warn
 from bayes_wreg._inference.curve_search import Minima, Search
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, climb
+from bayes_wreg._inference.poles import with_poles
 from bayes_wreg._inference.sampler import Proposal, log_sum_exp
 from bayes_wreg._inference.survey import Survey
+from bayes_wreg._inference.tails import Tails
 from bayes_wreg._parts.query import Query
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.curve import CurveSolver
@@ -33,6 +35,8 @@ _MOST_MODES = 48
 _MOST_ON_RIDGES, _PER_ROUND = 160, 8
 _BARE = 1.5
 """The log of how far the density must exceed its Gaussians somewhere, for that place to get one of its own."""
+_BEYOND_GAUSSIAN = 1.5
+"""How many times further out than a Gaussian of the same height a point must lie to be on a ridge."""
 _APART = "Give them ranges that do not overlap."
 
 
@@ -43,8 +47,9 @@ class CurveMarginal(Marginal):
     ----------
     keys
         For each of the curve's `families`, the one of a term's parameters by which the terms are put in order.
-    is_at_edge
-        Whether the best θ that was found lies beside values at which nothing can be computed.
+    edge
+        Whether the best θ that was found lies beside values at which the equation is "undefined", or at which float64
+        runs "out of range"; or else None.
     """
 
     solver: CurveSolver
@@ -54,7 +59,8 @@ class CurveMarginal(Marginal):
         super().__init__(solver, jacobian, progress)
         self.start = self.space.size - len(solver.curve.parameters)
         self.families = [self.start + family for family in solver.curve.families]
-        self.keys, self.is_at_edge = [0] * len(self.families), False
+        self.keys = [0] * len(self.families)
+        self.edge: str | None = None
         self._log_labellings = sum(math.lgamma(len(family) + 1) for family in self.families)
 
     def relabelled(self, points: Array) -> Array:
@@ -83,7 +89,7 @@ class CurveMarginal(Marginal):
         search = self.search(others, self.solver.problem.likelihood.is_learned)
         found = search.run()
         best, root = found.u[0], _root(found.hessian[0])
-        self.is_at_edge = bool(np.isinf(search.cost(best + 0.1 * np.vstack([root.T, -root.T]))).any())
+        self.edge = search.edge_among(best + 0.1 * np.vstack([root.T, -root.T]))
         if self.families:
             sd = np.linalg.norm(root, axis=1)
             for at, family in enumerate(self.solver.curve.families):
@@ -92,6 +98,17 @@ class CurveMarginal(Marginal):
             u = np.pad(found.distinct().u, ((0, 0), (self.start, 0)))
             found = search.descend(self.relabelled(u)[:, self.start :], rounds=0)
         return found.distinct()
+
+    def require_range(self) -> None:
+        """Mark the fit as unsound if it was float64 that stopped the last search."""
+        if self.edge == "out of range":
+            mark_unsound(
+                f"The best values of {listed(self.solver.curve.design.learned)} lie at the edge of where the equation "
+                "can be computed, so a better fit may lie beyond. There, its columns are too large or small for "
+                "float64.",
+                cure="Measure an input that lies far from zero from near the data, as in exp(-(t - 2000) / tau).",
+                argument="formula",
+            )
 
     def first_guess(self) -> Array:
         """The coordinates of the other hyperparameters: the noise as large as y's scatter, the rest at their priors."""
@@ -125,6 +142,7 @@ def _searched(solver: CurveSolver, progress: Progress) -> tuple[CurveMarginal, l
             raise InputError("The equation has no slope at its best fit.", cure="Narrow the ranges of its parameters.")
         modes.sort(key=lambda mode: -mode.log_density)
         others = modes[0].u[:start]
+    density.require_range()
     heaviest = max(mode.log_mass for mode in modes)
     return density, [modes[0], *(mode for mode in modes[1:] if mode.log_mass > heaviest - 20)]
 
@@ -151,11 +169,14 @@ def _along_ridges(density: CurveMarginal, modes: list[Mode], rng: np.random.Gene
     while newest:
         if len(found) > len(modes) + _MOST_ON_RIDGES:
             fault = f"The posterior of {listed(density.space.names[start:])} winds too far to be followed to its ends."
-            warn(fault, " Its intervals may be too short.", cure="Narrow the ranges, or fix a parameter.")
+            mark_unsound(fault, cure="Narrow the ranges, fix a parameter, or remove a term that the data do not need.")
             break
         u = mixture(newest, np.full(len(newest), 1 / len(newest))).draw(300 * size, rng)
         log_density, cover, newest = density(u), log_cover(found, u), []
         bare = (log_density > cover + _BARE) & (log_density > best.log_density - 7 - size)
+        # Near a mode the sampler adapts by itself. On a ridge, the density stays high far beyond the mode's Gaussian.
+        fall = np.maximum(best.log_density - log_density, 0.0)
+        bare &= np.min([mode.distance(u) for mode in modes], axis=0) > _BEYOND_GAUSSIAN * np.sqrt(2 * fall + 1)
         u, log_density, cover = u[bare], log_density[bare], cover[bare]
         while len(newest) < _PER_ROUND and (log_density - cover > _BARE).any():
             at, root = (log_density - cover).argmax(), np.diag(np.linalg.norm(best.root, axis=1))
@@ -180,6 +201,7 @@ def _least_squares(solver: CurveSolver, progress: Progress) -> Learned:
         with quietly():
             others = optimize_tangent(found.u[0]).centre
         found = density.minima(others)
+    density.require_range()
     u, settled = found.u[0], False
     for turn in range(50):
         search = density.search(others, solver.is_least_squares and bool(len(others)))
@@ -195,7 +217,10 @@ def _least_squares(solver: CurveSolver, progress: Progress) -> Learned:
         with quietly():
             others = optimize_tangent(u).centre
     if not settled:
-        warn("The search for the best fit did not settle.", cure="Try more informative priors.")
+        mark_unsound(
+            "The search for the best fit did not settle.", cure="Narrow the ranges, or learn less of the noise."
+        )
+    u = search.polished(u)
     rest, theta = optimize_tangent(u), search.values(u[None])[0]
     point, size = np.r_[rest.centre, theta], len(solver.problem.coefficients.mean)
     sd = np.sqrt(solver.at_estimate(point).variance(Query(np.eye(size + len(u))[size:])))
@@ -222,11 +247,11 @@ def _warn_of_bound(name: str, prior: object, at_lower: bool, at_upper: bool) -> 
 def _warn_of_modes(density: CurveMarginal, values: Array, consequence: str) -> None:
     """Of a search that was cut short, of terms that were put in order, and of rival `values` (B, K) of θ."""
     names, curve = np.array(density.space.names), density.solver.curve
-    if density.is_at_edge:
+    if density.edge == "undefined":
         warn(
-            f"The best values of {listed(curve.design.learned)} lie at the edge of where the equation can be computed, "
-            "so a better fit may lie beyond: there it is undefined, or its columns are too large or small for float64.",
-            cure="Measure an input that lies far from zero from near the data, as in exp(-(t - 2000) / tau).",
+            f"The best values of {listed(curve.design.learned)} lie at the edge of where the equation is defined, so "
+            "the result depends on that edge.",
+            cure="Check that the equation suits the rows near that edge.",
             argument="formula",
         )
     for family, key in zip(density.families, density.keys, strict=True):
@@ -291,6 +316,9 @@ class CurveSurvey(Survey):
 
     def centres(self, rng: np.random.Generator) -> list[Mode]:
         return _along_ridges(self.density, self.modes, rng)
+
+    def with_poles(self, tails: Tails, learned: Learned) -> Tails:
+        return with_poles(self.density.solver, self.density.progress, tails, learned)
 
     def review(self, learned: Learned) -> None:
         _review(self.density, self.modes, learned)

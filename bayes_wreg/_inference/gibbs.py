@@ -7,17 +7,19 @@ the prior's parameters given them with w integrated out, then w. Where several m
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.basins import find_basins, log_density, log_joint, unreached_variance
+from bayes_wreg._inference.basins import Basin, find_basins, log_density, log_joint, unreached_variance
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode
 from bayes_wreg._inference.sampler import Proposal, chain_fault, log_sum_exp
+from bayes_wreg._inference.tails import FOR_DRAWS
 from bayes_wreg._solvers.frame import draw_coordinates
 from bayes_wreg._solvers.reweighted import Reweighted
 from bayes_wreg._solvers.solution import squares
@@ -90,26 +92,40 @@ class Gibbs:
         parts = {"frame": self.model.frame.matrix, "factors": factors, "row_weight": row_weight}
         return Learned(method, natural(u), uniform, natural(self.basins[0].u), chains, **parts)  # type: ignore[arg-type]
 
+    @staticmethod
+    def _visits(basin: Basin, coordinates: Array) -> int:
+        """How many draws lie within a mode."""
+        return int(np.sum(squares((coordinates - basin.coordinates) @ basin.lower) <= 9 + 3 * len(basin.lower)))
+
     def _missed(self, coordinates: Array) -> str | None:
+        """A fault, if the draws lack a mode that holds some of the mass."""
         for basin in self.basins:
-            visits = np.sum(squares((coordinates - basin.coordinates) @ basin.lower) <= 9 + 3 * len(basin.lower))
             share = np.exp(basin.log_mass - self.basins[0].log_mass)
-            if share > 0.05 and not visits:
+            if share > 0.05 and not self._visits(basin, coordinates):
                 return "the chains never visited a mode in which other rows are the outliers"
-            # However light a mode is, it may lie far enough away to set an sd.
-            part = share * (basin.coordinates - coordinates.mean(axis=0)) ** 2
-            if visits < 10 and (part > 0.04 * coordinates.var(axis=0)).any():
-                return "an sd rests on a far mode, in which other rows are the outliers, that is too rare to be drawn"
         return None
 
-    def _too_heavy(self, u: Array) -> str | None:
+    def _has_rare_far_mode(self, coordinates: Array) -> bool:
+        """However light a mode is, it may lie far enough away to set an sd, and be too rare to be drawn."""
+        for basin in self.basins[1:]:
+            share = np.exp(basin.log_mass - self.basins[0].log_mass)
+            variance = share * (basin.coordinates - coordinates.mean(axis=0)) ** 2
+            if self._visits(basin, coordinates) < 10 and (variance > 0.04 * coordinates.var(axis=0)).any():
+                return True
+        return False
+
+    def _has_unreached_tails(self, u: Array) -> bool:
         """Many rows make light tails, and what a lone row identifies is known to have that row's."""
         model = self.model
         if model.data.rows.size > 100 or model.likelihood.moment_order(model.problem.split(self.space.natural(u))) > 2:
-            return None
-        if model.leverage().max() < 1 - 1e-9 and unreached_variance(model, self.space, self.basins[0], u) > 0.15:
-            return "a coefficient's sd rests on tails that the draws do not reach"
-        return None
+            return False
+        return model.leverage().max() < 1 - 1e-9 and unreached_variance(model, self.space, self.basins[0], u) > 0.15
+
+    def _without_unreached_sds(self, learned: Learned, u: Array, coordinates: Array) -> Learned:
+        """The draws still give intervals where an sd rests on mass that they do not reach. That sd is then NaN."""
+        if self._has_rare_far_mode(coordinates):
+            return replace(learned, coefficient_order=2.0, orders=np.full(self.space.size, 2 * FOR_DRAWS))
+        return replace(learned, coefficient_order=2.0) if self._has_unreached_tails(u) else learned
 
     def from_draws(self, u: Array, w: Array, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
         """Components for another sampler's draws of the hyperparameters and w, and any mode that they missed."""
@@ -120,8 +136,8 @@ class Gibbs:
             forms, expected = model.impute(points, model.residuals(coordinates[part]), rng)
             factors.append(model.factor(points, forms)[0])
             total += expected.sum(axis=0)
-        fault = self._missed(coordinates) or self._too_heavy(u)
-        return self._learned("nuts", u, np.concatenate(factors), total / len(u), chains), fault
+        learned = self._learned("nuts", u, np.concatenate(factors), total / len(u), chains)
+        return self._without_unreached_sds(learned, u, coordinates), self._missed(coordinates)
 
     def _proposal(self) -> Proposal:
         """Of u and w together, around each mode."""
@@ -194,4 +210,4 @@ class Gibbs:
                 break
         u, coordinates = np.hsplit(kept.reshape(chains * draws, -1), split)
         learned = self._learned("gibbs", u, kept_factors.reshape(-1, size, size), total / len(u), chains)
-        return learned, fault or self._missed(coordinates) or self._too_heavy(u)
+        return self._without_unreached_sds(learned, u, coordinates), fault or self._missed(coordinates)

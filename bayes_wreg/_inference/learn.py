@@ -2,9 +2,9 @@
 
 Modes are sought from the data's scale, the priors' bulk, scattered starts, and scans of each value, with the other sds
 at the mode and at their priors' bulk. Sds that can explain the same scatter are traded against each other. Periods are
-screened by a periodogram as far as the prior has mass and the inputs tell them apart; a search cut short warns, with
-its range. Student-t modes are sought from many choices of which rows to trust, "none" included, and the chains jump
-between them.
+screened by a periodogram as far as the prior has mass and the inputs tell them apart; a search cut short is a
+`FitError` that gives its range. Student-t modes are sought from many choices of which rows to trust, "none" included,
+and the chains jump between them.
 
 For a linear model with diagonal noise, all components are solved in batches. Where only a scale per group or the
 prior is learned, or the rows have at most 64 distinct combinations of error, group and covariates, the rows are
@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, listed, quietly, warn
+from bayes_wreg._errors import InputError, listed, mark_unsound, quietly
 from bayes_wreg._inference.curves import CurveSurvey
 from bayes_wreg._inference.gibbs import Gibbs
 from bayes_wreg._inference.group_gibbs import GroupGibbs
@@ -95,20 +95,29 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         learned = _integrate(survey, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
         survey.review(learned)
         orders = orders_for_draws(density, modes, tails, len(learned.weights)) if learned.chains else tails.orders
+        if learned.orders is not None:  # The sampler may know of further mass that its draws do not reach.
+            orders = np.minimum(orders, learned.orders)
+        tails = survey.with_poles(tails, learned)
     return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
 
 
+def optimised(solver: Solver) -> Learned:
+    """What `learn` gives under "optimize"."""
+    with Progress("Refitting", None) as progress:
+        return _SURVEYS.get(type(solver), Survey).estimate(solver, progress)
+
+
 def log_integral(solver: Solver) -> float:
-    """The `log_evidence` that `learn` would find under Gaussian noise, or NaN where it would warn or need NUTS."""
+    """The `log_evidence` that `learn` would find under Gaussian noise, or NaN where it would fail or need NUTS."""
     require_integrable(solver.problem)
-    with Progress("Refitting", None) as progress, quietly():
+    with Progress("Refitting", None) as progress, quietly() as notices:
         survey, rng = _SURVEYS.get(type(solver), Survey)(solver, progress), np.random.default_rng(0)
         density, modes = survey.density, survey.modes
         tails = measure_tails(density, modes)
         density.centre_on(modes[0].u)
         rule = integrate(density, modes, tails) if density.space.size <= 2 else None
         learned, fault = rule or sample(density, survey.centres(rng), 1000, 4, rng)
-    return np.nan if fault or not (rule or modes[0].converged) else learned.log_evidence
+    return np.nan if fault or notices.failures or not (rule or modes[0].converged) else learned.log_evidence
 
 
 def _integrate(survey: Survey, tails: Tails, method: str, run: Run) -> Learned:
@@ -120,7 +129,7 @@ def _integrate(survey: Survey, tails: Tails, method: str, run: Run) -> Learned:
     elif density.space.size <= 2 and (rule := integrate(density, modes, tails)) is not None:
         learned, is_cut_short = rule
         if is_cut_short:
-            _warn_of_cut(density.space.names)
+            _mark_cut_off(density.space.names)
         return learned
     else:
         learned, fault = sample(density, survey.centres(run.rng), run.draws, run.chains, run.rng)
@@ -129,14 +138,15 @@ def _integrate(survey: Survey, tails: Tails, method: str, run: Run) -> Learned:
     if fault is None and not modes[0].converged:
         fault = "the search for the mode did not settle, so mass may lie where it cannot be computed"
     if fault is not None:
-        warn(f"The draws of this fit cannot be trusted: {fault}.", cure="Use more draws, or more informative priors.")
+        cure = "Use more draws, or more informative priors."
+        mark_unsound(f"The draws of this fit cannot be trusted: {fault}.", cure=cure)
     elif (extreme := density.space.is_extreme(density.space.coordinates(learned.points)).any(axis=0)).any():
-        _warn_of_cut(np.array(density.space.names)[extreme])
+        _mark_cut_off(np.array(density.space.names)[extreme])
     return learned
 
 
-def _warn_of_cut(names: Iterable[str]) -> None:
-    warn(
+def _mark_cut_off(names: Iterable[str]) -> None:
+    mark_unsound(
         f"The posterior of {listed(names)} reaches values too extreme to compute, and is cut off there.",
         cure="Use a prior with lighter tails, such as bw.LogNormal or bw.Auto().",
     )

@@ -25,6 +25,7 @@ class Learned:
         orders: (K,) each value's moments exist below this order. See also `orders_for_draws`.
         probes, probe_orders: (P, 2, K) and (P,): for each tail too heavy for a third moment, two points far out in
             it, and the order below which moments exist for whatever grows along it.
+        coefficient_order: The draws give the coefficients' moments only below this order.
         frame, factors, row_weight: Where rows have unknowns, so that a point does not fix its Gaussian: the `Frame`
             matrix (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean weight of each row (N,).
         population_mean: (B, P, Q) with errors in x: each draw's coefficients of the mean of the true inputs.
@@ -48,6 +49,7 @@ class Learned:
     factors: Array | None = None
     row_weight: Array | None = None
     population_mean: Array | None = None
+    coefficient_order: float = np.inf
 
     @property
     def is_single(self) -> bool:

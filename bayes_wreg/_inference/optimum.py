@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from bayes_wreg._errors import InputError, listed, warn
+from bayes_wreg._errors import InputError, listed, mark_unsound
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, climb, is_sharp
-from bayes_wreg._parts.doubts import warn_of_ridge
+from bayes_wreg._parts.doubts import require_single_optimum
 
 
 def optimum(density: Marginal, mode: Mode) -> Learned:
     """The mode, with each value that does as well at zero or infinity reported as being there."""
+    require_single_optimum(density.solver.problem)
     space = density.space
     u, estimate = mode.u.copy(), space.natural(mode.u)
     slack = 1e-9 + 1e-13 * abs(mode.log_density)
@@ -40,7 +41,8 @@ def optimum(density: Marginal, mode: Mode) -> Learned:
             argument=undetermined[0],
             cure="Fix it, or give it a proper prior.",
         )
-    if not warn_of_ridge(density.solver.problem) and not mode.converged and np.array_equal(u, mode.u):
-        warn(f"The search for the mode of {listed(space.names)} did not settle.", cure="Try more informative priors.")
+    if not mode.converged and np.array_equal(u, mode.u):
+        fault = f"The search for the mode of {listed(space.names)} did not settle."
+        mark_unsound(fault, cure="Learn fewer values, or give them more informative priors.")
     point = space.natural(u)
     return Learned("optimize", point[None], centre=point, estimate=estimate)

@@ -8,6 +8,7 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.modes import Mode, find_modes
 from bayes_wreg._inference.optimum import optimum
+from bayes_wreg._inference.tails import Tails
 from bayes_wreg._parts.doubts import require_scatter
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.solver import Solver
@@ -36,6 +37,10 @@ class Survey:
     def centres(self, rng: np.random.Generator) -> list[Mode]:
         """The local Gaussians that a sampler should propose from."""
         return self.modes
+
+    def with_poles(self, tails: Tails, learned: Learned) -> Tails:
+        """`tails`, with any points at which the coefficients grow without bound."""
+        return tails
 
     def review(self, learned: Learned) -> None:
         """Warn of what is doubtful in the integrated posterior."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError
@@ -50,10 +52,10 @@ def bind(model: Description, data: Observations | Summaries) -> Problem:
 
 def require_summable(model: Description) -> None:
     """Raise unless summaries hold all that this model needs."""
-    if auto.has_auto(model) and not model._groupings:
+    if auto.has_auto((model._prior, model.kernel, replace(model._noise, scale=1.0))):
         raise InputError(
-            "Auto() takes its scale from the data, and nothing may be learned from one piece alone.",
-            cure="State the prior, such as bw.HalfNormal(1), or use bw.LogFlat() for scale.",
+            "Auto() takes its scale from the rows, and summaries keep enough of them only for scale.",
+            cure="State the prior, such as bw.HalfNormal(1).",
         )
     need_rows = [term.title for term in _terms(model)]
     if hasattr(model.basis, "_centers"):

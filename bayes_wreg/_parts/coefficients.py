@@ -93,18 +93,26 @@ class Coefficients:
         with np.errstate(all="ignore"):
             return self.mean + z / np.sqrt(self.diagonal(values))
 
+    def column_size(self, term: SharedPrior, data: Observations) -> float:
+        """The rms length of a row over a term's columns, which are centred if the formula's intercept is flat."""
+        step = max(1, data.n_rows // 10_000)
+        columns = np.asarray(data.X[::step], dtype=np.float64)[:, term.columns]
+        if data.design.intercept is not None and self.flat[data.design.intercept]:
+            columns = columns - columns.mean(axis=0)
+        with np.errstate(over="ignore"):
+            return float(np.sqrt(np.sum(columns**2) / len(columns)))
+
     def typical_size(self, term: SharedPrior, data: Observations | Summaries) -> float:
         """The coefficient size at which a term's columns, together, would explain all of y."""
         if isinstance(data, Summaries):
             diagonal = np.sum([group.gram.hi.diagonal() for group in data.groups], axis=0)
             return float(np.sqrt(diagonal[-1] / or_one(diagonal[term.columns].sum())))
         step = max(1, data.n_rows // 10_000)
-        X = np.asarray(data.X[::step], dtype=np.float64)
-        columns, left = X[:, term.columns], data.y[::step] - X @ self.mean
+        left = data.y[::step] - np.asarray(data.X[::step], dtype=np.float64) @ self.mean
         if data.design.intercept is not None and self.flat[data.design.intercept]:
-            columns, left = columns - columns.mean(axis=0), left - left.mean()
+            left = left - left.mean()
         with np.errstate(all="ignore"):
-            return float(np.sqrt(np.sum(left**2) / np.sum(columns**2)))
+            return float(np.sqrt(np.mean(left**2)) / self.column_size(term, data))
 
     def on(self, data: Observations | Summaries) -> Coefficients:
         """With a parameter for each learned prior."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -159,6 +159,12 @@ class Description:
     @property
     def _noise(self) -> Noise:
         return _PLAIN_NOISE if self.noise is None else self.noise
+
+    def _for_errors(self, are_stated: bool) -> Self:
+        """The model for rows that do, or do not, state their errors. If nothing sizes the noise, it is learned."""
+        if are_stated or self._noise._has_size:
+            return self
+        return replace(self, noise=replace(self._noise, scale=Auto()))
 
     @property
     def _is_linear(self) -> bool:

@@ -1,4 +1,4 @@
-"""Improper posteriors and doubtful set-ups that show in the priors or the rows, before or beside any integration."""
+"""Improper posteriors, and optima that are not unique, as they show in the priors or the rows."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import Argument, InputError, listed, warn
-from bayes_wreg._parts.priors import Flat, Gamma, InverseGamma, LogFlat, LogNormal, Prior, is_learned
+from bayes_wreg._errors import Argument, InputError, listed
+from bayes_wreg._parts.priors import Flat, Gamma, InverseGamma, LogFlat, LogNormal, Prior
 from bayes_wreg._parts.problem import Problem
 
 CURE = 'Give it a proper prior, such as bw.Auto() or bw.HalfNormal(...), or use method="optimize".'
@@ -108,26 +108,14 @@ def has_ridge(problem: Problem) -> bool:
     return any(np.ptp(stated.values[groups == group]) == 0 for group in np.unique(groups))
 
 
-def warn_of_ridge(problem: Problem) -> bool:
-    """Warn, and say so, if it `has_ridge`."""
-    if equal := has_ridge(problem):
-        warn(
-            "The stated errors are all equal, so the data cannot tell scale from extra_sd, and this optimum is one of "
-            "many.",
+def require_single_optimum(problem: Problem) -> None:
+    """Refuse to optimise where it `has_ridge`: the result would be an arbitrary point of that line."""
+    if has_ridge(problem):
+        raise InputError(
+            "The stated errors are all equal, so the data cannot tell ",
+            Argument("scale"),
+            " from ",
+            Argument("extra_sd"),
+            ".",
             cure="Learn just one of them.",
-        )
-    return equal
-
-
-def warn_of_far_covariates(problem: Problem) -> None:
-    """A proper prior on the scale describes the noise where every covariate is zero."""
-    noise, stated = problem.likelihood.noise, problem.data.noise
-    if stated.covariates is None or not (is_learned(noise.scale_slope) and getattr(noise.scale, "_proper", False)):
-        return
-    if (far := np.abs(stated.covariates).min(axis=0) > 3 * np.ptp(stated.covariates, axis=0)).any():
-        warn(
-            f"noise_covariates {listed(np.array(stated.covariate_names)[far])} lie far from zero, where scale and its "
-            "prior apply, so that prior holds scale_slope near zero.",
-            cure="Subtract a typical value from each.",
-            argument="noise_covariates",
         )

@@ -71,6 +71,8 @@ class Likelihood(ABC):
         return cls(noise, data.noise, _noise_parameters(noise, data, alone))
 
     def of(self, stated: StatedNoise) -> Self:
+        if stated.argument is None:
+            stated = replace(stated, values=np.full(len(stated.values), self.noise._unstated_sd))
         return replace(self, stated=stated)
 
     @property

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bayes_wreg._common import number
-from bayes_wreg._data.noise import EXTRA_SD, SCALE, GivenNoise
+from bayes_wreg._data.noise import EXTRA_SD, SCALE, SPELLINGS, GivenNoise
 from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter, require_unbounded
+
+_FAR_COVARIATE = 3.0
+"""How many times its own range a covariate must lie from zero for the noise there to be a wild extrapolation."""
+
+
+class NotGiven(float):
+    """The default `scale`. It is 1, but a fit with no stated errors must tell it from a 1 that the user wrote."""
+
+
+_DEFAULT_SCALE = NotGiven(1.0)
+
+
+def states_errors(arguments: Mapping[str, Any]) -> bool:
+    """Whether the noise arguments of a fit hold any errors."""
+    return any(arguments.get(name) is not None for name in SPELLINGS)
+
+
+def far_covariates(stated: StatedNoise) -> list[str]:
+    """The names of the noise covariates that lie far from zero, as a year does."""
+    if stated.covariates is None:
+        return []
+    is_far = np.abs(stated.covariates).min(axis=0) > _FAR_COVARIATE * np.ptp(stated.covariates, axis=0)
+    return [name for name, far in zip(stated.covariate_names, is_far, strict=True) if far]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +43,9 @@ class Noise:
     """The noise model: varianceₙ = (scale · exp(zₙᵀ scale_slope) · sₙ)² + extra_sd².
 
     sₙ is the row's stated sd and zₙ its `noise_covariates`. A number is fixed and a prior is learned.
+
+    Where a fit states no errors, only the parts that are given here count. If neither `scale` nor `extra_sd` is given,
+    `scale` is learned under `Auto()`.
 
     Parameters
     ----------
@@ -37,7 +65,7 @@ class Noise:
     array([5.])
     """
 
-    scale: float | Prior = 1.0
+    scale: float | Prior = _DEFAULT_SCALE
     extra_sd: float | Prior = 0.0
     scale_slope: float | Prior | Sequence[float | Prior] = 0.0
     dof: float | Prior | None = None
@@ -49,7 +77,10 @@ class Noise:
 
         given: Any = self.scale_slope
         object.__setattr__(self, "scale_slope", tuple(map(slope, given)) if is_list(given) else slope(given))
-        object.__setattr__(self, "scale", positive_parameter(self.scale, "scale"))
+        if self.scale is None:  # As a saved file holds the default.
+            object.__setattr__(self, "scale", _DEFAULT_SCALE)
+        if not isinstance(self.scale, NotGiven):
+            object.__setattr__(self, "scale", positive_parameter(self.scale, "scale"))
         object.__setattr__(self, "extra_sd", positive_parameter(self.extra_sd, "extra_sd", zero=True))
         if self.dof is not None:
             object.__setattr__(self, "dof", positive_parameter(self.dof, "dof"))
@@ -57,6 +88,16 @@ class Noise:
     @property
     def _has_extra(self) -> bool:
         return self.extra_sd != 0
+
+    @property
+    def _has_size(self) -> bool:
+        """Whether the user gave any part that sizes the noise by itself."""
+        return self._has_extra or not isinstance(self.scale, NotGiven)
+
+    @property
+    def _unstated_sd(self) -> float:
+        """The sd of a row that states none: 1, for `scale` to multiply, or 0 beside `extra_sd` alone."""
+        return 0.0 if self._has_extra and isinstance(self.scale, NotGiven) and not self._has_slope else 1.0
 
     @property
     def _has_slope(self) -> bool:
@@ -85,12 +126,6 @@ class Noise:
 
     def _require_use(self, given: GivenNoise) -> None:
         """Raise where the noise arguments and this model do not need each other."""
-        if given.argument is None and not is_learned(self.scale):
-            raise InputError(
-                "No noise was stated.",
-                cure=("Give one of noise_sd, noise_var, noise_precision or noise_cov, or learn it with ", SCALE, "."),
-                argument="noise_sd",
-            )
         if given.codes is not None and not (is_learned(self.scale) or is_learned(self.extra_sd)):
             raise InputError(
                 Argument("noise_group"),

@@ -12,7 +12,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import warn
+from bayes_wreg._errors import mark_unsound
 from bayes_wreg._parts.priors import Prior
 
 _MOST_SOLVED, _MOST_SCREENED, _CANDIDATES = 2000, 2**20, 12
@@ -64,7 +64,7 @@ def _candidates(name: str, prior: Prior, unit: float, times: Array, data: Observ
     scanned = first + step * np.arange(count)
     missed = np.diff(np.interp([scanned[-1], last], frequencies, below))[0] if prior._proper else 1.0
     if scanned[-1] + 2 * step < last and missed > 0.01:
-        warn(
+        mark_unsound(
             f"The search for {name} covered only periods from {1 / scanned[-1]:.3g} to {1 / first:.3g}, though its "
             "prior and the inputs allow shorter ones.",
             cure="Give it a narrower prior, such as bw.LogNormal(mu, sigma).",

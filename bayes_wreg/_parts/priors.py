@@ -33,6 +33,8 @@ class Prior:
     _heavy: ClassVar[bool] = False
     """Whether its upper tail falls off as a power, so that the posterior may lack moments."""
     _of_correlations: ClassVar[bool] = False
+    _moves_estimate: ClassVar[bool] = True
+    """Whether it counts when an equation's parameter is optimised. Otherwise it only says where to search."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -268,21 +270,28 @@ class Auto(Prior):
 
     Notes
     -----
-    With s the stated sds, it becomes:
+    Let r be the sd of y about the fixed terms, or the median stated error s if that is larger. Limits count through
+    their probabilities. For an equation, r is the sd of y itself. Let "the upper limit" of an sd be its one-sided 90%
+    confidence limit, which is near the sd unless few rows are left to spare. Then `Auto()` becomes:
 
-    - `extra_sd`, `amplitude`: `HalfNormal(max(sd(y), median s))`; refused for two amplitudes that multiply. For
-      `Linear` and `Polynomial` it suits inputs of size 1, and warns of much smaller ones.
-    - `scale`: `HalfNormal(sd(y) / rms(s))`, and at least `HalfNormal(0.5)` where errors are stated.
+    - `scale`: `HalfNormal` of the upper limit of the residuals' sd, in units of the stated errors, and of at least 1
+      where errors are stated. Of several noise groups, the noisiest counts. It is 4.5 times wider where `scale_slope`
+      is learned.
+    - `extra_sd`: `HalfNormal` of the upper limit of √(r² − s²), and of at least r.
+    - `group_sd`: `HalfNormal(2 r / sd(column))` for a slope, with 1 for the sd of an indicator. For an intercept it is
+      `HalfNormal(2 r (1 + Σ |mean| / sd))`, where the sum runs over the columns of the slopes.
+    - `amplitude`: `HalfNormal(r)`, and wider for a `Linear` or `Polynomial` kernel on inputs smaller than 1. It is
+      refused for two amplitudes that multiply.
+    - `prior_sd`: `LogNormal(log c, 2)`, where c is r over the rms length of a row of the term's columns. They are
+      centred if the formula's intercept is flat.
+    - `prior_precision`: the same prior, on 1/sd²: `LogNormal(−2 log c, 4)`.
     - `scale_slope`: `Normal(0, 3 / range)` for each covariate.
     - `dof`: `Gamma(2, 0.1)`.
-    - `prior_sd`: `LogNormal(log c, 2)`, where c² = Σ(y − Xm₀)² / Σ(the term's entries)², both centred if the
-      formula's intercept is flat.
-    - `prior_precision`: the same prior, on 1/sd²: `LogNormal(−2 log c, 4)`.
-    - `lengthscale`: `LogNormal(log(d/2), 1)`, where d is the inputs' rms distance from their centre;
-      `LogNormal(0, 1)` for `Periodic`.
+    - `lengthscale`: `LogNormal(log(d/2), 1)`, where d is the inputs' rms distance from their centre. For `Periodic` it
+      is `LogNormal(0, 1)`.
     - `period`, `offset`: refused.
 
-    Rows with over 30 times the median error do not count in rms(s), c or d. For `group_sd`, see the page on groups.
+    Rows with over 30 times the median error do not count in r, c or d.
     """
 
 

@@ -17,7 +17,7 @@ from bayes_wreg._parts.periods import periods_to_try, resonances_to_try
 from bayes_wreg._parts.priors import Prior, is_learned
 from bayes_wreg._parts.query import Latent, Query, Sensitivity
 from bayes_wreg._parts.term import Term
-from bayes_wreg.kernels import Kernel, Linear, Oscillator, Polynomial, _as_kernel, _Leaf
+from bayes_wreg.kernels import Kernel, Linear, Matern12, Oscillator, Polynomial, _as_kernel, _Leaf
 
 
 def input_spread(inputs: Array) -> float:
@@ -98,6 +98,10 @@ class Process(Term):
                 if name in values
             }
         )
+
+    @property
+    def is_rough(self) -> bool:
+        return any(isinstance(leaf, Matern12) for leaf in self.kernel._leaves())
 
     def describe(self) -> str:
         return f" with kernel {self.given!r}"

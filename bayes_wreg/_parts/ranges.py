@@ -26,6 +26,7 @@ class Range(Prior):
     upper: float
     _positive = False
     _bounded = True
+    _moves_estimate = False
 
     def __post_init__(self) -> None:
         kind = type(self).__name__
@@ -100,6 +101,26 @@ class LogUniform(Range):
         return np.where(from_lower, self.lower * factor, self.upper / factor)
 
 
+@dataclass(frozen=True)
+class SearchedWithin(Prior):
+    """What REML makes of a `prior` on a parameter that is no range: it guides the search, and nothing more."""
+
+    prior: Prior
+    _moves_estimate = False
+
+    def __post_init__(self) -> None:
+        return
+
+    def _log_density(self, x: Array) -> Array:
+        return self.prior._log_density(x)
+
+    def _typical(self) -> float | None:
+        return self.prior._typical()
+
+    def _draw(self, rng: np.random.Generator, size: int) -> Array:
+        return self.prior._draw(rng, size)
+
+
 def checked_parameters(given: Any) -> ByName | None:
     """`Model`'s `parameters`: for each name, a number or a proper prior."""
     if given is None or (isinstance(given, Mapping) and not given):
@@ -122,6 +143,10 @@ def checked_parameters(given: Any) -> ByName | None:
     return ByName(checked)
 
 
+def _family(prior: Prior) -> Prior:
+    return prior.prior if isinstance(prior, SearchedWithin) else prior
+
+
 class Shape(Parameter):
     """A parameter of an equation. Its coordinate is its logarithm; the subclasses take the other priors."""
 
@@ -129,8 +154,9 @@ class Shape(Parameter):
 
     @staticmethod
     def under(name: str, prior: Prior) -> Shape:
-        if isinstance(prior, Range | Normal):
-            return (_Bounded if isinstance(prior, Range) else _Standardized).of(name, prior, 1.0)
+        family = _family(prior)
+        if isinstance(family, Range | Normal):
+            return (_Bounded if isinstance(family, Range) else _Standardized).of(name, prior, 1.0)
         return Shape.of(name, prior, prior._typical())
 
     @property
@@ -162,7 +188,7 @@ class _Standardized(Shape):
 
     @property
     def _prior(self) -> Any:
-        return self.priors[0]
+        return _family(self.priors[0])
 
     def values(self, u: Array) -> Array:
         return self._prior.mu + self._prior.sigma * u

@@ -37,6 +37,11 @@ class Term(ABC):
     def on(cls, model: Description, data: Observations) -> Term:
         """The term of this model, on these rows."""
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether its curves have no slope anywhere, as serially correlated noise has none."""
+        return False
+
     def describe(self) -> str:
         """What the heading of a fit adds to its formula."""
         return ""

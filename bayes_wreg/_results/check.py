@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayes_wreg._common import EPS, Array, Seed, count, generator
+from bayes_wreg._common import EPS, Array, Seed, count, for_stdout, generator
 from bayes_wreg._errors import InputError, listed, quietly
 from bayes_wreg._infer import chain_start
 from bayes_wreg._parts.query import Query
@@ -79,7 +79,7 @@ class Check:
         return {"formatters": {name: each.format for name, each in formats.items()}, "max_rows": 40}
 
     def __repr__(self) -> str:
-        return "\n".join([f"Check: {self.status}", self.table.to_string(**self._formats()), *self._remarks])
+        return for_stdout("\n".join([f"Check: {self.status}", self.table.to_string(**self._formats()), *self._remarks]))
 
     def _repr_html_(self) -> str:
         remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,13 @@ from bayes_wreg._numbers import floats
 from bayes_wreg._results.distribution import Distribution, Draws, Estimate
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import hyper_distributions, values_at
+from bayes_wreg._results.joint import gaussian_names
 from bayes_wreg._results.predictive import Predictive
 
 _EXPRESSION = Argument("expression")
+_FAR_TAIL = 2e-3
+"""Some draws of Student's t reach anywhere, so this share of them may fall where the function is undefined."""
+_Function = Callable[[dict[str, Array]], Any]
 
 
 def _require_known(fit: Fit, name: str) -> None:
@@ -36,29 +40,23 @@ def _require_known(fit: Fit, name: str) -> None:
 class _Values(dict[str, Array]):
     """Joint draws by name: of the coefficients `coefs`, of each learned value, and of each entry of one."""
 
-    def __init__(self, fit: Fit, coefs: Collection[str], size: int, rng: np.random.Generator) -> None:
-        require_memory(
-            3.0 * size * len(coefs), f"{size:,} draws of {len(coefs):,} coefficients", "Ask for fewer draws."
-        )
-        problem, learned, components = fit.problem, fit.learned, fit.choose(size, rng)
-        points = (
-            values_at(learned, components, rng) if learned.estimate is None else np.tile(learned.estimate, (size, 1))
-        )
-        w: Any = fit.draw(Predictive(fit).query_of(list(coefs)), components, rng).T if coefs else np.empty(0)
+    def __init__(self, fit: Fit, coefs: Sequence[str], points: Array, w: Array) -> None:
+        problem = fit.problem
         hyper = problem.split(points) | dict(zip(problem.entry_names, points.T, strict=True))
-        both = hyper.keys() & problem.data.design.coef_names
-        super().__init__(pair for pair in (*hyper.items(), *zip(coefs, w, strict=True)) if pair[0] not in both)
+        ambiguous = hyper.keys() & problem.data.design.coef_names
+        by_name = hyper | dict(zip(coefs, w.T, strict=True))
+        super().__init__({name: draws for name, draws in by_name.items() if name not in ambiguous})
         self._fit = fit
 
     def __missing__(self, name: str) -> Any:
         _require_known(self._fit, name)
 
 
-def derive(fit: Fit, expression: str | Callable[[dict[str, Array]], Any], draws: int, rng: Seed) -> Distribution:
+def derive(fit: Fit, expression: str | _Function, draws: int, rng: Seed) -> Distribution:
     draws, random = count(draws, "draws", 100), generator(rng)
-    coefs = [*fit.problem.data.design.coef_names, *fit.linearised]
+    coefs = gaussian_names(fit)
     if callable(expression):
-        return _from_draws(expression, _Values(fit, coefs, draws, random), draws)
+        return _from_draws(expression, fit, coefs, draws, random)
     if not isinstance(expression, str):
         fault = f" must be text such as '-Intercept / x', or a function, not {type(expression).__name__}."
         raise InputError(_EXPRESSION, fault)
@@ -73,20 +71,45 @@ def derive(fit: Fit, expression: str | Callable[[dict[str, Array]], Any], draws:
         return Predictive(fit, query)._alone(expression)
     if isinstance(parsed, Column) and parsed.name in fit.problem.entries:
         return hyper_distributions(fit)[parsed.name]
-    result = _from_draws(partial(evaluate, parsed), _Values(fit, used, draws, random), draws)
+    result = _from_draws(partial(evaluate, parsed), fit, used, draws, random)
     return (result if used or not fit.learned.is_single else Estimate(result._sample(1, random)))._alone(expression)
 
 
-def _from_draws(function: Callable[[dict[str, Array]], Any], values: _Values, size: int) -> Distribution:
+def _from_draws(function: _Function, fit: Fit, coefs: list[str], size: int, rng: np.random.Generator) -> Distribution:
+    """The function of joint draws of the coefficients `coefs` and of all learned values."""
+    require_memory(3.0 * size * len(coefs), f"{size:,} draws of {len(coefs):,} coefficients", "Ask for fewer draws.")
+    learned = fit.learned
+    components = fit.choose(size, rng)
+    points = values_at(learned, components, rng) if learned.estimate is None else np.tile(learned.estimate, (size, 1))
+    query = Predictive(fit).query_of(coefs)
+    w = fit.draw(query, components, rng) if coefs else np.empty((size, 0))
+
+    draws = _evaluated(function, _Values(fit, coefs, points, w), size)
+    if n_undefined := np.count_nonzero(~_is_finite(draws)):
+        raise InputError(
+            _EXPRESSION,
+            f" is NaN or infinite in {n_undefined:,} of {size:,} draws, as the log of a negative number is.",
+            cure="Say what it should be there, as with where, maximum or abs.",
+        )
+    if fit.student_dof is None or not coefs:
+        return Draws(draws)
+
+    mean = fit.mean(query)
+    widened = _evaluated(function, _Values(fit, coefs, points, mean + fit.widening(size, rng) * (w - mean)), size)
+    if np.mean(~_is_finite(widened)) > _FAR_TAIL:
+        fault = f" is NaN or infinite within the reach of Student's t on {fit.student_dof} degrees of freedom."
+        raise InputError(_EXPRESSION, fault, cure="Say what it should be there, as with where, maximum or abs.")
+    return Draws(draws, widened[_is_finite(widened)])
+
+
+def _is_finite(draws: Array) -> Array:
+    return np.all(np.isfinite(draws.reshape(len(draws), -1)), axis=1)
+
+
+def _evaluated(function: _Function, values: _Values, size: int) -> Array:
     with np.errstate(all="ignore"):
         draws = floats(function(values), "The function's result")
     if draws.shape[:1] != (size,) or draws.ndim > 2:
         fault = f" gave shape {draws.shape} for {size:,} draws."
         raise InputError(_EXPRESSION, fault, cure=f"Return shape ({size},), or ({size}, M) for M quantities.")
-    if bad := np.count_nonzero(~np.isfinite(draws.reshape(size, -1)).all(axis=1)):
-        raise InputError(
-            _EXPRESSION,
-            f" is NaN or infinite in {bad:,} of {size:,} draws, as the log of a negative number is.",
-            cure="Say what it should be there, as with where, maximum or abs.",
-        )
-    return Draws(draws)
+    return draws

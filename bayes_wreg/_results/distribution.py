@@ -417,10 +417,15 @@ class Combination(Distribution):
 
 
 class Draws(Distribution):
-    """Equally weighted draws, along the first axis."""
+    """Equally weighted draws, along the first axis.
 
-    def __init__(self, draws: Array) -> None:
-        self._draws, self._shape = draws.reshape(len(draws), -1), draws.shape[1:]
+    Under Student's t, the quantiles come from `widened` draws, and the moments stay those of the normal ones.
+    """
+
+    def __init__(self, draws: Array, widened: Array | None = None) -> None:
+        self._shape = draws.shape[1:]
+        self._draws = draws.reshape(len(draws), -1)
+        self._widened = self._draws if widened is None else widened.reshape(len(widened), -1)
 
     @cached_property
     def _pareto_k(self) -> Array:
@@ -452,13 +457,13 @@ class Draws(Distribution):
         return weighted_covariance(self._draws, np.full(len(self._draws), 1 / len(self._draws)))
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
-        yield np.arange(self._size), Empirical(self._draws)
+        yield np.arange(self._size), Empirical(self._widened)
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
-        return rng.choice(self._draws, size, replace=size > len(self._draws))
+        return rng.choice(self._widened, size, replace=size > len(self._widened))
 
     def _linear(self, A: Array) -> Distribution:
-        return Draws(self._draws @ A.T)
+        return Draws(self._draws @ A.T, self._widened @ A.T)
 
 
 def weighted_covariance(points: Array, weights: Array) -> Any:

@@ -7,6 +7,9 @@ import numpy as np
 from bayes_wreg._errors import InputError, listed, warn
 from bayes_wreg._results.fit import Fit
 
+_LARGEST_ERROR = 0.1
+"""The Monte Carlo error of a log evidence at which a Bayes factor is uncertain by a tenth."""
+
 
 def log_evidence(fit: Fit) -> float:
     """Optimised values are plugged in, so their priors do not enter."""
@@ -27,8 +30,10 @@ def log_evidence(fit: Fit) -> float:
             "The prior from Auto() saw the data, so this evidence is no fair test between models.",
             cure="State the priors.",
         )
-    if learned.evidence_error > 0.1:
-        warn(f"This log evidence has a Monte Carlo error of {learned.evidence_error:.2g}.", cure="Fit with more draws.")
+    if learned.evidence_error > _LARGEST_ERROR:
+        fault = f"The log evidence has a Monte Carlo error of {learned.evidence_error:.2g}, and is given as NaN."
+        warn(fault, cure="Fit with more draws.")
+        return np.nan
     if not learned.is_single:
         return learned.log_evidence
     fit.problem.data.verify()

@@ -167,14 +167,15 @@ def _linear_part(data: Observations, w: Array) -> Array:
     return curve + data.offset
 
 
-def _unknowns(fit: Fit, components: Array, rng: np.random.Generator) -> tuple[Array, dict[str, Array]]:
+def _unknowns(fit: Fit, components: Array, widening: Array, rng: np.random.Generator) -> tuple[Array, dict[str, Array]]:
     """Joint draws of the hyperparameters, and of each of the problem's `latents`."""
     problem, points = fit.problem, values_at(fit.learned, components, rng)
     query = problem.latent_query
     if fit.linearised:
         query = Predictive(fit).query_of([*problem.data.design.coef_names, *fit.linearised])
     *parts, theta = np.hsplit(
-        fit.draw(query, components, rng), np.cumsum([len(each.entry_names) for each in problem.latents], dtype=int)
+        fit.draw(query, components, rng, widening),
+        np.cumsum([len(each.entry_names) for each in problem.latents], dtype=int),
     )
     points[:, points.shape[1] - theta.shape[1] :] = theta
     return points, {each.name: part for each, part in zip(problem.latents, parts, strict=True)}
@@ -212,7 +213,8 @@ def to_datatree(
     tree: dict[str, Variables] = {}
     if new is not None or {"posterior", "log_likelihood", "posterior_predictive", "log_prior"} & set(chosen):
         fit, components = _ordered_components(fit, draws, chains, main_rng)
-        points, drawn = _unknowns(fit, components, main_rng)
+        widening = fit.widening(total, main_rng)
+        points, drawn = _unknowns(fit, components, widening, main_rng)
         tree["posterior"] = {
             each.name: (obs if "obs" in each.axes else each.axes, drawn[each.name]) for each in problem.latents
         }
@@ -224,10 +226,11 @@ def to_datatree(
         # Where rows correlate, G is factored for each distinct point, so the nodes stand in for the draws around them.
         at = points if likelihood.stated.covariance.uncorrelated.all() else fit.learned.points[components]
         values, shift = fit.given_inputs(problem.split(at), components, drawn.get("w", points[:, :0]))
-        tree["log_likelihood"] = {y: (obs, likelihood.log_density(values, problem.rows.response - curve - shift))}
+        residuals = (problem.rows.response - curve - shift) / widening
+        tree["log_likelihood"] = {y: (obs, likelihood.log_density(values, residuals) - np.log(widening))}
     if "posterior_predictive" in chosen:
         values, shift = fit.given_inputs(problem.split(points), components, drawn.get("w", points[:, :0]))
-        tree["posterior_predictive"] = {y: (obs, curve + shift + likelihood.draw(values, total, noise_rng))}
+        tree["posterior_predictive"] = {y: (obs, curve + shift + widening * likelihood.draw(values, total, noise_rng))}
     if "log_prior" in chosen:
         tree["log_prior"] = _log_prior(fit, points, drawn.get(problem.w_name))
     if "observed_data" in chosen:
@@ -240,12 +243,12 @@ def to_datatree(
         if all(term.latents_predict for term in problem.terms):
             mu = _curve(fit, new, points, drawn)
         else:
-            mu = fit.draw(problem.query(new), components, new_rng)
+            mu = fit.draw(problem.query(new), components, new_rng, widening)
         tree["predictions"], tree["predictions_constant_data"] = {mu_name: (there, mu)}, input_variables(new, there)
         if noisy:
             tree["predictions"][y] = (
                 there,
-                mu + problem.likelihood.of(new.noise).draw(problem.split(points), total, new_rng),
+                mu + widening * problem.likelihood.of(new.noise).draw(problem.split(points), total, new_rng),
             )
         chosen += ["predictions", "predictions_constant_data"]
     if {"prior", "prior_predictive"} & set(chosen):

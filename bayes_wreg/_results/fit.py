@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import add
 
@@ -11,12 +11,14 @@ import numpy as np
 
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.records import Observations
+from bayes_wreg._errors import Notices
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._parts.description import Description
 from bayes_wreg._parts.parameter import Values
 from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._progress import Progress
+from bayes_wreg._results.marginals import GaussianMixtures, Marginals, StudentTs
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solution import RowSolution, Solution
 from bayes_wreg._solvers.solver import Components, One, Solver
@@ -34,6 +36,7 @@ class Fit:
     solver: Solver
     learned: Learned
     saw_data: bool = False
+    notices: Notices = field(default_factory=Notices)
 
     @property
     def problem(self) -> Problem:
@@ -58,6 +61,30 @@ class Fit:
     def linearised(self) -> list[str]:
         """An optimised equation's parameters. They are Gaussian with w, and follow it among a query's columns."""
         return [each.name for each in self.problem.parameters if each.in_mean and self.learned.is_single]
+
+    @cached_property
+    def student_dof(self) -> int | None:
+        """The degrees of freedom of Student's t, where one optimised `scale` is the only variance that was learned.
+
+        They are the rows less all the unknowns of the mean. Every interval then has that t in place of the normal.
+        """
+        variances = [parameter for parameter in self.problem.parameters if not parameter.in_mean]
+        if not self.learned.is_single or [(variance.name, variance.size) for variance in variances] != [("scale", 1)]:
+            return None
+        dof = self.problem.data.n_rows - len(self.problem.coefficients.mean) - len(self.linearised)
+        return dof if dof > 0 else None
+
+    def widening(self, size: int, rng: np.random.Generator) -> Array:
+        """(size, 1) factors on the departures of Gaussian draws from their mean, which make them Student's t."""
+        if self.student_dof is None:
+            return np.ones((size, 1))
+        return np.sqrt(self.student_dof / rng.chisquare(self.student_dof, (size, 1)))
+
+    def marginals(self, weights: Array, mean: Array, variance: Array) -> Marginals:
+        """The distribution functions of values with these moments (B, M) in the components."""
+        if self.student_dof is None:
+            return GaussianMixtures.of(weights, mean, variance)
+        return StudentTs(self.student_dof, mean[0], np.sqrt(variance[0]))
 
     def _thinned(self) -> Array:
         every = np.arange(len(self.learned.weights))
@@ -130,8 +157,11 @@ class Fit:
         """Components at random, by weight."""
         return np.zeros(size, int) if self.learned.is_single else rng.choice(self.active, size, p=self.weights)
 
-    def draw(self, query: Query, components: Array, rng: np.random.Generator) -> Array:
-        """One draw from each of `components`, (B, M)."""
+    def draw(self, query: Query, components: Array, rng: np.random.Generator, widening: Array | None = None) -> Array:
+        """One draw from each of `components`, (B, M). A `widening` makes them Student's t."""
+        if widening is not None and self.student_dof is not None:
+            mean = self.mean(query)
+            return mean + widening * (self.draw(query, components, rng) - mean)
         distinct, which = np.unique(components, return_inverse=True)
         draws, local = np.empty((len(components), self.problem.size(query))), np.empty(len(distinct), int)
         for positions, part in self._parts(query, distinct):

@@ -2,30 +2,113 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from scipy.special import chdtrc
 
-from bayes_wreg._common import Array, frozen
-from bayes_wreg._errors import Rows, warn
+from bayes_wreg._common import EPS, Array, for_stdout, frozen
+from bayes_wreg._data.noise import EXTRA_SD, SCALE
+from bayes_wreg._data.records import Observations
+from bayes_wreg._errors import FitWarning, Piece, Rows, warn
+from bayes_wreg._parts.likelihood import Augmented
+from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._results.conflicts import prior_conflict
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import leave_each_out
-from bayes_wreg._results.verdicts import follows_every_row, prior_conflict
+from bayes_wreg._results.studentized import with_extremes_refitted
+from bayes_wreg._results.verdicts import follows_every_row
 
 FLAGGED = 0.01
 """A χ² in either tail of this size is flagged."""
+_TESTS_ERRORS = ContextVar("tests_errors", default=True)
+_MANY_ROWS = 10_000
+"""From here on, a further pass over the rows for their residuals would be a fair share of a fit's time."""
 
 
 def residual_scores(fit: Fit) -> Array:
     """The normal score of each row given the others, under any noise."""
-    rows, left = fit.rows("z").rows, leave_each_out(fit)
-    if (alone := np.isnan(left.z)).any():
-        warn("z is NaN for ", Rows(rows[alone]), ": the other rows leave a flat coefficient unidentified.")
-    if left.unreliable.any():
-        warn("z is only approximate for ", Rows(rows[left.unreliable]), ": leaving it out changes the fit too much.")
-    return frozen(left.z)
+    rows = fit.rows("z").rows
+    left_out = leave_each_out(fit)
+    if left_out.is_alone.any():
+        warn("z is NaN for ", Rows(rows[left_out.is_alone]), ": the other rows leave a flat coefficient unidentified.")
+    if left_out.unreliable.any():
+        warn("z is NaN for ", Rows(rows[left_out.unreliable]), ": leaving it out changes the fit too much to follow.")
+    return frozen(with_extremes_refitted(fit, left_out.z))
+
+
+def _has_an_effect_for_every_row(fit: Fit) -> bool:
+    """Whether effects with a learned sd can fit each row exactly, and so are extra scatter by another name."""
+    problem = fit.problem
+    prior = problem.coefficients
+    n_rows = problem.data.n_rows
+    if prior.learned and np.count_nonzero(prior.flat) + sum(len(term.columns) for term in prior.learned) >= n_rows:
+        return True
+    if not isinstance(problem.data, Observations):
+        return False
+    return any(
+        np.bincount(grouping.codes).max() <= len(grouping.names)
+        for grouping in problem.data.groupings
+        if f"group_sd.{grouping.name}" in problem.entries
+    )
+
+
+def _why_untested(fit: Fit) -> str | None:
+    """Why χ² has no p-value, if it has none. Whatever is learned from the residuals brings χ² near its dof."""
+    if fit.problem.likelihood.is_learned:
+        return (
+            "The noise was learned from these residuals, so χ² cannot test its size and there is no p-value. z can "
+            "still show outliers, trends, and groups whose scatter differs."
+        )
+    if fit.problem.dof <= 0:
+        return "There are no spare rows to test the errors with."
+    if _has_an_effect_for_every_row(fit):
+        return (
+            "Each row has an effect of its own, whose sd was learned from these residuals, so χ² cannot test the "
+            "stated errors and there is no p-value."
+        )
+    if follows_every_row(fit):
+        return "The learned kernel follows every row, so nothing is left to test the errors with."
+    return None
+
+
+def _surely_fits(fit: Fit) -> bool:
+    """Whether the Gram matrix alone shows that χ² is not too large, whatever its rounding."""
+    prior = fit.problem.coefficients
+    if fit.problem.data.n_rows < _MANY_ROWS or fit.problem.terms or fit.problem.parameters:
+        return False
+    if fit.solver.form != "primal" or (gram := fit.central.gram) is None:
+        return False
+    mean = fit.central.mean(COEFFICIENTS)
+    residual = np.r_[-mean, 1.0]
+    rounding = 100 * EPS * (np.abs(residual) @ np.sqrt(gram.diagonal())) ** 2
+    largest = residual @ gram @ residual + rounding + np.sum(prior.fixed.root(mean - prior.mean) ** 2)
+    return bool(chdtrc(fit.problem.dof, largest) > FLAGGED)
+
+
+@contextmanager
+def testing_errors(are_stated: bool) -> Iterator[None]:
+    """For a front end that passes an sd of 1 in place of errors that were not stated. χ² then says nothing of them."""
+    token = _TESTS_ERRORS.set(are_stated)
+    try:
+        yield
+    finally:
+        _TESTS_ERRORS.reset(token)
+
+
+def warn_of_misfit(fit: Fit) -> None:
+    """Of rows that scatter more than their stated errors allow, which makes every sd too small."""
+    likelihood = fit.problem.likelihood
+    if not _TESTS_ERRORS.get() or likelihood.is_learned or isinstance(likelihood, Augmented) or _surely_fits(fit):
+        return
+    if chdtrc(fit.problem.dof, fit.central.chi2) < FLAGGED:
+        goodness = GoodnessOfFit._of(fit)
+        if verdict := goodness._verdict():
+            warn(*verdict._fault, cure=verdict._cure)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,8 +122,8 @@ class GoodnessOfFit:
     dof
         The number of rows, less the number of coefficients with a flat prior.
     p_value
-        The chance of a larger χ². NaN if the noise was learned, or a learned kernel follows every row, since χ² is
-        then near `dof` by construction.
+        The chance of a larger χ². It is NaN where χ² is near `dof` by construction: if the noise was learned, or an
+        sd for effects of which each row has its own, or a kernel that follows every row.
     """
 
     chi2: float
@@ -52,13 +135,17 @@ class GoodnessOfFit:
     def _of(cls, fit: Fit) -> GoodnessOfFit:
         fit.problem.likelihood.require_gaussian("goodness_of_fit")
         fit.problem.data.verify()
-        chi2, dof = fit.central.chi2, fit.problem.dof
-        untested = fit.problem.likelihood.is_learned or not dof or follows_every_row(fit)
-        return cls(chi2, dof, np.nan if untested else float(chdtrc(dof, chi2)), fit)
+        chi2 = fit.central.chi2
+        dof = fit.problem.dof
+        return cls(chi2, dof, np.nan if _why_untested(fit) else float(chdtrc(dof, chi2)), fit)
 
     @cached_property
     def z(self) -> Array:
-        """Each row's residual from the fit to the other rows, over its sd: standard normal under the model."""
+        """Each row's residual from the fit to the other rows, over its sd: standard normal under the model.
+
+        Where variances were optimised, the few most extreme rows have them optimised again without the row, as in R's
+        `rstudent`. A gross outlier would otherwise hide in the scatter that it causes.
+        """
         return residual_scores(self._fit)
 
     @property
@@ -68,32 +155,32 @@ class GoodnessOfFit:
             return figures
         return f"{figures} (p = {self.p_value:.2g})" if self.p_value > 1e-300 else f"{figures} (p < 1e-300)"
 
-    def _flag(
-        self, extra_sd: str = "bw.Noise(extra_sd=bw.Auto())", scale: str = "bw.Noise(scale=bw.Auto())"
-    ) -> str | None:
-        """What a bad χ² means and how to cure it, with the cures spelled as given; None if it is not bad."""
+    def _verdict(self) -> FitWarning | None:
+        """What a bad χ² means and how to cure it; None if it is not bad."""
+        cure: tuple[Piece, ...]
         if not np.isnan(self.p_value) and (conflict := prior_conflict(self._fit)):
-            return f"{self._figures}. {conflict} Check the prior's mean and units, or widen it."
+            return FitWarning(f"{self._figures}. {conflict}", cure="Check the prior's mean and units, or widen it.")
         if self.p_value < FLAGGED:
-            return (
-                f"{self._figures}: the data scatter more than their errors allow, or conflict with the model or its "
-                f"prior, so these sds are too small. Learn extra scatter with {extra_sd}, or a factor with {scale}."
+            fault = (
+                "the data scatter more than their errors allow, or conflict with the model or its prior, so these sds "
+                "are too small."
             )
-        if self.p_value > 1 - FLAGGED:
-            return (
-                f"{self._figures}: the data scatter less than stated, so the errors or the prior may be too wide. "
-                f"Learn a factor on the errors with {scale}."
-            )
-        return None
+            cure = ("Learn extra scatter with ", EXTRA_SD, ", or a factor with ", SCALE, ".")
+        elif self.p_value > 1 - FLAGGED:
+            fault = "the data scatter less than stated, so the errors or the prior may be too wide."
+            cure = ("Learn a factor on the errors with ", SCALE, ".")
+        else:
+            return None
+        return FitWarning(f"{self._figures}: {fault}", cure=cure)
 
     def __repr__(self) -> str:
-        if self._fit.problem.likelihood.is_learned:
-            return (
-                f"{self._figures}. The noise was learned from these residuals, so χ² cannot test its size and there is "
-                "no p-value. z can still show outliers, trends, and groups whose scatter differs."
-            )
-        if not self.dof:
-            return f"{self._figures}: there are no spare rows to test the errors with."
+        return for_stdout(self._text())
+
+    def _text(self) -> str:
         if np.isnan(self.p_value):
-            return f"{self._figures}. The learned kernel follows every row, so nothing is left to test the errors with."
-        return self._flag() or f"{self._figures}: the scatter is consistent with the stated errors."
+            return f"{self._figures}. {_why_untested(self._fit)}"
+        if verdict := self._verdict():
+            return str(verdict)
+        has_learned_sd = any(not parameter.in_mean for parameter in self._fit.problem.parameters)
+        left = " that the learned terms leave" if has_learned_sd else ""
+        return f"{self._figures}: the scatter{left} is consistent with the stated errors."

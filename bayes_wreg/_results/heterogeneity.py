@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import chdtrc
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, for_stdout
 from bayes_wreg._errors import InputError, Rows
 from bayes_wreg._parts.coefficients import Coefficients
 from bayes_wreg._parts.likelihood import Gaussian
@@ -41,7 +41,8 @@ class Heterogeneity:
         low, high = self.i2.interval()
         interval = "" if np.isnan(low) else f" (95% interval {low:.1%} to {high:.1%})"
         p = f"p = {self.p_value:.2g}" if self.p_value > 1e-300 else "p < 1e-300"
-        return f"Q = {self.q:.5g} on {self.dof:,} degrees of freedom ({p}); I² = {self.i2.mean:.1%}{interval}"
+        q = f"Q = {self.q:.5g} on {self.dof:,} degrees of freedom ({p})"
+        return for_stdout(f"{q}; I² = {self.i2.mean:.1%}{interval}")
 
 
 def _require_one_scatter(problem: Problem) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,14 @@ class Inverted(Distribution):
     """The x behind each reading, taken one by one.
 
     `faults` says what is amiss with each, if anything. `rivals` has the modes of those with several, and else None.
+    Under Student's t the moments are those of the `normal` densities, as a classical standard error is.
     """
 
-    def __init__(self, panels: Panels, shape: tuple[int, ...], faults: Array, rivals: Sequence[Modes | None]) -> None:
+    def __init__(
+        self, panels: Panels, normal: Panels, shape: tuple[int, ...], faults: Array, rivals: Sequence[Modes | None]
+    ) -> None:
         self._panels = panels
+        self._normal = normal
         self._shape = shape
         self._faults = faults
         self._rivals = rivals
@@ -56,11 +61,11 @@ class Inverted(Distribution):
 
     @property
     def _mean(self) -> Array:
-        return np.where(self._has_moments, self._panels.moments[0], np.nan)
+        return np.where(self._has_moments, self._normal.moments[0], np.nan)
 
     @property
     def _sd(self) -> Array:
-        return np.where(self._has_moments, self._panels.moments[1], np.nan)
+        return np.where(self._has_moments, self._normal.moments[1], np.nan)
 
     def quantile(self, q: ArrayLike) -> Array:
         """As for any distribution, but NaN where it falls between two solutions, as a parabola's median does."""
@@ -95,7 +100,7 @@ class Inverted(Distribution):
 
     def _take(self, which: Array) -> Distribution:
         rivals = [self._rivals[reading] for reading in which]
-        return Inverted(self._panels.take(which), which.shape, self._faults[which], rivals)
+        return Inverted(self._panels.take(which), self._normal.take(which), which.shape, self._faults[which], rivals)
 
     def _linear(self, A: Array) -> Distribution:
         self._require_single("combination")
@@ -151,7 +156,7 @@ def _readings(y: Any) -> Array:
     return readings
 
 
-def _judged(densities: Densities, shape: tuple[int, ...]) -> Inverted:
+def _judged(densities: Densities, normal: Panels, shape: tuple[int, ...]) -> Inverted:
     """Each reading with the first of the faults that it has."""
     is_explained = densities.tail >= _UNEXPLAINED
     rivals = rival_modes(densities.panels, among=is_explained & ~densities.is_ragged)
@@ -163,7 +168,7 @@ def _judged(densities: Densities, shape: tuple[int, ...]) -> Inverted:
         _AT_BOUND: densities.at_bound > _PRESSES,
     }
     faults = np.select(list(masks.values()), list(masks), default="")
-    return Inverted(densities.panels, shape, faults, [rivals.get(reading) for reading in readings])
+    return Inverted(densities.panels, normal, shape, faults, [rivals.get(reading) for reading in readings])
 
 
 def _warn_of_faults(result: Inverted, readings: Array, low: float, high: float) -> None:
@@ -215,10 +220,12 @@ def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any = None, 
         )
     if not readings.size:
         no_panels = Panels(np.empty(0, int), np.empty(0), np.empty(0), np.empty((0, len(NODES))))
-        return Inverted(no_panels, readings.shape, np.empty(0, str), [])
+        return Inverted(no_panels, no_panels, readings.shape, np.empty(0, str), [])
 
     with np.errstate(all="ignore"):
-        densities = Search(fit, readings.ravel(), stated, x, others, setting).run(low, high)
-        result = _judged(densities, readings.shape)
+        search = partial(Search, fit, readings.ravel(), stated, x, others, setting)
+        densities = search(fit.student_dof).run(low, high)
+        normal = densities if fit.student_dof is None else search(None).run(low, high)
+        result = _judged(densities, normal.panels, readings.shape)
     _warn_of_faults(result, readings, low, high)
     return result

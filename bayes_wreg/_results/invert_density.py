@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, stdtr
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.groupings import UnseenLevelError
@@ -109,10 +109,20 @@ def _range_on_panels(at_nodes: Array) -> tuple[Array, Array]:
 
 
 class Search:
-    """For the input `x` behind readings `y`, whose other inputs are the rows `setting` of the columns `others`."""
+    """For the input `x` behind readings `y`, whose other inputs are the rows `setting` of the columns `others`.
+
+    A reading is Student's t on `student_dof` degrees of freedom, or with None a mixture of the fit's Gaussians.
+    """
 
     def __init__(
-        self, fit: Fit, y: Array, noise: StatedNoise, x: str, others: Mapping[str, Any], setting: Array
+        self,
+        fit: Fit,
+        y: Array,
+        noise: StatedNoise,
+        x: str,
+        others: Mapping[str, Any],
+        setting: Array,
+        student_dof: int | None,
     ) -> None:
         self.fit = fit
         self.y = y
@@ -120,6 +130,7 @@ class Search:
         self.x = x
         self.others = others
         self.setting = setting
+        self.student_dof = student_dof
 
         self.values = fit.problem.split(fit.learned.points[fit.active])
         shares, self.multipliers = fit.problem.likelihood.multipliers(self.values, len(fit.active))
@@ -228,6 +239,8 @@ class Search:
 
     def _log_density(self, squares: Array, variance: Array) -> Array:
         """Of the mixture along the last axis, from each component's squared z. `squares` is overwritten."""
+        if dof := self.student_dof:
+            return -((dof + 1) * np.log1p(squares[..., 0] / dof) + np.log(variance[..., 0])) / 2
         least = squares.min(axis=-1).clip(max=1e300)
         squares -= least[..., None]
         squares *= -0.5
@@ -239,7 +252,10 @@ class Search:
         """From (P, 17, B): the log densities, and the smaller tail's probability at each panel's nearest node."""
         squares = residual**2 / variance
         nearest = np.arange(len(squares)), (squares @ self.weights).argmin(axis=1)
-        below = ndtr(residual[nearest] / np.sqrt(variance[nearest])) @ self.weights / self.weights.sum()
+        z = residual[nearest] / np.sqrt(variance[nearest])
+        below = (
+            (ndtr(z) if self.student_dof is None else stdtr(self.student_dof, z)) @ self.weights / self.weights.sum()
+        )
         return self._log_density(squares, variance), np.minimum(below, 1 - below)
 
     def _measure(self, panels: _Spans) -> _Measured:

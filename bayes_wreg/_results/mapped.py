@@ -12,7 +12,7 @@ from bayes_wreg._common import Array, require_memory
 from bayes_wreg._parts.query import Query
 from bayes_wreg._results.distribution import Distribution, weighted_covariance
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._results.marginals import GaussianMixtures, Marginals
+from bayes_wreg._results.marginals import Marginals
 
 
 def _times(matrix: Array, right: Array) -> Array:
@@ -92,7 +92,7 @@ class Mapped(Distribution):
         return within + weighted_covariance(self._moments[0], weights)
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
-        yield np.arange(self._size), GaussianMixtures.of(self._fit.weights, *self._moments)
+        yield np.arange(self._size), self._fit.marginals(self._fit.weights, *self._moments)
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
         components = self._fit.choose(size, rng)
@@ -100,7 +100,9 @@ class Mapped(Distribution):
         for component in np.unique(components):
             rows = components == component
             draws[rows] = self._at(self._fit.learned.points[component]).draw(curves[rows], rng)
-        return draws
+        if self._fit.student_dof is None:
+            return draws
+        return self._mean + self._fit.widening(size, rng) * (draws - self._mean)
 
     def _linear(self, A: Array) -> Distribution:
         return Mapped(self._fit, self._query, lambda point: self._at(point).then(A), lambda n: self._lacks_in(A, n))

@@ -1,4 +1,4 @@
-"""The distribution functions of some values, each taken alone: of Gaussian mixtures, of tables, and of draws."""
+"""The distribution functions of some values, each taken alone: Gaussian mixtures, Student's t, tables and draws."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import expit, ndtr, ndtri
+from scipy.special import expit, ndtr, ndtri, stdtr, stdtrit
 
 from bayes_wreg._common import Array, slices
 
@@ -141,6 +141,31 @@ def _quantile(weights: Array, mean: Array, sd: Array, score: Array) -> Array:
     found = find_root(excess, (low[open_], high[open_]), args=(open_,), tolerances={"fatol": 1e-12}).x
     x[open_] = np.where(np.isnan(found), low[open_], found)
     return x
+
+
+class StudentTs(Marginals):
+    """Student's t on `dof` degrees of freedom, with a `centre` and a `scale` (size,) for each value."""
+
+    def __init__(self, dof: int, centre: Array, scale: Array) -> None:
+        self.dof = dof
+        self.centre = centre
+        self.scale = np.maximum(scale, 1e-300)  # A value that is known exactly is then a step.
+        self.size = len(centre)
+
+    def take(self, which: Array) -> Marginals:
+        return StudentTs(self.dof, self.centre[which], self.scale[which])
+
+    def cdf(self, x: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return stdtr(self.dof, (x - self.centre[:, None]) / self.scale[:, None])
+
+    def quantile(self, levels: Array) -> Array:
+        tail = np.minimum(levels, 1 - levels)
+        distance = np.where(tail > 0, -stdtrit(self.dof, tail), np.inf)
+        return self.centre[:, None] + self.scale[:, None] * np.copysign(distance, levels - 0.5)
+
+    def shortest(self, prob: float) -> Array:
+        return self.quantile(np.tile([(1 - prob) / 2, (1 + prob) / 2], (self.size, 1)))
 
 
 class Tables(Marginals):

@@ -56,6 +56,7 @@ def curve_lacks(
     # The noise's own tails are known in closed form, so they need no room for the draws.
     lacks = np.where(orders == noise_order, orders <= order, _too_heavy(learned, orders, order))
     lacks |= problem.likelihood.coefficient_order(problem.data, problem.coefficients.flat) <= order
+    lacks |= learned.coefficient_order <= order
     if noise_order <= order:
         # What one row alone identifies has the tails of that row's noise.
         matrix = query.matrix(len(problem.coefficients.mean))

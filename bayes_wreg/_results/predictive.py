@@ -16,7 +16,7 @@ from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.mapped import Affine, Mapped
-from bayes_wreg._results.marginals import GaussianMixtures, Marginals
+from bayes_wreg._results.marginals import Marginals
 from bayes_wreg._results.moments import curve_lacks
 
 _MOST_MOMENTS = 2**22
@@ -43,7 +43,7 @@ class Predictive(Distribution):
     def query_of(self, names: list[str]) -> Query:
         """Of some coefficients, or linearised parameters."""
         place = {name: index for index, name in enumerate((*(self.names or ()), *self._fit.linearised))}
-        return Query(1.0 * (np.array([place[name] for name in names])[:, None] == np.arange(len(place))))
+        return Query(1.0 * (np.array([place[name] for name in names], int)[:, None] == np.arange(len(place))))
 
     def _rows_of(self, which: Array) -> Query:
         if self._query.X is None:
@@ -120,7 +120,7 @@ class Predictive(Distribution):
                 moments = np.tile(mean[:, part], (len(shares), 1)), total.reshape(shares.size, -1)
                 yield (
                     start + np.arange(part.start, part.stop),
-                    GaussianMixtures.of((shares * self._fit.weights).ravel(), *moments),
+                    self._fit.marginals((shares * self._fit.weights).ravel(), *moments),
                 )
             start += mean.shape[1]
 
@@ -170,9 +170,11 @@ class Predictive(Distribution):
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
         self._verify()
         components = self._fit.choose(size, rng)
-        draws = self._fit.draw(self._query, components, rng)
+        widening = self._fit.widening(size, rng)
+        draws = self._fit.draw(self._query, components, rng, widening)
         if self._noise is not None:
-            draws += self._noise.draw(self._fit.problem.split(self._fit.learned.points[components]), size, rng)
+            values = self._fit.problem.split(self._fit.learned.points[components])
+            draws += widening * self._noise.draw(values, size, rng)
         return draws
 
     @cached_property

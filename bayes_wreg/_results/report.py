@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import probability
-from bayes_wreg._errors import InputError
+from bayes_wreg._common import for_stdout, probability
+from bayes_wreg._errors import FitWarning, InputError
 from bayes_wreg._results.diagnostics import row_names
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
@@ -27,6 +27,7 @@ _METHODS = {
     "gibbs": "sampled",
 }
 _MOST_ROWS = 60
+_WIDTH = 110
 Errors = Mapping[str, Sequence[float]]
 """By row of a summary, the Monte Carlo errors of its mean and of its sd."""
 
@@ -70,15 +71,57 @@ def heading(fit: Fit) -> str:
 
 
 def roles(fit: Fit) -> list[str]:
-    """For an equation, a line that says what each name in it was taken for."""
-    return [found] if (found := fit.problem.data.design.roles) else []
+    """Lines that say what the names of an equation were taken for, and what the stated errors were."""
+    data = fit.problem.data
+    lines = [data.design.roles] if data.design.roles else []
+    if data.noise.argument is not None and (columns := _transformed_columns(fit)):
+        lines.append(f"The stated errors are those of {data.design.response_name}, not of {' and '.join(columns)}.")
+    return lines
 
 
-def _flag(fit: Fit) -> str | None:
-    if not fit.problem.likelihood.is_learned:
-        with contextlib.suppress(InputError):  # The noise has no χ², or a large X has changed.
-            return GoodnessOfFit._of(fit)._flag()
+def _transformed_columns(fit: Fit) -> list[str]:
+    """The columns in the response, if it is more than a plain column."""
+    if fit.model.formula is None:
+        return []
+    from bayes_wreg._data.expressions import names_in
+    from bayes_wreg._data.formula_safety import Column
+    from bayes_wreg._data.formula_syntax import parse
+
+    formula = parse(fit.model.formula)
+    response = formula.factors[formula.response]
+    return [] if isinstance(response, Column) else list(names_in(response))
+
+
+def interval_notes(fit: Fit) -> list[str]:
+    """For optimised variances, a line that says what the intervals allow for."""
+    if fit.student_dof is not None:
+        return [f"The intervals are Student's t on {fit.student_dof:,} degrees of freedom."]
+    if fit.learned.is_single and any(not parameter.in_mean for parameter in fit.problem.parameters):
+        return ["The variances were plugged in, so the intervals are normal and leave out their uncertainty."]
+    return []
+
+
+def chi2_verdict(fit: Fit) -> FitWarning | None:
+    """What χ² says against the stated errors, unless the fit has already warned of it."""
+    if fit.problem.likelihood.is_learned or fit.notices.failures:
+        return None
+    with contextlib.suppress(InputError):  # The noise has no χ², or a large X has changed.
+        verdict = GoodnessOfFit._of(fit)._verdict()
+        if verdict and not any(message.startswith("χ²") for message in fit.notices.warnings):
+            return verdict
     return None
+
+
+def _above(fit: Fit) -> list[str]:
+    """The lines above the table, the first of which is set as a heading."""
+    unsound = [f"UNSOUND: do not report these numbers. {failure}" for failure in fit.notices.failures]
+    return [*unsound, heading(fit), *roles(fit)]
+
+
+def _below(fit: Fit) -> list[str]:
+    """The paragraphs below the table."""
+    paragraphs = [*interval_notes(fit), *(f"Warning: {message}" for message in fit.notices.warnings)]
+    return [*paragraphs, str(verdict)] if (verdict := chi2_verdict(fit)) else paragraphs
 
 
 def _held(value: float, most: int, error: float, fewest: int) -> str:
@@ -119,15 +162,20 @@ def shown(summary: Any, errors: Errors) -> Any:
 
 
 def text(fit: Fit, parts: list[Distribution]) -> str:
-    table, flag = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts)), _flag(fit)
-    return "\n".join(
-        [heading(fit), *roles(fit), *([table.to_string()] if len(table) else []), *textwrap.wrap(flag or "", 110)]
-    )
+    table = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts))
+    lines = _above(fit)
+    if len(table):
+        lines.append(table.to_string())
+    lines += [textwrap.fill(paragraph, _WIDTH) for paragraph in _below(fit)]
+    return for_stdout("\n".join(lines))
 
 
 def html(fit: Fit, parts: list[Distribution]) -> str:
-    table, flag = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts)), _flag(fit)
-    body = "".join(f"<p>{escape(line)}</p>" for line in roles(fit))
-    body += (table.to_html() if len(table) else "") + (f"<p>{escape(flag)}</p>" if flag else "")
+    table = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts))
+    first, *rest = map(escape, _above(fit))
+    body = f"<p><b>{first}</b></p>" + "".join(f"<p>{line}</p>" for line in rest)
+    if len(table):
+        body += table.to_html()
+    body += "".join(f"<p>{escape(paragraph)}</p>" for paragraph in _below(fit))
     # The classes keep MathJax from reading dollar signs in users' names as formulas.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(heading(fit))}</b></p>{body}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._errors import listed
 from bayes_wreg._linalg.compensated import Double, times
-from bayes_wreg._linalg.factor import Factor, plain_factor
+from bayes_wreg._linalg.factor import Factor
 from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._parts.query import COEFFICIENTS, Query
 from bayes_wreg._solvers.solution import DOUBT, Solution, doubt, involved, log_marginal, squares
@@ -77,29 +75,3 @@ class CoefficientSolution(Solution):
         if rounding > DOUBT or last_step > DOUBT * max(1e-3, size.min(initial=np.inf)):
             return [doubt(f"the columns {involved(self.factor.inflation, self.names)}")]
         return []
-
-
-def overruled(gram: Array | None, mean: Array, sd: Any, names: Sequence[str]) -> list[str]:
-    """A warning if a scalar prior has moved some coefficient far from what the data alone say.
-
-    `gram` is that of [X y], weighted by G. Nothing is said where the data alone do not identify the coefficients.
-    """
-    size = len(mean)
-    if gram is None or (plain := plain_factor(gram[:size, :size])) is None or plain[2] > 1e14:
-        return []
-    alone, alone_sd = plain[1] @ gram[:size, size], np.sqrt(plain[1].diagonal())
-    moved = np.abs(mean - alone)
-    # Rounding in this plain estimate, which is large when y dwarfs its errors, must not pass for a move.
-    moved -= 1e-15 * plain[2] * np.sqrt(gram[size, size]) * alone_sd
-    # Among many coefficients, some flat-prior estimates lie this far from the truth by chance.
-    chance = max(1.5, np.sqrt(2 * np.log(size)) + 0.3)
-    dragged = np.flatnonzero((moved > 5 * sd) & (moved > chance * alone_sd))
-    if not len(dragged):
-        return []
-    j = dragged[np.argmax((moved / alone_sd)[dragged])]
-    return [
-        f"The scalar prior overrules the data on {listed([names[i] for i in dragged.tolist()])}. The data alone give "
-        f"{names[j]!r} = {alone[j]:.4g} ± {alone_sd[j]:.2g}; with the prior it is {mean[j]:.4g} ± {sd[j]:.2g}. "
-        "One number suits only coefficients of one size. Weaken or remove the prior, or, if you mean it, give it "
-        "per coefficient as a vector or dict."
-    ]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, slices
+from bayes_wreg._common import EPS, Array, slices
 from bayes_wreg._errors import InputError
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._linalg.orthogonal import back_substitute, log_determinant, orthogonalize
@@ -175,6 +175,34 @@ class CurveSolver(Solver):
     def gauss_newton(self, points: Array) -> list[Array]:
         """`chi2`; and by θ, the gradient (B, K) and approximate Hessian (B, K, K) of half of it."""
         return self._each(points, _Batch.gauss_newton)
+
+    def _flat_columns(self, points: Array) -> Iterator[tuple[Array, Array]]:
+        """For some points at a time: an orthonormal basis (B, D, N) of the flat columns under G₀, and its triangle."""
+        flat = self.problem.coefficients.flat
+        for part in slices(len(points), _IN_CACHE // ((len(flat) + 1) * self.problem.data.n_rows)):
+            table = self.curve.columns(self.problem.split(points[part])).table()
+            columns = _rooted(self.curve.reference, table[:, np.flatnonzero(flat)])
+            yield columns, orthogonalize(columns, columns.shape[1])
+
+    @np.errstate(all="ignore")
+    def log_flat_prior(self, points: Array) -> Array:
+        """That of Jeffreys: det(XᵀG₀X)^½."""
+        if not self.problem.coefficients.flat.any():
+            return super().log_flat_prior(points)
+        return np.concatenate([log_determinant(triangle) / 2 for _, triangle in self._flat_columns(points)])
+
+    @np.errstate(all="ignore")
+    def log_flat_prior_without_rows(self, points: Array) -> Array | float:
+        """Leaving a row out multiplies the determinant by one less the row's leverage."""
+        if not self.problem.coefficients.flat.any():
+            return 0.0
+        reference = self.curve.reference
+        changes = []
+        for basis, _ in self._flat_columns(points):
+            weighted = reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
+            leverage = np.sum(weighted**2, axis=1) / reference.diagonal
+            changes.append(np.log(np.maximum(1 - leverage, EPS)) / 2)
+        return np.concatenate(changes)
 
     def solve_rows(self, point: Array) -> AtParameters:
         return AtParameters(self.problem, self.curve, self.problem.split(point))

@@ -77,7 +77,7 @@ def tangent_problem(given: AtParameters) -> Problem:
     problem, curve, prior = given.problem, given.curve, given.problem.coefficients
     precision, mean = np.zeros((2, len(curve.parameters)))
     for at, each in enumerate(curve.parameters):
-        if not each.priors[0]._bounded:
+        if each.priors[0]._moves_estimate:
             value = float(given.values[each.name])
             step = 1e-5 * value if each.positive[0] else 1.0
             below, above = each.log_prior(value + step * (np.array([[-1], [1]]) + 1e-20j)).imag / (1e-20 * step)

@@ -21,10 +21,13 @@ from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.process import Process
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.primal import Primal
-from bayes_wreg._solvers.solution import RowSolution, Solution, matrix_doubts, squares
+from bayes_wreg._solvers.solution import WORST_CONDITION, RowSolution, Solution, matrix_doubts, squares
 from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._threads import share
 from bayes_wreg.kernels import Kernel, _Custom
+
+_LEAST_SHARE = 200 * EPS
+"""Below this share of the prior variance, rounding leaves an sd fewer than about two digits."""
 
 
 def split_kernel(kernel: Kernel, shape: tuple[int, ...]) -> tuple[list[Kernel], Kernel | None]:
@@ -43,13 +46,14 @@ def require_kernel_memory(n_rows: int, matrices: float = 2.0) -> None:
     )
 
 
-def warn_of_rounding(variance: Array, prior: Array) -> None:
-    """Where a variance is too small a part of the one that it was subtracted from."""
-    if (lost := variance < 1e4 * EPS * prior).any():
+def blank_rounding(variance: Array, prior: Array) -> None:
+    """Put NaN, with a warning, where a variance is too small a part of the one that it was subtracted from."""
+    if (lost := variance < _LEAST_SHARE * prior).any():
+        variance[lost] = np.nan
         warn(
             "The curve's sd in ",
             Rows(lost),
-            " is under 2e-6 of the kernel's amplitude, where rounding leaves it fewer than four digits.",
+            " is so far below the kernel's amplitude that it is lost in rounding, and is given as NaN.",
             cure="Lower the amplitude by moving the trend into a linear part.",
         )
 
@@ -125,7 +129,7 @@ class KernelSolution(RowSolution):
                 cure="State realistic errors, add Noise(extra_sd=...), or lower the amplitude.",
             )
         precision = Full(lower, inverted=True)
-        if trace > 1e11 * self.noise_cov.least:
+        if trace > WORST_CONDITION * self.noise_cov.least:
             self.doubts += matrix_doubts(**{"kernel-plus-noise": precision})
         return precision
 
@@ -176,7 +180,7 @@ class KernelSolution(RowSolution):
             root[-len(inputs) :][rows] -= white.T @ self._white_root
         variance = squares(root)
         variance[-len(inputs) :] += np.maximum(own, 0)
-        warn_of_rounding(variance[-len(inputs) :], prior)
+        blank_rounding(variance[-len(inputs) :], prior)
         return variance
 
     def covariance(self, query: Query) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import EPS, Array, slices
-from bayes_wreg._errors import InputError, warn
+from bayes_wreg._errors import InputError
 from bayes_wreg._linalg.compensated import PRODUCT_ERROR, Double, rows_of, times, transposed_times
 from bayes_wreg._linalg.factor import NotFiniteError
 from bayes_wreg._linalg.gram import weighted_gram
@@ -180,9 +180,7 @@ class Primal(CoefficientSolution, RowSolution):
                 result = rest.mu.hi[-1], rest.factor.inverse[-1, -1]
         except InputError:
             return np.nan, np.inf
-        for message in rest.doubts:
-            warn(f"In leaving one row out: {message}")
-        return result
+        return (np.nan, np.nan) if rest.doubts else result
 
 
 class PrimalSolver(Solver):

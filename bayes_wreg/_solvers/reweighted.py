@@ -12,7 +12,7 @@ from bayes_wreg._parts.problem import Problem
 from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.batched import Batched
 from bayes_wreg._solvers.frame import Frame, Gaussians, PriorForms, RowForms, factor_forms
-from bayes_wreg._solvers.solution import Solution, matrix_doubts, squares
+from bayes_wreg._solvers.solution import squares
 from bayes_wreg._solvers.solver import Components, Points
 
 
@@ -74,6 +74,3 @@ class Reweighted(Batched):
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
         assert learned.frame is not None and learned.factors is not None
         yield np.arange(len(which)), Gaussians(learned.factors[which], *Frame(learned.frame).locate(query))
-
-    def doubts(self, solution: Solution) -> list[str]:
-        return [*solution.doubts, *matrix_doubts(**solution.matrices)]

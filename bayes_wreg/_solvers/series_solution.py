@@ -13,7 +13,7 @@ from bayes_wreg._linalg.kalman import Interpolation, Kalman, NotDefiniteError
 from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._linalg.state_space import StateSpace, Timeline
 from bayes_wreg._parts.query import Query
-from bayes_wreg._solvers.kernel import KernelSolution, warn_of_rounding
+from bayes_wreg._solvers.kernel import KernelSolution, blank_rounding
 from bayes_wreg._solvers.solution import CANCELLED, squares
 from bayes_wreg.kernels import Kernel
 
@@ -84,7 +84,7 @@ class SeriesSolution(KernelSolution):
         _, root, own, before = self._moments(query, inputs)
         variance = squares(root)
         variance[-len(inputs) :] += own
-        warn_of_rounding(variance[-len(inputs) :], before)
+        blank_rounding(variance[-len(inputs) :], before)
         return variance
 
     def covariance(self, query: Query) -> Array:

@@ -23,7 +23,10 @@ TARGET = 2e-12
 """The estimated relative error of a mean that is accepted without refinement."""
 
 DOUBT = 1e-6
-"""The relative error beyond which a result carries a warning."""
+"""The relative error beyond which a result is unsound."""
+
+WORST_CONDITION = 1e13
+"""Rounding the entries of a matrix with this condition number to float64 can change the third digit of a result."""
 
 CANCELLED = 0.01
 """A difference below this share of its terms is computed again, as a sum of squares."""
@@ -65,12 +68,12 @@ def doubt(columns: str) -> str:
 
 
 def matrix_doubts(**matrices: Precision) -> list[str]:
-    """A warning for each full matrix that is too nearly singular for six digits."""
+    """A fault for each full matrix that is too nearly singular for three digits."""
     return [
-        f"Fewer than six digits of this result can be vouched for: the {name} matrix has a condition number of about "
-        f"{condition:.0e}. Check it for correlations very near 1."
+        f"Fewer than three digits of this result can be vouched for: the {name} matrix has a condition number of about "
+        f"{condition:.0e}. Check it for correlations very near 1, or state realistic errors."
         for name, matrix in matrices.items()
-        if (condition := matrix.condition()) > 1e11
+        if (condition := matrix.condition()) > WORST_CONDITION
     ]
 
 
@@ -96,7 +99,7 @@ class Solution(ABC):
     Attributes
     ----------
     doubts
-        Warnings about its accuracy, for whoever hands it to the user.
+        Why its digits cannot be vouched for, if they cannot.
     matrices
         G and H as they were given, by the names that a warning calls them.
     """
@@ -159,7 +162,10 @@ class RowSolution(Solution):
 
     @abstractmethod
     def leave_one_out(self) -> tuple[Array, Array]:
-        """Each row's residual from the fit to the others, and its variance. That is infinite where they say nothing."""
+        """Each row's residual from the fit to the others, and its variance.
+
+        The variance is infinite where they say nothing, and NaN where what they say is lost in rounding.
+        """
 
     @abstractmethod
     def residual_precision(self) -> Array:

@@ -12,8 +12,7 @@ import numpy as np
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts.problem import Problem
-from bayes_wreg._parts.query import COEFFICIENTS, Query
-from bayes_wreg._solvers.coefficients import overruled
+from bayes_wreg._parts.query import Query
 from bayes_wreg._solvers.solution import RowSolution, Solution, matrix_doubts
 
 
@@ -135,6 +134,14 @@ class Solver(ABC):
         """Each row's residual from the others and its variance, (B, N), if all points can give them at once."""
         return None
 
+    def log_flat_prior(self, points: Array) -> Array:
+        """(B,): the log of the density that the flat coefficients have in `log_marginal`."""
+        return np.zeros(len(points))
+
+    def log_flat_prior_without_rows(self, points: Array) -> Array | float:
+        """(B, N): how `log_flat_prior` changes when each row is left out."""
+        return 0.0
+
     def _gradient(self, point: Array, solution: Solution) -> Array:
         assert isinstance(solution, RowSolution)
         return self.problem.gradient(point, solution)
@@ -163,10 +170,5 @@ class Solver(ABC):
         return (rng.standard_normal((size, data.n_rows)) * np.sqrt(variances.clip(0))) @ axes.T
 
     def doubts(self, solution: Solution) -> list[str]:
-        """Warnings about the solution at the mode."""
-        found = [*solution.doubts, *matrix_doubts(**solution.matrices)]
-        names = self.problem.data.design.coef_names
-        if self.problem.coefficients.is_scalar and len(names) <= self.problem.data.n_rows:
-            mean, sd = solution.mean(COEFFICIENTS), np.sqrt(solution.variance(COEFFICIENTS))
-            found += overruled(solution.gram, mean, sd, names)
-        return found
+        """Why the digits of the solution at the mode cannot be vouched for, if they cannot."""
+        return [*solution.doubts, *matrix_doubts(**solution.matrices)]

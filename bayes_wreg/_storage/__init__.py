@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import Argument, InputError, quietly
+from bayes_wreg._errors import Argument, FitError, InputError, Notices, quietly
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._parts import auto
 from bayes_wreg._parts.bind import bind
@@ -57,6 +57,7 @@ _LEARNED = {
     "factors": "factors",
     "row_weight": "row_weight",
     "population_mean": "population_mean",
+    "coefficient_order": "coefficient_order",
 }
 
 
@@ -73,6 +74,8 @@ def write(fit: Fit, path: str | os.PathLike[str]) -> None:
         "written_by": f"bayes-wreg {__version__}",
         "model": {key: encode(getattr(fit.model, key), key, arrays) for key in _MODEL},
         "priors_saw_data": fit.saw_data,
+        "warnings": fit.notices.warnings,
+        "failures": [str(failure) for failure in fit.notices.failures],
         "form": fit.solver.form,
         "design": rows.store_design(data.design, arrays),
         "learned_names": fit.problem.entry_names,
@@ -119,4 +122,7 @@ def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Desc
     names = problem.entry_names
     if names != description["learned_names"] or np.shape(learned.points) != (len(learned.weights), len(names)):
         raise ValueError("its learned values are not those of its model")
-    return model, Fit(model, plan(problem, description["form"]), learned, bool(description["priors_saw_data"]))
+    warnings = [str(message) for message in description["warnings"]]
+    failures = [FitError(str(message)) for message in description["failures"]]
+    solver = plan(problem, description["form"])
+    return model, Fit(model, solver, learned, bool(description["priors_saw_data"]), Notices(warnings, failures))

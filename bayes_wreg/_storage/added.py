@@ -1,4 +1,4 @@
-"""The keys that format 2 added. To add one, write it where its record is stored, and list it here."""
+"""The keys that later formats added. To add one, write it where its record is stored, and list it here."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("rows", "noise", "noisy_inputs"): None,
     ("summaries", "noise", "noisy_inputs"): None,
     ("learned", "population_mean"): None,
+    # Format 3.
+    ("learned", "coefficient_order"): {"type": "float", "text": "inf"},
+    ("warnings",): [],
+    ("failures",): [],
 }
 """Each key's path in the description, and the stored value that a file without it stands for."""
 

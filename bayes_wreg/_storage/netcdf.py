@@ -20,7 +20,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError
 
 FORMAT = "bayes_wreg posterior"
-VERSION = 2
+VERSION = 3
 
 
 class Arrays:

@@ -14,7 +14,7 @@ from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
 from bayes_wreg._parts import priors, ranges
 from bayes_wreg._parts.correlations import LKJ
-from bayes_wreg._parts.noise import Noise
+from bayes_wreg._parts.noise import Noise, NotGiven
 from bayes_wreg._parts.prior_arguments import ByName, Labelled
 from bayes_wreg._storage.netcdf import Arrays
 
@@ -33,6 +33,7 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "InverseGamma": (priors.InverseGamma, ("alpha", "beta")),
     "Uniform": (ranges.Uniform, ("lower", "upper")),
     "LogUniform": (ranges.LogUniform, ("lower", "upper")),
+    "SearchedWithin": (ranges.SearchedWithin, ("prior",)),
     "Flat": (priors.Flat, ()),
     "LogFlat": (priors.LogFlat, ()),
     "Auto": (priors.Auto, ()),
@@ -67,6 +68,8 @@ def encode(value: Any, name: str, arrays: Arrays) -> Any:
     """`value`, which the user knows as `name`, in JSON's types. An array in it is stored under that name."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, NotGiven):
+        return None
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, tuple | list):

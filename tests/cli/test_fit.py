@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -27,7 +28,7 @@ def test_json_equals_weighted_least_squares(run, table, csv, flag, power):
     assert (result.status, result.err) == (0, "")
     rest = {**result.json(), "coef": None}
     assert_allclose(rest.pop("cov"), expected.cov_params(), rtol=1e-9)
-    assert rest == {"n_rows": 24, "coef": None, "hyper": {}, "check": None}
+    assert rest == {"n_rows": 24, "coef": None, "hyper": {}, "check": None, "warnings": []}
     assert list(result.json()["coef"]) == list(expected.params.index)
     found = np.column_stack([numbers(result, key) for key in ("mean", "sd", "lower", "upper")])
     assert_allclose(found, np.column_stack([expected.params, expected.bse, expected.conf_int()]), rtol=1e-9)
@@ -76,7 +77,6 @@ def test_plot(run, csv, formula):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["y ~ x"], "--learn scale"),
         (["y ~ x", "--sd", "sd", "--var", "sd"], "not allowed with"),
         (["y ~ x", "--sd", "sd", "--group", "lab"], "--group needs"),
         (["y ~ x", "--sd", "sd", "--prior-precision", "-1"], "positive"),
@@ -172,9 +172,17 @@ def test_reml_equals_lm_and_metafor(run, shared, name):
         assert_allclose((found - np.array([mean, sd, mean + quantile.ppf(0.975) * sd])) / sd, 0, atol=1e-5)
 
 
-def test_predict_says_that_a_reml_scale_is_taken_as_exact(run, csv, tmp_path):
-    run("fit", csv, "y ~ x", "--learn", "scale", "--reml", "--save", tmp_path / "model.nc")
-    assert f"mean ± {stats.t(22).ppf(0.975):.4f} sd" in run("predict", tmp_path / "model.nc", csv).err
+def test_predict_gives_students_t_after_reml(run, table, csv, tmp_path):
+    run("fit", csv, "y ~ x", "--reml", "--save", tmp_path / "model.nc")
+    result = run("predict", tmp_path / "model.nc", csv)
+    assert result.err == ""
+    expected = smf.ols("y ~ x", table).fit().get_prediction(table).conf_int()
+    assert_allclose(pd.read_csv(io.StringIO(result.out))[["lower", "upper"]], expected, rtol=1e-6)
+
+
+def test_with_no_stated_error_the_scale_is_learned(run, csv):
+    assert run("fit", csv, "y ~ x", "--json").json() == run("fit", csv, "y ~ x", "--learn", "scale", "--json").json()
+    assert list(run("fit", csv, "y ~ x", "--learn", "extra-sd", "--json").json()["hyper"]) == ["extra_sd"]
 
 
 def test_unreadable_inputs(run, csv, tmp_path):

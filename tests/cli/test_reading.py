@@ -232,7 +232,7 @@ def test_labels_that_are_equal_as_numbers(five, labels, expected):
 
 def test_a_far_row_is_named_with_its_cure(five):
     lines = ["x,y,sd", "9,,1", *FIVE[:2], "2.5,-999,1", *FIVE[2:]]
-    flag = five(lines, "--sd", "sd", "--drop-missing", "--as-written").err.splitlines()[-1]
+    flag = five(lines, "--sd", "sd", "--drop-missing", "--as-written").err
     assert "χ²" in flag and "The farthest is data row 4 " in flag and "--na" in flag
     assert_allclose(means(five(lines, "--sd", "sd", "--na", "-999", "--drop-missing")), [0.8, 1.5])
 

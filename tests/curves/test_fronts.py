@@ -54,12 +54,11 @@ def test_invert(post, on_grid):
 
 
 def test_loo_is_the_prediction_of_each_row_from_the_others(post, table, on_grid):
-    """The prior stays that of all the rows, as it does for any fixed design."""
-    found, whole = post.loo().elpd_i.values, on_grid()
+    found = post.loo().elpd_i.values
     for row in (0, 3, 24):
         grid = on_grid(np.arange(25) != row)
         _, mean, variance = curve(grid, table["t"][[row]])
-        log_weights = grid[1] + (np.linalg.slogdet(grid[3])[1] - np.linalg.slogdet(whole[3])[1]) / 2
+        log_weights = grid[1]
         own = stats.norm.logpdf(table["counts"][row], mean[:, 0], np.sqrt(variance[:, 0] + table["sd"][row] ** 2))
         assert found[row] == pytest.approx(logsumexp(log_weights + own) - logsumexp(log_weights), abs=1e-4)
 

@@ -114,18 +114,16 @@ def test_a_posterior_that_presses_against_a_bound_warns(decay, table, method, en
 
 
 @pytest.mark.parametrize("method", ["auto", "optimize"])
-def test_a_best_fit_beyond_float64_warns(decay, table, method):
-    with pytest.warns(bw.FitWarning) as caught:
+def test_a_best_fit_beyond_float64_is_an_error(decay, table, method):
+    with pytest.raises(bw.FitError, match=r"edge of where the equation can be computed.*exp\(-\(t - 2000\)"):
         decay().fit(table | {"t": table["t"] + 2000}, noise_sd="sd", method=method)
-    assert any("at the edge of where the equation can be computed" in str(each.message) for each in caught)
 
 
-def test_a_range_too_ragged_to_search_warns():
+def test_a_range_too_ragged_to_search_is_an_error():
     x = np.random.default_rng(0).uniform(0, 1e4, 12)
-    with pytest.warns(bw.FitWarning) as caught:
-        model = bw.Model("y = a * sin(k * x)", parameters={"k": bw.Uniform(0, 1e3)})
+    model = bw.Model("y = a * sin(k * x)", parameters={"k": bw.Uniform(0, 1e3)})
+    with pytest.raises(bw.FitError, match="the search may have missed"):
         model.fit({"x": x, "y": np.sin(3 * x)}, noise_sd=0.01, method="optimize")
-    assert "the search may have missed" in str(caught[0].message)
 
 
 def test_a_prediction_where_the_equation_is_undefined_names_the_rows(table):

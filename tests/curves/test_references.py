@@ -13,6 +13,8 @@ import bayes_wreg as bw
 SETS = "BoxBOD Chwirut1 DanWood ENSO Eckerle4 Gauss1 Gauss3 Kirby2 Lanczos1 Lanczos3 MGH10 Misra1a Misra1c Nelson"
 SETS += " Rat43 Roszman1 Thurber"
 TRADING = ("ENSO", "Gauss", "Lanczos")
+SERIAL = ("Eckerle4", "Kirby2")
+"""Real readings whose residuals follow one another."""
 
 
 def nist(shared, name, scale):
@@ -28,7 +30,9 @@ def test_least_squares_reaches_nist_from_the_ranges_alone(shared, name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", bw.FitWarning)
         post = model.fit(case["data"], method="optimize", noise_sd=case["residual_sd"] if is_exact else None)
-    assert ["can trade places" in str(each.message) for each in caught] == [True] * name.startswith(TRADING)
+    expected = ["can trade places"] * name.startswith(TRADING) + ["Neighbouring residuals"] * (name in SERIAL)
+    assert len(caught) == len(expected)
+    assert all(words in str(warning.message) for words, warning in zip(expected, caught, strict=True))
     found = post.summary().loc[list(case["estimate"])]
     arranged = np.sort if name.startswith(TRADING) else np.asarray
     assert arranged(found["mean"]) == pytest.approx(arranged(list(case["estimate"].values())), rel=1e-8, abs=0)
@@ -95,7 +99,8 @@ def test_optimize_gives_the_joint_covariance_of_curve_fit(decay, table, learned)
         ftol=1e-14,
     )
     assert post.coef.cov == pytest.approx(cov[:2, :2], rel=1e-5)
-    assert post.hyper["tau"].interval(0.95) == pytest.approx(stats.norm.interval(0.95, tau, cov[2, 2] ** 0.5), rel=1e-6)
+    family = stats.t(25 - 3, tau, cov[2, 2] ** 0.5) if learned else stats.norm(tau, cov[2, 2] ** 0.5)
+    assert post.hyper["tau"].interval(0.95) == pytest.approx(family.interval(0.95), rel=1e-6)
     t = np.array([0.5, 3.0, 20.0])
     slopes = np.column_stack([np.ones(3), np.exp(-t / tau), a * t / tau**2 * np.exp(-t / tau)])
     assert post.predict({"t": t}).mean == pytest.approx(base + a * np.exp(-t / tau), rel=1e-7)
@@ -109,7 +114,8 @@ def test_optimize_gives_the_joint_covariance_of_curve_fit(decay, table, learned)
     assert np.corrcoef(drawn["base"].values.ravel(), drawn["tau"].values.ravel())[0, 1] == pytest.approx(
         cov[0, 2] / np.sqrt(cov[0, 0] * cov[2, 2]), abs=0.04
     )
-    assert drawn["mu"].std(["chain", "draw"]).values == pytest.approx(post.predict(table).sd, rel=0.06)
+    widening = stats.t(22).std() if learned else 1
+    assert drawn["mu"].std(["chain", "draw"]).values == pytest.approx(widening * post.predict(table).sd, rel=0.06)
 
 
 def test_optimize_with_priors_is_penalised_least_squares(decay, table):

@@ -46,7 +46,6 @@ BAD_FITS = {
     "no rows to fit: the data are empty": {"X": X[:0], "y": Y[:0], "noise_sd": 1},
     "no rows to fit: every row": {"noise_sd": np.inf},
     "noise_sd and noise_var were given together": {"noise_var": 1},
-    "No noise was stated": {"noise_sd": None},
     "y holds complex numbers": {"y": Y + 0j},
     "y must hold real numbers.* in row 1 .*'3'": {"y": with_entry(Y, 1, "3")},
     "X holds dates": {"X": np.arange(4).astype("datetime64[D]")},

@@ -146,10 +146,10 @@ def test_a_slope_from_few_rows_has_no_sd():
 
 
 def test_leave_one_out_is_that_of_refits_without_each_y(table, post):
-    with pytest.warns(bw.FitWarning, match="unreliable") as caught:  # Row 1 is exact, and far out.
-        left = post.loo()
+    left = post.loo()
     rows, whole = [0, 5, 11], logsumexp(grid(table)[0])
-    assert 1 in caught[0].message.rows and not set(rows) & set(caught[0].message.rows)
+    # Row 1 is exact and far out, so it is fitted again, and has the wider Monte Carlo error of a bridge.
+    assert left.elpd_i[1] == pytest.approx(whole - logsumexp(grid(table, without=1)[0]), abs=0.15)
     expected = [whole - logsumexp(grid(table, without=row)[0]) for row in rows]
     np.testing.assert_allclose(left.elpd_i[rows], expected, atol=0.03)
 

@@ -22,8 +22,10 @@ def test_an_sd_that_rests_on_a_mode_too_rare_to_draw():
     mass = special.softmax(stats.t(3).logpdf((y - w[:, None]) / sd).sum(axis=1) + np.log(np.gradient(w)))
     far = w > 1
     assert mass[far].sum() < 1e-4 and mass[far] @ w[far] ** 2 > 0.9 * mass @ w**2
-    with pytest.warns(bw.FitWarning, match="too rare to be drawn"):
-        bw.Model(noise=bw.Noise(dof=3)).fit(np.ones(4), y, noise_sd=sd, rng=0, draws=200)
+    post = bw.Model(noise=bw.Noise(dof=3)).fit(np.ones(4), y, noise_sd=sd, rng=0, draws=200)
+    with pytest.warns(bw.FitWarning, match="sd does not exist or cannot be had"):
+        assert np.isnan(post.coef.sd).all()
+    assert_allclose(post.coef.interval()[0], np.interp([0.025, 0.975], np.cumsum(mass), w), rtol=0.15)
 
 
 @pytest.mark.slow

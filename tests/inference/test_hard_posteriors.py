@@ -59,7 +59,7 @@ def test_a_covariate_far_from_zero():
     raw, centred = (model.fit(**data, noise_covariates=z, method="optimize") for z in (year, year - 1990))
     assert_allclose(raw.hyper["scale_slope"].mean, centred.hyper["scale_slope"].mean, rtol=1e-4)
     with pytest.warns(bw.FitWarning, match="lie far from zero"):
-        bw.Model(noise=bw.Noise(scale=AUTO, scale_slope=AUTO)).fit(**data, noise_covariates=year, rng=1)
+        bw.Model(noise=bw.Noise(scale=bw.HalfNormal(2), scale_slope=AUTO)).fit(**data, noise_covariates=year, rng=1)
 
 
 def test_covariates_are_matched_by_name():
@@ -70,11 +70,6 @@ def test_covariates_are_matched_by_name():
     for use in (post.predict_observed, lambda X, **noise: post.update(X, Z, **noise)):
         with pytest.raises(bw.InputError, match="'b', 'A', but the fit had 'a', 'b'"):
             use(np.ones(61), noise_sd=1, noise_covariates=z[["b", "a"]].set_axis(["b", "A"], axis=1))
-
-
-def test_an_auto_amplitude_on_tiny_inputs_warns():
-    with pytest.warns(bw.FitWarning, match="suits inputs of size 1"):
-        bw.Model(kernel=bw.kernels.Linear(AUTO)).fit(1e-3 * Z, Z, noise_sd=1)
 
 
 @pytest.mark.parametrize("ties", [2, 3])
@@ -100,6 +95,6 @@ def test_a_short_period_over_a_long_span():
     assert_allclose(post.hyper["kernel.period"].mean, 1.37, rtol=1e-3)
 
 
-def test_an_optimum_on_a_ridge_warns():
-    with pytest.warns(bw.FitWarning, match="one of many"):
+def test_an_optimum_on_a_ridge_is_refused():
+    with pytest.raises(bw.InputError, match="cannot tell scale from extra_sd"):
         bw.Model(noise=bw.Noise(scale=FLAT, extra_sd=FLAT)).fit(np.ones(61), Z, noise_sd=0.5, method="optimize")

@@ -37,8 +37,8 @@ def test_auto_follows_the_units_of_y(arguments, data, powers, factor):
 
 def test_auto_is_resolved_and_its_evidence_warns():
     post = bw.Model(prior_sd=[3], noise=bw.Noise(scale=AUTO, extra_sd=AUTO)).fit(X, Y, noise_sd=SD)
-    assert_allclose(post.model.noise.extra_sd.sigma, Y.std())
-    assert_allclose(post.model.noise.scale.sigma, Y.std() / np.sqrt(np.mean(SD**2)))
+    upper_limit = np.sqrt(np.linalg.lstsq(X[:, None], Y)[1][0] / stats.chi2.ppf(0.1, 23))
+    assert_allclose(post.model.noise.scale.sigma, upper_limit / np.sqrt(np.mean(SD**2)))
     with pytest.warns(bw.FitWarning, match="saw the data"):
         evidence = post.log_evidence
     assert post.model.fit(X, Y, noise_sd=SD).log_evidence == evidence
@@ -71,10 +71,9 @@ REFUSALS = [
         {"noise": bw.Noise(scale=FLAT)},
         {"X": X[:2], "y": Y[:2], "noise_sd": 1, "method": "optimize"},
     ),
-    ("sd of y, which is 0", {"noise": bw.Noise(extra_sd=AUTO)}, {"y": 0 * X + 0.1, "noise_sd": 0}),
+    ("scatter of the measured y, which is 0", {"noise": bw.Noise(extra_sd=AUTO)}, {"y": 0 * X + 0.1, "noise_sd": 0}),
     ("cannot guess kernel.period", {"kernel": bw.kernels.Periodic(AUTO, 1)}, {}),
     ("needs noise_covariates", {"noise": bw.Noise(scale_slope=AUTO)}, {}),
-    ("No noise was stated", {"noise": bw.Noise(extra_sd=AUTO)}, {"noise_sd": None}),
     ("cannot be used with a kernel", {"noise": bw.Noise(dof=4), "kernel": bw.kernels.RBF(1)}, {}),
     ("cannot take a full matrix", {"noise": bw.Noise(dof=4)}, {"noise_sd": None, "noise_cov": np.eye(24)}),
     ("no marginal density", {"noise": bw.Noise(dof=4, scale=FLAT)}, {"method": "optimize"}),
@@ -140,15 +139,16 @@ def test_student_t_discounts_the_outliers(shared):
 
 
 def test_leave_one_out_warns_where_reweighting_fails(monkeypatch):
-    monkeypatch.setattr("bayes_wreg._results.loo._MOST_REFITS", 0)
+    monkeypatch.setattr("bayes_wreg._results.loo_mixture.MOST_REFITS", 0)
     y = np.r_[Y[:12], 500.0]
     post = bw.Model(noise=bw.Noise(scale=bw.LogFlat())).fit(np.ones(13), y)
     with pytest.warns(bw.FitWarning, match="unreliable for row 12 "):
-        assert post.loo().warning
+        result = post.loo()
+    assert result.warning and np.isnan([result.elpd, result.elpd_i[12]]).all()
 
 
-def test_a_tail_too_long_to_follow_warns():
-    with pytest.warns(bw.FitWarning, match="cut off"):
+def test_a_tail_too_long_to_follow_is_an_error():
+    with pytest.raises(bw.FitError, match="cut off"):
         bw.Model(basis=LINE, noise=bw.Noise(extra_sd=bw.Gamma(0.001, 1))).fit(X, Y, noise_sd=1)
 
 

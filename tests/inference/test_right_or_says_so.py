@@ -102,12 +102,6 @@ def test_leave_one_out_under_student_t(student):
     assert_allclose(residual_scores(student._fit), z, atol=0.05)
 
 
-def test_importance_sampling_names_a_row_that_pins_the_curve():
-    post = bw.Model(noise=bw.Noise(dof=4)).fit(np.ones(6), Z[:6], noise_sd=[1, 1, 0.02, 1, 1, 1], rng=0, draws=300)
-    with pytest.warns(bw.FitWarning, match="unreliable for row 2 "):
-        assert post.loo().warning
-
-
 def test_what_one_cauchy_row_identifies_has_no_sd():
     table = {"g": list("aaaab"), "y": [0, 0.3, -0.2, 0.1, 2]}
     post = bw.Model("y ~ g", noise=bw.Noise(dof=1)).fit(table, noise_sd=1, rng=0)
@@ -164,13 +158,6 @@ def test_rows_that_agree_by_chance_do_not_rule_out_scatter(y):
     assert post.hyper["extra_sd"].interval()[1] > 0.2
 
 
-def test_ordinary_data_keep_their_priors():
-    data = bw.datasets.bcg()
-    noise = bw.Model("y ~ 1", noise=bw.Noise(scale=AUTO, extra_sd=AUTO)).fit(data, noise_sd="sd").model.noise
-    spread = data["y"].std(ddof=0)
-    assert_allclose([noise.extra_sd.sigma, noise.scale.sigma], [spread, spread / np.sqrt(np.mean(data["sd"] ** 2))])
-
-
 def test_a_kernel_that_has_become_white_noise():
     x, model = np.linspace(0, 10, 40), bw.Model(kernel=K.RBF(AUTO, AUTO))
     with pytest.warns(bw.FitWarning, match="white noise: it follows every row, with 40 effective"):
@@ -215,7 +202,7 @@ def test_draws_that_cannot_be_trusted():
     """Any one row may be the precise one, which makes many narrow modes; and summaries leave no NUTS to turn to."""
     model = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 6)))
     summaries = model.summarize(np.ones(12), Z[:12], noise_group=np.arange(12))
-    with pytest.warns(bw.FitWarning, match="draws of this fit cannot be trusted"):
+    with pytest.raises(bw.FitError, match="draws of this fit cannot be trusted"):
         model.fit(summaries, rng=0, draws=200)
 
 
@@ -223,7 +210,7 @@ def test_draws_that_run_to_the_end_of_float64():
     """A fifth of this prior's mass lies under 1e-70."""
     model = bw.Model(prior_sd=bw.Gamma(0.01, 1), noise=bw.Noise(scale=bw.HalfNormal(1)))
     summaries = model.summarize(np.ones(12), Z[:12], noise_group=np.arange(12) % 2)
-    with pytest.warns(bw.FitWarning, match="'prior_sd' reaches values too extreme"):
+    with pytest.raises(bw.FitError, match="'prior_sd' reaches values too extreme"):
         model.fit(summaries, rng=0, draws=200)
 
 

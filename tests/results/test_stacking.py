@@ -74,7 +74,8 @@ def test_equal_models_share_the_weight():
     assert_allclose(stacking_weights(np.tile([[-1.0], [-3.0]], 2)), [0.5, 0.5])
 
 
-def test_an_unreliable_score_is_not_reported():
+def test_an_unreliable_score_is_not_reported(monkeypatch):
+    monkeypatch.setattr("bayes_wreg._results.loo_draws.MOST_REFITS", 0)
     rows = {"x": [0, 1, 2, 3, 4, 5, 60], "y": [0.1, 0.9, 2.2, 2.8, 4.1, 5.0, 3.0]}
     fits = {formula: bw.Model(formula).fit(rows, noise_sd=0.3) for formula in ("y ~ 1", "y ~ x")}
     robust = bw.Model("y ~ x + I(x**2)", noise=bw.Noise(dof=4)).fit(rows, noise_sd=0.3, rng=0)

@@ -1,7 +1,6 @@
 """Digits reached on published cases, and on other designs of the same kinds against mpmath."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -113,16 +112,12 @@ def test_past_float64_is_never_silent(power, form):
     rng = np.random.default_rng(power)
     X, y = rng.normal(size=(8, 3)), rng.normal(size=8)
     X[:, 2] = X[:, 1]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            coef = bw.Model(prior_precision=10.0**-power).fit(X, y, noise_sd=1, form=form).coef
-        except bw.InputError as error:
-            assert "nearly dependent" in str(error)
-            return
-    if caught:
-        assert "six digits" in str(caught[0].message)
-        assert form == "dual" or "'x1', 'x2'" in str(caught[0].message)
+    try:
+        coef = bw.Model(prior_precision=10.0**-power).fit(X, y, noise_sd=1, form=form).coef
+    except (bw.InputError, bw.FitError) as error:
+        assert power > 35
+        assert "nearly dependent" in str(error)
+        assert form == "dual" or "'x1', 'x2'" in str(error)
     else:
         expected = exact(X, y, 1.0, 10.0**-power)
         sd = np.sqrt(np.diag(expected["covariance"]))
@@ -130,17 +125,21 @@ def test_past_float64_is_never_silent(power, form):
         assert digits(coef.sd, sd, sd) >= 6
 
 
-def test_leave_one_out_past_float64_warns():
+def test_leave_one_out_past_float64_is_nan():
     rng = np.random.default_rng(0)
     post = bw.Model(prior_precision=1e-56).fit(rng.normal(size=(5, 5)), rng.normal(size=5), noise_sd=1, form="primal")
-    with pytest.warns(bw.FitWarning, match="In leaving one row out.*six digits"):
-        post.loo()
+    with pytest.warns(bw.FitWarning, match="unreliable for row"):
+        assert np.isnan(post.loo().elpd)
 
 
-def test_nearly_singular_noise_matrix_warns():
-    covariance = np.array([[1, 1 - 1e-13], [1 - 1e-13, 1]])
-    with pytest.warns(bw.FitWarning, match="noise matrix"):
-        bw.Model().fit([1.0, 2.0], [1.0, 2.1], noise_cov=covariance)
+def test_a_nearly_singular_noise_matrix_gives_three_digits_or_an_error():
+    def slope(gap):
+        return bw.Model().fit([1.0, 2.0], [1.0, 2.0], noise_cov=np.array([[1, 1 - gap], [1 - gap, 1]])).coef
+
+    gap = 2.0**-41
+    assert slope(gap).sd == pytest.approx(np.sqrt(gap * (2 - gap) / (1 + 4 * gap)), rel=1e-3)
+    with pytest.raises(bw.FitError, match="noise matrix"):
+        slope(1e-14)
 
 
 def test_many_blocks_of_a_hard_problem():

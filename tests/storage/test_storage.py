@@ -161,7 +161,7 @@ def saved(table, tmp_path):
 
 def test_xarray_opens_it(saved, table):
     dataset = xr.load_dataset(saved)
-    assert dataset.attrs["format_version"] == 2
+    assert dataset.attrs["format_version"] == 3
     assert json.loads(dataset.attrs["description"])["model"]["formula"] == "y ~ x"
     slope = np.polyfit(table["x"], table["y"], 1, w=1 / table["sd"])[0]
     assert_allclose(dataset["coef_mean"].sel(coef="x"), slope)
@@ -215,8 +215,8 @@ def altered(path, **attrs):
 
 
 def test_a_newer_file_says_to_upgrade(saved):
-    with pytest.raises(bw.InputError, match=r"version 3.*Upgrade"):
-        bw.load(altered(saved, format_version=3))
+    with pytest.raises(bw.InputError, match=r"version 4.*Upgrade"):
+        bw.load(altered(saved, format_version=4))
 
 
 def test_loading_runs_nothing_from_the_file(saved):

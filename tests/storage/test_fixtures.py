@@ -1,4 +1,4 @@
-"""Files of format 2 open for good. Those of groups and equations are tested beside their features."""
+"""Files of formats 2 and 3 open for good. Those of groups and equations are tested beside their features."""
 
 import json
 from pathlib import Path
@@ -24,3 +24,10 @@ def test_version_2_files_load_for_good(kind):
     """The numbers are those of the fit that was saved. Neither they nor the files are ever written again."""
     expected = json.loads((FIXTURES / "v2_more_expected.json").read_text(encoding="utf-8"))
     assert_allclose(numbers(bw.load(FIXTURES / f"v2_{kind}.nc")), expected[kind], rtol=1e-7)
+
+
+def test_a_version_3_file_loads_for_good():
+    post = bw.load(FIXTURES / "v3_reml.nc")
+    assert_allclose(post[["a", "tau"]].mean, [4.035116368104724, 0.9997859281393425], rtol=1e-7)
+    assert_allclose(post[["a", "tau"]].sd, [0.04308191279017329, 0.010706937971853476], rtol=1e-7)
+    assert [message[:10] for message in post.warnings] == ["χ² = 145.9"]

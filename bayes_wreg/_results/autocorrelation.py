@@ -1,0 +1,90 @@
+"""Residuals that follow one another along the input. The rows then say less than the model counts on."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtri
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Observations
+from bayes_wreg._errors import warn
+from bayes_wreg._results.fit import Fit
+
+_FEWEST_POINTS = 12
+"""With fewer distinct inputs, no correlation that the residuals can show is beyond chance."""
+_ENOUGH_ROWS = 5000
+"""So many neighbouring rows measure the correlation to about 0.015."""
+_FALSE_ALARMS = 0.003
+"""The share of sound fits that are warned."""
+_LEAST_CORRELATION = 0.2
+"""Below this, the sds are too small by under a fifth."""
+
+
+def _only_input(data: Observations) -> tuple[str, Array] | None:
+    """The name and the values of the one numerical input that varies, if there is just one."""
+    design = data.design
+    names = [name for name in design.input_names if design.kinds.get(name, "number") == "number"]
+    if len(names) > 2:  # On arrays, one of two may be a column of ones.
+        return None
+    if hasattr(data.inputs, "iloc"):
+        columns = [data.inputs[name].to_numpy() for name in names]
+    else:
+        columns = list(np.asarray(data.inputs).reshape(data.n_rows, -1).T)
+
+    # An indicator is a category, whatever its type.
+    varying = [
+        (name, column)
+        for name, column in zip(names, columns, strict=True)
+        if ((column != column.min()) & (column != column.max())).any()
+    ]
+    return varying[0] if len(varying) == 1 else None
+
+
+def _neighbouring_rows(x: Array) -> Array:
+    """The positions of all rows, or of about `_ENOUGH_ROWS` from the middle of the input's range."""
+    if len(x) <= 2 * _ENOUGH_ROWS:
+        return np.arange(len(x))
+    share = _ENOUGH_ROWS / len(x)
+    low, high = np.quantile(x[:: 1 + len(x) // 100_000], [0.5 - share / 2, 0.5 + share / 2])
+    return np.flatnonzero((x >= low) & (x <= high))
+
+
+def warn_of_autocorrelation(fit: Fit) -> None:
+    """Where the rows lie along one input, and the model takes them for independent."""
+    problem = fit.problem
+    data = problem.data
+    if not isinstance(data, Observations) or data.n_rows < _FEWEST_POINTS or (only := _only_input(data)) is None:
+        return
+    if any(term.is_random for term in problem.terms):
+        return
+    if not (data.noise.at_face_value.all() and data.noise.covariance.uncorrelated.all()):
+        return
+
+    name, x = only
+    rows = _neighbouring_rows(x)
+    _, point, replicates = np.unique(x[rows], return_inverse=True, return_counts=True)
+    if len(replicates) < _FEWEST_POINTS:
+        return
+
+    query = problem.query(data).take(rows)
+    curve = fit.central.mean(query) + query.offset if fit.learned.row_weight is None else fit.mean(query)
+    noise = problem.likelihood.of(data.noise.rows_alone(rows))
+    scores = (data.response[rows] - curve) / np.sqrt(noise.variance(problem.split(fit.learned.centre)))
+    if np.abs(scores).max() < 1e-6:  # These are the rounding errors of a perfect fit.
+        return
+
+    # Replicates count as one point. Normal scores of the ranks keep an outlier from hiding a correlation.
+    ranks = np.argsort(np.argsort(np.bincount(point, scores) / np.sqrt(replicates)))
+    scores = ndtri((ranks + 0.5) / len(ranks))
+    correlation = scores[1:] @ scores[:-1] / (scores @ scores)
+
+    # By chance it is about −(1 + D) / n for D smooth columns, with an sd of 1 / √n. Two columns are counted.
+    by_chance = -ndtri(_FALSE_ALARMS) / np.sqrt(len(scores)) - 2 / len(scores)
+    if correlation > max(by_chance, _LEAST_CORRELATION):
+        too_small = np.sqrt((1 + correlation) / (1 - correlation))
+        warn(
+            f"Neighbouring residuals along {name!r} correlate by {correlation:.2f}, but the model takes the rows for "
+            f"independent, so its sds may be {too_small:.1f} times too small.",
+            cure="If the curve misses a bend or a cycle, add that term. If the noise drifts, add a kernel such as "
+            f"bw.kernels.Matern12(bw.Auto(), bw.Auto(), columns={name!r}).",
+        )

@@ -1,0 +1,176 @@
+"""Priors that conflict with the data. The posterior is then a compromise, right for the model but of little use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtr, stdtrit
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import listed, warn
+from bayes_wreg._inference.space import Space
+from bayes_wreg._linalg.factor import plain_factor
+from bayes_wreg._parts.coefficients import Coefficients
+from bayes_wreg._parts.likelihood import Gaussian
+from bayes_wreg._parts.noise import far_covariates
+from bayes_wreg._parts.priors import is_learned
+from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._results.fit import Fit
+
+_FAR = 5.0
+"""How many of its own sds a prior must be out by to be in conflict."""
+_WORST_CONDITION = 1e13
+"""Beyond this, the plain normal equations give no digit of the estimate from the data alone."""
+
+
+@dataclass(frozen=True)
+class _DataAlone:
+    """The weighted least-squares estimate, with its sds, its χ², and the relative rounding error of these."""
+
+    estimate: Array
+    sd: Array
+    chi2: float
+    rounding: float
+    y_norm: float
+
+
+def _data_alone(gram: Array | None) -> _DataAlone | None:
+    """From the Gram matrix of [X y]. None where the data alone do not identify the coefficients."""
+    if gram is None or (factored := plain_factor(gram[:-1, :-1])) is None:
+        return None
+    _, covariance, condition = factored
+    if condition > _WORST_CONDITION:
+        return None
+    estimate = covariance @ gram[:-1, -1]
+    chi2 = max(0.0, gram[-1, -1] - estimate @ gram[:-1, -1])
+    return _DataAlone(estimate, np.sqrt(covariance.diagonal()), chi2, 1e-15 * condition, np.sqrt(gram[-1, -1]))
+
+
+def _prior_sds(prior: Coefficients, is_fixed: Array) -> Array:
+    """Of the coefficients whose prior `is_fixed` and proper. The others' are infinite."""
+    if prior.values.ndim == 1:
+        return np.where(is_fixed, prior.values**-0.5, np.inf)
+    sds = np.full(len(is_fixed), np.inf)
+    block = prior.values[np.ix_(is_fixed, is_fixed)]
+    if prior.is_covariance:
+        sds[is_fixed] = np.sqrt(block.diagonal())
+    elif (factored := plain_factor(block)) is not None:
+        sds[is_fixed] = np.sqrt(factored[1].diagonal())
+    return sds
+
+
+@np.errstate(all="ignore")
+def prior_conflict(fit: Fit) -> str | None:
+    """A sentence on the coefficients that the data alone put far outside their fixed prior, if there are any."""
+    problem = fit.problem
+    prior = problem.coefficients
+    is_fixed = ~prior.flat
+    for term in prior.learned:
+        is_fixed[term.columns] = False
+    spare_rows = problem.data.n_rows - len(prior.mean)
+    # With further terms X is not the whole curve, and with limits or errors in x the data alone have no closed form.
+    if problem.terms or not problem.data.noise.at_face_value.all() or not is_fixed.any() or spare_rows < 0:
+        return None
+
+    gram = fit.central.gram
+    if (row_weight := fit.learned.row_weight) is not None:
+        table = np.column_stack([problem.rows.dense_X, problem.rows.y])
+        gram = table.T * (row_weight / problem.likelihood.variance(problem.split(fit.learned.centre))) @ table
+    if (alone := _data_alone(gram)) is None:
+        return None
+
+    sd = alone.sd
+    allowed_sds = _FAR
+    if spare_rows and (problem.likelihood.is_learned or row_weight is not None):
+        # The noise may have grown to cover the conflict, so it is judged afresh from the scatter of that fit alone.
+        sd = sd * np.sqrt((alone.chi2 + alone.rounding * alone.y_norm**2) / spare_rows)
+        allowed_sds = -stdtrit(spare_rows, 5e-4 / len(sd))
+
+    prior_sd = _prior_sds(prior, is_fixed)
+    excess = np.abs(alone.estimate - prior.mean) / (_FAR * prior_sd + allowed_sds * sd)
+    if not excess.max() > 1:
+        return None
+    names = np.array(problem.data.design.coef_names)
+    worst = excess.argmax()
+    return (
+        f"The prior and the data conflict on {listed(names[excess > 1])}: the data alone give "
+        f"{listed(names[[worst]])} = {alone.estimate[worst]:.4g} ± {sd[worst]:.2g}, and the prior "
+        f"{prior.mean[worst]:.4g} ± {prior_sd[worst]:.2g}."
+    )
+
+
+def warn_of_absorbed_conflict(fit: Fit) -> None:
+    """Under stated Gaussian noise it is χ² that shows a conflict. Any other noise absorbs it."""
+    absorbs = fit.problem.likelihood.is_learned or fit.learned.row_weight is not None
+    if absorbs and (conflict := prior_conflict(fit)):
+        warn(conflict, " The noise absorbs the difference.", cure="Check the prior's mean and units, or widen it.")
+
+
+def warn_of_scalar_prior(fit: Fit) -> None:
+    """Of one number for all coefficients, where it has moved some of them far from what the data alone say."""
+    problem = fit.problem
+    names = np.array(problem.data.design.coef_names)
+    if not problem.coefficients.is_scalar or len(names) > problem.data.n_rows or fit.learned.row_weight is not None:
+        return
+    if fit.learned.population_mean is not None or (alone := _data_alone(fit.central.gram)) is None:
+        return
+
+    mean = fit.central.mean(COEFFICIENTS)
+    sd = np.sqrt(fit.central.variance(COEFFICIENTS))
+    # Rounding in the plain estimate, which is large when y dwarfs its errors, must not pass for a move.
+    moved = np.abs(mean - alone.estimate) - alone.rounding * alone.y_norm * alone.sd
+    # Among many coefficients, some flat-prior estimates lie this many sds from the truth by chance.
+    by_chance = max(1.5, np.sqrt(2 * np.log(len(names))) + 0.3)
+    is_dragged = (moved > _FAR * sd) & (moved > by_chance * alone.sd)
+    if is_dragged.any():
+        worst = np.argmax(is_dragged * moved / alone.sd)
+        warn(
+            f"The scalar prior overrules the data on {listed(names[is_dragged])}. The data alone give "
+            f"{listed(names[[worst]])} = {alone.estimate[worst]:.4g} ± {alone.sd[worst]:.2g}; with the prior it is "
+            f"{mean[worst]:.4g} ± {sd[worst]:.2g}. One number suits only coefficients of one size.",
+            cure="Weaken or remove the prior, or, if you mean it, give it per coefficient as a vector or dict.",
+        )
+
+
+def warn_of_strained_priors(fit: Fit, space: Space) -> None:
+    """Of a hyperparameter dragged far into its prior's tail, or a scale that its prior holds far too high."""
+    problem = fit.problem
+    mode = space.coordinates(fit.learned.centre)
+    step = 1e-3
+
+    at_mode = space.with_prior(mode)[1]
+    drop_from_bulk = space.with_prior(mode + np.diag(space.typical() - mode))[1] - at_mode
+    slope = (space.with_prior(mode + step * np.eye(space.size))[1] - at_mode) / step
+
+    # A prior that is merely vague also lies far from the mode, but hardly pulls on it.
+    # The noise's must move it by half an sd; any other must leave what it governs several of its sds out.
+    least_pull = np.maximum(np.where(space.of_noise, 3.0, _FAR**2 / 2), np.sqrt(problem.data.n_rows / 2))
+    is_strained = (np.abs(slope) > least_pull) & (drop_from_bulk > _FAR**2 / 2)
+    if problem.likelihood.noise._only_scale_varies and isinstance(problem.likelihood, Gaussian) and not problem.terms:
+        is_held_up = space.of_noise & (slope > max(2.0, problem.dof / 2))
+        if is_held_up.any() and chdtr(problem.dof, fit.central.chi2) < 1e-6:
+            is_strained |= is_held_up
+
+    counts = [prior._proper and (prior._moves_estimate or not fit.learned.is_single) for prior in space.priors]
+    for index in np.flatnonzero(is_strained & counts):
+        warn(
+            f"The prior and the data conflict on {space.names[index]}: they call for far "
+            f"{'less' if slope[index] > 0 else 'more'} than {space.priors[index]!r} allows, and "
+            f"{fit.learned.centre[index]:.3g} is a compromise.",
+            cure="Check the prior's units, or widen it.",
+        )
+
+
+def warn_of_far_covariates(fit: Fit) -> None:
+    """A proper prior on the scale describes the noise where every covariate is zero."""
+    noise = fit.problem.likelihood.noise
+    if not (is_learned(noise.scale_slope) and getattr(noise.scale, "_proper", False)):
+        return
+    if names := far_covariates(fit.problem.data.noise):
+        warn(
+            f"noise_covariates {listed(names)} lie far from zero, where scale and its prior apply, so that prior holds "
+            "scale_slope near zero.",
+            cure="Subtract a typical value from each.",
+            argument="noise_covariates",
+        )

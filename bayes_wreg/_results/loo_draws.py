@@ -1,0 +1,172 @@
+"""Leave-one-out where the rows have unknowns of their own, so that nothing is exact.
+
+Most rows take Pareto-smoothed importance sampling of the fit's draws. A row for which that fails is fitted again with
+an error so large that it says nothing, and bridge sampling between the two sets of draws gives its density.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import log_expit, log_softmax, logsumexp
+
+from bayes_wreg._common import Array, slices
+from bayes_wreg._errors import InputError, quietly
+from bayes_wreg._infer import Options, infer
+from bayes_wreg._parts.bind import bind
+from bayes_wreg._parts.likelihood import Augmented
+from bayes_wreg._parts.limits import Censored
+from bayes_wreg._progress import Progress
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.left_out import MOST_REFITS, LeftOut, normal_score
+from bayes_wreg._results.moments import lone_rows
+from bayes_wreg._solvers.plan import plan
+
+_GOOD_K = 0.5
+"""Above this Pareto k the weights have no variance. Under Gaussian noise, a row's k is its leverage."""
+_LEAST_EFFICIENCY = 0.1
+"""Weights that leave a smaller share of the draws effective give a noisy value, however light their tail."""
+_LEAST_EFFECTIVE_DRAWS = 50
+"""With fewer behind it, a refitted row's log density would be uncertain by more than 0.15."""
+_AMPLE_EFFECTIVE_DRAWS = 400
+_MOST_REDRAWS = 16
+_SILENCED = 1e3
+"""The error that silences a row, in ranges of y."""
+_CHAINS = 16
+"""Of a refit. Chains advance together, so many short ones cost less than a few long ones."""
+_DRAWS = 400
+
+
+def good_k(fit: Fit) -> float:
+    """Gaussian rows hide no second mode from the draws, so ArviZ's own bound serves for them."""
+    return 0.7 if isinstance(fit.problem.likelihood, Censored) else _GOOD_K
+
+
+def _effective_draws(log_weights: Array) -> Array:
+    return np.exp(2 * logsumexp(log_weights, axis=0) - logsumexp(2 * log_weights, axis=0))
+
+
+def from_draws(fit: Fit, likelihood: Augmented) -> LeftOut:
+    """The draws always have the same seed, so a fit has one answer."""
+    data = fit.rows("loo")
+    rng = np.random.default_rng(0)
+    blocks = [_importance_sampled(fit, likelihood, rows, rng) for rows in slices(data.n_rows, 2**21 // len(fit.active))]
+    log_density, log_fitted, z, pareto_k, is_reliable = map(np.concatenate, zip(*blocks, strict=True))
+
+    alone = lone_rows(fit.problem)[0]
+    log_density[alone] = np.nan
+    z[alone] = np.nan
+    unreliable = ~is_reliable & ~np.isnan(z)
+
+    refits = np.flatnonzero(unreliable)[:MOST_REFITS]
+    with Progress("Refitting", total=len(refits)) as progress:
+        for row in refits:
+            if (refitted := _refitted(fit, likelihood, row, rng)) is not None:
+                log_density[row], z[row] = refitted
+                pareto_k[row] = 0.0  # As ArviZ marks a row that it has refitted.
+                unreliable[row] = False
+            progress.advance()
+    return LeftOut(log_density, log_fitted, z, unreliable, pareto_k)
+
+
+def _importance_sampled(fit: Fit, likelihood: Augmented, rows: slice, rng: np.random.Generator) -> tuple[Array, ...]:
+    """For some rows: the log density left out and fitted, z, Pareto k, and whether these can be relied on."""
+    from bayes_wreg._results.pareto import smoothed_weights
+
+    n_draws = len(fit.active)
+    noise = likelihood.of(fit.problem.rows.noise.rows_alone(rows))
+    values, residuals = fit.draw_residuals(rows, rng)
+    log_likelihood = noise.log_density(values, residuals)
+
+    log_weights, pareto_k = smoothed_weights(log_likelihood)
+    if noise.stated.limits is not None:
+        # A limit that nearly every draw meets has weights of 1 plus a heavy-tailed trifle, and k sees only that.
+        is_met = log_weights.max(axis=0) < np.log(min(0.01, 40 / n_draws))
+        pareto_k[(noise.stated.limits != 0) & is_met] = 0
+
+    log_density = logsumexp(log_weights + log_likelihood, axis=0)
+    log_fitted = logsumexp(log_likelihood, axis=0) - np.log(n_draws)
+    below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
+    above = logsumexp(log_weights + noise.log_cdf(values, -residuals), axis=0)
+
+    # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
+    leverage = noise.impute(values, residuals, None)[0].mean(axis=0) * residuals.var(axis=0)
+    is_efficient = _effective_draws(log_weights) >= _LEAST_EFFICIENCY * n_draws
+    is_reliable = (pareto_k <= good_k(fit)) & (leverage <= _GOOD_K) & is_efficient
+    return log_density, log_fitted, normal_score(below, above), pareto_k, is_reliable
+
+
+def _silenced(fit: Fit, row: int, rng: np.random.Generator) -> Fit | None:
+    """The fit with a huge error on one row, or None if it cannot be had. The row's inputs still count."""
+    problem = fit.problem
+    data = problem.rows
+    factor = np.broadcast_to(problem.likelihood.scaling(problem.split(fit.learned.centre))[0], data.n_rows)[row]
+    noise_sd = np.sqrt(np.max(problem.likelihood.variance(problem.split(fit.learned.centre))))
+
+    variance = data.noise.row_variance.copy()
+    variance[row] = (_SILENCED * max(np.ptp(data.y), noise_sd) / factor) ** 2
+    silenced = replace(data, noise=replace(data.noise, argument="noise_var", values=variance))
+    try:
+        with quietly() as notices:
+            solver = plan(bind(fit.model, silenced))
+            learned = infer(solver, Options("auto", "auto", rng, _DRAWS, _CHAINS, False))
+    except InputError:
+        return None
+    return None if notices.failures else Fit(fit.model, solver, learned)
+
+
+def _refitted(fit: Fit, likelihood: Augmented, row: int, rng: np.random.Generator) -> tuple[float, float] | None:
+    """log p(yₙ | the others) and the normal score, or None if the two fits' draws overlap too little."""
+    if (refit := _silenced(fit, row, rng)) is None:
+        return None
+    one = slice(row, row + 1)
+    noise = likelihood.of(fit.problem.rows.noise.rows_alone(one))
+    silent = likelihood.of(refit.problem.rows.noise.rows_alone(one))
+
+    with_row = fit.draw_residuals(one, rng)
+    ratio_with = (noise.log_density(*with_row) - silent.log_density(*with_row)).ravel()
+
+    # Few of the refit's curves may pass near a precise row, but more can be drawn from the same components.
+    by_draw = np.empty((4, 0))
+    for _ in range(_MOST_REDRAWS):
+        values, residuals = refit.draw_residuals(one, rng)
+        more = [noise.log_density(values, residuals), silent.log_density(values, residuals)]
+        more += [noise.log_cdf(values, side * residuals) for side in (1, -1)]
+        by_draw = np.hstack([by_draw, np.reshape(more, (4, -1))])
+        log_likelihood, log_silent, log_below, log_above = by_draw
+        log_ratio, overlap = _bridge(ratio_with, log_likelihood - log_silent)
+        if overlap > _AMPLE_EFFECTIVE_DRAWS:
+            break
+
+    # Even a huge error has a density, which falls as the scale grows. Weights of its inverse take that factor out.
+    if min(overlap, float(_effective_draws(-log_silent[: len(refit.active)]))) < _LEAST_EFFECTIVE_DRAWS:
+        return None
+    log_density = log_ratio - logsumexp(-log_silent) + np.log(len(log_silent))
+    log_weights = log_softmax(-log_silent)
+    return float(log_density), float(
+        normal_score(logsumexp(log_weights + log_below), logsumexp(log_weights + log_above))
+    )
+
+
+def _bridge(at_first: Array, at_second: Array) -> tuple[float, float]:
+    """The log ratio of two posteriors' evidences, by the optimal bridge (Meng and Wong 1996, Stat. Sinica 6, 831).
+
+    The arguments are the log ratio of their densities at each one's draws. The second result is the number of draws
+    that could have come from either, whose inverse is about the variance of the first.
+    """
+    from scipy.optimize import brentq
+
+    offset = np.log(len(at_first) / len(at_second))
+
+    def imbalance(log_ratio: float) -> float:
+        """At the right ratio, each set has as many draws that look like the other's."""
+        return logsumexp(log_expit(at_second + offset - log_ratio)) - logsumexp(
+            log_expit(log_ratio - offset - at_first)
+        )
+
+    both = np.r_[at_first, at_second]
+    finite = both[np.isfinite(both)]
+    log_ratio = brentq(imbalance, finite.min() - 50, finite.max() + 50)
+    odds = both + offset - log_ratio
+    return log_ratio, float(np.exp(log_expit(odds) + log_expit(-odds)).sum())
