@@ -44,6 +44,6 @@ plugins:
 nav:
   - index.md
   - Fitting: [formulas.md, learning.md, groups.md, curves.md, kernels.md, imperfect-rows.md, large-data.md]
-  - Using a fit: [answers.md, checking.md, files.md]
+  - Using a fit: [answers.md, checking.md, messages.md, files.md]
   - Other tools: [command-line.md, pymc.md, coming-from.md]
-  - Look-up: [model.md, features.md, reference.md, accuracy.md, speed.md, architecture.md]
+  - Look-up: [model.md, features.md, reference.md, accuracy.md, speed.md, architecture.md, CHANGELOG.md]

@@ -10,7 +10,7 @@ from joblib import Parallel, delayed, parallel_config
 
 import bayes_wreg as bw
 
-REFUSALS = tuple(getattr(bw, name) for name in ("InputError", "FitError") if hasattr(bw, name))
+REFUSALS = (bw.InputError, bw.FitError)
 
 
 @dataclass(frozen=True)
