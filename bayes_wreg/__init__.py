@@ -38,10 +38,11 @@ from typing import TYPE_CHECKING, Any
 
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import FitError, FitWarning, InputError
+from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._model import Model, load
-from bayes_wreg._parts.correlations import LKJ
-from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import (
+from bayes_wreg._posterior import Posterior, compare
+from bayes_wreg._priors.correlations import LKJ
+from bayes_wreg._priors.families import (
     Auto,
     Exponential,
     Flat,
@@ -55,8 +56,7 @@ from bayes_wreg._parts.priors import (
     Normal,
     Prior,
 )
-from bayes_wreg._parts.ranges import LogUniform, Uniform
-from bayes_wreg._posterior import Posterior, compare
+from bayes_wreg._priors.ranges import LogUniform, Uniform
 from bayes_wreg._results.check import Check
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import GoodnessOfFit

@@ -6,14 +6,14 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Notices, mark_unsound
 from bayes_wreg._infer import Options, infer
-from bayes_wreg._parts import auto
-from bayes_wreg._parts.bind import bind
-from bayes_wreg._parts.description import Described
-from bayes_wreg._parts.reml import with_flat_priors
+from bayes_wreg._problem import auto
+from bayes_wreg._problem.bind import bind
+from bayes_wreg._problem.description import Described
+from bayes_wreg._problem.reml import with_flat_priors
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import warn_of_misfit
-from bayes_wreg._results.verdicts import warn_of_verdicts
-from bayes_wreg._solvers.plan import plan
+from bayes_wreg._results.model_checks import check_model
+from bayes_wreg._structures.plan import plan
 
 
 def under_method(model: Described, options: Options) -> Described:
@@ -35,10 +35,10 @@ def fit_data(
         term.require_learnable(problem.rows, problem.coefficients.flat, not options.is_optimised)
 
     fit = Fit(resolved, solver, infer(solver, options), saw_data or resolved is not model, notices)
-    for message in solver.doubts(fit.central):
+    for message in solver.rounding_faults(fit.central):
         mark_unsound(message)
 
     if not notices.failures:  # A verdict on the model would rest on numbers that are unsound.
-        warn_of_verdicts(fit)
+        check_model(fit)
         warn_of_misfit(fit)
     return resolved, fit

@@ -10,10 +10,10 @@ import numpy as np
 from bayes_wreg._common import Array, Seed, choice, count, generator
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._inference.learn import Run, learn
+from bayes_wreg._inference.ladder import Run, learn
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._parts.query import COEFFICIENTS
-from bayes_wreg._solvers.solver import Solver
+from bayes_wreg._problem.query import COEFFICIENTS
+from bayes_wreg._structures.solver import Solver
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from bayes_wreg._data.records import RangeError, is_lazy
 from bayes_wreg._errors import InputError, recording
 from bayes_wreg._fitting import fit_data, under_method
 from bayes_wreg._infer import Options
-from bayes_wreg._parts import auto
-from bayes_wreg._parts.bind import bind
-from bayes_wreg._parts.description import Description
-from bayes_wreg._parts.noise import states_errors
+from bayes_wreg._likelihoods.noise import states_errors
 from bayes_wreg._posterior import Posterior, sound_posterior
+from bayes_wreg._problem import auto
+from bayes_wreg._problem.bind import bind
+from bayes_wreg._problem.description import Description
 from bayes_wreg._stats import SufficientStats, Summarizer
 from bayes_wreg._types import Form, Inputs, Method, Missing, PerRow
 

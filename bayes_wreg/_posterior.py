@@ -21,8 +21,8 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, recording
 from bayes_wreg._fitting import fit_data, under_method
 from bayes_wreg._infer import Options
-from bayes_wreg._parts.description import Described
-from bayes_wreg._parts.prior_arguments import ByName
+from bayes_wreg._priors.arguments import ByName
+from bayes_wreg._problem.description import Described
 from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
 from bayes_wreg._results.diagnostics import diagnostics

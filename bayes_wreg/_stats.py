@@ -10,10 +10,10 @@ from bayes_wreg._data.observe import NoRowsError, observe
 from bayes_wreg._data.records import Design, Observations, RangeError, Source, is_lazy
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
-from bayes_wreg._parts.bind import require_summable
-from bayes_wreg._parts.description import Description
-from bayes_wreg._parts.likelihood import Gaussian
-from bayes_wreg._parts.noise import states_errors
+from bayes_wreg._likelihoods.likelihood import Gaussian
+from bayes_wreg._likelihoods.noise import states_errors
+from bayes_wreg._problem.bind import require_summable
+from bayes_wreg._problem.description import Description
 
 
 @dataclass(frozen=True, eq=False, repr=False)

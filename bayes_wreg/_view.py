@@ -11,9 +11,9 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, InputError
-from bayes_wreg._parts.bind import require_summable
-from bayes_wreg._parts.likelihood import Augmented
+from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._problem.bind import require_summable
 from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import residual_scores

@@ -23,7 +23,7 @@ from bayes_wreg._data.matrices import require_semidefinite
 from bayes_wreg._data.row_by_row import depends_on_other_rows
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats
-from bayes_wreg._parts.priors import Prior, is_learned, is_list, positive_parameter
+from bayes_wreg._priors.families import Prior, is_learned, is_list, positive_parameter
 from bayes_wreg._types import Inputs
 
 __all__ = [

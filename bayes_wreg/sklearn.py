@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, Seed
 from bayes_wreg._errors import Argument, InputError, Rows
+from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._model import Model
-from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import Prior
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._priors.families import Prior
 from bayes_wreg._results.goodness import testing_errors
 from bayes_wreg._view import view
 from bayes_wreg.basis import _WithIntercept

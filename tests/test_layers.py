@@ -14,8 +14,9 @@ LAYERS = [
     "_version _errors _common _numbers _progress _threads _types",
     "_linalg",
     "_data",
-    "_parts kernels basis",
-    "_solvers",
+    "_priors _means _terms _likelihoods _problem kernels basis",
+    "_gaussian",
+    "_structures",
     "_inference",
     "pymc",
     "_infer",
@@ -26,12 +27,13 @@ LAYERS = [
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 EDGES = [*LAYERS[-1].split(), "_dask"]
+SOLVERS = ("bayes_wreg._gaussian", "bayes_wreg._structures")
 FORBIDDEN = {
     "_linalg": ("pandas",),
-    "_solvers": ("pandas", "bayes_wreg._parts.priors", "pymc"),
+    **dict.fromkeys(["_gaussian", "_structures"], ("pandas", "bayes_wreg._priors.families", "pymc")),
     "_inference": ("pymc", "xarray", "matplotlib", "bayes_wreg._linalg"),
-    "pymc": ("bayes_wreg._solvers", "bayes_wreg._inference"),
-    **dict.fromkeys(["_model", "_posterior", *EDGES], ("bayes_wreg._solvers", "bayes_wreg._linalg")),
+    "pymc": (*SOLVERS, "bayes_wreg._inference"),
+    **dict.fromkeys(["_model", "_posterior", *EDGES], (*SOLVERS, "bayes_wreg._linalg")),
 }
 FILES = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
@@ -76,7 +78,14 @@ def test_only_a_part_and_the_plan_ask_what_kind_of_part_there_is():
     asks = re.compile(
         r"\b(kernel|dof) is (not )?None|is_full\b|isinstance\(.*\b(Process|StudentT|Dense|Full|Diagonal)\b"
     )
-    own = ("_linalg.", "_parts.bind", "_parts.description", "_parts.noise", "_solvers.kernel", "_solvers.plan")
+    own = (
+        "_linalg.",
+        "_problem.bind",
+        "_problem.description",
+        "_likelihoods.noise",
+        "_structures.dense",
+        "_structures.plan",
+    )
     others = [module for module in FILES if not module.removeprefix("bayes_wreg.").startswith(own)]
     assert not [module for module in others if asks.search(FILES[module].read_text(encoding="utf-8"))]
 

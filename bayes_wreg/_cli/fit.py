@@ -16,11 +16,11 @@ from bayes_wreg._cli.missing_codes import refuse_codes
 from bayes_wreg._cli.names import Exact, column_key
 from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
+from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._model import Model
-from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.priors import Auto, Prior
-from bayes_wreg._parts.ranges import LogUniform, Uniform
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._priors.families import Auto, Prior
+from bayes_wreg._priors.ranges import LogUniform, Uniform
 
 _SEED = 0
 """The same command prints the same numbers, also where draws are needed."""

@@ -14,15 +14,15 @@ from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.basins import Basin, find_basins, log_density, log_joint, unreached_variance
+from bayes_wreg._gaussian.frame import draw_coordinates
+from bayes_wreg._gaussian.solution import squares
+from bayes_wreg._inference.importance import Proposal, chain_fault, log_sum_exp
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode
-from bayes_wreg._inference.sampler import Proposal, chain_fault, log_sum_exp
+from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._inference.search.trusted_rows import Basin, find_basins, log_density, log_joint, unreached_variance
 from bayes_wreg._inference.tails import FOR_DRAWS
-from bayes_wreg._solvers.frame import draw_coordinates
-from bayes_wreg._solvers.reweighted import Reweighted
-from bayes_wreg._solvers.solution import squares
+from bayes_wreg._structures.reweighted import Reweighted
 
 _WARM_UP = 600
 

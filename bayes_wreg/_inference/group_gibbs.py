@@ -12,12 +12,12 @@ import numpy as np
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._inference.gibbs import _too_unequal, _Walker
+from bayes_wreg._inference.importance import chain_fault
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode
-from bayes_wreg._inference.sampler import chain_fault
-from bayes_wreg._parts.likelihood import Augmented
-from bayes_wreg._solvers.groups import ReweightedGroups
+from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._likelihoods.likelihood import Augmented
+from bayes_wreg._structures.levels import ReweightedGroups
 
 _WARM_UP = 400
 
@@ -78,7 +78,7 @@ class GroupGibbs:
         widths = np.linalg.norm(self.mode.root, axis=1).clip(max=1)
         noise_walker, prior_walker = _Walker(on_noise, widths), _Walker(~on_noise, widths)
         # Outliers inflate the Gaussian fit's noise, under which the effects may have shrunk to nothing.
-        u = np.tile(np.where(~space.of_noise & (space.stretch * self.mode.u < 0), 0.0, self.mode.u), (chains, 1))
+        u = np.tile(np.where(~space.of_noise & (space.sd_power * self.mode.u < 0), 0.0, self.mode.u), (chains, 1))
         # A precise outlier holds a chain that trusts it. Every other chain starts without, so that R-hat shows this.
         precisions = system.precisions(space.natural(u))
         precisions[1::2] = np.median(precisions)

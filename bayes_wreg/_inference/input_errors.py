@@ -8,11 +8,11 @@ import numpy as np
 
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
+from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode, find_modes
-from bayes_wreg._inference.sampler import sample
-from bayes_wreg._solvers.input_errors import GivenSlopes, TrueInputs
+from bayes_wreg._inference.search.modes import Mode, find_modes
+from bayes_wreg._structures.given_slopes import GivenSlopes, TrueInputs
 
 _STEP = 1e-4
 

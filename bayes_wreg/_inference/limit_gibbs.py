@@ -9,13 +9,13 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._inference.basins import log_joint
+from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs import Gibbs
+from bayes_wreg._inference.importance import Proposal, _normalised, log_sum_exp
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode
-from bayes_wreg._inference.sampler import Proposal, _normalised, log_sum_exp
-from bayes_wreg._solvers.limits import CompletedConditionals
-from bayes_wreg._solvers.solution import squares
+from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._inference.search.trusted_rows import log_joint
+from bayes_wreg._structures.limits import CompletedConditionals
 
 _ROUNDS = 8
 

@@ -16,7 +16,7 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.tails import PROBE_GAP, Tails
 from bayes_wreg._progress import Progress
-from bayes_wreg._solvers.curve import CurveSolver
+from bayes_wreg._structures.whitened import CurveSolver
 
 _NEGLIGIBLE = 16.0
 """A pole at which the log density is this far below its peak is ignored."""

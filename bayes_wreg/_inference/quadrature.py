@@ -14,7 +14,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode, climb
+from bayes_wreg._inference.search.modes import Mode, climb
 from bayes_wreg._inference.tails import MARGIN, Tails
 
 _REACH = 100.0
@@ -45,7 +45,7 @@ class _Grid:
         self.depth = depth(self.size)
         # The tails must be followed as far as they matter to the highest moment, up to the second, that exists.
         up, down = (np.minimum(np.ceil(o - MARGIN) - 1, 2).clip(0) for o in (tails.orders, tails.lower_orders))
-        self.up, self.down = up * density.space.positive, down / 2 * (density.space.stretch < 0)
+        self.up, self.down = up * density.space.positive, down / 2 * (density.space.sd_power < 0)
 
     def t(self, indices: Array) -> Array:
         return (indices - self.half) * self.step

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._problem.problem import Problem
 
 _STEP = 1e-20
 
@@ -21,7 +21,7 @@ class Space:
         self.names, self.size = problem.entry_names, len(self.owners)
         self.priors = [prior for each in problem.parameters for prior in each.priors]
         self.positive = np.array([flag for each in problem.parameters for flag in each.positive], dtype=bool)
-        self.stretch = np.array([each.stretch for each in self.owners], dtype=float)
+        self.sd_power = np.array([each.sd_power for each in self.owners], dtype=float)
         self.of_noise = np.array([each.of_noise for each in self.owners], dtype=bool)
         self.farthest = max((each.farthest for each in self.owners), default=np.inf)
 

@@ -10,9 +10,9 @@ from scipy.special import softmax
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.modes import Mode
-from bayes_wreg._parts.doubts import CURE
-from bayes_wreg._parts.priors import Flat, InverseGamma, LogNormal
+from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._priors.families import Flat, InverseGamma, LogNormal
+from bayes_wreg._problem.propriety import CURE
 
 MARGIN = 0.02
 """A tail's power is measured, so it must pass an order by this much for that moment to count as existing."""
@@ -41,7 +41,7 @@ def measure_tails(density: Marginal, modes: list[Mode]) -> Tails:
     heavy = np.array([prior._heavy for prior in space.priors], dtype=bool)
     improper = np.array([not prior._proper for prior in space.priors], dtype=bool)
     narrow = np.array([not isinstance(prior, LogNormal | InverseGamma) for prior in space.priors], dtype=bool)
-    widening = space.stretch * np.where(space.stretch > 0, heavy, narrow)
+    widening = space.sd_power * np.where(space.sd_power > 0, heavy, narrow)
 
     flat = np.array([isinstance(p, Flat) for p in space.priors], dtype=bool)
     directions = [*axes[heavy], *(-axes[improper & ~(space.positive & flat)])]

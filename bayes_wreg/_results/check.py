@@ -12,7 +12,7 @@ import numpy as np
 from bayes_wreg._common import EPS, Array, Seed, count, for_stdout, generator
 from bayes_wreg._errors import InputError, listed, quietly
 from bayes_wreg._infer import chain_start
-from bayes_wreg._parts.query import Query
+from bayes_wreg._problem.query import Query
 from bayes_wreg._results import traces
 from bayes_wreg._results.agreement import Agreement, Moments, compare, limit
 from bayes_wreg._results.distribution import Distribution

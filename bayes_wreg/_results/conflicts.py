@@ -10,12 +10,12 @@ from scipy.special import chdtr, stdtrit
 from bayes_wreg._common import Array
 from bayes_wreg._errors import listed, warn
 from bayes_wreg._inference.space import Space
+from bayes_wreg._likelihoods.likelihood import Gaussian
+from bayes_wreg._likelihoods.noise import far_covariates
 from bayes_wreg._linalg.factor import plain_factor
-from bayes_wreg._parts.coefficients import Coefficients
-from bayes_wreg._parts.likelihood import Gaussian
-from bayes_wreg._parts.noise import far_covariates
-from bayes_wreg._parts.priors import is_learned
-from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._priors.coefficients import Coefficients
+from bayes_wreg._priors.families import is_learned
+from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._results.fit import Fit
 
 _FAR = 5.0

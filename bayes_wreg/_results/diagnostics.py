@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 

@@ -266,9 +266,9 @@ class Distribution(ABC):
         """A new distribution, of the (K, M) matrix times the entries."""
         return Combination(self, A)
 
-    def _lacks_in(self, A: Array, order: int) -> Array | None:
-        """`_lacks` for combinations, each of which is taken to have the heaviest tails among its entries."""
-        lacks = self._lacks(order)
+    def _has_no_moment_in(self, A: Array, order: int) -> Array | None:
+        """`_has_no_moment` for combinations, each of which is taken to have the heaviest tails among its entries."""
+        lacks = self._has_no_moment(order)
         return None if lacks is None else (A[:, lacks] != 0).any(axis=1)
 
     def _sample_of(self, part: Callable[[Array], Array], size: int, rng: np.random.Generator) -> Array:
@@ -285,7 +285,7 @@ class Distribution(ABC):
         return frozen((values if absent is None else np.where(absent, np.nan, values)).reshape(self._shape))
 
     def _absent(self, order: int) -> Array | None:
-        absent = self._lacks(order)
+        absent = self._has_no_moment(order)
         if absent is None or not absent.any():
             return None
         warn(
@@ -299,7 +299,7 @@ class Distribution(ABC):
         """The standard errors of the means and of the sds, (M,) each: zero unless they come from draws."""
         return np.zeros(self._size), np.zeros(self._size)
 
-    def _lacks(self, order: int) -> Array | None:
+    def _has_no_moment(self, order: int) -> Array | None:
         """The mask of values without a moment of this order."""
         return None
 
@@ -353,8 +353,8 @@ class Selection(Distribution):
     def __init__(self, whole: Distribution, which: Array) -> None:
         self._whole, self._which, self._shape = whole, which, which.shape
 
-    def _lacks(self, order: int) -> Array | None:
-        lacks = self._whole._lacks(order)
+    def _has_no_moment(self, order: int) -> Array | None:
+        lacks = self._whole._has_no_moment(order)
         return None if lacks is None else lacks[self._which]
 
     @property
@@ -394,8 +394,8 @@ class Combination(Distribution):
     def __init__(self, whole: Distribution, A: Array) -> None:
         self._whole, self._A, self._shape = whole, A, A.shape[:1]
 
-    def _lacks(self, order: int) -> Array | None:
-        return self._whole._lacks_in(self._A, order)
+    def _has_no_moment(self, order: int) -> Array | None:
+        return self._whole._has_no_moment_in(self._A, order)
 
     @property
     def _mean(self) -> Array:
@@ -435,7 +435,7 @@ class Draws(Distribution):
         with np.errstate(all="ignore"):
             return np.array([pareto_k(draws) for draws in self._draws.T])
 
-    def _lacks(self, order: int) -> Array | None:
+    def _has_no_moment(self, order: int) -> Array | None:
         # An average of draws settles only for k below 0.7 (Vehtari et al. 2024), and a power multiplies k. A pole
         # that few draws come near leaves k low, but gives one draw much of the variance.
         deviations = self._draws - self._mean

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bayes_wreg._errors import InputError, listed, near_miss
-from bayes_wreg._parts.groups import Effects, Groups
-from bayes_wreg._parts.prior_arguments import ByName
+from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._terms.random_effects import Effects, Groups
 
 
 class UnknownGroupingError(InputError, KeyError):

@@ -16,11 +16,11 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._data.stated_errors import can_state_noise
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._infer import Options, infer
+from bayes_wreg._likelihoods.likelihood import log_gaussian, log_normal
 from bayes_wreg._linalg.compensated import Double, times
-from bayes_wreg._parts.likelihood import log_gaussian, log_normal
-from bayes_wreg._parts.parameter import Parameter, own_name, trace_labels
-from bayes_wreg._parts.priors import Flat
-from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._priors.families import Flat
+from bayes_wreg._priors.parameter import Parameter, own_name, trace_labels
+from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
 from bayes_wreg._results.predictive import Predictive

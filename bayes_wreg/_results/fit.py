@@ -12,16 +12,16 @@ import numpy as np
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Notices
+from bayes_wreg._gaussian.solution import RowSolution, Solution
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._parts.description import Description
-from bayes_wreg._parts.parameter import Values
-from bayes_wreg._parts.problem import Problem
-from bayes_wreg._parts.query import COEFFICIENTS, Query
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.description import Description
+from bayes_wreg._problem.problem import Problem
+from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.marginals import GaussianMixtures, Marginals, StudentTs
-from bayes_wreg._solvers.plan import plan
-from bayes_wreg._solvers.solution import RowSolution, Solution
-from bayes_wreg._solvers.solver import Components, One, Solver
+from bayes_wreg._structures.plan import plan
+from bayes_wreg._structures.solver import Components, One, Solver
 
 MOST_SOLVES = 1000
 """Where every component needs a solve of its own, draws are thinned evenly to about this many."""

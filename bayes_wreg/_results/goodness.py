@@ -15,13 +15,13 @@ from bayes_wreg._common import EPS, Array, for_stdout, frozen
 from bayes_wreg._data.noise import EXTRA_SD, SCALE
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, Piece, Rows, warn
-from bayes_wreg._parts.likelihood import Augmented
-from bayes_wreg._parts.query import COEFFICIENTS
+from bayes_wreg._likelihoods.likelihood import Augmented
+from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._results.conflicts import prior_conflict
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import leave_each_out
+from bayes_wreg._results.model_checks import follows_every_row
 from bayes_wreg._results.studentized import with_extremes_refitted
-from bayes_wreg._results.verdicts import follows_every_row
 
 FLAGGED = 0.01
 """A χ² in either tail of this size is flagged."""

@@ -9,14 +9,14 @@ from scipy.special import chdtrc
 
 from bayes_wreg._common import Array, for_stdout
 from bayes_wreg._errors import InputError, Rows
-from bayes_wreg._parts.coefficients import Coefficients
-from bayes_wreg._parts.likelihood import Gaussian
-from bayes_wreg._parts.noise import Noise
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._likelihoods.likelihood import Gaussian
+from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._priors.coefficients import Coefficients
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg._results.distribution import Distribution, Estimate
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import Integrated
-from bayes_wreg._solvers.plan import plan
+from bayes_wreg._structures.plan import plan
 
 
 @dataclass(frozen=True, eq=False, repr=False)

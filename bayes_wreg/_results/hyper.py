@@ -8,11 +8,11 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._parts.parameter import Parameter
+from bayes_wreg._priors.parameter import Parameter
 from bayes_wreg._results.distribution import Distribution, Estimate, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import Empirical, Marginals, Tables
-from bayes_wreg._results.moments import hyper_lacks
+from bayes_wreg._results.moments import hyper_has_no_moment
 from bayes_wreg._results.predictive import Predictive
 
 
@@ -39,8 +39,8 @@ class Integrated(Distribution):
         self._learned, self._entries, self._shape, self._what = learned, entries, parameter.shape, parameter.name
         self._points = learned.points[:, entries]
 
-    def _lacks(self, order: int) -> Array | None:
-        return hyper_lacks(self._learned, self._entries, order)
+    def _has_no_moment(self, order: int) -> Array | None:
+        return hyper_has_no_moment(self._learned, self._entries, order)
 
     @property
     def _mean(self) -> Array:

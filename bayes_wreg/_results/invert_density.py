@@ -19,7 +19,7 @@ from bayes_wreg._data.groupings import UnseenLevelError
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._errors import InputError, Rows
-from bayes_wreg._parts.query import Query
+from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import IN_CACHE
 from bayes_wreg._results.panels import NODES, TO_SERIES, Panels, nodes

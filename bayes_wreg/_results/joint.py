@@ -35,8 +35,8 @@ class Joint(Distribution):
         self._query = Predictive(fit).query_of([name for name in names if name in gaussian])
         self._learned_columns = [fit.problem.entry_names.index(name) for name in names if name not in gaussian]
 
-    def _lacks(self, order: int) -> Array:
-        return np.array([np.any(entry._lacks(order)) for entry in self._entries], dtype=bool)
+    def _has_no_moment(self, order: int) -> Array:
+        return np.array([np.any(entry._has_no_moment(order)) for entry in self._entries], dtype=bool)
 
     @property
     def _mean(self) -> Array:

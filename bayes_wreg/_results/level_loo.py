@@ -15,14 +15,14 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError, listed, quietly, warn
-from bayes_wreg._inference.learn import log_integral
-from bayes_wreg._parts.bind import bind
-from bayes_wreg._parts.identification import levels_that_identify
+from bayes_wreg._inference.ladder import log_integral
+from bayes_wreg._problem.bind import bind
 from bayes_wreg._results.effects import priors_of
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import how_exact
-from bayes_wreg._solvers.group_loo import LevelsLeftOut
-from bayes_wreg._solvers.plan import plan
+from bayes_wreg._structures.level_loo import LevelsLeftOut
+from bayes_wreg._structures.plan import plan
+from bayes_wreg._terms.identification import levels_that_identify
 
 _MOST_REFITS = 32
 _LEAST_EFFICIENCY = 0.25

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._errors import InputError, Rows, warn
-from bayes_wreg._parts.likelihood import Augmented, log_normal
+from bayes_wreg._likelihoods.likelihood import Augmented, log_normal
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import LeftOut, log_fitted
 from bayes_wreg._results.loo_draws import from_draws, good_k

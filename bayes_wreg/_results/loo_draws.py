@@ -14,14 +14,14 @@ from scipy.special import log_expit, log_softmax, logsumexp
 from bayes_wreg._common import Array, slices
 from bayes_wreg._errors import InputError, quietly
 from bayes_wreg._infer import Options, infer
-from bayes_wreg._parts.bind import bind
-from bayes_wreg._parts.likelihood import Augmented
-from bayes_wreg._parts.limits import Censored
+from bayes_wreg._likelihoods.censored import Censored
+from bayes_wreg._likelihoods.likelihood import Augmented
+from bayes_wreg._problem.bind import bind
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import MOST_REFITS, LeftOut, normal_score
 from bayes_wreg._results.moments import lone_rows
-from bayes_wreg._solvers.plan import plan
+from bayes_wreg._structures.plan import plan
 
 _GOOD_K = 0.5
 """Above this Pareto k the weights have no variance. Under Gaussian noise, a row's k is its leverage."""

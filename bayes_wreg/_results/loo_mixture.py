@@ -18,10 +18,10 @@ from scipy.special import log_ndtr, logsumexp
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._errors import InputError, quietly
-from bayes_wreg._inference.learn import log_integral
+from bayes_wreg._inference.ladder import log_integral
 from bayes_wreg._inference.quadrature import depth
 from bayes_wreg._inference.space import Space
-from bayes_wreg._parts.likelihood import log_normal
+from bayes_wreg._likelihoods.likelihood import log_normal
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import MOST_REFITS, LeftOut, log_fitted, normal_score, solver_without
 
@@ -181,10 +181,10 @@ def _log_ratio_without(fit: Fit, row: int) -> float:
 
 def _probe_steps(space: Space, n_rows: int) -> Array:
     """Along each axis, along all the spreads together, and among few rows across the noise and the other spreads."""
-    axes = np.diag(np.where(space.stretch, space.stretch, 1.0))
-    directions = np.unique([*axes, space.stretch * space.of_noise, space.stretch], axis=0)
+    axes = np.diag(np.where(space.sd_power, space.sd_power, 1.0))
+    directions = np.unique([*axes, space.sd_power * space.of_noise, space.sd_power], axis=0)
     steps = (_PROBES[:, None, None] * directions[directions.any(axis=1)]).reshape(-1, space.size)
-    plane = axes if space.size == 2 else space.stretch * np.array([space.of_noise, ~space.of_noise])
+    plane = axes if space.size == 2 else space.sd_power * np.array([space.of_noise, ~space.of_noise])
     if n_rows > _FEW_ROWS or not plane.any(axis=1).all():
         return steps
     return np.vstack([steps, np.array(list(product(_LATTICE, repeat=2))) @ plane])

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._parts.query import Query
+from bayes_wreg._problem.query import Query
 from bayes_wreg._results.distribution import Distribution, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import Marginals
@@ -42,7 +42,7 @@ class Affine:
 
 
 class Mapped(Distribution):
-    """The values of `query` under the map that `at` gives for each point. `lacks` is as `Distribution._lacks`."""
+    """The values of `query` under the map that `at` gives for each point. See also `Distribution._has_no_moment`."""
 
     def __init__(
         self, fit: Fit, query: Query, at: Callable[[Array], Affine], lacks: Callable[[int], Array | None]
@@ -51,7 +51,7 @@ class Mapped(Distribution):
         central = at(fit.learned.centre)
         self._shape, self._is_diagonal = central.shift.shape, central.gain.ndim == 1
 
-    def _lacks(self, order: int) -> Array | None:
+    def _has_no_moment(self, order: int) -> Array | None:
         return self._lacking(order)
 
     def _components(self) -> Iterator[tuple[int, Array, Array]]:
@@ -105,4 +105,6 @@ class Mapped(Distribution):
         return self._mean + self._fit.widening(size, rng) * (draws - self._mean)
 
     def _linear(self, A: Array) -> Distribution:
-        return Mapped(self._fit, self._query, lambda point: self._at(point).then(A), lambda n: self._lacks_in(A, n))
+        return Mapped(
+            self._fit, self._query, lambda point: self._at(point).then(A), lambda n: self._has_no_moment_in(A, n)
+        )

@@ -9,8 +9,8 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.tails import FOR_DRAWS, MARGIN
-from bayes_wreg._parts.problem import Problem
-from bayes_wreg._parts.query import Query
+from bayes_wreg._problem.problem import Problem
+from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
 
 
@@ -24,7 +24,7 @@ def _dominated(mean: Array, variance: Array | float) -> Array:
     return terms.max(axis=0) > max(0.25, 100 / len(terms)) * terms.sum(axis=0)
 
 
-def hyper_lacks(learned: Learned, entries: Array, order: int) -> Array | None:
+def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array | None:
     """The mask of these hyperparameters without a moment of this order."""
     if learned.orders is None:
         return None
@@ -44,7 +44,7 @@ def lone_rows(problem: Problem) -> tuple[Array, Array]:
     return rows, directions
 
 
-def curve_lacks(
+def curve_has_no_moment(
     fit: Fit, query: Query, orders: Array, order: int, moments: Callable[[], tuple[Array, Array]] | None
 ) -> Array:
     """The mask of a query's values without a moment of this order.

@@ -11,13 +11,13 @@ import numpy as np
 from bayes_wreg._common import Array, memory_limit, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.tails import PROBE_GAP
-from bayes_wreg._parts.likelihood import Augmented
-from bayes_wreg._parts.query import COEFFICIENTS, Query
+from bayes_wreg._likelihoods.likelihood import Augmented
+from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.mapped import Affine, Mapped
 from bayes_wreg._results.marginals import Marginals
-from bayes_wreg._results.moments import curve_lacks
+from bayes_wreg._results.moments import curve_has_no_moment
 
 _MOST_MOMENTS = 2**22
 
@@ -72,7 +72,10 @@ class Predictive(Distribution):
             return replace(whole, gain=np.ones(len(A))) if combinable else whole
 
         return Mapped(
-            fit, self._query.combined(A) if combinable else self._query, at, lambda order: self._lacks_in(A, order)
+            fit,
+            self._query.combined(A) if combinable else self._query,
+            at,
+            lambda order: self._has_no_moment_in(A, order),
         )
 
     def _verify(self) -> None:
@@ -193,9 +196,11 @@ class Predictive(Distribution):
             orders[grows] = np.minimum(orders[grows], order)
         return orders
 
-    def _lacks(self, order: int) -> Array | None:
+    def _has_no_moment(self, order: int) -> Array | None:
         few = len(self._points) * self._size <= _MOST_MOMENTS
-        return curve_lacks(self._fit, self._query, self._orders, order, (lambda: self._all_moments) if few else None)
+        return curve_has_no_moment(
+            self._fit, self._query, self._orders, order, (lambda: self._all_moments) if few else None
+        )
 
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         if not self._fit.learned.chains:

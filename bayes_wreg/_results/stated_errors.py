@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._parts.query import Query
+from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, quietly
-from bayes_wreg._inference.learn import optimised
+from bayes_wreg._inference.ladder import optimised
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import solver_without
 

@@ -35,5 +35,5 @@ def true_values(fit: Fit) -> Distribution:
         return Affine(gain := S @ inverse, T * (inverse @ y), gain * T)
 
     # The stated error bounds a true value's variance, so only a learned scale can give it heavy tails.
-    lacks = curve._lacks if "scale" in problem.entries else lambda order: None
+    lacks = curve._has_no_moment if "scale" in problem.entries else lambda order: None
     return Mapped(fit, problem.query(data), shrinkage, lacks)._labelled(data.labels)

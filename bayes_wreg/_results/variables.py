@@ -11,8 +11,8 @@ import xarray as xr
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations
-from bayes_wreg._parts.parameter import own_name, trace_labels
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._priors.parameter import own_name, trace_labels
+from bayes_wreg._problem.problem import Problem
 
 _MOST_INPUTS = 30
 """An array with more columns than this is one variable."""

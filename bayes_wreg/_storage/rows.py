@@ -20,8 +20,8 @@ from bayes_wreg._data.records import Design, InputErrors, Observations, StatedNo
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._linalg.compensated import Double
 from bayes_wreg._linalg.summary import Summary
-from bayes_wreg._parts.description import Described
-from bayes_wreg._parts.prior_arguments import Labelled
+from bayes_wreg._priors.arguments import Labelled
+from bayes_wreg._problem.description import Described
 from bayes_wreg._storage.netcdf import Arrays
 from bayes_wreg._storage.values import decode, encode
 

@@ -12,10 +12,11 @@ import pandas as pd
 
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import InputError
-from bayes_wreg._parts import priors, ranges
-from bayes_wreg._parts.correlations import LKJ
-from bayes_wreg._parts.noise import Noise, NotGiven
-from bayes_wreg._parts.prior_arguments import ByName, Labelled
+from bayes_wreg._likelihoods.noise import Noise, NotGiven
+from bayes_wreg._priors import families as priors
+from bayes_wreg._priors import ranges
+from bayes_wreg._priors.arguments import ByName, Labelled
+from bayes_wreg._priors.correlations import LKJ
 from bayes_wreg._storage.netcdf import Arrays
 
 _STATIONARY = ("columns", "lengthscale", "amplitude")

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from bayes_wreg._common import Array
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._problem.problem import Problem
 
 _CLEAR = 1e-5
 

@@ -9,9 +9,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._common import Array
-from bayes_wreg._parts.coefficients import Coefficients
-from bayes_wreg._parts.parameter import Values
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._priors.coefficients import Coefficients
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg.pymc._centring import pinned_by_data
 from bayes_wreg.pymc._unknowns import tensor
 

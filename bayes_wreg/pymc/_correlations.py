@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._parts.correlations import Correlations
+from bayes_wreg._priors.correlations import Correlations
 
 
 def lkj(parameter: Correlations) -> Any:

@@ -10,8 +10,8 @@ import pytensor.tensor as pt
 
 from bayes_wreg._data.formula_safety import ELEMENTWISE
 from bayes_wreg._data.records import Observations
-from bayes_wreg._parts.curve import Curve
-from bayes_wreg._parts.parameter import Values, own_name
+from bayes_wreg._means.equation import Curve
+from bayes_wreg._priors.parameter import Values, own_name
 from bayes_wreg.pymc._unknowns import tensor
 
 _OPERATORS = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "true_div", "FloorDiv": "floor_div", "Mod": "mod"}

@@ -10,8 +10,8 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._common import Array
-from bayes_wreg._parts.likelihood import Likelihood
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg.pymc._unknowns import tensor
 
 

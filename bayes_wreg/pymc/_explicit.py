@@ -11,15 +11,15 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._parts.curve import Curve
-from bayes_wreg._parts.groups import Groups
-from bayes_wreg._parts.input_errors import NoisyInputs
-from bayes_wreg._parts.likelihood import Gaussian
-from bayes_wreg._parts.limits import Censored, CensoredT
-from bayes_wreg._parts.parameter import Values
-from bayes_wreg._parts.problem import Problem
-from bayes_wreg._parts.process import Process
-from bayes_wreg._parts.student import StudentT
+from bayes_wreg._likelihoods.censored import Censored, CensoredT
+from bayes_wreg._likelihoods.likelihood import Gaussian
+from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
+from bayes_wreg._likelihoods.student_t import StudentT
+from bayes_wreg._means.equation import Curve
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.problem import Problem
+from bayes_wreg._terms.gaussian_process import Process
+from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg.pymc._coefficients import coefficients
 from bayes_wreg.pymc._curve import with_curve
 from bayes_wreg.pymc._data import HeldRows

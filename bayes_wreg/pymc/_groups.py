@@ -10,8 +10,8 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._data.records import Observations
-from bayes_wreg._parts.groups import Effects, Groups
-from bayes_wreg._parts.parameter import Values
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._terms.random_effects import Effects, Groups
 from bayes_wreg.pymc._unknowns import tensor
 
 

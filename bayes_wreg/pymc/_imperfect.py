@@ -10,9 +10,9 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._parts.input_errors import CORRELATION, NoisyInputs
-from bayes_wreg._parts.limits import Censored, CensoredT, Limits
-from bayes_wreg._parts.parameter import Values
+from bayes_wreg._likelihoods.censored import Censored, CensoredT, Limits
+from bayes_wreg._likelihoods.noisy_inputs import CORRELATION, NoisyInputs
+from bayes_wreg._priors.parameter import Values
 from bayes_wreg.pymc._likelihoods import _variance, gaussian
 from bayes_wreg.pymc._unknowns import tensor
 

@@ -7,9 +7,9 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._parts.likelihood import Gaussian, Likelihood
-from bayes_wreg._parts.parameter import Values
-from bayes_wreg._parts.student import StudentT
+from bayes_wreg._likelihoods.likelihood import Gaussian, Likelihood
+from bayes_wreg._likelihoods.student_t import StudentT
+from bayes_wreg._priors.parameter import Values
 from bayes_wreg.pymc._unknowns import tensor
 
 

@@ -6,7 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._common import require_memory
-from bayes_wreg._parts.problem import Problem
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters, tensor

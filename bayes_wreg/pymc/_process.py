@@ -13,8 +13,8 @@ import pytensor.tensor as pt
 
 from bayes_wreg._common import EPS, Array, require_memory
 from bayes_wreg._data.records import Observations
-from bayes_wreg._parts.parameter import Values
-from bayes_wreg._parts.process import Process
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg.kernels import Kernel
 from bayes_wreg.pymc._compile import with_gradient
 from bayes_wreg.pymc._unknowns import tensor

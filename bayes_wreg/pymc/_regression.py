@@ -18,9 +18,9 @@ from bayes_wreg._data.arrays import ArrayDesign, ArraySource, pandas_index
 from bayes_wreg._data.noise import GivenNoise
 from bayes_wreg._data.observe import _refuse, _require_same_index
 from bayes_wreg._errors import Argument, InputError, listed
-from bayes_wreg._parts.coefficients import lay_out
-from bayes_wreg._parts.prior_arguments import checked_argument
-from bayes_wreg._parts.priors import Prior
+from bayes_wreg._priors.arguments import checked_argument
+from bayes_wreg._priors.coefficients import lay_out
+from bayes_wreg._priors.families import Prior
 from bayes_wreg.pymc._compile import at_some_point
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import tensor

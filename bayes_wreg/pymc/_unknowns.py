@@ -10,11 +10,11 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._data.records import Observations
-from bayes_wreg._parts.correlations import Correlations
-from bayes_wreg._parts.parameter import Parameter, Values
-from bayes_wreg._parts.priors import Flat, LogFlat, Prior
-from bayes_wreg._parts.problem import Problem
-from bayes_wreg._parts.ranges import LogUniform
+from bayes_wreg._priors.correlations import Correlations
+from bayes_wreg._priors.families import Flat, LogFlat, Prior
+from bayes_wreg._priors.parameter import Parameter, Values
+from bayes_wreg._priors.ranges import LogUniform
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg.pymc._correlations import lkj
 
 

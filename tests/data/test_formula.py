@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from bayes_wreg._data.formula import TableSource, check_formula
 from bayes_wreg._data.observe import observe, observe_new
 from bayes_wreg._errors import InputError
-from bayes_wreg._parts.noise import Noise
+from bayes_wreg._likelihoods.noise import Noise
 
 
 def read(formula, table, missing="raise", **options):

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_wreg as bw
-from bayes_wreg._inference import learn
+from bayes_wreg._gaussian.primal import PrimalSolver
+from bayes_wreg._inference import ladder as learn
 from bayes_wreg._linalg.rotations import rotate
-from bayes_wreg._solvers.primal import PrimalSolver
 from tests.audit import assert_agrees_with_grid, generate
 
 

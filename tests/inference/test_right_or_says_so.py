@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import bayes_wreg as bw
-from bayes_wreg._inference import learn
+from bayes_wreg._inference import ladder as learn
 from bayes_wreg._results.goodness import residual_scores
 from tests.audit import Case, posterior
 

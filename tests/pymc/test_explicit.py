@@ -20,7 +20,11 @@ BLOCK = np.array([[2.0, 0.5], [0.5, 1.0]])
 def test_no_solver_is_imported():
     for path in Path(bayes_wreg.pymc.__file__).parent.glob("*.py"):
         modules = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        assert not [name for name in modules if any(part in name for part in ("_solvers", "_linalg", "_inference"))]
+        assert not [
+            name
+            for name in modules
+            if any(part in name for part in ("_gaussian", "_structures", "_linalg", "_inference"))
+        ]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import xarray as xr
 from scipy.signal import lfilter
 
 import bayes_wreg as bw
-from bayes_wreg._solvers import dual
+from bayes_wreg._gaussian import dual
 
 CREWS = bw.datasets.two_crews()
 POLYNOMIAL = bw.basis.Polynomial(5)

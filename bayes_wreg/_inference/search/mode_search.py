@@ -1,0 +1,47 @@
+"""Where the mass of the hyperparameters lies. A model whose density needs a search of its own has a subclass."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.search.modes import Mode, find_modes
+from bayes_wreg._inference.search.optimum import optimum
+from bayes_wreg._inference.tails import Tails
+from bayes_wreg._problem.propriety import require_scatter
+from bayes_wreg._progress import Progress
+from bayes_wreg._structures.solver import Solver
+
+
+class ModeSearch:
+    """The marginal `density`, and its `modes` that matter, best first."""
+
+    def __init__(self, solver: Solver, progress: Progress, jacobian: bool = True) -> None:
+        self.density, self.modes = self._search(solver, progress, jacobian)
+        require_scatter(solver.problem, self.density.space.natural(self.modes[0].u))
+
+    @staticmethod
+    def _search(solver: Solver, progress: Progress, jacobian: bool) -> tuple[Marginal, list[Mode]]:
+        density = Marginal(solver, jacobian, progress)
+        return density, find_modes(density) if density.space.size else [Mode(np.empty(0), 0.0, np.empty((0, 0)), True)]
+
+    @classmethod
+    def estimate(cls, solver: Solver, progress: Progress) -> Learned:
+        """The result of `method="optimize"`."""
+        if not solver.problem.parameters:
+            return Learned()
+        survey = cls(solver, progress, jacobian=False)
+        return optimum(survey.density, survey.modes[0])
+
+    def centres(self, rng: np.random.Generator) -> list[Mode]:
+        """The local Gaussians that a sampler should propose from."""
+        return self.modes
+
+    def with_poles(self, tails: Tails, learned: Learned) -> Tails:
+        """`tails`, with any points at which the coefficients grow without bound."""
+        return tails
+
+    def review(self, learned: Learned) -> None:
+        """Warn of what is doubtful in the integrated posterior."""
+        return

@@ -1,0 +1,1 @@
+"""The mean: the table [X y] at any values of its parameters."""

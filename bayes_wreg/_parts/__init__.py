@@ -1,1 +1,0 @@
-"""The parts of a model: priors, hyperparameters, terms and likelihoods, and `bind`, which lays them over data."""

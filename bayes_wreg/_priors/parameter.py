@@ -1,0 +1,163 @@
+"""A hyperparameter: its prior, its map from the real line, and what a search may assume of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._priors.families import Prior
+
+Values = Mapping[str, Any]
+"""Hyperparameters by their names in `hyper`. Each has its `Parameter`'s shape, after any leading batch axes."""
+
+
+def or_one(size: float) -> float:
+    """A size that the data suggest, or 1 where they suggest none."""
+    return float(size) if 0 < size < np.inf else 1.0
+
+
+def trace_labels(labels: Sequence[Any]) -> list[Any]:
+    """Labels as PyMC and NetCDF can hold them: booleans, dates and the like become text."""
+    return [label if type(label) in (str, int, float) else str(label) for label in labels]
+
+
+def own_name(name: str, parameters: Sequence[Parameter]) -> str:
+    """What a trace calls a variable of ours, such as `w`, where an equation's parameter may have taken that name."""
+    while any(each.name == name for each in parameters):
+        name += "_"
+    return name
+
+
+def filled(given: Sequence[Any], learned: Any) -> tuple[Any, ...]:
+    """A list of numbers and priors, with the entries of `learned` in place of the priors."""
+    places = np.cumsum([isinstance(entry, Prior) for entry in given]) - 1
+    return tuple(
+        learned[..., int(place)] if isinstance(entry, Prior) else entry
+        for entry, place in zip(given, places, strict=True)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """One hyperparameter, or one vector of them. A positive entry is unit · exp(u), and any other is unit · u.
+
+    A subclass may map u in another way. The maps and densities take any leading axes, and complex u for derivatives.
+
+    Attributes
+    ----------
+    name
+        Its name in `hyper`.
+    priors, unit
+        For each entry: its prior, and a size that the data suggest, at which searches start.
+    dim, labels
+        The name of its axis, and a label per entry; None for a scalar.
+    signed
+        Whether it may be negative, where its prior allows that.
+    sd_power
+        The step in u that multiplies a spread by e: 1 for an sd, −2 for a precision, 0 if it sets no spread.
+    of_noise
+        Whether that spread is the noise's.
+    levels_off_at_zero, levels_off_at_infinity
+        Whether the likelihood stays above zero there whatever the data, so that a prior with infinite mass there
+        gives an improper posterior.
+    may_be_infinite
+        Whether infinity is a model in its own right, and so a possible estimate.
+    farthest
+        The largest |u| at which the density is worth computing.
+    scan
+        Gives further values to try, where the density has many narrow peaks.
+    reach
+        Gives the log of how far beyond `unit` its spread may have to go.
+    """
+
+    in_mean: ClassVar[bool] = False
+    """Whether it moves the mean itself, as an equation's parameter does, and not just some variance."""
+
+    name: str
+    priors: tuple[Prior, ...]
+    unit: Array
+    dim: str | None = None
+    labels: tuple[Any, ...] | None = None
+    _: KW_ONLY
+    signed: bool = False
+    sd_power: float = 0.0
+    of_noise: bool = False
+    levels_off_at_zero: bool = True
+    levels_off_at_infinity: bool = False
+    may_be_infinite: bool = False
+    farthest: float = 170.0
+    scan: Callable[[], Array] | None = None
+    reach: Callable[[], float] | None = None
+
+    @classmethod
+    def of(cls, name: str, given: Any, unit: Any, dim: str = "", labels: Sequence[Any] = (), **traits: Any) -> Self:
+        """For a prior, or for the priors in a list that may also hold numbers. `unit` broadcasts over that list."""
+        if isinstance(given, Prior):
+            return cls(name, (given,), np.full(1, unit), **traits)
+        places = [index for index, entry in enumerate(given) if isinstance(entry, Prior)]
+        priors, kept = (tuple(each[index] for index in places) for each in (given, labels))
+        return cls(name, priors, np.broadcast_to(unit, len(given))[places], dim, kept, **traits)
+
+    @property
+    def size(self) -> int:
+        return len(self.priors)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return () if self.labels is None else (len(self.labels),)
+
+    @property
+    def entry_names(self) -> list[str]:
+        return [self.name] if self.labels is None else [f"{self.name}[{label}]" for label in self.labels]
+
+    @property
+    def trace_name(self) -> str:
+        """Its name in a trace, where a slash would start a group."""
+        return self.name.replace("/", "_")
+
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        """Its axis in a trace, if it has one."""
+        return {} if self.dim is None else {self.dim: trace_labels(self.labels or ())}
+
+    @property
+    def is_proper(self) -> bool:
+        return all(prior._proper for prior in self.priors)
+
+    @cached_property
+    def positive(self) -> Array:
+        """Whether each entry is confined to positive values, and so has a logarithm for its coordinate."""
+        return np.array([not self.signed or prior._positive for prior in self.priors])
+
+    @cached_property
+    def _has_one_prior(self) -> bool:
+        return len(set(self.priors)) == 1
+
+    def values(self, u: Array) -> Array:
+        return self.unit * (np.where(self.positive, np.exp(u), u) if self.signed else np.exp(u))
+
+    def coordinates(self, values: Array) -> Array:
+        scaled = values / self.unit
+        return np.where(self.positive, np.log(np.where(self.positive, scaled, 1.0)), scaled)
+
+    def log_jacobian(self, u: Array) -> Array:
+        return u @ self.positive + np.log(self.unit).sum()
+
+    def log_prior(self, values: Array) -> Array:
+        if self._has_one_prior:
+            return self.priors[0]._log_density(values).sum(axis=-1)
+        return np.sum([prior._log_density(values[..., index]) for index, prior in enumerate(self.priors)], axis=0)
+
+    def typical(self) -> Array:
+        """The coordinates of each prior's bulk, or 0 for an improper one."""
+        bulk, neutral = (prior._typical() for prior in self.priors), self.values(np.zeros(self.size))
+        return self.coordinates(np.array([n if b is None else b for b, n in zip(bulk, neutral, strict=True)]))
+
+    def draw(self, rng: np.random.Generator, size: int) -> Array:
+        """Draws from the prior, (size, entries)."""
+        return np.column_stack([prior._draw(rng, size) for prior in self.priors])

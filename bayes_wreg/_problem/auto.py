@@ -1,0 +1,243 @@
+"""What `Auto()` becomes, given the data. Each choice follows the scatter that the fixed terms leave."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayes_wreg._data.records import Observations
+from bayes_wreg._data.summaries import Summaries
+from bayes_wreg._errors import Argument, InputError, listed
+from bayes_wreg._likelihoods.noise import Noise, far_covariates
+from bayes_wreg._priors.arguments import ByName
+from bayes_wreg._priors.coefficients import Coefficients
+from bayes_wreg._priors.families import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior, is_learned
+from bayes_wreg._priors.group_arguments import entry_for, sds_for
+from bayes_wreg._problem.description import Described, Description
+from bayes_wreg._problem.scatter import Scatter, scatter_of_rows, scatter_of_summaries, useful_rows
+from bayes_wreg._terms.gaussian_process import input_spread, unit_sd
+from bayes_wreg.kernels import Kernel, Periodic, _as_kernel, _Combination, _Product
+
+_SCATTER = "the scatter of the measured y"
+_LOG_NOISE_RANGE = 3.0
+"""The prior sd of the change in the log of the noise over the whole range of a covariate: a factor of 20."""
+_GROUP_MARGIN = 2.0
+"""A group's sd is learned from its few levels, not from the many rows, so its prior is this much wider."""
+
+
+def has_auto(value: Any) -> bool:
+    """Whether `Auto()` stands anywhere in a model, or in one of its arguments."""
+    if isinstance(value, Description):
+        return has_auto((value._prior, value.noise, value.kernel, _group_sds(value)))
+    if isinstance(value, Noise):
+        return has_auto((value.scale, value.extra_sd, value.scale_slope, value.dof))
+    if isinstance(value, Kernel):
+        return any(has_auto(argument) for *_, argument in value._arguments())
+    if isinstance(value, ByName | tuple):
+        return any(map(has_auto, value.values() if isinstance(value, ByName) else value))
+    return isinstance(value, Auto)
+
+
+def _group_sds(model: Description) -> tuple[Any, ...]:
+    return tuple(entry_for(model.group_sd, "group_sd", name) for name in model._groupings)
+
+
+def resolved(model: Described, data: Observations | Summaries) -> Described:
+    """The model with each `Auto()` replaced by the prior that it stands for on these data."""
+    if not has_auto(model):
+        return model
+    prior = model._layout(data.design)
+    if isinstance(data, Summaries):  # They allow `Auto()` for the scale alone.
+        scale = _scale_prior(scatter_of_summaries(data, prior).upper_limit, data.noise.argument is not None)
+        return replace(model, noise=replace(model._noise, scale=scale))
+
+    sizes = _Sizes(data, prior, model._noise)
+    changes: dict[str, Any] = {}
+    if model._spelling and has_auto(model._prior):
+        changes[model._spelling] = _resolve_prior(model._prior, sizes)
+    if has_auto(model.noise):
+        changes["noise"] = _resolve_noise(model._noise, sizes)
+    if has_auto(model.kernel):
+        changes["kernel"] = _resolve_kernel(_as_kernel(model.kernel), sizes)
+    if has_auto(_group_sds(model)):
+        changes["group_sd"] = _resolve_group_sd(model.group_sd, sizes)
+    return replace(model, **changes)
+
+
+class _Sizes:
+    """The sizes that some rows suggest, each measured once."""
+
+    def __init__(self, data: Observations, prior: Coefficients, noise: Noise) -> None:
+        self.data = data
+        self.prior = prior
+        self.noise = noise
+
+    @cached_property
+    def useful(self) -> Observations:
+        return useful_rows(self.data)
+
+    @cached_property
+    def scatter(self) -> Scatter:
+        """In the units of y."""
+        scatter = scatter_of_rows(self.useful, self.prior)
+        return scatter if scatter.sd or self.useful is self.data else scatter_of_rows(self.data, self.prior)
+
+    @cached_property
+    def stated_sd(self) -> float:
+        """The typical stated error, or 0 where there is none."""
+        if self.data.noise.argument is None:
+            return 0.0
+        factor = 1.0 if isinstance(self.noise.scale, Prior) else self.noise.scale
+        return factor * math.sqrt(np.median(self.data.noise.row_variance))
+
+    def spread(self, argument: str) -> float:
+        """The scatter, or the typical stated error if that is larger: rows that agree by chance rule out no less."""
+        return _usable(max(self.scatter.sd, self.stated_sd), argument, _SCATTER)
+
+
+def _usable(size: float, argument: str, what: str) -> float:
+    if not 0 < size < math.inf:
+        raise InputError(
+            "Auto() for ",
+            Argument(argument),
+            f" takes its scale from {what}, which is {size:g} here.",
+            cure="State a prior, such as bw.HalfNormal(1).",
+        )
+    return float(size)
+
+
+def _resolve_prior(argument: Any, sizes: _Sizes) -> Any:
+    """`prior_sd` or `prior_precision` without `Auto()`."""
+    priors: dict[Any, Prior] = {}
+    for term in sizes.prior.learned:
+        if isinstance(term.prior, Auto):
+            column_size = sizes.prior.column_size(term, sizes.useful) or sizes.prior.column_size(term, sizes.data)
+            log_size = math.log(sizes.spread(term.name) / _usable(column_size, term.name, "the size of its columns"))
+            # Columns that nearly cancel need coefficients far above that size, so both priors reach well beyond it.
+            priors[term.key] = LogNormal(log_size, 2.0) if term.is_sd else LogNormal(-2 * log_size, 4.0)
+    return ByName({**argument, **priors}) if isinstance(argument, ByName) else priors[None]
+
+
+def _resolve_noise(noise: Noise, sizes: _Sizes) -> Noise:
+    """`noise` without `Auto()`."""
+    stated = sizes.data.noise
+    changes: dict[str, Any] = {}
+
+    if isinstance(noise.scale, Auto):
+        changes["scale"] = _scale_prior(_largest_scale(noise, sizes), stated.argument is not None)
+
+    if isinstance(noise.extra_sd, Auto):
+        excess_variance = max(0.0, sizes.scatter.sd**2 - sizes.stated_sd**2)
+        beyond_errors = replace(sizes.scatter, sd=math.sqrt(excess_variance))
+        changes["extra_sd"] = HalfNormal(max(beyond_errors.upper_limit, sizes.spread("extra_sd")))
+
+    if isinstance(noise.dof, Auto):
+        changes["dof"] = Gamma(2.0, 0.1)  # Juárez and Steel (2010, J. Bus. Econ. Stat. 28, 52).
+
+    if has_auto(noise.scale_slope) and stated.covariates is not None:
+        # A range, not an sd: a spline's column is small nearly everywhere, and its sd says little of its effect.
+        changes["scale_slope"] = tuple(
+            Normal(0.0, _LOG_NOISE_RANGE / _usable(np.ptp(column), "scale_slope", "a covariate's range"))
+            if isinstance(slope, Auto)
+            else slope
+            for slope, column in zip(noise._slopes(stated), stated.covariates.T, strict=True)
+        )
+    return replace(noise, **changes)
+
+
+def _scale_prior(largest: float, states_errors: bool) -> Prior:
+    """A prior on a factor on stated errors always allows them to be right."""
+    return HalfNormal(_usable(max(largest, 1.0 if states_errors else 0.0), "scale", _SCATTER))
+
+
+def _largest_scale(noise: Noise, sizes: _Sizes) -> float:
+    """The largest `scale` that the rows leave plausible."""
+    data = sizes.data
+    if noise._has_extra:  # A row's stated error may then be next to nothing, so the rows are not weighed by it.
+        rms = _usable(math.sqrt(np.mean(sizes.useful.noise.row_variance)), "scale", "the rms of the stated sds")
+        largest = sizes.scatter.upper_limit / rms
+    else:
+        largest = scatter_of_rows(data, sizes.prior, np.sqrt(data.noise.row_variance)).upper_limit
+    if data.noise.covariates is None:
+        return largest
+
+    if is_learned(noise.scale_slope) and (far := far_covariates(data.noise)):
+        raise InputError(
+            Argument("noise_covariates"),
+            f" {listed(far)} lie far from zero. scale is the noise at zero, which Auto() cannot size from these rows.",
+            cure="Subtract a typical value from each.",
+        )
+    # The scale applies where the covariates are zero, which may be the noisiest end of their range.
+    fixed_slopes = np.array([0.0 if isinstance(slope, Prior) else slope for slope in noise._slopes(data.noise)])
+    margin = _LOG_NOISE_RANGE / 2 if is_learned(noise.scale_slope) else 0.0
+    return largest * math.exp(margin - float(np.min(data.noise.covariates @ fixed_slopes)))
+
+
+def _resolve_group_sd(argument: Any, sizes: _Sizes) -> ByName:
+    """`group_sd` without `Auto()`."""
+    priors = {}
+    for grouping in sizes.data.groupings:
+        sds = list(sds_for(argument, grouping))
+        for column in (column for column, sd in enumerate(sds) if isinstance(sd, Auto)):
+            spreads = [_usable(spread, "group_sd", "the sd of a slope's column") for spread in grouping.spreads]
+            size = _GROUP_MARGIN * sizes.spread("group_sd") / spreads[column]
+            if column == grouping.intercept:  # It lies at x = 0, so its prior covers what the slopes add on the way.
+                size *= 1 + float(np.sum(np.abs(grouping.centres) / spreads))
+            sds[column] = HalfNormal(size)
+        priors[grouping.name] = tuple(sds)
+    return ByName(priors)
+
+
+def _auto_amplitudes(kernel: Kernel) -> int:
+    """The most `Auto()` amplitudes that multiply each other."""
+    if isinstance(kernel, _Combination):
+        counts = [_auto_amplitudes(part) for part in kernel.parts]
+        return sum(counts) if isinstance(kernel, _Product) else max(counts)
+    return int(isinstance(getattr(kernel, "amplitude", None), Auto))
+
+
+def _resolve_kernel(kernel: Kernel, sizes: _Sizes) -> Kernel:
+    """`kernel` without `Auto()`."""
+    if _auto_amplitudes(kernel) > 1:
+        raise InputError(
+            "A product of kernels has Auto() for two amplitudes, but only their product counts.",
+            cure="Fix one.",
+            argument="kernel",
+        )
+    data = sizes.data
+    leaves = kernel._located(data.design.kernel_names)._leaves()
+
+    def lengthscale(name: str, index: int, columns: Any) -> Prior:
+        if isinstance(leaves[index], Periodic):
+            return LogNormal(0.0, 1.0)
+        spread = input_spread(sizes.useful.kernel_inputs[:, list(columns)])
+        spread = spread or input_spread(data.kernel_inputs[:, list(columns)])
+        return LogNormal(math.log(_usable(spread, name, "the spread of its inputs") / 2), 1.0)
+
+    priors: dict[str, Any] = {}
+    for name, index, argument, value in kernel._arguments():
+        if not has_auto(value):
+            continue
+        columns = leaves[index]._columns
+        if argument == "amplitude":
+            # Inputs far from zero make a Linear curve large without making it steep, so they never narrow the prior.
+            curve_size = min(1.0, _usable(unit_sd(leaves[index], data.kernel_inputs), name, "the size of its inputs"))
+            priors[name] = HalfNormal(sizes.spread(name) / curve_size)
+        elif argument != "lengthscale":
+            raise InputError(
+                f"Auto() cannot guess {name}.",
+                cure="State a prior, such as bw.LogNormal(mu, sigma).",
+                argument="kernel",
+            )
+        elif isinstance(value, tuple):
+            priors[name] = tuple(
+                lengthscale(name, index, [column]) if isinstance(entry, Auto) else entry
+                for entry, column in zip(value, columns, strict=True)
+            )
+        else:
+            priors[name] = lengthscale(name, index, columns)
+    return kernel._bound(priors)

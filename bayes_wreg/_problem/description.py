@@ -1,0 +1,233 @@
+"""A model's arguments, checked. `Model` adds the ways to bring data to them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Self, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayes_wreg._data.arrays import ArraySource
+from bayes_wreg._data.records import Design, Source
+from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._priors.arguments import checked_argument
+from bayes_wreg._priors.coefficients import Coefficients, lay_out
+from bayes_wreg._priors.correlations import LKJ
+from bayes_wreg._priors.families import Auto, Prior
+from bayes_wreg._priors.group_arguments import DEFAULTS, checked_group_argument
+from bayes_wreg._priors.ranges import checked_parameters
+from bayes_wreg.kernels import Kernel, _as_kernel
+
+Spread: TypeAlias = ArrayLike | Prior | Mapping[str, ArrayLike | Prior]
+GroupSd: TypeAlias = float | Prior | Sequence[float | Prior]
+
+_PRIOR_SPELLINGS = ("prior_precision", "prior_sd", "prior_cov")
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if isinstance(value, Mapping):
+        return frozenset((name, _comparable(entry)) for name, entry in value.items())
+    return value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Description:
+    """The fields of `Model`, which documents them."""
+
+    formula: str | None = None
+    _: KW_ONLY
+    basis: Callable[..., ArrayLike] | None = None
+    prior_precision: Spread | None = None
+    prior_sd: Spread | None = None
+    prior_cov: ArrayLike | None = None
+    prior_mean: ArrayLike | Mapping[str, ArrayLike] = 0.0
+    kernel: Kernel | Callable[..., ArrayLike] | None = None
+    noise: Noise | None = None
+    group_sd: GroupSd | Mapping[str, GroupSd] = DEFAULTS["group_sd"]
+    group_corr: LKJ | Mapping[str, LKJ] = DEFAULTS["group_corr"]
+    parameters: Mapping[str, float | Prior] | None = None
+
+    def __post_init__(self) -> None:
+        # A lambda that comes back from another process is a new object, but its model is still this one.
+        self.__dict__["_identity"] = os.urandom(16)
+        spelled = [name for name in _PRIOR_SPELLINGS if getattr(self, name) is not None]
+        if len(spelled) > 1:
+            raise InputError(
+                f"{' and '.join(spelled)} were given together.",
+                cure="State the prior in just one way.",
+                argument=spelled[0],
+            )
+        for name in (*spelled, "prior_mean"):
+            object.__setattr__(self, name, checked_argument(getattr(self, name), name))
+        if self.noise is not None and not isinstance(self.noise, Noise):
+            raise InputError(
+                Argument("noise"),
+                f" must be a bw.Noise, such as bw.Noise(scale=bw.Auto()), not {self.noise!r}.",
+                cure="Known errors go to fit, as noise_sd.",
+            )
+        if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
+            raise InputError(
+                Argument("basis"), f" must be a callable, such as bw.basis.Polynomial(3), not {self.basis!r}."
+            )
+        if self.kernel is not None:
+            _as_kernel(self.kernel)
+            if self._noise.dof is not None:
+                raise InputError(
+                    "Student-t noise (dof) cannot be used with a kernel.", cure="Use a basis or a spline formula."
+                )
+        object.__setattr__(self, "parameters", checked_parameters(self.parameters))
+        self._check_parameters()
+        if self.formula is not None:
+            self._check_formula()
+        elif not self._is_linear and (spelled or np.any(self.prior_mean != 0)):
+            raise InputError(
+                f"{(*spelled, 'prior_mean')[0]} was given, but a kernel on arrays has no linear part unless there "
+                "is a basis.",
+                cure="Add one, such as basis=bw.basis.Polynomial(1), or set the kernel's amplitude instead.",
+            )
+        for name in DEFAULTS:
+            object.__setattr__(self, name, checked_group_argument(getattr(self, name), name, self._groupings))
+        if self._groupings and self.kernel is not None:
+            raise InputError(
+                Argument("kernel"),
+                " cannot be used with a group term such as (1 | g).",
+                cure="Use a spline in the formula, or C(g) with a learned prior_sd.",
+            )
+
+    @property
+    def _groupings(self) -> list[str]:
+        if self.formula is None:
+            return []
+        from bayes_wreg._data.formula_syntax import parse
+
+        return list(parse(self.formula).groupings)
+
+    @property
+    def _is_equation(self) -> bool:
+        if not isinstance(self.formula, str):
+            return False
+        from bayes_wreg._data.formula_syntax import parse
+
+        return parse(self.formula).is_equation
+
+    @property
+    def _learned(self) -> dict[str, Prior]:
+        """The parameters of an equation that are not fixed."""
+        return {name: value for name, value in (self.parameters or {}).items() if isinstance(value, Prior)}
+
+    def _check_parameters(self) -> None:
+        if self._is_equation:
+            from bayes_wreg._data.equation import check_equation
+
+            check_equation(str(self.formula), self.parameters or ())
+        elif self.parameters:
+            cure = "Write one with = in place of ~, such as 'y = a * exp(-x / tau)'."
+            raise InputError(Argument("parameters"), " is for an equation, and this model has none.", cure=cure)
+        spreads = self._prior.values() if isinstance(self._prior, Mapping) else [self._prior]
+        if self._learned and any(isinstance(each, Auto) for each in spreads):
+            fault = " cannot be Auto(), which takes its scale from the columns: those of an equation are not fixed."
+            raise InputError(Argument(str(self._spelling)), fault, cure="State a prior, such as bw.HalfNormal(1).")
+        for argument, given in (("kernel", self.kernel), ("dof", self._noise.dof)):
+            if self._learned and given is not None:
+                fault = " cannot be used with an equation whose parameters are learned."
+                raise InputError(Argument(argument), fault, cure="Leave it out, or fix each parameter at a number.")
+
+    def _check_formula(self) -> None:
+        if not isinstance(self.formula, str):
+            raise InputError(
+                Argument("formula"),
+                f' must be text, such as "y ~ x", not {self.formula!r}.',
+                cure="Name other arguments.",
+            )
+        if self.basis is not None:
+            raise InputError(
+                Argument("formula"),
+                " and basis were given together.",
+                cure="Write the basis in the formula, or use arrays.",
+            )
+        from bayes_wreg._data.formula import check_formula
+
+        check_formula(self.formula)
+        self._kernel_columns()
+
+    @property
+    def _noise(self) -> Noise:
+        return _PLAIN_NOISE if self.noise is None else self.noise
+
+    def _for_errors(self, are_stated: bool) -> Self:
+        """The model for rows that do, or do not, state their errors. If nothing sizes the noise, it is learned."""
+        if are_stated or self._noise._has_size:
+            return self
+        return replace(self, noise=replace(self._noise, scale=Auto()))
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.kernel is None or self.basis is not None or self.formula is not None
+
+    @property
+    def _spelling(self) -> str | None:
+        return next((name for name in _PRIOR_SPELLINGS if getattr(self, name) is not None), None)
+
+    @property
+    def _prior(self) -> Any:
+        return self._spelling and getattr(self, self._spelling)
+
+    def _kernel_columns(self) -> tuple[str, ...]:
+        return () if self.kernel is None else _as_kernel(self.kernel)._column_names()
+
+    def _source(self, X: Any, y: Any, in_pieces: bool = False) -> Source:
+        if self.formula is None:
+            return ArraySource(X, y, self.basis, self._is_linear)
+        if y is not None:
+            raise InputError(
+                Argument("A"),
+                " model with a formula takes one table, which holds the response too.",
+                cure="Leave y out.",
+            )
+        if self._is_equation:
+            from bayes_wreg._data.equation import EquationSource
+
+            return EquationSource(self.formula, X, self.parameters or {}, self._kernel_columns(), in_pieces)
+        from bayes_wreg._data.formula import TableSource
+
+        by_name = self._prior if isinstance(self._prior, Mapping) else {}
+        shared = frozenset(key for key, entry in by_name.items() if isinstance(entry, Prior))
+        return TableSource(
+            self.formula,
+            X,
+            every_level=shared,
+            kernel_columns=self._kernel_columns(),
+            in_pieces=in_pieces,
+            fixed_keys=[key for key, entry in by_name.items() if isinstance(entry, float) and 0 < entry < np.inf],
+        )
+
+    def _layout(self, design: Design) -> Coefficients:
+        return lay_out(self._spelling, self._prior, self.prior_mean, design)
+
+    def _key(self) -> tuple[Any, ...]:
+        return tuple(_comparable(self._noise if f.name == "noise" else getattr(self, f.name)) for f in fields(self))
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Description) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        shown = [] if self.formula is None else [repr(self.formula)]
+        with np.printoptions(threshold=12):
+            for field in fields(self)[1:]:
+                value = getattr(self, field.name)
+                if value is not None and not (isinstance(value, float | Prior) and value == field.default):
+                    shown.append(f"{field.name}={value!r}")
+        return f"Model({', '.join(shown)})"
+
+
+_PLAIN_NOISE = Noise()
+Described = TypeVar("Described", bound=Description)

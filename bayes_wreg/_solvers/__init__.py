@@ -1,1 +1,0 @@
-"""The exact posterior given the hyperparameters: one solver per structure, and `plan`, which chooses."""

@@ -1,0 +1,1 @@
+"""Further Gaussian summands of the mean: random effects, and a Gaussian process."""
