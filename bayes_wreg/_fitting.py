@@ -13,7 +13,7 @@ from bayes_wreg._problem.reml import with_flat_priors
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import warn_of_misfit
 from bayes_wreg._results.model_checks import check_model
-from bayes_wreg._structures.plan import plan
+from bayes_wreg._solvers.plan import plan
 
 
 def under_method(model: Described, options: Options) -> Described:

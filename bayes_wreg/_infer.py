@@ -13,7 +13,7 @@ from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._inference.ladder import Run, learn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._problem.query import COEFFICIENTS
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.solver import Solver
 
 
 @dataclass(frozen=True)

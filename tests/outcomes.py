@@ -7,7 +7,9 @@ import bayes_wreg as bw
 
 REFUSALS = (bw.InputError, bw.FitError)
 
+MISFIT = "χ² is too large"
 WARNING_KINDS = {
+    "the data scatter more than their errors allow": MISFIT,
     "conflict on": "prior conflict",
     "Only their priors": "only priors tell apart",
     "does not exist": "no moment",

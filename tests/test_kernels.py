@@ -11,7 +11,7 @@ from bayes_wreg import kernels as k
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.plan import plan
+from bayes_wreg._solvers.plan import plan
 from tests.oracle import log_restricted, random_covariance
 
 RNG = np.random.default_rng(0)

@@ -15,8 +15,7 @@ LAYERS = [
     "_linalg",
     "_data",
     "_priors _means _terms _likelihoods _problem kernels basis",
-    "_gaussian",
-    "_structures",
+    "_gaussian _structures _solvers",
     "_inference",
     "pymc",
     "_infer",
@@ -27,10 +26,10 @@ LAYERS = [
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 EDGES = [*LAYERS[-1].split(), "_dask"]
-SOLVERS = ("bayes_wreg._gaussian", "bayes_wreg._structures")
+SOLVERS = ("bayes_wreg._gaussian", "bayes_wreg._structures", "bayes_wreg._solvers")
 FORBIDDEN = {
     "_linalg": ("pandas",),
-    **dict.fromkeys(["_gaussian", "_structures"], ("pandas", "bayes_wreg._priors.families", "pymc")),
+    **dict.fromkeys(["_gaussian", "_structures", "_solvers"], ("pandas", "bayes_wreg._priors.families", "pymc")),
     "_inference": ("pymc", "xarray", "matplotlib", "bayes_wreg._linalg"),
     "pymc": (*SOLVERS, "bayes_wreg._inference"),
     **dict.fromkeys(["_model", "_posterior", *EDGES], (*SOLVERS, "bayes_wreg._linalg")),
@@ -84,7 +83,7 @@ def test_only_a_part_and_the_plan_ask_what_kind_of_part_there_is():
         "_problem.description",
         "_likelihoods.noise",
         "_structures.dense",
-        "_structures.plan",
+        "_solvers.plan",
     )
     others = [module for module in FILES if not module.removeprefix("bayes_wreg.").startswith(own)]
     assert not [module for module in others if asks.search(FILES[module].read_text(encoding="utf-8"))]

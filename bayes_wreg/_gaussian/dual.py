@@ -24,7 +24,7 @@ from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
 from bayes_wreg._problem.query import COEFFICIENTS, Query
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.solver import Solver
 
 
 class Dual(RowSolution):

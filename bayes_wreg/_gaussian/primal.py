@@ -26,7 +26,7 @@ from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.solver import Solver
 
 
 class _Columns:

@@ -12,7 +12,7 @@ from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, find_modes
-from bayes_wreg._structures.given_slopes import GivenSlopes, TrueInputs
+from bayes_wreg._solvers.given_slopes import GivenSlopes, TrueInputs
 
 _STEP = 1e-4
 

@@ -39,16 +39,16 @@ from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._problem.propriety import require_integrable
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.given_slopes import TrueInputs
+from bayes_wreg._solvers.equation import EquationSolver
+from bayes_wreg._solvers.given_slopes import TrueInputs
+from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._structures.levels import GroupSolver
 from bayes_wreg._structures.limits import Completed
 from bayes_wreg._structures.reweighted import Reweighted
-from bayes_wreg._structures.solver import Solver
-from bayes_wreg._structures.whitened import CurveSolver
 
 LEAST_DRAWS = 100
 """Shorter chains could not be diagnosed."""
-_SURVEYS: dict[type, type[ModeSearch]] = {CurveSolver: EquationSearch, GroupSolver: RandomEffectsSearch}
+_SURVEYS: dict[type, type[ModeSearch]] = {EquationSolver: EquationSearch, GroupSolver: RandomEffectsSearch}
 _SAMPLERS: dict[type, Any] = {Reweighted: Gibbs, Completed: LimitGibbs, TrueInputs: SlopeSampler}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from bayes_wreg._common import Array, slices
 from bayes_wreg._inference.space import Space
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.solver import Solver
 
 
 class Marginal:

@@ -16,7 +16,7 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.tails import PROBE_GAP, Tails
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.whitened import CurveSolver
+from bayes_wreg._solvers.equation import EquationSolver
 
 _NEGLIGIBLE = 16.0
 """A pole at which the log density is this far below its peak is ignored."""
@@ -30,19 +30,19 @@ _VANISHED = 1e-4
 class _Search:
     """Newton's method toward a zero of the smallest singular value of the flat columns."""
 
-    def __init__(self, solver: CurveSolver, progress: Progress, learned: Learned) -> None:
+    def __init__(self, solver: EquationSolver, progress: Progress, learned: Learned) -> None:
         self.solver = solver
         self.density = Marginal(solver, False, progress)
         self.flat = np.flatnonzero(solver.problem.coefficients.flat)
-        self.theta = slice(-len(solver.curve.parameters), None)
+        self.theta = slice(-len(solver.equation.parameters), None)
 
         # Parameters are measured in their posterior sds, and columns in their sizes at the mode.
         departures = learned.points[:, self.theta] - learned.weights @ learned.points[:, self.theta]
         self.variances = learned.weights @ departures**2
-        table = solver.curve.columns(solver.problem.split(learned.centre)).table()
+        table = solver.equation.columns(solver.problem.split(learned.centre)).table()
         self.sizes = np.linalg.norm(table[self.flat], axis=1)
 
-        priors = [parameter.priors[0] for parameter in solver.curve.parameters]
+        priors = [parameter.priors[0] for parameter in solver.equation.parameters]
         self.lower = np.array([getattr(prior, "lower", 0.0 if prior._positive else -np.inf) for prior in priors])
         self.upper = np.array([getattr(prior, "upper", np.inf) for prior in priors])
 
@@ -52,7 +52,7 @@ class _Search:
 
     def toward_pole(self, point: Array) -> tuple[float, Array]:
         """The smallest singular value here, and the step within the priors' ranges at which its tangent is zero."""
-        columns = self.solver.curve.columns(self.solver.problem.split(point))
+        columns = self.solver.equation.columns(self.solver.problem.split(point))
         table = columns.table()
         mix, singular, rows = np.linalg.svd(table[self.flat] / self.sizes[:, None], full_matrices=False)
         weights = np.zeros((len(table), 1))
@@ -80,7 +80,7 @@ class _Search:
 
 
 @np.errstate(all="ignore")
-def with_poles(solver: CurveSolver, progress: Progress, tails: Tails, learned: Learned) -> Tails:
+def with_poles(solver: EquationSolver, progress: Progress, tails: Tails, learned: Learned) -> Tails:
     """`tails`, with a pair of probes for each pole that the posterior reaches."""
     if not solver.problem.coefficients.flat.any():
         return tails

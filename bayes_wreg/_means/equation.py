@@ -74,7 +74,7 @@ class Columns:
 
 
 @dataclass(frozen=True, eq=False)
-class Curve(Term):
+class Equation(Term):
     """The whole mean of such a model. `fitted` is its `inputs` at the rows `data`, and `prior` that of w."""
 
     name = "curve"
@@ -89,7 +89,7 @@ class Curve(Term):
     parameters: tuple[Shape, ...]
 
     @classmethod
-    def on(cls, model: Description, data: Observations) -> Curve:
+    def on(cls, model: Description, data: Observations) -> Equation:
         design: Any = data.design
         parameters = tuple(Shape.under(name, model._learned[name]) for name in design.learned)
         prior = model._layout(design)

@@ -11,7 +11,7 @@ from bayes_wreg._likelihoods.censored import Censored, CensoredT
 from bayes_wreg._likelihoods.likelihood import Augmented, Gaussian, Likelihood
 from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
 from bayes_wreg._likelihoods.student_t import StudentT
-from bayes_wreg._means.equation import Curve
+from bayes_wreg._means.equation import Equation
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.problem import Problem
@@ -22,7 +22,7 @@ from bayes_wreg._terms.term import Term
 
 def _terms(model: Description) -> list[type[Term]]:
     if model._learned:
-        return [Curve]
+        return [Equation]
     return [Process] if model.kernel is not None else [Groups] if model._groupings else []
 
 

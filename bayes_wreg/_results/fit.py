@@ -20,8 +20,8 @@ from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.marginals import GaussianMixtures, Marginals, StudentTs
-from bayes_wreg._structures.plan import plan
-from bayes_wreg._structures.solver import Components, One, Solver
+from bayes_wreg._solvers.plan import plan
+from bayes_wreg._solvers.solver import Components, One, Solver
 
 MOST_SOLVES = 1000
 """Where every component needs a solve of its own, draws are thinned evenly to about this many."""

@@ -16,7 +16,7 @@ from bayes_wreg._problem.problem import Problem
 from bayes_wreg._results.distribution import Distribution, Estimate
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import Integrated
-from bayes_wreg._structures.plan import plan
+from bayes_wreg._solvers.plan import plan
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,8 +11,8 @@ from bayes_wreg._common import Array
 from bayes_wreg._likelihoods.likelihood import log_normal
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._structures.plan import plan
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.plan import plan
+from bayes_wreg._solvers.solver import Solver
 
 MOST_REFITS = 50
 """Each costs as much as the fit did. Any further rows that need one have no score."""

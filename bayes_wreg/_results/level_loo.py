@@ -20,8 +20,8 @@ from bayes_wreg._problem.bind import bind
 from bayes_wreg._results.effects import priors_of
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import how_exact
+from bayes_wreg._solvers.plan import plan
 from bayes_wreg._structures.level_loo import LevelsLeftOut
-from bayes_wreg._structures.plan import plan
 from bayes_wreg._terms.identification import levels_that_identify
 
 _MOST_REFITS = 32

@@ -21,7 +21,7 @@ from bayes_wreg._progress import Progress
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import MOST_REFITS, LeftOut, normal_score
 from bayes_wreg._results.moments import lone_rows
-from bayes_wreg._structures.plan import plan
+from bayes_wreg._solvers.plan import plan
 
 _GOOD_K = 0.5
 """Above this Pareto k the weights have no variance. Under Gaussian noise, a row's k is its leverage."""

@@ -21,10 +21,10 @@ from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Described
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._solvers.plan import plan
 from bayes_wreg._storage import netcdf, rows
 from bayes_wreg._storage.added import completed
 from bayes_wreg._storage.values import decode, encode
-from bayes_wreg._structures.plan import plan
 from bayes_wreg._version import __version__
 
 # Each key in the file, with the field that it fills. Those of the model are its public arguments.

@@ -21,7 +21,7 @@ from bayes_wreg._gaussian.solution import WORST_CONDITION, RowSolution, Solution
 from bayes_wreg._linalg.precision import Full, Precision
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._threads import share
 from bayes_wreg.kernels import Kernel, _Custom

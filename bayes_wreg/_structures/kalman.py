@@ -17,9 +17,9 @@ from bayes_wreg._linalg.kalman import Kalman, NotDefiniteError
 from bayes_wreg._linalg.state_space import Timeline
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
+from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._structures.dense import split_kernel
 from bayes_wreg._structures.series_solution import SeriesSolution, state_space
-from bayes_wreg._structures.solver import Components, Points, Solver
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._threads import share
 

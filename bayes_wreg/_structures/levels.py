@@ -20,8 +20,8 @@ from bayes_wreg._gaussian.solution import RowSolution, Solution, conditioning_fa
 from bayes_wreg._linalg.levels import Factors
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import COEFFICIENTS, Query
+from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._structures.level_system import MOST_LOSS, GroupGaussians, GroupSystem, Located
-from bayes_wreg._structures.solver import Components, Points, Solver
 from bayes_wreg._terms.random_effects import Groups
 
 _CURE = (

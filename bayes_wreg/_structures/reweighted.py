@@ -12,8 +12,8 @@ from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.diagonal import Batched
-from bayes_wreg._structures.solver import Components, Points
+from bayes_wreg._solvers.gram import Batched
+from bayes_wreg._solvers.solver import Components, Points
 
 
 class Conditionals:

@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 
 from bayes_wreg._data.formula_safety import ELEMENTWISE
 from bayes_wreg._data.records import Observations
-from bayes_wreg._means.equation import Curve
+from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values, own_name
 from bayes_wreg.pymc._unknowns import tensor
 
@@ -36,7 +36,7 @@ def _function(name: str) -> Any:
 FUNCTIONS = {name: _function(name) for name in (*ELEMENTWISE, *_OPERATORS, *_WRITTEN_OUT)}
 
 
-def with_curve(term: Curve, data: Observations, values: Values, fixed: Values, curve: Any) -> Any:
+def with_curve(term: Equation, data: Observations, values: Values, fixed: Values, curve: Any) -> Any:
     """The mean at the rows. Jeffreys' prior on the flat coefficients is added to the current model."""
     design, unknowns = term.design, {name: values[name] for name in term.design.learned}
     for at, name in enumerate(design.coef_names):

@@ -15,7 +15,7 @@ from bayes_wreg._likelihoods.censored import Censored, CensoredT
 from bayes_wreg._likelihoods.likelihood import Gaussian
 from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
 from bayes_wreg._likelihoods.student_t import StudentT
-from bayes_wreg._means.equation import Curve
+from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._terms.gaussian_process import Process
@@ -32,7 +32,7 @@ from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
 _BUILDERS: dict[type, Callable[..., Any]] = {
     Process: with_process,
     Groups: with_groups,
-    Curve: with_curve,
+    Equation: with_curve,
     Gaussian: gaussian,
     StudentT: student,
     Censored: censored,

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import bayes_wreg as bw
 from bayes_wreg._data.observe import observe
 from bayes_wreg._problem.bind import bind
-from bayes_wreg._structures.plan import plan
+from bayes_wreg._solvers.plan import plan
 
 PRIOR = bw.LogNormal(0, 1)
 EVERY = bw.Noise(scale=PRIOR, extra_sd=PRIOR, scale_slope=[bw.Normal(0, 1), 0.1])

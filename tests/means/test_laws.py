@@ -9,7 +9,7 @@ from bayes_wreg._data.equation_algebra import Evaluation
 from bayes_wreg._data.formula_safety import ARITHMETIC, ELEMENTWISE, TESTS, Call, Column
 from bayes_wreg._data.observe import observe
 from bayes_wreg._problem.bind import bind
-from bayes_wreg._structures.plan import plan
+from bayes_wreg._solvers.plan import plan
 
 FUNCTIONS = ELEMENTWISE | ARITHMETIC | TESTS
 

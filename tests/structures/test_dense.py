@@ -11,9 +11,9 @@ import bayes_wreg as bw
 from bayes_wreg._data.observe import observe
 from bayes_wreg._linalg.kalman import Kalman
 from bayes_wreg._problem.bind import bind
+from bayes_wreg._solvers.plan import plan
 from bayes_wreg._structures.dense import KernelSolver
 from bayes_wreg._structures.kalman import SeriesSolver
-from bayes_wreg._structures.plan import plan
 from bayes_wreg.kernels import RBF, Constant, Linear, Matern12, Matern32, Matern52, Oscillator
 
 PRIOR, LINE, EPOCH = bw.LogNormal(0, 1), bw.basis.Polynomial(1), 1.7e9

@@ -140,7 +140,7 @@ def test_the_gradient_is_that_of_the_density(table, terms, noise, ties):
     from bayes_wreg._inference.space import Space
     from bayes_wreg._problem import auto
     from bayes_wreg._problem.bind import bind
-    from bayes_wreg._structures.plan import plan
+    from bayes_wreg._solvers.plan import plan
 
     model = bw.Model(f"y ~ x + z {terms}", prior_sd={"z": bw.HalfNormal(1)}, noise=bw.Noise(**NOISES[noise][0]))
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from bayes_wreg._common import LOG_2PI, Array
 from bayes_wreg._errors import InputError, listed, mark_unsound, quietly, warn
+from bayes_wreg._gaussian.linearised import tangent_problem
 from bayes_wreg._inference.importance import Proposal, log_sum_exp
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
@@ -26,10 +27,9 @@ from bayes_wreg._inference.search.modes import Mode, climb
 from bayes_wreg._inference.tails import Tails
 from bayes_wreg._problem.query import Query
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.linearised import tangent_problem
-from bayes_wreg._structures.plan import plan
-from bayes_wreg._structures.solver import Solver
-from bayes_wreg._structures.whitened import CurveSolver
+from bayes_wreg._solvers.equation import EquationSolver
+from bayes_wreg._solvers.plan import plan
+from bayes_wreg._solvers.solver import Solver
 
 _MOST_MODES = 48
 _MOST_ON_RIDGES, _PER_ROUND = 160, 8
@@ -40,7 +40,7 @@ _BEYOND_GAUSSIAN = 1.5
 _APART = "Give them ranges that do not overlap."
 
 
-class CurveMarginal(Marginal):
+class EquationMarginal(Marginal):
     """Where nothing tells some terms apart, the density of one labelling, with the mass of all.
 
     Attributes
@@ -52,13 +52,13 @@ class CurveMarginal(Marginal):
         runs "out of range"; or else None.
     """
 
-    solver: CurveSolver
+    solver: EquationSolver
     is_smooth = False
 
-    def __init__(self, solver: CurveSolver, jacobian: bool, progress: Progress) -> None:
+    def __init__(self, solver: EquationSolver, jacobian: bool, progress: Progress) -> None:
         super().__init__(solver, jacobian, progress)
-        self.start = self.space.size - len(solver.curve.parameters)
-        self.families = [self.start + family for family in solver.curve.families]
+        self.start = self.space.size - len(solver.equation.parameters)
+        self.families = [self.start + family for family in solver.equation.families]
         self.keys = [0] * len(self.families)
         self.edge: str | None = None
         self._log_labellings = sum(math.lgamma(len(family) + 1) for family in self.families)
@@ -92,7 +92,7 @@ class CurveMarginal(Marginal):
         self.edge = search.edge_among(best + 0.1 * np.vstack([root.T, -root.T]))
         if self.families:
             sd = np.linalg.norm(root, axis=1)
-            for at, family in enumerate(self.solver.curve.families):
+            for at, family in enumerate(self.solver.equation.families):
                 gaps = [np.abs(best[a] - best[b]) / np.hypot(sd[a], sd[b]) for a, b in combinations(family, 2)]
                 self.keys[at] = int(np.min(gaps, axis=0).argmax())
             u = np.pad(found.distinct().u, ((0, 0), (self.start, 0)))
@@ -103,9 +103,9 @@ class CurveMarginal(Marginal):
         """Mark the fit as unsound if it was float64 that stopped the last search."""
         if self.edge == "out of range":
             mark_unsound(
-                f"The best values of {listed(self.solver.curve.design.learned)} lie at the edge of where the equation "
-                "can be computed, so a better fit may lie beyond. There, its columns are too large or small for "
-                "float64.",
+                f"The best values of {listed(self.solver.equation.design.learned)} lie at the edge of where the "
+                "equation can be computed, so a better fit may lie beyond. There, its columns are too large or small "
+                "for float64.",
                 cure="Measure an input that lies far from zero from near the data, as in exp(-(t - 2000) / tau).",
                 argument="formula",
             )
@@ -124,9 +124,9 @@ def _root(hessian: Array) -> Array:
     return axes / np.sqrt(curvatures.clip(1e-2))
 
 
-def _searched(solver: CurveSolver, progress: Progress) -> tuple[CurveMarginal, list[Mode]]:
+def _searched(solver: EquationSolver, progress: Progress) -> tuple[EquationMarginal, list[Mode]]:
     """The modes that matter, best first. Unless χ² alone judges θ, it is sought again under the noise first found."""
-    density = CurveMarginal(solver, True, progress)
+    density = EquationMarginal(solver, True, progress)
     start, modes = density.start, list[Mode]()
     others, of_noise, dof = density.first_guess(), density.space.of_noise[:start], max(1, solver.problem.dof)
     for _ in range(1 + (start > 0 and not solver.is_least_squares)):
@@ -148,7 +148,7 @@ def _searched(solver: CurveSolver, progress: Progress) -> tuple[CurveMarginal, l
 
 
 @np.errstate(all="ignore")
-def _along_ridges(density: CurveMarginal, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
+def _along_ridges(density: EquationMarginal, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
     """The modes, and local Gaussians that follow each ridge from them for as long as it holds mass.
 
     A sampler that proposes from the modes alone never sees where a ridge bends, and shows no sign of it. So draws are
@@ -187,9 +187,9 @@ def _along_ridges(density: CurveMarginal, modes: list[Mode], rng: np.random.Gene
     return found
 
 
-def _least_squares(solver: CurveSolver, progress: Progress) -> Learned:
+def _least_squares(solver: EquationSolver, progress: Progress) -> Learned:
     """θ at the least χ², and the other hyperparameters at the optimum for its tangent."""
-    density = CurveMarginal(solver, False, progress)
+    density = EquationMarginal(solver, False, progress)
     others = density.others(density.first_guess())
 
     def optimize_tangent(u: Array) -> Learned:
@@ -224,7 +224,7 @@ def _least_squares(solver: CurveSolver, progress: Progress) -> Learned:
     rest, theta = optimize_tangent(u), search.values(u[None])[0]
     point, size = np.r_[rest.centre, theta], len(solver.problem.coefficients.mean)
     sd = np.sqrt(solver.at_estimate(point).variance(Query(np.eye(size + len(u))[size:])))
-    for each, value, error in zip(solver.curve.parameters, theta, sd, strict=True):
+    for each, value, error in zip(solver.equation.parameters, theta, sd, strict=True):
         if (prior := each.priors[0])._bounded:
             level = prior._level(value + 1e-20j * error)  # type: ignore[attr-defined]
             _warn_of_bound(each.name, prior, *(np.array([level.real, 1 - level.real]) < 1e20 * level.imag + 1e-9))
@@ -244,9 +244,9 @@ def _warn_of_bound(name: str, prior: object, at_lower: bool, at_upper: bool) -> 
         )
 
 
-def _warn_of_modes(density: CurveMarginal, values: Array, consequence: str) -> None:
+def _warn_of_modes(density: EquationMarginal, values: Array, consequence: str) -> None:
     """Of a search that was cut short, of terms that were put in order, and of rival `values` (B, K) of θ."""
-    names, curve = np.array(density.space.names), density.solver.curve
+    names, curve = np.array(density.space.names), density.solver.equation
     if density.edge == "undefined":
         warn(
             f"The best values of {listed(curve.design.learned)} lie at the edge of where the equation is defined, so "
@@ -281,10 +281,10 @@ def _warn_of_modes(density: CurveMarginal, values: Array, consequence: str) -> N
     )
 
 
-def _review(density: CurveMarginal, modes: list[Mode], learned: Learned) -> None:
+def _review(density: EquationMarginal, modes: list[Mode], learned: Learned) -> None:
     """Warn where an integrated posterior presses against a bound, or has modes with valleys between them."""
     weights = learned.weights
-    for each, values in zip(density.solver.curve.parameters, learned.points.T[density.start :], strict=True):
+    for each, values in zip(density.solver.equation.parameters, learned.points.T[density.start :], strict=True):
         if (prior := each.priors[0])._bounded:
             level, squares = prior._level(values), weights * (values - weights @ values) ** 2  # type: ignore[attr-defined]
             rims = np.array([level, 1 - level]) < 0.2 * np.sqrt(weights @ (level - weights @ level) ** 2)
@@ -304,15 +304,15 @@ def _review(density: CurveMarginal, modes: list[Mode], learned: Learned) -> None
 class EquationSearch(ModeSearch):
     """An equation's parameters are searched over their priors' whole range."""
 
-    density: CurveMarginal
+    density: EquationMarginal
 
     @staticmethod
     def _search(solver: Solver, progress: Progress, jacobian: bool) -> tuple[Marginal, list[Mode]]:
-        return _searched(cast(CurveSolver, solver), progress)
+        return _searched(cast(EquationSolver, solver), progress)
 
     @classmethod
     def estimate(cls, solver: Solver, progress: Progress) -> Learned:
-        return _least_squares(cast(CurveSolver, solver), progress)
+        return _least_squares(cast(EquationSolver, solver), progress)
 
     def centres(self, rng: np.random.Generator) -> list[Mode]:
         return _along_ridges(self.density, self.modes, rng)

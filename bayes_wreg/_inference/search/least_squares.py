@@ -9,7 +9,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, Rows, listed, mark_unsound
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.whitened import CurveSolver
+from bayes_wreg._solvers.equation import EquationSolver
 
 _STEP = 1e-20
 _EDGE = 30.0
@@ -51,7 +51,9 @@ class Search:
     them. If `rescaled`, the noise is multiplied at each θ by the factor that suits it best.
     """
 
-    def __init__(self, solver: CurveSolver, others: Array, jacobian: bool, rescaled: bool, progress: Progress) -> None:
+    def __init__(
+        self, solver: EquationSolver, others: Array, jacobian: bool, rescaled: bool, progress: Progress
+    ) -> None:
         self.solver, self.others, self.jacobian, self.rescaled, self.progress = (
             solver,
             others,
@@ -59,7 +61,7 @@ class Search:
             rescaled,
             progress,
         )
-        self.parameters = solver.curve.parameters
+        self.parameters = solver.equation.parameters
         self.dof = max(1, solver.problem.dof + len(self.parameters))
         self.counted = np.array([jacobian or each.priors[0]._moves_estimate for each in self.parameters])
         self.edges = np.array([_EDGE if each.priors[0]._bounded else np.inf for each in self.parameters])
@@ -93,7 +95,7 @@ class Search:
         points = self._with_prior(u[np.isinf(self.cost(u))])[0]
         if not len(points):
             return None
-        table = self.solver.curve.columns(self.solver.problem.split(points)).table()
+        table = self.solver.equation.columns(self.solver.problem.split(points)).table()
         return "undefined" if np.isnan(table).any() and not np.isinf(table).any() else "out of range"
 
     def _quadratic(self, u: Array) -> list[Array]:
@@ -190,7 +192,7 @@ class Search:
 
     def _mirrored(self, u: Array) -> Array:
         """The points at which two terms have traded places, where their priors have room for that."""
-        trades = [pair for pair, alike in self.solver.curve.trades if not alike]
+        trades = [pair for pair, alike in self.solver.equation.trades if not alike]
         values = np.tile(self.values(u[None]), (len(trades), 1))
         for row, pair in zip(values, trades, strict=True):
             row[pair] = row[pair[::-1]]
@@ -220,7 +222,7 @@ class Search:
 
     def _undefined(self, u: Array) -> InputError:
         """Why no point could be solved."""
-        problem, curve = self.solver.problem, self.solver.curve
+        problem, curve = self.solver.problem, self.solver.equation
         points = self._with_prior(u[:: -(-len(u) // 64)])[0]
         bad = np.array([~np.isfinite(curve.columns(problem.split(each)).table()).all(axis=0) for each in points])
         for point in points[~bad.any(axis=1)][:1]:

@@ -11,7 +11,7 @@ from bayes_wreg._inference.search.optimum import optimum
 from bayes_wreg._inference.tails import Tails
 from bayes_wreg._problem.propriety import require_scatter
 from bayes_wreg._progress import Progress
-from bayes_wreg._structures.solver import Solver
+from bayes_wreg._solvers.solver import Solver
 
 
 class ModeSearch:

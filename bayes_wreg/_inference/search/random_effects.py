@@ -21,8 +21,8 @@ from bayes_wreg._inference.search.optimum import optimum
 from bayes_wreg._priors.correlations import correlations_of, pairs
 from bayes_wreg._priors.families import Flat, is_learned
 from bayes_wreg._progress import Progress
+from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._structures.levels import GroupSolver
-from bayes_wreg._structures.solver import Solver
 from bayes_wreg._terms.group_checks import centring_cure, far_slopes
 from bayes_wreg._terms.random_effects import Effects
 

@@ -19,7 +19,7 @@ from bayes_wreg._gaussian.solution import CANCELLED, RowSolution, Solution, squa
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.solver import Components, Points, Solver
+from bayes_wreg._solvers.solver import Components, Points, Solver
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,16 @@ import numpy as np
 
 from bayes_wreg._common import EPS, Array, slices
 from bayes_wreg._errors import InputError
+from bayes_wreg._gaussian.linearised import AtParameters, Linearised
 from bayes_wreg._gaussian.solution import log_marginal, squares
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._linalg.orthogonal import back_substitute, log_determinant, orthogonalize
 from bayes_wreg._linalg.precision import Precision
-from bayes_wreg._means.equation import Curve
+from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.linearised import AtParameters, Linearised
-from bayes_wreg._structures.solver import Components, Points, Solver
+from bayes_wreg._solvers.solver import Components, Points, Solver
 
 _IN_CACHE = 2**16
 
@@ -33,10 +33,10 @@ def _rooted(G: Precision, table: Array) -> Array:
 class _Batch:
     """The least-squares problems at B points: the rows whitened, the prior's rows below, and all made orthogonal."""
 
-    def __init__(self, solver: CurveSolver, points: Array) -> None:
+    def __init__(self, solver: EquationSolver, points: Array) -> None:
         problem, prior = solver.problem, solver.problem.coefficients
         values, size, flat = problem.split(points), len(prior.mean), prior.flat
-        self.solver, self.columns = solver, solver.curve.columns(values)
+        self.solver, self.columns = solver, solver.equation.columns(values)
         self.whiten, self.logdet_noise = solver.whitener(values)
         self.plain = self.columns.table()
         np.subtract(problem.rows.y, self.plain[:, -1], out=self.plain[:, -1])
@@ -54,7 +54,7 @@ class _Batch:
         self.chi2 = np.where(chi2 < np.inf, chi2, np.nan)
 
     def log_marginal(self) -> tuple[Array]:
-        problem, reference = self.solver.problem, self.solver.curve.reference
+        problem, reference = self.solver.problem, self.solver.equation.reference
         flat = np.flatnonzero(problem.coefficients.flat)
         logdet = log_determinant(self.R)
         if len(flat):  # Jeffreys' prior.
@@ -98,7 +98,7 @@ class _Gaussians:
         return self.means[which] + np.vecdot(self.roots[which], z)
 
 
-class CurveSolver(Solver):
+class EquationSolver(Solver):
     """The last K entries of a point are θ.
 
     Attributes
@@ -109,10 +109,10 @@ class CurveSolver(Solver):
 
     batched = True
 
-    def __init__(self, problem: Problem, curve: Curve) -> None:
+    def __init__(self, problem: Problem, curve: Equation) -> None:
         super().__init__(problem)
         noise, stated = problem.likelihood.noise, problem.data.noise
-        self.curve, self._kept = curve, (np.empty(0), np.empty(0), np.empty(0))
+        self.equation, self._kept = curve, (np.empty(0), np.empty(0), np.empty(0))
         self._has_one_factor = not (noise._has_extra or noise._has_slope or stated.labels)
         self.is_least_squares = bool(self._has_one_factor and problem.coefficients.flat.all())
         self._is_diagonal = isinstance(stated.covariance, Independent)
@@ -125,7 +125,7 @@ class CurveSolver(Solver):
         """
         likelihood = self.problem.likelihood
         if self._has_one_factor:
-            G, factor = self.curve.reference, np.reshape(likelihood.scaling(values)[0], (-1, 1, 1))
+            G, factor = self.equation.reference, np.reshape(likelihood.scaling(values)[0], (-1, 1, 1))
             logdet = G.logdet - 2 * self.problem.data.n_rows * np.log(factor[:, 0, 0])
             if self._is_diagonal:
                 return partial(np.multiply, np.sqrt(G.diagonal) * (1 / factor)), logdet
@@ -162,7 +162,7 @@ class CurveSolver(Solver):
             self.problem.data.n_rows,
             len(self.problem.coefficients.mean),
         )
-        logdet_noise = self.curve.reference.logdet - n_rows * np.log(variance)
+        logdet_noise = self.equation.reference.logdet - n_rows * np.log(variance)
         return log_marginal(-size * np.log(variance), logdet_noise, 0.0, chi2 / variance, n_rows - size)
 
     def _squared_factor(self, points: Array) -> Array:
@@ -180,8 +180,8 @@ class CurveSolver(Solver):
         """For some points at a time: an orthonormal basis (B, D, N) of the flat columns under G₀, and its triangle."""
         flat = self.problem.coefficients.flat
         for part in slices(len(points), _IN_CACHE // ((len(flat) + 1) * self.problem.data.n_rows)):
-            table = self.curve.columns(self.problem.split(points[part])).table()
-            columns = _rooted(self.curve.reference, table[:, np.flatnonzero(flat)])
+            table = self.equation.columns(self.problem.split(points[part])).table()
+            columns = _rooted(self.equation.reference, table[:, np.flatnonzero(flat)])
             yield columns, orthogonalize(columns, columns.shape[1])
 
     @np.errstate(all="ignore")
@@ -196,7 +196,7 @@ class CurveSolver(Solver):
         """Leaving a row out multiplies the determinant by one less the row's leverage."""
         if not self.problem.coefficients.flat.any():
             return 0.0
-        reference = self.curve.reference
+        reference = self.equation.reference
         changes = []
         for basis, _ in self._flat_columns(points):
             weighted = reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
@@ -205,7 +205,7 @@ class CurveSolver(Solver):
         return np.concatenate(changes)
 
     def solve_rows(self, point: Array) -> AtParameters:
-        return AtParameters(self.problem, self.curve, self.problem.split(point))
+        return AtParameters(self.problem, self.equation, self.problem.split(point))
 
     def at_estimate(self, point: Array) -> Linearised:
         return Linearised(self.solve_rows(point))
@@ -217,8 +217,8 @@ class CurveSolver(Solver):
         size = len(self.problem.coefficients.mean)
         for part in slices(len(which), 4 * _IN_CACHE // ((size + 1) * max(1, self.problem.size(query)))):
             points, mean, root = (each[which[part]] for each in kept)
-            if self.curve.name in query.inputs:
-                columns = self.curve.columns(self.problem.split(points), query.inputs[self.curve.name])
+            if self.equation.name in query.inputs:
+                columns = self.equation.columns(self.problem.split(points), query.inputs[self.equation.name])
                 table = columns.finite(columns.table())
                 X, rest = table[:, :-1].mT, table[:, -1]
             else:

@@ -12,8 +12,8 @@ from bayes_wreg._gaussian.frame import Frame, draw_coordinates, factor_forms
 from bayes_wreg._gaussian.solution import RowSolution
 from bayes_wreg._likelihoods.noisy_inputs import Measured, NoisyInputs, inverted, times
 from bayes_wreg._problem.query import COEFFICIENTS
+from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._structures.limits import Completed
-from bayes_wreg._structures.solver import Solver
 
 _IN_CACHE, _ROWS = 15_000, 500
 """How many pairs of a point and a row are computed at once, and how many rows at most."""

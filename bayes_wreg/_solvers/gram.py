@@ -18,7 +18,7 @@ from bayes_wreg._linalg.rotations import rotate
 from bayes_wreg._linalg.stacked import combine
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.solver import Components, Points, Solver
+from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._threads import share
 
 _MOST_ROTATIONS = 200

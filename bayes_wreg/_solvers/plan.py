@@ -14,18 +14,18 @@ from bayes_wreg._likelihoods.censored import Limits
 from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
 from bayes_wreg._linalg.covariance import Independent
-from bayes_wreg._means.equation import Curve
+from bayes_wreg._means.equation import Equation
 from bayes_wreg._problem.problem import Problem
+from bayes_wreg._solvers.equation import EquationSolver
+from bayes_wreg._solvers.given_slopes import TrueInputs
+from bayes_wreg._solvers.gram import Batched
+from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
+from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._structures.dense import KernelSolver
-from bayes_wreg._structures.diagonal import Batched
-from bayes_wreg._structures.given_slopes import TrueInputs
 from bayes_wreg._structures.kalman import SeriesSolver, is_series
 from bayes_wreg._structures.levels import GroupSolver, ReweightedGroups
 from bayes_wreg._structures.limits import Completed
-from bayes_wreg._structures.narrowed import Narrowed, Narrowing
 from bayes_wreg._structures.reweighted import Reweighted
-from bayes_wreg._structures.solver import Solver
-from bayes_wreg._structures.whitened import CurveSolver
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
 
@@ -49,10 +49,10 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
             return KernelSolver(problem, process, form)
         case (Groups() as groups,):
             return _grouped(problem, groups, form)
-        case (Curve() as curve,):
+        case (Equation() as curve,):
             if form == "dual":
                 raise InputError(_FORM, " does not apply to an equation with parameters.", cure='Use form="primal".')
-            return CurveSolver(problem, curve)
+            return EquationSolver(problem, curve)
     exact = _linear(problem, form)
     if isinstance(problem.likelihood, Limits):
         return _batched(problem, TrueInputs if isinstance(problem.likelihood, NoisyInputs) else Completed)

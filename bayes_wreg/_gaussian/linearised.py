@@ -13,7 +13,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._gaussian.primal import Primal, PrimalSolver
 from bayes_wreg._gaussian.solution import RowSolution
-from bayes_wreg._means.equation import Curve
+from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
@@ -22,7 +22,7 @@ from bayes_wreg._problem.query import Query
 class AtParameters(Primal):
     """The posterior of w given θ. Its `log_marginal` has Jeffreys' prior on the flat coefficients."""
 
-    def __init__(self, problem: Problem, curve: Curve, values: Values) -> None:
+    def __init__(self, problem: Problem, curve: Equation, values: Values) -> None:
         self.problem, self.curve, self.values, columns = problem, curve, values, curve.columns(values)
         table, prior = columns.finite(columns.table()), problem.coefficients
         G, H = problem.likelihood.precision(values), prior.precision(values)
