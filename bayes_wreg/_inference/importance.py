@@ -39,7 +39,7 @@ class Proposal:
 
     @classmethod
     def of(cls, log_masses: Array, centres: Array, roots: Array) -> Proposal:
-        return cls(_shares(_normalised(log_masses)), centres, roots)
+        return cls(_shares(normalised_weights(log_masses)), centres, roots)
 
     @property
     def _dof(self) -> float:
@@ -92,7 +92,8 @@ def _shares(mass: Array) -> Array:
     return floored / floored.sum()
 
 
-def _normalised(log_weights: Array) -> Array:
+def normalised_weights(log_weights: Array) -> Array:
+    """Importance weights that sum to 1, from their logs."""
     weights = np.exp(log_weights - log_weights.max())
     return weights / weights.sum()
 
@@ -101,7 +102,7 @@ def _evidence(log_weights: Array) -> dict[str, Any]:
     count, top = len(log_weights), log_weights.max()
     return {
         "log_evidence": float(top + np.log(np.exp(log_weights - top).mean())),
-        "evidence_error": math.sqrt(max(0.0, float(squares(_normalised(log_weights))) - 1 / count)),
+        "evidence_error": math.sqrt(max(0.0, float(squares(normalised_weights(log_weights))) - 1 / count)),
     }
 
 
@@ -146,7 +147,7 @@ def sample(
     proposal = Proposal.of(masses, np.array([mode.u for mode in modes]), 1.1 * roots)
     for _ in range(6):
         u, log_weights = proposal.weigh(density, max(_PILOT, 100 * density.space.size), rng)
-        weights = _normalised(log_weights)
+        weights = normalised_weights(log_weights)
         efficiency = 1 / (len(u) * squares(weights))
         pilot, proposal = proposal, proposal.refitted(u, weights)
         if efficiency > 0.4:
@@ -159,7 +160,7 @@ def sample(
     thinning = min(_MOST_THINNING, math.ceil((1.0 if density.solver.is_cheap or interpolant else 0.3) / efficiency))
     while True:
         # Each chain starts at an importance draw, which is already close to a draw of the posterior.
-        starts = u[rng.choice(len(u), chains, p=_normalised(log_weights))]
+        starts = u[rng.choice(len(u), chains, p=normalised_weights(log_weights))]
         start_weights = density(starts) - log_sum_exp(proposal.log_terms(starts))
         length = draws * thinning + 50
         u, log_weights = proposal.weigh(interpolant or density, chains * length, rng)
@@ -168,7 +169,7 @@ def sample(
             own = slice(chain * length, (chain + 1) * length)
             states = _metropolis(log_weights[own], start_weights[chain], rng)
             kept[chain] = np.vstack([u[own], starts[chain]])[states[50::thinning]]
-        weights = _normalised(log_weights)
+        weights = normalised_weights(log_weights)
         # These chains go wrong only by sticking. Where the repeats alone show an ample ESS, ArviZ need not be asked.
         repeats = np.unique(kept[..., 0], return_counts=True)[1]
         fault = None if repeats @ repeats < 3 * chains * draws else chain_fault(kept, "split")

@@ -11,7 +11,7 @@ import numpy as np
 from bayes_wreg._common import Array, slices
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs import Gibbs
-from bayes_wreg._inference.importance import Proposal, _normalised, log_sum_exp
+from bayes_wreg._inference.importance import Proposal, log_sum_exp, normalised_weights
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.trusted_rows import log_joint
@@ -52,7 +52,7 @@ class LimitGibbs(Gibbs):
         proposal, count = proposal.refitted(states, np.full(len(states), 1 / len(states))), 1000 + 100 * states.shape[1]
         for _ in range(_ROUNDS):
             drawn = proposal.draw(count, rng)
-            weights = _normalised(
+            weights = normalised_weights(
                 np.nan_to_num(self._log_joint(drawn) - log_sum_exp(proposal.log_terms(drawn)), nan=-np.inf)
             )
             proposal = proposal.refitted(drawn, weights)
