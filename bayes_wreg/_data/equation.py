@@ -17,6 +17,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.equation_algebra import ZERO, Evaluation, calls, canonical, known_parts, linear_parts
 from bayes_wreg._data.expressions import names_in
 from bayes_wreg._data.formula import FormulaDesign, TableSource, _kind
+from bayes_wreg._data.formula_groups import misplaced_group_error
 from bayes_wreg._data.formula_safety import (
     TESTS,
     TRANSFORMS,
@@ -40,6 +41,7 @@ def check_equation(formula: str, parameters: Collection[str]) -> None:
     """Raise for the faults that show without a table."""
     parsed = parse(formula)
     left, right = names_in(parsed.factors[parsed.response]), names_in(parsed.factors[RIGHT])
+    _require_known_slopes(parsed, parameters)
     for name in parameters:
         if name in left:
             fault = f" has {name!r}, which is on the left of the equation. That side is made of columns alone."
@@ -47,7 +49,7 @@ def check_equation(formula: str, parameters: Collection[str]) -> None:
         if name not in right:
             fault = f" has {name!r}, which the equation does not use."
             raise InputError(_PARAMETERS, fault, cure=near_miss(name, right).strip() or "Remove it.")
-    if {*left} <= {*right}:
+    if {*left} <= {*right, *parsed.group_columns}:
         raise formula_error(f"The equation has {listed(left)} on both sides.", cure="Solve it for the measurement.")
 
 
@@ -90,7 +92,7 @@ class EquationDesign(FormulaDesign):
     @cached_property
     def _parsed(self) -> Formula:
         """With the parts that read columns in place of the right side. The sign asks that each be a number."""
-        whole = parse(self.formula)
+        whole = super()._parsed
         parts = {f"{RIGHT}{at}": Call("UAdd", (each,), {}, "") for at, each in enumerate(self._known)}
         return replace(whole, offsets=tuple(parts), factors={**whole.factors, **parts})
 
@@ -103,8 +105,8 @@ class EquationDesign(FormulaDesign):
         return (*(found[name] for name in self.coefficients), found.get(None, ZERO))
 
     @property
-    def population(self) -> EquationDesign:
-        return self
+    def population(self) -> FormulaDesign:
+        return super().population if self._parsed.groups else self
 
     @property
     def coef_names(self) -> tuple[str, ...]:
@@ -122,7 +124,8 @@ class EquationDesign(FormulaDesign):
     def roles(self) -> str:
         """What each name of the right side was taken for."""
         fixed = [f"{name} = {value:g}" for name, value in self.fixed.items()]
-        columns = [name for name in names_in(self.right) if name not in self.unknowns]
+        names = dict.fromkeys([*names_in(self.right), *self._parsed.group_columns])
+        columns = [name for name in names if name not in self.unknowns]
         roles = {"columns": columns, "coefficients": self.coefficients, "parameters": [*self.learned, *fixed]}
         return "; ".join(f"{role}: {', '.join(names)}" for role, names in roles.items() if names)
 
@@ -198,27 +201,34 @@ def _require_linear(design: EquationDesign, columns: Collection[str]) -> None:
     )
 
 
-def _require_no_group_term(right: Expression) -> None:
-    """Refuse `(1 | g)` and `+ (x | g)`, which arithmetic would take for a logical or."""
+def _require_no_misplaced_group_term(right: Expression, table: Table) -> None:
+    """Refuse a group term that is not a summand, as in `c * (1 | g)`: arithmetic would take it for a logical or."""
     summands = [right, *(part for call in calls(right) if call.function in ("Add", "Sub") for part in call.arguments)]
     for call in (call for call in calls(right) if call.function == "BitOr"):
         effects, grouping = call.arguments
-        joins_tests = any(getattr(part, "function", None) in TESTS for part in call.arguments)
-        if (
-            not joins_tests
-            and not isinstance(grouping, Constant)
-            and (isinstance(effects, Constant) or call in summands)
-        ):
-            raise formula_error(
-                f"An equation cannot hold the group term ({brief(call.text)}).",
-                cure="Use a formula, as in 'y ~ x + (1 | g)', or give each level a coefficient, as in b * (g == 2). "
-                "For the logical or, write (a > 0) | (b > 0).",
-            )
+        if isinstance(grouping, Constant) or any(getattr(part, "function", None) in TESTS for part in call.arguments):
+            continue
+        has_levels = isinstance(grouping, Column) and _has_levels(table, grouping.name)
+        if isinstance(effects, Constant) or call in summands or has_levels:
+            raise misplaced_group_error(f"({call.text})")
+
+
+def _has_levels(table: Table, name: str) -> bool:
+    """Whether a column holds anything but true and false."""
+    return table.has(name) and not {*table.column(name, "formula").dropna().unique()} <= {0, 1}
+
+
+def _require_known_slopes(parsed: Formula, unknowns: Collection[str]) -> None:
+    if named := [name for name in parsed.group_columns if name in unknowns]:
+        raise formula_error(
+            f"A group term is made of columns, but {named[0]!r} is an unknown of the equation.",
+            cure="Name the column that it multiplies: the slope of b * x varies by group with (x | g).",
+        )
 
 
 def _require_distinct_coefficients(design: EquationDesign, columns: list[str]) -> None:
     """Refuse a coefficient that is likely a mistyped column or constant."""
-    used = names_in(design.right)
+    used = [*names_in(design.right), *design._parsed.group_columns]
     for name in design.coefficients:
         # Beside a column that the equation uses, a name such as dose0 is a usual one for an unknown.
         recased = [column for column in columns if column.casefold() == name.casefold()]
@@ -236,20 +246,22 @@ class EquationSource(TableSource):
         self, formula: str, table: Any, parameters: Mapping[str, Any], kernel_columns: Collection[str], in_pieces: bool
     ) -> None:
         parsed = parse(formula)
-        _require_no_group_term(parsed.factors[RIGHT])
         left = names_in(parsed.factors[parsed.response])
-        self._present = Table(table, left).names
+        columns = Table(table, left)
+        _require_no_misplaced_group_term(parsed.factors[RIGHT], columns)
+        self._present = columns.names
         if both := [name for name in parameters if name in self._present]:
             fault = f" has {listed(both)}, which is also a column of the table."
             raise InputError(_PARAMETERS, fault, cure="Rename the parameter, or drop the column.")
         self._design = design = EquationDesign.of(formula, parameters, self._present)
+        _require_known_slopes(parsed, design.unknowns)
         for call in calls(design.right):
             unknown = [name for name in names_in(call) if name in design.unknowns]
             if unknown and (call.function in TRANSFORMS or compares_labels(call)):
                 fault = f"{brief(call.text)} takes columns, but the table has no {listed(unknown)}."
                 raise formula_error(fault, cure=near_miss(unknown[0], self._present).strip() or "Use arithmetic on it.")
         _require_linear(design, self._present)
-        if not (design.coefficients or design.learned or kernel_columns):
+        if not (design.coefficients or design.learned or kernel_columns or parsed.groups):
             cure = "A name that is a column of the table is no coefficient: rename one of them."
             raise formula_error("The equation has nothing to fit.", cure=cure)
         _require_distinct_coefficients(design, [name for name in self._present if name not in left])
@@ -264,5 +276,8 @@ class EquationSource(TableSource):
         evaluator = self._first_evaluator(used, rows, design)
         for name in self.parsed.offsets:
             evaluator.floats(self.parsed.factors[name])
+        self._learn_factors(evaluator, kinds)
         self._require_meant_operators(used)
+        self._require_more_than_rounding(design, used)
+        self._require_separable_effects(design)
         return design

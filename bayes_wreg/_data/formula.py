@@ -354,13 +354,7 @@ class TableSource:
         design = replace(self.blank, kinds=kinds, state={})
         evaluator = self._first_evaluator(used, rows, design)
         _offset(self.parsed, evaluator)
-        for name in self.parsed.predictors:
-            factor = self.parsed.factors[name]
-            if isinstance(factor, Call) or (isinstance(factor, Column) and kinds[factor.name] != "number"):
-                evaluator.factor(name, factor)
-        for name in (name for group in self.parsed.groups for name in group.by):
-            if getattr(self.parsed.factors[name], "options", None):  # A grouping that lists its levels has no others.
-                evaluator.factor(name, self.parsed.factors[name])
+        self._learn_factors(evaluator, kinds)
         if repeated := [name for name, times in Counter(design.coef_names).items() if times > 1]:
             raise formula_error(
                 f"The formula makes two coefficients called {listed(repeated)}.", cure="Rename the column."
@@ -372,6 +366,15 @@ class TableSource:
         self._require_separable_effects(design)
         self._check_priors_on_labels(design, used)
         return design
+
+    def _learn_factors(self, evaluator: Evaluator, kinds: Mapping[str, str]) -> None:
+        for name in self.parsed.predictors:
+            factor = self.parsed.factors[name]
+            if isinstance(factor, Call) or (isinstance(factor, Column) and kinds[factor.name] != "number"):
+                evaluator.factor(name, factor)
+        for name in (name for group in self.parsed.groups for name in group.by):
+            if getattr(self.parsed.factors[name], "options", None):  # A grouping that lists its levels has no others.
+                evaluator.factor(name, self.parsed.factors[name])
 
     def _require_meant_operators(self, used: pd.DataFrame) -> None:
         """Refuse an operator that was likely meant as arithmetic. Parsing cannot, since saved fits may hold one."""

@@ -11,11 +11,11 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from bayes_wreg._data.formula_algebra import expand
-from bayes_wreg._data.formula_groups import GroupTerm, take_groups
+from bayes_wreg._data.formula_groups import GroupTerm, added_group_terms, take_groups
 from bayes_wreg._data.formula_library import UNREADABLE, Term, tokens
 from bayes_wreg._data.formula_safety import (
     BASES,
@@ -71,6 +71,11 @@ class Formula:
         for group in self.groups:
             found[frozenset(map(self.label_column, group.by))].append(group)
         return {":".join(groups[0].by): groups for groups in found.values()}
+
+    @property
+    def group_columns(self) -> list[str]:
+        """The columns that the group terms read, for their slopes or their levels."""
+        return list(replace(self, terms=(), offsets=()).uses(response=False))
 
     def label_column(self, name: str) -> str:
         """The column that a factor of a grouping reads."""
@@ -217,20 +222,66 @@ def _equals_sign(text: str) -> int | None:
     return None
 
 
-def _side(text: str, equation: str) -> tuple[str, Expression, list[Doubt]]:
+def _unreadable(equation: str) -> InputError:
+    return formula_error(f"The equation {brief(equation)!r} cannot be read.", cure=f"{_LIKE_EQUATION} {_BACKTICKS}")
+
+
+def _replace_group_terms(right: str, equation: str, template: str) -> tuple[str, list[str]]:
+    """The right side of an equation with `template` in the place of each group term, and those terms as written."""
+    try:
+        mask = _Mask(" ".join(right.splitlines()))
+        masked = mask.text.strip()
+        spans = added_group_terms(masked, mask.spell)
+    except InputError:
+        raise
+    except UNREADABLE:
+        raise _unreadable(equation) from None
+    if not spans:
+        return right, []
+
+    written = [mask.spell(masked[start:end]) for start, end in spans]
+    for start, end in reversed(spans):
+        masked = masked[:start] + template.format(masked[start:end]) + masked[end:]
+    return mask.spell(masked), written
+
+
+def with_bars_as_logic(equation: str) -> str:
+    """The equation with `I(a | b)` for each `(a | b)` that would be a group term, so that it is a logical or."""
+    sign = _equals_sign(equation)
+    if sign is None:
+        return equation
+    right, group_terms = _replace_group_terms(equation[sign + 1 :], equation, "I{}")
+    return f"{equation[:sign]}= {right}" if group_terms else equation
+
+
+def _equation(text: str, sign: int) -> Formula:
+    """The equation whose = is at `sign`. Its group terms are read as those of a formula, and are 0 on its right."""
+    response, left, left_doubts = _side(text[:sign], text)
+    arithmetic, group_terms = _replace_group_terms(text[sign + 1 :], text, "(0)")
+    _, right, right_doubts = _side(arithmetic, text, needs_name=not group_terms)
+    equation = Formula(response, (), (RIGHT,), {response: left, RIGHT: right}, (*left_doubts, *right_doubts))
+    if not group_terms:
+        return equation
+
+    written = text[:sign].strip() if isinstance(left, Column) else f"I({response})"
+    effects = parse(f"{written} ~ 0 + {' + '.join(group_terms)}")
+    factors = {**effects.factors, **equation.factors}
+    return replace(equation, factors=factors, groups=effects.groups, doubts=(*equation.doubts, *effects.doubts))
+
+
+def _side(text: str, equation: str, needs_name: bool = True) -> tuple[str, Expression, list[Doubt]]:
     """One side of an equation: its name, its expression, and what is doubtful in it."""
     try:
         mask = _Mask(" ".join(text.splitlines()))
         node, translator = ast.parse(mask.text.strip(), mode="eval").body, Translator(mask.meanings, mask.spell)
         _require_shallow(node)
         expression = translator.expression(node)
-        if not any(column_uses(expression, "any")):
+        if needs_name and not any(column_uses(expression, "any")):
             raise formula_error(f"A side of the equation {brief(equation)!r} has no name in it.", cure=_LIKE_EQUATION)
     except InputError:
         raise
     except UNREADABLE:
-        cure = f"{_LIKE_EQUATION} {_BACKTICKS}"
-        raise formula_error(f"The equation {brief(equation)!r} cannot be read.", cure=cure) from None
+        raise _unreadable(equation) from None
     return expression.name if isinstance(expression, Column) else translator.text(node), expression, translator.doubts
 
 
@@ -238,9 +289,7 @@ def _side(text: str, equation: str) -> tuple[str, Expression, list[Doubt]]:
 def parse(text: str) -> Formula:
     """The formula or equation that `text` states. Nothing in it is evaluated."""
     if (sign := _equals_sign(text)) is not None:
-        response, left, left_doubts = _side(text[:sign], text)
-        _, right, right_doubts = _side(text[sign + 1 :], text)
-        return Formula(response, (), (RIGHT,), {response: left, RIGHT: right}, (*left_doubts, *right_doubts))
+        return _equation(text, sign)
     skeleton = _Skeleton()
     expanded, groups, doubts = _terms(text, skeleton)
     response, factors = skeleton.names["f0"], skeleton.factors

@@ -21,6 +21,8 @@ from bayes_wreg._terms.term import Term
 
 
 def _terms(model: Description) -> list[type[Term]]:
+    if model._learned and model._groupings:
+        raise InputError("A group term cannot be used with learned parameters.", cure="Fix each at a number.")
     if model._learned:
         return [Equation]
     return [Process] if model.kernel is not None else [Groups] if model._groupings else []

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from bayes_wreg._data.formula_syntax import with_bars_as_logic
+
 _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("model", "group_sd"): None,
     ("model", "group_corr"): None,
@@ -28,4 +30,9 @@ def completed(description: dict[str, Any]) -> dict[str, Any]:
         for step in path:
             record = record.get(step, {})
         record.setdefault(key, value)
+
+    # In the equation of a file that lists no groupings, (a | b) is a logical or and not a group term.
+    formula = description["model"].get("formula")
+    if isinstance(formula, str) and "groupings" not in description["design"]:
+        description["model"]["formula"] = with_bars_as_logic(formula)
     return description

@@ -35,6 +35,7 @@ def store_design(design: Design, arrays: Arrays) -> dict[str, Any]:
             "every_level": design.every_level,
             "kernel_inputs": design.kernel_names,
             "state": design.state,
+            "groupings": list(parse(design.formula).groupings),
         }
     assert isinstance(design, ArrayDesign)
     return names | {

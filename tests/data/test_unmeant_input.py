@@ -46,12 +46,6 @@ def test_a_prior_whose_labels_match_no_coefficient():
     assert_allclose(bw.load(Path(__file__).parent / "v2_prior_by_position.nc").coef.mean, expected)
 
 
-@pytest.mark.parametrize("term", ["(1 | Run)", "(x | Run)", "(1 + x | Run)", "(1 | lab)", "c * (1 | Run)"])
-def test_a_group_term_in_an_equation(term):
-    with pytest.raises(bw.InputError, match="cannot hold the group term"):
-        bw.Model(f"y = a + b * x + {term}").fit(TABLE, noise_sd=1)
-
-
 @pytest.mark.parametrize("term", ["b * (Run == 2)", "b * ((x == 2) | (x > 2))"])
 def test_an_equation_takes_indicators(term):
     assert_allclose(bw.Model(f"y = a + {term}").fit(TABLE, noise_sd=1).coef.mean, [2, 3])
