@@ -11,43 +11,68 @@ import xarray as xr
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations
-from bayes_wreg._priors.parameter import own_name, trace_labels
+from bayes_wreg._priors.parameter import Parameter, own_name, trace_labels
 from bayes_wreg._problem.problem import Problem
+from bayes_wreg._results.fit import Fit
 
 _MOST_INPUTS = 30
 """An array with more columns than this is one variable."""
 
-Variables = dict[str, tuple[Mapping[str, Sequence[Any]], Array]]
+Axes = Mapping[str, Sequence[Any]]
+"""The labels along each axis of a variable, leaving aside the chain and the draw."""
+Variables = dict[str, tuple[Axes, Array]]
 """By name: the axes with their labels, and the values."""
 
 
-def input_variables(data: Observations, obs: Mapping[str, Sequence[Any]]) -> Variables:
-    """Each input as it was given, numbers first since ArviZ plots along the first; and the stated errors."""
-    names, found = data.design.input_names, Variables()
-    if isinstance(data.inputs, pd.DataFrame):
-        columns, grouped = data.inputs.items(), data.design.grouping_columns
-        for name, column in sorted(columns, key=lambda pair: pair[1].dtype.kind not in "iuf" or pair[0] in grouped):
-            found[str(name)] = (
-                obs,
-                np.array(trace_labels(column.tolist())) if column.dtype == "category" else column.to_numpy(copy=True),
-            )
-    elif len(names) > _MOST_INPUTS:
-        found["X"] = {**obs, "input": names}, np.array(data.inputs)
-    else:
-        found = {name: (obs, column) for name, column in zip(names, np.array(data.inputs).T, strict=True)}
-    if data.noise.argument is not None:
-        found[free_name("noise_sd", found)] = obs, np.sqrt(data.noise.row_variance)
-    if data.noise.limits is not None:
-        found[free_name("limit", found)] = obs, data.noise.limits.astype(int)
-    if errors := data.noise.input_errors:
-        found |= {
-            free_name(f"input_sd.{name}", found): (obs, errors.sd[:, at].copy()) for at, name in enumerate(errors.names)
-        }
-    return {free_name(name, ["obs", *(found.keys() - {name})]): each for name, each in found.items()}
+def drawn_parameters(fit: Fit) -> list[Parameter]:
+    """The hyperparameters that have draws. One that is plugged in has none, since it would seem known exactly."""
+    return [parameter for parameter in fit.problem.parameters if parameter.in_mean or not fit.learned.is_single]
+
+
+def hyperparameter_variables(fit: Fit, points: Array) -> Variables:
+    """A variable for each of the `drawn_parameters`, from the draws (B, K) of them all."""
+    values = fit.problem.split(points)
+    return {parameter.trace_name: (parameter.axes, values[parameter.name]) for parameter in drawn_parameters(fit)}
+
+
+def input_variables(data: Observations, row_axis: Axes) -> Variables:
+    """Each input as it was given, followed by the stated errors and limits."""
+    variables = _inputs(data, row_axis)
+
+    noise = data.noise
+    if noise.argument is not None:
+        variables[free_name("noise_sd", variables)] = (row_axis, np.sqrt(noise.row_variance))
+    if noise.limits is not None:
+        variables[free_name("limit", variables)] = (row_axis, noise.limits.astype(int))
+    if errors := noise.input_errors:
+        taken = set(variables)
+        for column, name in enumerate(errors.names):
+            variables[free_name(f"input_sd.{name}", taken)] = (row_axis, errors.sd[:, column].copy())
+
+    return {free_name(name, ["obs", *(variables.keys() - {name})]): variable for name, variable in variables.items()}
+
+
+def _inputs(data: Observations, row_axis: Axes) -> Variables:
+    names = data.design.input_names
+    if not isinstance(data.inputs, pd.DataFrame):
+        if len(names) > _MOST_INPUTS:
+            return {"X": ({**row_axis, "input": names}, np.array(data.inputs))}
+        return {name: (row_axis, column) for name, column in zip(names, np.array(data.inputs).T, strict=True)}
+
+    def is_categorical(item: tuple[Any, Any]) -> bool:
+        name, column = item
+        return column.dtype.kind not in "iuf" or name in data.design.grouping_columns
+
+    # Numbers come first, since ArviZ plots along the first input.
+    variables: Variables = {}
+    for name, column in sorted(data.inputs.items(), key=is_categorical):
+        values = np.array(trace_labels(column.tolist())) if column.dtype == "category" else column.to_numpy(copy=True)
+        variables[str(name)] = (row_axis, values)
+    return variables
 
 
 def free_name(name: str, taken: Collection[str]) -> str:
-    """`name` as a tree can hold it beside those `taken`."""
+    """`name`, changed if need be so that a tree can hold it beside those `taken`."""
     name = name.replace("/", "_")
     while name in taken or name in ("chain", "draw"):
         name += "_"
@@ -55,27 +80,43 @@ def free_name(name: str, taken: Collection[str]) -> str:
 
 
 def by_term(variables: Variables, problem: Problem) -> Variables:
-    """With a variable for each term in place of `w`."""
-    if not variables.get(problem.w_name, ({},))[0]:
+    """The same variables, with one for each term of the formula in place of the vector of coefficients."""
+    if problem.w_name not in variables:
         return variables
-    design, w, found = problem.data.design, variables[problem.w_name][1], Variables()
-    others = {name: each for name, each in variables.items() if name != problem.w_name}
-    taken = {
-        "obs",
-        own_name("mu", problem.parameters),
-        *(name for each in problem.latents if each.name != problem.w_name for name in (each.name, *each.axes)),
-    }
-    taken |= {name for each in problem.parameters for name in (each.trace_name, *each.axes)}
-    for term, columns in (design.terms or {name: (at,) for at, name in enumerate(design.coef_names)}).items():
-        names, name = [design.coef_names[at] for at in columns], free_name(term, {*taken, *found})
-        if names:
-            found[name] = {} if names == [term] else {f"{name}_dim": names}, w[:, list(columns)]
-    return found | others
+    axes, w = variables[problem.w_name]
+    if not axes:  # The log density of a correlated prior is one number, and cannot be split.
+        return variables
+
+    design = problem.data.design
+    columns_of = design.terms or {name: (column,) for column, name in enumerate(design.coef_names)}
+    reserved = _reserved_names(problem)
+
+    terms: Variables = {}
+    for term, columns in columns_of.items():
+        if coefficients := [design.coef_names[column] for column in columns]:
+            name = free_name(term, {*reserved, *terms})
+            term_axes = {} if coefficients == [term] else {f"{name}_dim": coefficients}
+            terms[name] = (term_axes, w[:, list(columns)])
+    return terms | {name: variable for name, variable in variables.items() if name != problem.w_name}
 
 
-def dataset(variables: Variables, leading: Mapping[str, Array]) -> xr.Dataset:
-    arrays, labels = {}, dict(leading)
+def _reserved_names(problem: Problem) -> set[str]:
+    """The names of the other variables and axes, which no term may take."""
+    names = {"obs", own_name("mu", problem.parameters)}
+    for latent in problem.latents:
+        if latent.name != problem.w_name:
+            names.update([latent.name, *latent.axes])
+    for parameter in problem.parameters:
+        names.update([parameter.trace_name, *parameter.axes])
+    return names
+
+
+def dataset(variables: Variables, sample_axes: Mapping[str, Array]) -> xr.Dataset:
+    """One group of the tree. Each variable's draws are laid out along `sample_axes`, which data do not have."""
+    arrays = {}
+    labels = dict(sample_axes)
     for name, (axes, values) in variables.items():
-        labels |= {dim: np.asarray(each) for dim, each in axes.items()}
-        arrays[name] = ((*leading, *axes), values.reshape([len(labels[dim]) for dim in (*leading, *axes)]))
-    return xr.Dataset(arrays, labels, {"inference_library": "bayes_wreg", "sample_dims": list(leading)})
+        labels |= {dim: np.asarray(dim_labels) for dim, dim_labels in axes.items()}
+        dims = (*sample_axes, *axes)
+        arrays[name] = (dims, values.reshape([len(labels[dim]) for dim in dims]))
+    return xr.Dataset(arrays, labels, {"inference_library": "bayes_wreg", "sample_dims": list(sample_axes)})

@@ -1,0 +1,144 @@
+"""For an export: joint draws of all that is unknown, and the means, likelihoods and responses that follow from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.records import Observations
+from bayes_wreg._infer import Options, infer
+from bayes_wreg._linalg.compensated import Double, times
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.query import COEFFICIENTS
+from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.hyper import values_at
+from bayes_wreg._results.predictive import Predictive
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorDraws:
+    """B joint draws, one chain after another.
+
+    Attributes:
+        fit: The fit that they come from. Its chains were run afresh if the user's were too short or too few.
+        components: (B,) the Gaussian component of each draw.
+        widening: (B, 1) the factors of `Fit.widening`, which are 1 unless the posterior is Student's t.
+        points: (B, K) the hyperparameters.
+        latents: By name, the coefficients and the terms' values, such as random effects.
+    """
+
+    fit: Fit
+    components: Array
+    widening: Array
+    points: Array
+    latents: dict[str, Array]
+
+    @cached_property
+    def fitted_mean(self) -> Array:
+        """(B, N) the mean at the fitted rows."""
+        return self._mean_from_latents(self.fit.problem.rows)
+
+    def predicted_mean(self, data: Observations, rng: np.random.Generator) -> Array:
+        """The mean at new rows. Where the latents do not fix it, it is drawn from the same components."""
+        problem = self.fit.problem
+        if all(term.latents_predict for term in problem.terms):
+            return self._mean_from_latents(data)
+        return self.fit.draw(problem.query(data), self.components, rng, self.widening)
+
+    def noise_at(self, data: Observations, rng: np.random.Generator) -> Array:
+        """The errors of measurements at new rows."""
+        problem = self.fit.problem
+        likelihood = problem.likelihood.of(data.noise)
+        return self.widening * likelihood.draw(problem.split(self.points), len(self.points), rng)
+
+    def log_likelihood(self) -> Array:
+        """(B, N) the log density of each fitted row's response."""
+        problem = self.fit.problem
+        points = self.points
+        if not problem.likelihood.stated.covariance.uncorrelated.all():
+            # The noise covariance is factored for each distinct point, so the nodes stand in for the draws near them.
+            points = self.fit.learned.points[self.components]
+
+        values, shift = self._given_inputs(points)
+        residuals = (problem.rows.response - self.fitted_mean - shift) / self.widening
+        return problem.likelihood.log_density(values, residuals) - np.log(self.widening)
+
+    def replicated_response(self, rng: np.random.Generator) -> Array:
+        """(B, N) new measurements of the fitted rows."""
+        values, shift = self._given_inputs(self.points)
+        noise = self.fit.problem.likelihood.draw(values, len(self.points), rng)
+        return self.fitted_mean + shift + self.widening * noise
+
+    @property
+    def _no_coefficients(self) -> Array:
+        return self.points[:, :0]
+
+    def _given_inputs(self, points: Array) -> tuple[Values, Array | float]:
+        """The noise's values, and the shift in each row's mean, once any errors in x are allowed for."""
+        w = self.latents.get("w", self._no_coefficients)
+        return self.fit.given_inputs(self.fit.problem.split(points), self.components, w)
+
+    def _mean_from_latents(self, data: Observations) -> Array:
+        problem = self.fit.problem
+        values = problem.split(self.points)
+        w = self.latents.get(problem.w_name, self._no_coefficients)
+        if self.fit.linearised:
+            best_fit = problem.split(self.fit.learned.centre)
+            return problem.terms[0].tangent(best_fit, values, w, self.fit.central.mean(COEFFICIENTS), data)
+
+        mean = _linear_part(data, w)
+        for term in problem.terms:
+            mean = term.curve({**values, **self.latents}, data, mean)
+        return mean
+
+
+def draw_posterior(fit: Fit, draws: int, chains: int, rng: np.random.Generator) -> PosteriorDraws:
+    """Choose a component for each draw, then draw the hyperparameters and the latents from it."""
+    fit = _with_enough_draws(fit, draws, chains, rng)
+    problem = fit.problem
+    components = _ordered_components(fit, draws, chains, rng)
+    widening = fit.widening(draws * chains, rng)
+    points = values_at(fit.learned, components, rng)
+
+    query = problem.latent_query
+    if fit.linearised:
+        query = Predictive(fit).query_of([*problem.data.design.coef_names, *fit.linearised])
+    ends = np.cumsum([len(latent.entry_names) for latent in problem.latents], dtype=int)
+    *latent_draws, linearised = np.hsplit(fit.draw(query, components, rng, widening), ends)
+
+    # An optimised equation's parameters are drawn jointly with the coefficients. They come last among the points.
+    points[:, points.shape[1] - linearised.shape[1] :] = linearised
+    latents = {latent.name: values for latent, values in zip(problem.latents, latent_draws, strict=True)}
+    return PosteriorDraws(fit, components, widening, points, latents)
+
+
+def _with_enough_draws(fit: Fit, draws: int, chains: int, rng: np.random.Generator) -> Fit:
+    """The fit, sampled afresh if its chains are too short or too few."""
+    learned = fit.learned
+    if not learned.chains or (chains <= learned.chains and draws <= len(learned.weights) // learned.chains):
+        return fit
+    method = "nuts" if learned.method == "nuts" else "auto"
+    return replace(fit, learned=infer(fit.solver, Options(fit.solver.form, method, rng, draws, chains, None)))
+
+
+def _ordered_components(fit: Fit, draws: int, chains: int, rng: np.random.Generator) -> Array:
+    """A component for each draw. Chains keep their order, so that ArviZ can diagnose them."""
+    learned = fit.learned
+    if not learned.chains:
+        return fit.choose(chains * draws, rng)
+    by_chain = np.arange(len(learned.weights)).reshape(learned.chains, -1)
+    return by_chain[:chains, :draws].ravel()
+
+
+def _linear_part(data: Observations, w: Array) -> Array:
+    """Xw + offset for each draw of w.
+
+    The products in Xw may cancel, so the first draw's is taken in double-double. The others differ from it by little,
+    and plain arithmetic serves for the differences.
+    """
+    first = times(data.X, Double(w[0]), w.size > 0).hi
+    differences = times(data.X, Double((w - w[0]).T), precise=False).hi.T
+    return first + differences + data.offset
