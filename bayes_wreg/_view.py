@@ -23,7 +23,7 @@ from bayes_wreg._results.stated_errors import StatedErrors
 
 
 class View:
-    """Made by `view`.
+    """A read-only view of a posterior, made by `view`.
 
     Attributes
     ----------
@@ -36,7 +36,7 @@ class View:
     linearised
         The parameters of an optimised equation.
     noise_is_learned
-        Whether the size of the noise is.
+        Whether the size of the noise is learned.
     states_noise, has_extra_sd, is_gaussian, has_true_values
         Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and whether a row's true value
         is known and differs from the population's curve.
@@ -47,16 +47,24 @@ class View:
     """
 
     def __init__(self, post: Posterior[Any]) -> None:
-        self._post, self._fit = post, post._fit
-        problem = self._fit.problem
-        self.design, self.heading, self.is_linear = problem.data.design, report.heading(self._fit), not problem.terms
-        self.roles, self.linearised = report.roles(self._fit), self._fit.linearised
-        self.noise_is_learned, self.spread = problem.likelihood.is_learned, problem.likelihood.spread
-        self.states_noise, self.has_extra_sd = (
-            problem.data.noise.argument is not None,
-            problem.likelihood.noise._has_extra,
-        )
-        self.is_gaussian = not isinstance(problem.likelihood, Augmented)
+        fit = post._fit
+        problem = fit.problem
+        likelihood = problem.likelihood
+        self._post = post
+        self._fit = fit
+
+        self.design = problem.data.design
+        self.heading = report.heading(fit)
+        self.roles = report.roles(fit)
+        self.linearised = fit.linearised
+        self.is_linear = not problem.terms
+
+        self.noise_is_learned = likelihood.is_learned
+        self.spread = likelihood.spread
+        self.states_noise = problem.data.noise.argument is not None
+        self.has_extra_sd = likelihood.noise._has_extra
+        self.is_gaussian = not isinstance(likelihood, Augmented)
+
         has_levels = any(term.has_levels for term in problem.terms)
         self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else has_levels)
 
@@ -76,7 +84,8 @@ class View:
 
     def sd_at_mode(self, X: Any, effects: bool) -> Array:
         """The sd of `curve_at_mode`."""
-        return np.sqrt(self._fit.central.variance(self._fit.problem.query(observe_at(self.design, X, effects, False))))
+        query = self._fit.problem.query(observe_at(self.design, X, effects, False))
+        return np.sqrt(self._fit.central.variance(query))
 
     def stated_errors(self, rows: Array) -> Distribution:
         """The errors of some fitted rows: as stated, times `scale`, and with the noise's tails."""
@@ -105,7 +114,8 @@ class View:
     @property
     def hyper_labels(self) -> dict[str, tuple[Any, ...]]:
         """For each hyperparameter that is a vector, what its entries belong to."""
-        return {each.name: each.labels for each in self._fit.problem.parameters if each.labels is not None}
+        parameters = self._fit.problem.parameters
+        return {parameter.name: parameter.labels for parameter in parameters if parameter.labels is not None}
 
     def shown(self, table: Any) -> str:
         """A summary, perhaps with further rows, in the digits that the draws allow."""
@@ -116,9 +126,9 @@ class View:
         """For optimised variances, a line that says what the intervals allow for."""
         return report.interval_notes(self._fit)
 
-    def chi2_verdict(self) -> FitWarning | None:
+    def chi2_warning(self) -> FitWarning | None:
         """What χ² says against the stated errors, unless the fit has already warned of it."""
-        return report.chi2_verdict(self._fit)
+        return report.chi2_warning(self._fit)
 
     def medians(self) -> dict[str, Array]:
         """The hyperparameters' posterior medians, or their optimised values."""

@@ -35,8 +35,8 @@ def show(post: Posterior, derived: dict[str, Distribution], check: Any, warnings
             lines += ["", str(check)]
         print(printable("\n".join(lines)))
 
-    if verdict := view(post).chi2_verdict():
-        warn(*verdict._fault, cure=verdict._cure)
+    if warning := view(post).chi2_warning():
+        warn(*warning._fault, cure=warning._cure)
     if goodness is not None and goodness.p_value < FLAGGED and (far_row := _far_row(post, goodness)):
         warn(*far_row)
 

@@ -18,6 +18,10 @@ _FALSE_ALARMS = 0.003
 """The share of sound fits that are warned."""
 _LEAST_CORRELATION = 0.2
 """Below this, the sds are too small by under a fifth."""
+_ROWS_FOR_QUANTILES = 100_000
+"""About so many rows are enough to find the middle of the input's range."""
+_PERFECT_FIT = 1e-6
+"""Residuals that are all under this many sds are rounding errors."""
 
 
 def _only_input(data: Observations) -> tuple[str, Array] | None:
@@ -45,41 +49,59 @@ def _neighbouring_rows(x: Array) -> Array:
     if len(x) <= 2 * _ENOUGH_ROWS:
         return np.arange(len(x))
     share = _ENOUGH_ROWS / len(x)
-    low, high = np.quantile(x[:: 1 + len(x) // 100_000], [0.5 - share / 2, 0.5 + share / 2])
+    low, high = np.quantile(x[:: 1 + len(x) // _ROWS_FOR_QUANTILES], [0.5 - share / 2, 0.5 + share / 2])
     return np.flatnonzero((x >= low) & (x <= high))
 
 
-def warn_of_autocorrelation(fit: Fit) -> None:
-    """Where the rows lie along one input, and the model takes them for independent."""
+def _takes_rows_for_independent(fit: Fit) -> bool:
+    """Whether no term or noise matrix relates the rows, and each has a plain residual."""
+    noise = fit.problem.data.noise
+    if any(term.is_random for term in fit.problem.terms):
+        return False
+    return bool(noise.at_face_value.all() and noise.covariance.uncorrelated.all())
+
+
+def _standardised_residuals(fit: Fit, rows: Array) -> Array:
     problem = fit.problem
-    data = problem.data
-    if not isinstance(data, Observations) or data.n_rows < _FEWEST_POINTS or (only := _only_input(data)) is None:
-        return
-    if any(term.is_random for term in problem.terms):
-        return
-    if not (data.noise.at_face_value.all() and data.noise.covariance.uncorrelated.all()):
-        return
-
-    name, x = only
-    rows = _neighbouring_rows(x)
-    _, point, replicates = np.unique(x[rows], return_inverse=True, return_counts=True)
-    if len(replicates) < _FEWEST_POINTS:
-        return
-
+    data = problem.rows
     query = problem.query(data).take(rows)
     curve = fit.central.mean(query) + query.offset if fit.learned.row_weight is None else fit.mean(query)
     noise = problem.likelihood.of(data.noise.rows_alone(rows))
-    scores = (data.response[rows] - curve) / np.sqrt(noise.variance(problem.split(fit.learned.centre)))
-    if np.abs(scores).max() < 1e-6:  # These are the rounding errors of a perfect fit.
+    return (data.response[rows] - curve) / np.sqrt(noise.variance(problem.split(fit.learned.centre)))
+
+
+def _lag_one_correlation(series: Array) -> float:
+    """The correlation of neighbours, in normal scores of the ranks so that an outlier cannot hide it."""
+    ranks = np.argsort(np.argsort(series))
+    scores = ndtri((ranks + 0.5) / len(ranks))
+    return scores[1:] @ scores[:-1] / (scores @ scores)
+
+
+def warn_of_autocorrelation(fit: Fit) -> None:
+    """Warn if the rows lie along one input and their residuals correlate, while the model says that they do not."""
+    data = fit.problem.data
+    if not isinstance(data, Observations) or data.n_rows < _FEWEST_POINTS:
+        return
+    only_input = _only_input(data)
+    if only_input is None or not _takes_rows_for_independent(fit):
         return
 
-    # Replicates count as one point. Normal scores of the ranks keep an outlier from hiding a correlation.
-    ranks = np.argsort(np.argsort(np.bincount(point, scores) / np.sqrt(replicates)))
-    scores = ndtri((ranks + 0.5) / len(ranks))
-    correlation = scores[1:] @ scores[:-1] / (scores @ scores)
+    name, x = only_input
+    rows = _neighbouring_rows(x)
+    _, point_of_row, replicates = np.unique(x[rows], return_inverse=True, return_counts=True)
+    n_points = len(replicates)
+    if n_points < _FEWEST_POINTS:
+        return
+
+    residuals = _standardised_residuals(fit, rows)
+    if np.abs(residuals).max() < _PERFECT_FIT:
+        return
+
+    # Replicates count as one point.
+    correlation = _lag_one_correlation(np.bincount(point_of_row, residuals) / np.sqrt(replicates))
 
     # By chance it is about −(1 + D) / n for D smooth columns, with an sd of 1 / √n. Two columns are counted.
-    by_chance = -ndtri(_FALSE_ALARMS) / np.sqrt(len(scores)) - 2 / len(scores)
+    by_chance = -ndtri(_FALSE_ALARMS) / np.sqrt(n_points) - 2 / n_points
     if correlation > max(by_chance, _LEAST_CORRELATION):
         too_small = np.sqrt((1 + correlation) / (1 - correlation))
         warn(

@@ -1,4 +1,4 @@
-"""`check`: the primal, the dual, an optimiser's MAP and PyMC's draws, side by side, with a verdict."""
+"""`check`: the primal, the dual, an optimiser's MAP and PyMC's draws, side by side, and whether they agree."""
 
 from __future__ import annotations
 
@@ -26,11 +26,15 @@ if TYPE_CHECKING:
 
 _MAX_R_HAT = 1.01
 _MIN_ESS = 400
+"""With `_MAX_R_HAT`, the usual bounds for chains that can be trusted (Vehtari et al. 2021)."""
 _EXACT = 1e-3
 """How far apart, in posterior sds, two computations without Monte Carlo error may be."""
 _SLOW = 1e11
 """The number of components times the cube of the system's size, beyond which the other form is left out."""
 _REFERENCE_DRAWS = 20_000
+"""How many independent draws of the fit are used to find heavy tails, and to stand in for their moments."""
+_ROUNDING = 64 * EPS
+"""The relative difference that rounding alone may leave between two exact computations."""
 _COLUMNS = ["primal_mean", "dual_mean", "map", "mcmc_mean", "primal_sd", "dual_sd", "mcmc_sd"]
 _COLUMNS += ["z_mean", "z_sd", "r_hat", "ess_bulk"]
 
@@ -76,7 +80,7 @@ class Check:
     def _formats(self) -> dict[str, Any]:
         formats = dict.fromkeys(_COLUMNS, "{:.5g}") | {"z_mean": "{:.2f}", "z_sd": "{:.2f}"}
         formats |= {"r_hat": "{:.3f}", "ess_bulk": "{:.0f}"}
-        return {"formatters": {name: each.format for name, each in formats.items()}, "max_rows": 40}
+        return {"formatters": {name: template.format for name, template in formats.items()}, "max_rows": 40}
 
     def __repr__(self) -> str:
         return for_stdout("\n".join([f"Check: {self.status}", self.table.to_string(**self._formats()), *self._remarks]))
@@ -89,14 +93,17 @@ class Check:
 
 @dataclass(frozen=True)
 class _Variable:
-    """One variable of the trace: its axes there, and its rows in the table."""
+    """One variable of the trace: its axes there, and its rows in the table.
+
+    Its `key` is a query if it is Gaussian within each component, and otherwise the name of a hyperparameter.
+    """
 
     name: str
     axes: Mapping[str, Sequence[Any]]
     rows: Sequence[str]
     key: Query | str
 
-    def of(self, fit: Fit) -> Distribution:
+    def distribution(self, fit: Fit) -> Distribution:
         return Predictive(fit, self.key) if isinstance(self.key, Query) else hyper_distributions(fit)[self.key]
 
 
@@ -105,167 +112,208 @@ def check(fit: Fit, *, trace: Any = None, draws: int = 1000, chains: int = 4, rn
     import pandas as pd
 
     from bayes_wreg.pymc._explicit import joint_model
-    from bayes_wreg.pymc._sampling import sample
 
-    draws, chains, random = count(draws, "draws", traces.MIN_DRAWS), count(chains, "chains"), generator(rng)
+    draws = count(draws, "draws", traces.MIN_DRAWS)
+    chains = count(chains, "chains")
+    random = generator(rng)
+    _require_checkable(fit)
+    learned = fit.learned
+    variables = _variables(fit)
+
+    # An estimate on a boundary is 0 or infinite. The posterior, and so this model, is that of a point very near it.
+    fixed = fit.problem.split(learned.centre) if learned.is_single else {}
+    notes = [f"Optimised values are held fixed: {listed(list(fixed))}."] if fixed else []
+    model = joint_model(fit.problem, fixed)
+    tree = traces.as_tree(_run_nuts(fit, model, draws, chains, random) if trace is None else trace)
+    samples = [traces.draws_of(tree, variable.name, variable.axes) for variable in variables]
+
+    with quietly():  # A moment that does not exist is reported below, not once for each form.
+        distributions = [variable.distribution(fit) for variable in variables]
+        claims = [_moments(distribution) for distribution in distributions]
+        exact = _closed_form_columns(fit, variables, distributions, notes) | _map_column(fit, model, variables, notes)
+        references = [None if learned.is_single else _reference_draws(part, random) for part in distributions]
+    agreements = list(map(compare, samples, claims, references))
+
+    rows = np.array([row for variable in variables for row in variable.rows], dtype=object)
+    table = pd.DataFrame(exact | _mcmc_columns(samples, agreements), index=list(rows)).reindex(columns=_COLUMNS)
+    compressed = _joined(agreements, "compressed")
+    if compressed.any():
+        notes.append(f"Heavy tails: z for {listed(rows[compressed])} compares an asinh transform, whose moments exist.")
+
+    z_limit = limit(agreements)
+    status, reasons = _status_and_reasons(
+        _disagreements(exact, _joined(claims, "mean"), _joined(claims, "sd"), rows),
+        _convergence_faults(agreements, rows, traces.divergences(tree)),
+        _departures(agreements, variables, rows, z_limit),
+        _furthest_comparison(agreements, z_limit),
+    )
+    return Check(status, table, tree, (*reasons, *notes), z_limit)
+
+
+def _require_checkable(fit: Fit) -> None:
     fit.rows("check")
     if fit.linearised:
         fault = "check cannot test an optimised equation: its error bars are linearised, and the draws would not be."
         raise InputError(fault, cure='Leave out method="optimize".', argument="method")
     for term in fit.problem.terms:
         term.require_checkable()
-    problem, learned, variables = fit.problem, fit.learned, _variables(fit)
-    # An estimate on a boundary is 0 or infinite. The posterior, and so this model, is that of a point very near it.
-    fixed = problem.split(learned.centre) if learned.is_single else {}
-    model = joint_model(problem, fixed)
-    if trace is None:
-        trace = sample(
-            model,
-            draws=draws,
-            chains=chains,
-            rng=random,
-            progress=False,
-            curved=bool(problem.rows.groupings),
-            start=chain_start(fit.solver, learned.centre),
-        )
-    tree = traces.as_tree(trace)
-    samples = [traces.draws_of(tree, variable.name, variable.axes) for variable in variables]
 
-    notes = [f"Optimised values are held fixed: {listed(list(fixed))}."] if fixed else []
-    with quietly():  # A moment that does not exist is reported below, not once for each form.
-        own = [variable.of(fit) for variable in variables]
-        claims = [_claim(distribution) for distribution in own]
-        exact = _forms(fit, variables, own, notes) | _map(fit, model, variables, notes)
-        references = [None if learned.is_single else _reference(each, random) for each in own]
-    parts = [compare(*each) for each in zip(samples, claims, references, strict=True)]
 
-    rows = np.array([row for variable in variables for row in variable.rows], dtype=object)
-    joined = np.concatenate(samples, axis=-1)
-    columns = exact | {"mcmc_mean": joined.mean(axis=(0, 1)), "mcmc_sd": joined.std(axis=(0, 1))}
-    columns |= {name: _joined(parts, name) for name in ("z_mean", "z_sd", "r_hat", "ess_bulk")}
-    table = pd.DataFrame(columns, index=list(rows)).reindex(columns=_COLUMNS)
+def _run_nuts(fit: Fit, model: Any, draws: int, chains: int, rng: np.random.Generator) -> Any:
+    from bayes_wreg.pymc._sampling import sample
 
-    if (compressed := _joined(parts, "compressed")).any():
-        notes.append(f"Heavy tails: z for {listed(rows[compressed])} compares an asinh transform, whose moments exist.")
-    bound = limit(parts)
-    status, reasons = _verdict(
-        _disagreements(exact, _joined(claims, "mean"), _joined(claims, "sd"), rows),
-        _doubts(parts, rows, traces.divergences(tree)),
-        _departures(parts, variables, rows, bound),
-        _agreement(parts, bound),
+    return sample(
+        model,
+        draws=draws,
+        chains=chains,
+        rng=rng,
+        progress=False,
+        curved=bool(fit.problem.rows.groupings),
+        start=chain_start(fit.solver, fit.learned.centre),
     )
-    return Check(status, table, tree, (*reasons, *notes), bound)
 
 
 def _joined(records: Sequence[Any], field: str) -> Array:
+    """One field of each variable's record, end to end like the rows of the table."""
     return np.concatenate([getattr(record, field) for record in records])
 
 
 def _variables(fit: Fit) -> list[_Variable]:
-    found = [_Variable(each.name, each.axes, each.entry_names, each.query) for each in fit.problem.latents]
+    """All that is compared: the coefficients, the terms' values, and any hyperparameters that were integrated out."""
+    problem = fit.problem
+    variables = [_Variable(latent.name, latent.axes, latent.entry_names, latent.query) for latent in problem.latents]
     if not fit.learned.is_single:
-        found += [_Variable(each.trace_name, each.axes, each.entry_names, each.name) for each in fit.problem.parameters]
-    return found
+        for parameter in problem.parameters:
+            variables.append(_Variable(parameter.trace_name, parameter.axes, parameter.entry_names, parameter.name))
+    return variables
 
 
-def _claim(distribution: Distribution) -> Moments:
+def _moments(distribution: Distribution) -> Moments:
     mean_error, sd_error = distribution._monte_carlo_error()
-    mean, sd = np.ravel(distribution.mean), np.ravel(distribution.sd)
+    mean = np.ravel(distribution.mean)
+    sd = np.ravel(distribution.sd)
     return Moments(mean, sd, np.reshape(distribution.cov, (len(sd), len(sd))), mean_error, sd_error)
 
 
-def _reference(distribution: Distribution, rng: np.random.Generator) -> Array:
+def _reference_draws(distribution: Distribution, rng: np.random.Generator) -> Array:
     return distribution.sample(_REFERENCE_DRAWS, rng=rng).reshape(_REFERENCE_DRAWS, -1)
 
 
-def _forms(fit: Fit, variables: list[_Variable], own: list[Distribution], notes: list[str]) -> dict[str, Array]:
-    """The means and sds in each form that can be had."""
+def _closed_form_columns(
+    fit: Fit, variables: list[_Variable], distributions: list[Distribution], notes: list[str]
+) -> dict[str, Array]:
+    """The means and sds in the primal and in the dual form. For a form that is left out, `notes` gets the reason."""
+    # Components that are solved in batches are solved in the primal, whatever the fit's form.
+    fitted_form = "primal" if fit.solver.batched else fit.solver.form
+    n_components = len(fit.active)
+
     columns: dict[str, Array] = {}
-    components = len(fit.active)
     for form, size in (("primal", len(fit.problem.coefficients.mean)), ("dual", fit.problem.data.n_rows)):
-        # Components that are solved in batches are solved in the primal, whatever the fit's form.
-        is_own = form == ("primal" if fit.solver.batched else fit.solver.form)
         try:
-            solved = fit if is_own else fit.in_form(form)
-            if not is_own and components * float(size) ** 3 > _SLOW:
-                times = f" for each of {components:,} components" if components > 1 else ""
-                notes.append(f"The {form} form is left out as too slow: it solves a {size:,}×{size:,} system{times}.")
-                continue
-            found = own if is_own else [variable.of(solved) for variable in variables]
-            columns |= {f"{form}_{m}": np.concatenate([np.ravel(getattr(d, m)) for d in found]) for m in ("mean", "sd")}
+            in_form = distributions
+            if form != fitted_form:
+                other_fit = fit.in_form(form)
+                if n_components * float(size) ** 3 > _SLOW:
+                    times = f" for each of {n_components:,} components" if n_components > 1 else ""
+                    system = f"{size:,}×{size:,} system{times}"
+                    notes.append(f"The {form} form is left out as too slow: it solves a {system}.")
+                    continue
+                in_form = [variable.distribution(other_fit) for variable in variables]
+
+            means = np.concatenate([np.ravel(distribution.mean) for distribution in in_form])
+            sds = np.concatenate([np.ravel(distribution.sd) for distribution in in_form])
+            columns |= {f"{form}_mean": means, f"{form}_sd": sds}
         except InputError as reason:
             notes.append(f"The {form} form is left out: {str(reason).removesuffix(reason.cure).strip()}")
     return columns
 
 
-def _map(fit: Fit, model: Any, variables: list[_Variable], notes: list[str]) -> dict[str, Array]:
+def _map_column(fit: Fit, model: Any, variables: list[_Variable], notes: list[str]) -> dict[str, Array]:
+    """The mode that an optimiser finds in the PyMC model. If it is left out, `notes` gets the reason."""
     from bayes_wreg.pymc._mode import mode
 
     if not fit.learned.is_single:
         notes.append("There is no MAP to compare: this posterior is a mixture, whose mode is not its mean.")
-    elif (found := mode(model, [variable.name for variable in variables])) is None:
+        return {}
+
+    optimum = mode(model, [variable.name for variable in variables])
+    if optimum is None:
         notes.append("The MAP is left out: rounding in the plain PyMC model keeps the optimiser from settling.")
-    else:
-        return {"map": np.concatenate(list(found.values()), axis=None)}
-    return {}
+        return {}
+    return {"map": np.concatenate(list(optimum.values()), axis=None)}
+
+
+def _mcmc_columns(samples: list[Array], agreements: list[Agreement]) -> dict[str, Array]:
+    draws = np.concatenate(samples, axis=-1)
+    moments = {"mcmc_mean": draws.mean(axis=(0, 1)), "mcmc_sd": draws.std(axis=(0, 1))}
+    return moments | {name: _joined(agreements, name) for name in ("z_mean", "z_sd", "r_hat", "ess_bulk")}
 
 
 def _disagreements(exact: dict[str, Array], mean: Array, sd: Array, rows: Array) -> list[str]:
-    found = []
+    """Where a computation without Monte Carlo error differs from the fit."""
+    faults = []
     for column, values in exact.items():
         expected = sd if column.endswith("_sd") else mean
-        allowed = _EXACT * np.where(np.isnan(sd), np.abs(expected), sd) + 64 * EPS * np.abs(expected)
+        allowed = _EXACT * np.where(np.isnan(sd), np.abs(expected), sd) + _ROUNDING * np.abs(expected)
         apart = (np.abs(values - expected) > allowed) | (np.isnan(values) != np.isnan(expected))
         if apart.any():
-            found.append(f"{column} differs from the fit by over {_EXACT:g} posterior sds for {listed(rows[apart])}.")
-    return found
+            faults.append(f"{column} differs from the fit by over {_EXACT:g} posterior sds for {listed(rows[apart])}.")
+    return faults
 
 
-def _doubts(parts: list[Agreement], rows: Array, divergences: int | None) -> list[str]:
+def _convergence_faults(agreements: list[Agreement], rows: Array, divergences: int | None) -> list[str]:
     """Why the chains cannot be trusted."""
-    varies = ~_joined(parts, "constant")
-    unmixed = varies & ~(_joined(parts, "r_hat") <= _MAX_R_HAT)
-    few = varies & ~(np.minimum(_joined(parts, "ess_bulk"), _joined(parts, "ess_tail")) >= _MIN_ESS)
-    found = []
+    varies = ~_joined(agreements, "constant")
+    unmixed = varies & ~(_joined(agreements, "r_hat") <= _MAX_R_HAT)
+    few = varies & ~(np.minimum(_joined(agreements, "ess_bulk"), _joined(agreements, "ess_tail")) >= _MIN_ESS)
+    faults = []
     if divergences:
-        found.append(
+        faults.append(
             f"The sampler diverged in {divergences:,} of its draws, so it may have missed part of the posterior."
         )
     if unmixed.any():
-        found.append(f"R-hat is above {_MAX_R_HAT} for {listed(rows[unmixed])}. Try more draws.")
+        faults.append(f"R-hat is above {_MAX_R_HAT} for {listed(rows[unmixed])}. Try more draws.")
     if few.any():
-        found.append(f"The bulk or tail ESS is below {_MIN_ESS} for {listed(rows[few])}. Try more draws.")
-    return found
+        faults.append(f"The bulk or tail ESS is below {_MIN_ESS} for {listed(rows[few])}. Try more draws.")
+    return faults
 
 
-def _departures(parts: list[Agreement], variables: list[_Variable], rows: Array, bound: float) -> list[str]:
+def _departures(agreements: list[Agreement], variables: list[_Variable], rows: Array, z_limit: float) -> list[str]:
     """Where the draws and the fit differ by more than chance."""
     pairs = [
         f"{variable.rows[first]} with {variable.rows[second]}"
-        for part, variable in zip(parts, variables, strict=True)
-        for first, second in part.pairs
+        for agreement, variable in zip(agreements, variables, strict=True)
+        for first, second in agreement.pairs
     ]
-    found = []
+    faults = []
     for what, names in (("mean", rows), ("sd", rows), ("correlation", np.array(pairs, dtype=object))):
-        z = np.abs(_joined(parts, f"z_{what}"))
-        if (off := ~(z <= bound)).any():
-            found.append(
-                f"The draws' {what} differs from the fit's for {listed(names[off])}: "
-                f"by up to {z[off].max():.1f} Monte Carlo standard errors, where the limit is {bound:.1f}."
+        z = np.abs(_joined(agreements, f"z_{what}"))
+        is_off = ~(z <= z_limit)
+        if is_off.any():
+            faults.append(
+                f"The draws' {what} differs from the fit's for {listed(names[is_off])}: "
+                f"by up to {z[is_off].max():.1f} Monte Carlo standard errors, where the limit is {z_limit:.1f}."
             )
-    return found
+    return faults
 
 
-def _agreement(parts: list[Agreement], bound: float) -> str:
-    worst = max(np.abs(_joined(parts, f"z_{what}")).max(initial=0) for what in ("mean", "sd", "correlation"))
+def _furthest_comparison(agreements: list[Agreement], z_limit: float) -> str:
+    """The sentence that a passing check prints."""
+    n_comparisons = sum(agreement.n_comparisons for agreement in agreements)
+    worst = max(np.abs(_joined(agreements, f"z_{what}")).max(initial=0) for what in ("mean", "sd", "correlation"))
     return (
-        f"Of {sum(part.n_comparisons for part in parts):,} means, sds and correlations, the furthest is "
-        f"{worst:.1f} Monte Carlo standard errors from the draws; the limit is {bound:.1f}."
+        f"Of {n_comparisons:,} means, sds and correlations, the furthest is "
+        f"{worst:.1f} Monte Carlo standard errors from the draws; the limit is {z_limit:.1f}."
     )
 
 
-def _verdict(disagreements: list[str], doubts: list[str], departures: list[str], agreed: str) -> tuple[str, list[str]]:
+def _status_and_reasons(
+    disagreements: list[str], convergence_faults: list[str], departures: list[str], if_passed: str
+) -> tuple[str, list[str]]:
     """Poor chains excuse a departure of the draws, but no disagreement between exact computations."""
-    if doubts:
-        return "fail" if disagreements else "inconclusive", disagreements + doubts
-    return ("fail", disagreements + departures) if disagreements or departures else ("pass", [agreed])
+    if convergence_faults:
+        status = "fail" if disagreements else "inconclusive"
+        return status, disagreements + convergence_faults
+    if disagreements or departures:
+        return "fail", disagreements + departures
+    return "pass", [if_passed]

@@ -22,6 +22,16 @@ _FAR = 5.0
 """How many of its own sds a prior must be out by to be in conflict."""
 _WORST_CONDITION = 1e13
 """Beyond this, the plain normal equations give no digit of the estimate from the data alone."""
+_ROUNDING = 1e-15
+"""The relative error of the normal equations is about this much times their condition number."""
+_FALSE_ALARMS = 1e-3
+"""The share of sound priors that are said to conflict, where the noise is judged from the scatter."""
+_STEP = 1e-3
+"""The step of a finite difference, in the coordinates of the hyperparameters."""
+_LEAST_PULL_ON_NOISE = 3.0
+"""A prior on the noise whose log density has a smaller slope at the mode is in no conflict, however few the rows."""
+_IMPOSSIBLY_SMALL_CHI2 = 1e-6
+"""A χ² this improbably small shows that the prior holds the scale far above the scatter."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class _DataAlone:
 
 
 def _data_alone(gram: Array | None) -> _DataAlone | None:
-    """From the Gram matrix of [X y]. None where the data alone do not identify the coefficients."""
+    """Solve by the Gram matrix of [X y]. The result is None where the data alone do not identify the coefficients."""
     if gram is None or (factored := plain_factor(gram[:-1, :-1])) is None:
         return None
     _, covariance, condition = factored
@@ -44,11 +54,11 @@ def _data_alone(gram: Array | None) -> _DataAlone | None:
         return None
     estimate = covariance @ gram[:-1, -1]
     chi2 = max(0.0, gram[-1, -1] - estimate @ gram[:-1, -1])
-    return _DataAlone(estimate, np.sqrt(covariance.diagonal()), chi2, 1e-15 * condition, np.sqrt(gram[-1, -1]))
+    return _DataAlone(estimate, np.sqrt(covariance.diagonal()), chi2, _ROUNDING * condition, np.sqrt(gram[-1, -1]))
 
 
 def _prior_sds(prior: Coefficients, is_fixed: Array) -> Array:
-    """Of the coefficients whose prior `is_fixed` and proper. The others' are infinite."""
+    """The prior sd of each coefficient whose prior `is_fixed` and proper, and infinity for the others."""
     if prior.values.ndim == 1:
         return np.where(is_fixed, prior.values**-0.5, np.inf)
     sds = np.full(len(is_fixed), np.inf)
@@ -85,7 +95,7 @@ def prior_conflict(fit: Fit) -> str | None:
     if spare_rows and (problem.likelihood.is_learned or row_weight is not None):
         # The noise may have grown to cover the conflict, so it is judged afresh from the scatter of that fit alone.
         sd = sd * np.sqrt((alone.chi2 + alone.rounding * alone.y_norm**2) / spare_rows)
-        allowed_sds = -stdtrit(spare_rows, 5e-4 / len(sd))
+        allowed_sds = -stdtrit(spare_rows, _FALSE_ALARMS / 2 / len(sd))
 
     prior_sd = _prior_sds(prior, is_fixed)
     excess = np.abs(alone.estimate - prior.mean) / (_FAR * prior_sd + allowed_sds * sd)
@@ -101,14 +111,14 @@ def prior_conflict(fit: Fit) -> str | None:
 
 
 def warn_of_absorbed_conflict(fit: Fit) -> None:
-    """Under stated Gaussian noise it is χ² that shows a conflict. Any other noise absorbs it."""
+    """Warn of a conflict that learned or heavy-tailed noise absorbs. Under stated Gaussian noise, χ² shows it."""
     absorbs = fit.problem.likelihood.is_learned or fit.learned.row_weight is not None
     if absorbs and (conflict := prior_conflict(fit)):
         warn(conflict, " The noise absorbs the difference.", cure="Check the prior's mean and units, or widen it.")
 
 
 def warn_of_scalar_prior(fit: Fit) -> None:
-    """Of one number for all coefficients, where it has moved some of them far from what the data alone say."""
+    """Warn if one prior sd for all coefficients has moved some of them far from what the data alone say."""
     problem = fit.problem
     names = np.array(problem.data.design.coef_names)
     if not problem.coefficients.is_scalar or len(names) > problem.data.n_rows or fit.learned.row_weight is not None:
@@ -133,27 +143,32 @@ def warn_of_scalar_prior(fit: Fit) -> None:
         )
 
 
-def warn_of_strained_priors(fit: Fit, space: Space) -> None:
-    """Of a hyperparameter dragged far into its prior's tail, or a scale that its prior holds far too high."""
+def warn_of_hyperprior_conflicts(fit: Fit, space: Space) -> None:
+    """Warn of a hyperparameter that the data drag far into its prior's tail, or a scale that its prior holds up."""
     problem = fit.problem
     mode = space.coordinates(fit.learned.centre)
-    step = 1e-3
 
-    at_mode = space.with_prior(mode)[1]
-    drop_from_bulk = space.with_prior(mode + np.diag(space.typical() - mode))[1] - at_mode
-    slope = (space.with_prior(mode + step * np.eye(space.size))[1] - at_mode) / step
+    def log_prior(coordinates: Array) -> Array:
+        return space.with_prior(coordinates)[1]
+
+    # Each coordinate in turn is moved from the mode: to the bulk of its prior, and by a small step.
+    at_mode = log_prior(mode)
+    drop_from_bulk = log_prior(mode + np.diag(space.typical() - mode)) - at_mode
+    slope = (log_prior(mode + _STEP * np.eye(space.size)) - at_mode) / _STEP
 
     # A prior that is merely vague also lies far from the mode, but hardly pulls on it.
     # The noise's must move it by half an sd; any other must leave what it governs several of its sds out.
-    least_pull = np.maximum(np.where(space.of_noise, 3.0, _FAR**2 / 2), np.sqrt(problem.data.n_rows / 2))
-    is_strained = (np.abs(slope) > least_pull) & (drop_from_bulk > _FAR**2 / 2)
+    far_drop = _FAR**2 / 2
+    least_pull = np.maximum(np.where(space.of_noise, _LEAST_PULL_ON_NOISE, far_drop), np.sqrt(problem.data.n_rows / 2))
+    in_conflict = (np.abs(slope) > least_pull) & (drop_from_bulk > far_drop)
+
     if problem.likelihood.noise._only_scale_varies and isinstance(problem.likelihood, Gaussian) and not problem.terms:
         is_held_up = space.of_noise & (slope > max(2.0, problem.dof / 2))
-        if is_held_up.any() and chdtr(problem.dof, fit.central.chi2) < 1e-6:
-            is_strained |= is_held_up
+        if is_held_up.any() and chdtr(problem.dof, fit.central.chi2) < _IMPOSSIBLY_SMALL_CHI2:
+            in_conflict |= is_held_up
 
-    counts = [prior._proper and (prior._moves_estimate or not fit.learned.is_single) for prior in space.priors]
-    for index in np.flatnonzero(is_strained & counts):
+    has_effect = [prior._proper and (prior._moves_estimate or not fit.learned.is_single) for prior in space.priors]
+    for index in np.flatnonzero(in_conflict & has_effect):
         warn(
             f"The prior and the data conflict on {space.names[index]}: they call for far "
             f"{'less' if slope[index] > 0 else 'more'} than {space.priors[index]!r} allows, and "
@@ -163,7 +178,7 @@ def warn_of_strained_priors(fit: Fit, space: Space) -> None:
 
 
 def warn_of_far_covariates(fit: Fit) -> None:
-    """A proper prior on the scale describes the noise where every covariate is zero."""
+    """Warn if the noise's covariates are far from zero, which is where a proper prior on the scale applies."""
     noise = fit.problem.likelihood.noise
     if not (is_learned(noise.scale_slope) and getattr(noise.scale, "_proper", False)):
         return

@@ -46,7 +46,9 @@ class Heterogeneity:
 
 
 def _require_one_scatter(problem: Problem) -> None:
-    noise, data = problem.likelihood.noise, problem.rows
+    """Refuse any fit but that of a meta-analysis: stated errors, and one extra scatter for all rows."""
+    noise = problem.likelihood.noise
+    data = problem.rows
     problem.likelihood.require_gaussian("heterogeneity", 'See hyper["extra_sd"] instead.')
     faults = {
         "states no errors": data.noise.argument is None,
@@ -56,40 +58,56 @@ def _require_one_scatter(problem: Problem) -> None:
         "also has a kernel, groups or an equation's parameters": bool(problem.terms),
         "has no more rows than coefficients": data.n_rows <= len(data.design.coef_names),
     }
-    if fault := next((text for text, holds in faults.items() if holds), None):
+    fault = next((text for text, holds in faults.items() if holds), None)
+    if fault:
         raise InputError(
             f"heterogeneity is for stated errors with one extra_sd, but this fit {fault}.",
             cure="Fit bw.Model('y ~ 1', noise=bw.Noise(extra_sd=bw.Auto())), or one with moderators, with noise_sd.",
         )
-    if (exact := data.noise.row_variance == 0).any():
+
+    exact = data.noise.row_variance == 0
+    if exact.any():
         raise InputError(
             "Q is infinite, since the stated error is zero in ", Rows(data.rows[exact]), ".", cure="State one."
         )
 
 
 def heterogeneity(fit: Fit) -> Heterogeneity:
-    problem, learned, data = fit.problem, fit.learned, fit.rows("heterogeneity")
-    _require_one_scatter(problem)
+    """The result of `Posterior.heterogeneity`."""
+    data = fit.rows("heterogeneity")
+    _require_one_scatter(fit.problem)
+
+    # Q belongs to weighted least squares: flat priors, and the stated errors alone.
     flat = np.zeros(len(data.design.coef_names))
-    stated = Problem(data, Coefficients(flat, flat), (), Gaussian(Noise(), data.noise, ()))
-    solution = plan(stated).solve_rows(np.empty(0))
-    typical = stated.dof / np.sum(1 / solution.leave_one_out()[1])  # Those variances are 1 / Pₙₙ.
+    least_squares = Problem(data, Coefficients(flat, flat), (), Gaussian(Noise(), data.noise, ()))
+    solution = plan(least_squares).solve_rows(np.empty(0))
+    q = float(solution.chi2)
+    dof = least_squares.dof
 
-    def share(tau: Array) -> Array:
-        return tau**2 / (tau**2 + typical)
+    # A typical row's variance is dof / tr P, where Q = yᵀPy. The leave-one-out variances are 1 / Pₙₙ.
+    typical_variance = dof / np.sum(1 / solution.leave_one_out()[1])
+    return Heterogeneity(q, dof, float(chdtrc(dof, q)), _i2(fit, typical_variance))
 
-    i2: Distribution
+
+def _i2(fit: Fit, typical_variance: float) -> Distribution:
+    """The distribution of I² = τ² / (τ² + typical variance), where τ is `extra_sd`."""
+    problem = fit.problem
+    learned = fit.learned
+
+    def i2_at(tau: Array) -> Array:
+        return tau**2 / (tau**2 + typical_variance)
+
     if "extra_sd" not in problem.entries:
-        i2 = Estimate(share(np.array(problem.likelihood.noise.extra_sd)))
-    elif learned.estimate is not None:
-        i2 = Estimate(share(problem.split(learned.estimate)["extra_sd"]))
-    else:
-        # I² rises with τ, so it has τ's distribution function on a moved grid.
-        at = problem.entries["extra_sd"]
-        grid, cdf = (
-            (None, None) if learned.grid is None or learned.cdf is None else (share(learned.grid[at]), learned.cdf[at])
-        )
-        moved = replace(learned, points=share(learned.points[:, at]), grid=grid, cdf=cdf, orders=None)
-        tau = next(each for each in problem.parameters if each.name == "extra_sd")
-        i2 = Integrated(moved, replace(tau, name="i2"), np.arange(1))
-    return Heterogeneity(float(solution.chi2), stated.dof, float(chdtrc(stated.dof, solution.chi2)), i2)
+        return Estimate(i2_at(np.array(problem.likelihood.noise.extra_sd)))
+    if learned.estimate is not None:
+        return Estimate(i2_at(problem.split(learned.estimate)["extra_sd"]))
+
+    # I² rises with τ, so it has τ's distribution function on a moved grid.
+    entry = problem.entries["extra_sd"]
+    grid = cdf = None
+    if learned.grid is not None and learned.cdf is not None:
+        grid = i2_at(learned.grid[entry])
+        cdf = learned.cdf[entry]
+    moved = replace(learned, points=i2_at(learned.points[:, entry]), grid=grid, cdf=cdf, orders=None)
+    extra_sd = next(parameter for parameter in problem.parameters if parameter.name == "extra_sd")
+    return Integrated(moved, replace(extra_sd, name="i2"), np.arange(1))

@@ -15,7 +15,9 @@ from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solver import Solver
 
 MOST_REFITS = 50
-"""Each costs as much as the fit did. Any further rows that need one have no score."""
+"""Each refit costs as much as the fit did. Any further rows that need one have no score."""
+ARVIZ_GOOD_K = 0.7
+"""The Pareto k up to which ArviZ trusts importance sampling."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ def log_fitted(residual: Array, variance: Array, noise_variance: Array) -> Array
 
 
 def normal_score(log_below: Array, log_above: Array) -> Array:
-    """From the logs of the mass on either side. A mixture may have no sd, but it always has this."""
+    """Φ⁻¹ of the probability below a value, from the logs of the probabilities on either side of it.
+
+    It stands in for a standardised residual, since a mixture may have no sd.
+    """
     smaller_tail = np.minimum(log_below, log_above).clip(max=np.log(0.5))
     return np.sign(log_above - log_below) * ndtri_exp(smaller_tail)
 

@@ -19,18 +19,20 @@ from bayes_wreg._inference.ladder import log_integral
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._results.effects import priors_of
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.left_out import ARVIZ_GOOD_K
 from bayes_wreg._results.loo import how_exact
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._structures.level_loo import LevelsLeftOut
 from bayes_wreg._terms.identification import levels_that_identify
 
 _MOST_REFITS = 32
+"""Each refit costs as much as the fit did. Any further levels that need one have no score."""
 _LEAST_EFFICIENCY = 0.25
 """The share of the draws that must stay effective. Of 1,000, that leaves an error of about 0.05 in a score."""
-_FAINT = 1e-4
-"""Nodes with under this share of the largest weight are the rim of a quadrature's grid."""
-_MOST_ON_RIM = 0.03
-"""If more of the reweighted mass lies on the rim, some may lie beyond the grid."""
+_EDGE_WEIGHT = 1e-4
+"""Nodes with under this share of the largest weight are at the edge of a quadrature's grid."""
+_MOST_AT_EDGE = 0.03
+"""If more of the reweighted mass lies at the edge, some may lie beyond the grid."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class _Reweighted:
 
 
 def loo_by(fit: Fit, by: str) -> Any:
+    """The result of `Posterior.loo` with `by`."""
     from bayes_wreg._results.elpd import elpd
 
     if not isinstance(by, str):
@@ -56,7 +59,8 @@ def loo_by(fit: Fit, by: str) -> Any:
     levels = np.array(grouping.levels, dtype=object)
 
     flat_columns = fit.rows("loo").dense_X[:, fit.problem.coefficients.flat]
-    if len(alone := levels_that_identify(flat_columns, grouping.codes)):
+    alone = levels_that_identify(flat_columns, grouping.codes)
+    if len(alone):
         raise InputError(
             f"Leaving out {listed(levels[alone])} of {by!r} is undefined: without it, a coefficient with a flat prior "
             "is not identified.",
@@ -67,11 +71,13 @@ def loo_by(fit: Fit, by: str) -> Any:
     with np.errstate(invalid="ignore", divide="ignore"):
         reweighted = _reweighted(fit, grouping)
     log_density = np.where(reweighted.shortfall > 0, np.nan, reweighted.log_density)
-    if len(unreliable := np.flatnonzero(np.isnan(log_density))):
+    unreliable = np.flatnonzero(np.isnan(log_density))
+    if len(unreliable):
         refits = unreliable[np.argsort(-reweighted.shortfall[unreliable])][:_MOST_REFITS]
         log_density[refits] = _refitted(fit, grouping, refits)
 
-    if (missing := np.isnan(log_density)).any():
+    missing = np.isnan(log_density)
+    if missing.any():
         warn(
             f"The score of {listed(levels[missing])} of {by!r} is NaN, and so is the total: leaving it out changes the "
             "posterior too much to follow, or leaves it improper.",
@@ -79,13 +85,14 @@ def loo_by(fit: Fit, by: str) -> Any:
             argument="by",
         )
     axis, labels = next(iter(prior.axes.items()))
-    fields = {"n_samples": reweighted.n_components, "warning": bool(missing.any()), "good_k": 0.7}
+    fields = {"n_samples": reweighted.n_components, "warning": bool(missing.any()), "good_k": ARVIZ_GOOD_K}
     return elpd(labels, log_density, reweighted.log_fitted, how_exact(fit), axis, **fields)
 
 
 def _reweighted(fit: Fit, grouping: Grouping) -> _Reweighted:
-    # Running sums over the components, as logarithms.
-    total, total_squared, on_rim, log_fitted = np.full((4, grouping.n_levels), -np.inf)
+    """Leave each level out by importance sampling: 1 / p(level | others) is the posterior mean of that inverse."""
+    # Running sums over the components, of the importance weights and of the density given all rows.
+    log_total, log_total_squared, log_at_edge, log_fitted = np.full((4, grouping.n_levels), -np.inf)
     left_out = None
     n_components = 0
     for weight, _, solution in fit.row_solutions("loo"):
@@ -93,19 +100,19 @@ def _reweighted(fit: Fit, grouping: Grouping) -> _Reweighted:
         given_others, given_all = left_out(solution)
         log_weight = np.log(weight) - given_others
 
-        total = np.logaddexp(total, log_weight)
-        total_squared = np.logaddexp(total_squared, 2 * log_weight)
+        log_total = np.logaddexp(log_total, log_weight)
+        log_total_squared = np.logaddexp(log_total_squared, 2 * log_weight)
         log_fitted = np.logaddexp(log_fitted, np.log(weight) + given_all)
-        if weight < _FAINT * fit.learned.weights.max():
-            on_rim = np.logaddexp(on_rim, log_weight)
+        if weight < _EDGE_WEIGHT * fit.learned.weights.max():
+            log_at_edge = np.logaddexp(log_at_edge, log_weight)
         n_components += 1
 
     if fit.learned.chains:
-        log_effective_size = 2 * total - total_squared
+        log_effective_size = 2 * log_total - log_total_squared
         shortfall = np.log(_LEAST_EFFICIENCY * n_components) - log_effective_size
     else:
-        shortfall = on_rim - total - np.log(_MOST_ON_RIM)
-    return _Reweighted(-total, log_fitted, shortfall, n_components)
+        shortfall = log_at_edge - log_total - np.log(_MOST_AT_EDGE)
+    return _Reweighted(-log_total, log_fitted, shortfall, n_components)
 
 
 def _refitted(fit: Fit, grouping: Grouping, levels: Array) -> Array:
@@ -121,7 +128,7 @@ def _refitted(fit: Fit, grouping: Grouping, levels: Array) -> Array:
 
 
 def _log_marginal_of(fit: Fit, rows: Array) -> float:
-    """Of some rows, under the fit's priors. Optimised values stay plugged in."""
+    """The log marginal likelihood of some rows, under the fit's priors. Optimised values stay plugged in."""
     if not len(rows):
         return 0.0
     try:

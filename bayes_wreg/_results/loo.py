@@ -16,7 +16,10 @@ from bayes_wreg._results.loo_mixture import reweighted, solved_one_by_one
 
 @np.errstate(all="ignore")
 def leave_each_out(fit: Fit) -> LeftOut:
-    """Each row given the others, under any noise."""
+    """The predictive density of each row given the others, by the most exact method that the fit allows.
+
+    One Gaussian has a closed form. A mixture of Gaussians is reweighted. Any other noise needs draws.
+    """
     if isinstance(fit.problem.likelihood, Augmented):
         return from_draws(fit, fit.problem.likelihood)
     if not fit.learned.is_single:
@@ -32,7 +35,7 @@ def leave_each_out(fit: Fit) -> LeftOut:
 def how_exact(fit: Fit) -> str:
     """What the printed result says of its method, under Gaussian noise."""
     if fit.learned.is_single:
-        return "exact" + (", with the optimised values plugged in" if fit.problem.parameters else "")
+        return "exact, with the optimised values plugged in" if fit.problem.parameters else "exact"
     return "exact given the learned values, which are " + ("sampled" if fit.learned.chains else "integrated out")
 
 

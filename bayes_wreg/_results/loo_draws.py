@@ -7,6 +7,7 @@ an error so large that it says nothing, and bridge sampling between the two sets
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_expit, log_softmax, logsumexp
@@ -19,7 +20,7 @@ from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._results.left_out import MOST_REFITS, LeftOut, normal_score
+from bayes_wreg._results.left_out import ARVIZ_GOOD_K, MOST_REFITS, LeftOut, normal_score
 from bayes_wreg._results.moments import lone_rows
 from bayes_wreg._solvers.plan import plan
 
@@ -30,28 +31,48 @@ _LEAST_EFFICIENCY = 0.1
 _LEAST_EFFECTIVE_DRAWS = 50
 """With fewer behind it, a refitted row's log density would be uncertain by more than 0.15."""
 _AMPLE_EFFECTIVE_DRAWS = 400
+"""With this many it is uncertain by about 0.05, and no more are drawn."""
 _MOST_REDRAWS = 16
+_BLOCK_SIZE = 2**21
+"""How many pairs of a draw and a row are held at once."""
 _SILENCED = 1e3
 """The error that silences a row, in ranges of y."""
 _CHAINS = 16
-"""Of a refit. Chains advance together, so many short ones cost less than a few long ones."""
+"""The chains of a refit. They advance together, so many short ones cost less than a few long ones."""
 _DRAWS = 400
+_BRACKET_MARGIN = 50
+"""The log ratio of two evidences is sought this far beyond the log ratios of the densities at the draws."""
+
+
+class _Sampled(NamedTuple):
+    """What importance sampling gives for some rows. See `LeftOut` for the fields."""
+
+    log_density: Array
+    log_fitted: Array
+    z: Array
+    pareto_k: Array
+    is_reliable: Array
 
 
 def good_k(fit: Fit) -> float:
-    """Gaussian rows hide no second mode from the draws, so ArviZ's own bound serves for them."""
-    return 0.7 if isinstance(fit.problem.likelihood, Censored) else _GOOD_K
+    """The largest Pareto k at which importance sampling is trusted.
+
+    Gaussian rows hide no second mode from the draws, so ArviZ's own bound serves for them.
+    """
+    return ARVIZ_GOOD_K if isinstance(fit.problem.likelihood, Censored) else _GOOD_K
 
 
 def _effective_draws(log_weights: Array) -> Array:
+    """The effective sample size (Σw)² / Σw² of importance weights along the first axis."""
     return np.exp(2 * logsumexp(log_weights, axis=0) - logsumexp(2 * log_weights, axis=0))
 
 
 def from_draws(fit: Fit, likelihood: Augmented) -> LeftOut:
-    """The draws always have the same seed, so a fit has one answer."""
+    """Leave each row out. The draws always have the same seed, so a fit has one answer."""
     data = fit.rows("loo")
     rng = np.random.default_rng(0)
-    blocks = [_importance_sampled(fit, likelihood, rows, rng) for rows in slices(data.n_rows, 2**21 // len(fit.active))]
+    rows_at_once = _BLOCK_SIZE // len(fit.active)
+    blocks = [_importance_sampled(fit, likelihood, rows, rng) for rows in slices(data.n_rows, rows_at_once)]
     log_density, log_fitted, z, pareto_k, is_reliable = map(np.concatenate, zip(*blocks, strict=True))
 
     alone = lone_rows(fit.problem)[0]
@@ -70,8 +91,8 @@ def from_draws(fit: Fit, likelihood: Augmented) -> LeftOut:
     return LeftOut(log_density, log_fitted, z, unreliable, pareto_k)
 
 
-def _importance_sampled(fit: Fit, likelihood: Augmented, rows: slice, rng: np.random.Generator) -> tuple[Array, ...]:
-    """For some rows: the log density left out and fitted, z, Pareto k, and whether these can be relied on."""
+def _importance_sampled(fit: Fit, likelihood: Augmented, rows: slice, rng: np.random.Generator) -> _Sampled:
+    """Leave out each of some rows, by weighting every draw with the inverse of that row's likelihood."""
     from bayes_wreg._results.pareto import smoothed_weights
 
     n_draws = len(fit.active)
@@ -81,28 +102,31 @@ def _importance_sampled(fit: Fit, likelihood: Augmented, rows: slice, rng: np.ra
 
     log_weights, pareto_k = smoothed_weights(log_likelihood)
     if noise.stated.limits is not None:
-        # A limit that nearly every draw meets has weights of 1 plus a heavy-tailed trifle, and k sees only that.
+        # If nearly every draw meets a limit, the weights are 1 plus a tiny heavy-tailed part, and k sees only that
+        # part. Such a row is sound as long as no draw has over 1% of the weight, nor 40 times its share.
         is_met = log_weights.max(axis=0) < np.log(min(0.01, 40 / n_draws))
         pareto_k[(noise.stated.limits != 0) & is_met] = 0
 
     log_density = logsumexp(log_weights + log_likelihood, axis=0)
     log_fitted = logsumexp(log_likelihood, axis=0) - np.log(n_draws)
-    below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
-    above = logsumexp(log_weights + noise.log_cdf(values, -residuals), axis=0)
+    log_below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
+    log_above = logsumexp(log_weights + noise.log_cdf(values, -residuals), axis=0)
 
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
-    leverage = noise.impute(values, residuals, None)[0].mean(axis=0) * residuals.var(axis=0)
+    row_precision = noise.impute(values, residuals, None)[0].mean(axis=0)
+    leverage = row_precision * residuals.var(axis=0)
     is_efficient = _effective_draws(log_weights) >= _LEAST_EFFICIENCY * n_draws
     is_reliable = (pareto_k <= good_k(fit)) & (leverage <= _GOOD_K) & is_efficient
-    return log_density, log_fitted, normal_score(below, above), pareto_k, is_reliable
+    return _Sampled(log_density, log_fitted, normal_score(log_below, log_above), pareto_k, is_reliable)
 
 
 def _silenced(fit: Fit, row: int, rng: np.random.Generator) -> Fit | None:
     """The fit with a huge error on one row, or None if it cannot be had. The row's inputs still count."""
     problem = fit.problem
     data = problem.rows
-    factor = np.broadcast_to(problem.likelihood.scaling(problem.split(fit.learned.centre))[0], data.n_rows)[row]
-    noise_sd = np.sqrt(np.max(problem.likelihood.variance(problem.split(fit.learned.centre))))
+    at_mode = problem.split(fit.learned.centre)
+    factor = np.broadcast_to(problem.likelihood.scaling(at_mode)[0], data.n_rows)[row]
+    noise_sd = np.sqrt(np.max(problem.likelihood.variance(at_mode)))
 
     variance = data.noise.row_variance.copy()
     variance[row] = (_SILENCED * max(np.ptp(data.y), noise_sd) / factor) ** 2
@@ -120,33 +144,33 @@ def _refitted(fit: Fit, likelihood: Augmented, row: int, rng: np.random.Generato
     """log p(yₙ | the others) and the normal score, or None if the two fits' draws overlap too little."""
     if (refit := _silenced(fit, row, rng)) is None:
         return None
-    one = slice(row, row + 1)
-    noise = likelihood.of(fit.problem.rows.noise.rows_alone(one))
-    silent = likelihood.of(refit.problem.rows.noise.rows_alone(one))
+    this_row = slice(row, row + 1)
+    noise = likelihood.of(fit.problem.rows.noise.rows_alone(this_row))
+    silent_noise = likelihood.of(refit.problem.rows.noise.rows_alone(this_row))
 
-    with_row = fit.draw_residuals(one, rng)
-    ratio_with = (noise.log_density(*with_row) - silent.log_density(*with_row)).ravel()
+    # The two posteriors differ only in this row's density, so that is all that the bridge needs of each draw.
+    values, residuals = fit.draw_residuals(this_row, rng)
+    log_ratio_at_fit = (noise.log_density(values, residuals) - silent_noise.log_density(values, residuals)).ravel()
 
     # Few of the refit's curves may pass near a precise row, but more can be drawn from the same components.
-    by_draw = np.empty((4, 0))
+    log_likelihood = log_silent = log_below = log_above = np.empty(0)
     for _ in range(_MOST_REDRAWS):
-        values, residuals = refit.draw_residuals(one, rng)
-        more = [noise.log_density(values, residuals), silent.log_density(values, residuals)]
-        more += [noise.log_cdf(values, side * residuals) for side in (1, -1)]
-        by_draw = np.hstack([by_draw, np.reshape(more, (4, -1))])
-        log_likelihood, log_silent, log_below, log_above = by_draw
-        log_ratio, overlap = _bridge(ratio_with, log_likelihood - log_silent)
+        values, residuals = refit.draw_residuals(this_row, rng)
+        log_likelihood = np.append(log_likelihood, noise.log_density(values, residuals))
+        log_silent = np.append(log_silent, silent_noise.log_density(values, residuals))
+        log_below = np.append(log_below, noise.log_cdf(values, residuals))
+        log_above = np.append(log_above, noise.log_cdf(values, -residuals))
+        log_evidence_ratio, overlap = _bridge(log_ratio_at_fit, log_likelihood - log_silent)
         if overlap > _AMPLE_EFFECTIVE_DRAWS:
             break
 
     # Even a huge error has a density, which falls as the scale grows. Weights of its inverse take that factor out.
     if min(overlap, float(_effective_draws(-log_silent[: len(refit.active)]))) < _LEAST_EFFECTIVE_DRAWS:
         return None
-    log_density = log_ratio - logsumexp(-log_silent) + np.log(len(log_silent))
+    log_density = log_evidence_ratio - logsumexp(-log_silent) + np.log(len(log_silent))
     log_weights = log_softmax(-log_silent)
-    return float(log_density), float(
-        normal_score(logsumexp(log_weights + log_below), logsumexp(log_weights + log_above))
-    )
+    z = normal_score(logsumexp(log_weights + log_below), logsumexp(log_weights + log_above))
+    return float(log_density), float(z)
 
 
 def _bridge(at_first: Array, at_second: Array) -> tuple[float, float]:
@@ -161,12 +185,12 @@ def _bridge(at_first: Array, at_second: Array) -> tuple[float, float]:
 
     def imbalance(log_ratio: float) -> float:
         """At the right ratio, each set has as many draws that look like the other's."""
-        return logsumexp(log_expit(at_second + offset - log_ratio)) - logsumexp(
-            log_expit(log_ratio - offset - at_first)
-        )
+        second_like_first = logsumexp(log_expit(at_second + offset - log_ratio))
+        first_like_second = logsumexp(log_expit(log_ratio - offset - at_first))
+        return second_like_first - first_like_second
 
     both = np.r_[at_first, at_second]
     finite = both[np.isfinite(both)]
-    log_ratio = brentq(imbalance, finite.min() - 50, finite.max() + 50)
-    odds = both + offset - log_ratio
-    return log_ratio, float(np.exp(log_expit(odds) + log_expit(-odds)).sum())
+    log_ratio = brentq(imbalance, finite.min() - _BRACKET_MARGIN, finite.max() + _BRACKET_MARGIN)
+    log_odds = both + offset - log_ratio
+    return log_ratio, float(np.exp(log_expit(log_odds) + log_expit(-log_odds)).sum())

@@ -20,15 +20,31 @@ from bayes_wreg._results.marginals import Marginals
 from bayes_wreg._results.moments import curve_has_no_moment
 
 _MOST_MOMENTS = 2**22
+"""How many pairs of a component and a value have their moments held at once."""
+_BYTES_PER_MOMENT = 256
+"""Where each block costs a solve, blocks grow until memory has this many bytes for each such pair."""
+_MARGINALS_BLOCK = 2**18
+"""How many such pairs have their quantiles or densities computed at once."""
+
+
+def _picking(positions: Array, size: int) -> Query:
+    """The query whose matrix holds these rows of the identity."""
+    return Query((positions[:, None] == np.arange(size)).astype(float))
 
 
 class Predictive(Distribution):
-    """The values of `query`. `rows` are those that it was made from, and with `observed` their noise is added."""
+    """The posterior of the M values of `query`, as a mixture over the fit's B components.
+
+    `rows` are those that the query was made from. With `observed`, their noise is added.
+    """
 
     def __init__(
         self, fit: Fit, query: Query = COEFFICIENTS, rows: Observations | None = None, observed: bool = False
     ) -> None:
-        self._fit, self._query, self._rows, self._shape = fit, query, rows, (fit.problem.size(query),)
+        self._fit = fit
+        self._query = query
+        self._rows = rows
+        self._shape = (fit.problem.size(query),)
         self._noise = fit.problem.likelihood.of(rows.noise) if rows is not None and observed else None
         self._what = "the coefficients" if query.X is None else "these predictions"
         self._labels = (fit.problem.data.design.coef_names,) if query.X is None else ()
@@ -41,14 +57,13 @@ class Predictive(Distribution):
         return cls(fit, fit.problem.query(rows), rows, observed)
 
     def query_of(self, names: list[str]) -> Query:
-        """Of some coefficients, or linearised parameters."""
-        place = {name: index for index, name in enumerate((*(self.names or ()), *self._fit.linearised))}
-        return Query(1.0 * (np.array([place[name] for name in names], int)[:, None] == np.arange(len(place))))
+        """The query that picks out some coefficients, or linearised parameters, by name."""
+        position = {name: index for index, name in enumerate((*(self.names or ()), *self._fit.linearised))}
+        return _picking(np.array([position[name] for name in names], int), len(position))
 
     def _rows_of(self, which: Array) -> Query:
-        if self._query.X is None:
-            return Query(1.0 * (which[:, None] == np.arange(self._size)))
-        return self._query.take(which)
+        """The query for some of these values."""
+        return _picking(which, self._size) if self._query.X is None else self._query.take(which)
 
     def _take(self, which: Array) -> Distribution:
         if self._noise is not None or not self._query.is_combinable or self._query.X is None:
@@ -58,32 +73,34 @@ class Predictive(Distribution):
 
     def _linear(self, A: Array) -> Distribution:
         self._verify()
-        fit, noise, ones = self._fit, self._noise, np.ones(self._size)
-        if (combinable := self._query.is_combinable) and noise is None:
+        fit = self._fit
+        noise = self._noise
+        is_combinable = self._query.is_combinable
+        if is_combinable and noise is None:
             return Predictive(fit, self._query.combined(A))
         if isinstance(noise, Augmented):
             return super()._linear(A)
 
-        def at(point: Array) -> Affine:
-            own = (
-                0 * ones if noise is None else noise.stated.covariance.compact(*noise.scaling(fit.problem.split(point)))
-            )
-            whole = Affine(ones, 0 * ones, own).then(A)
-            return replace(whole, gain=np.ones(len(A))) if combinable else whole
+        ones = np.ones(self._size)
+        zeros = np.zeros(self._size)
 
-        return Mapped(
-            fit,
-            self._query.combined(A) if combinable else self._query,
-            at,
-            lambda order: self._has_no_moment_in(A, order),
-        )
+        def map_at(point: Array) -> Affine:
+            """Add the noise to the curve, then apply A. A query that was combined has applied A to the curve."""
+            covariance = zeros
+            if noise is not None:
+                covariance = noise.stated.covariance.compact(*noise.scaling(fit.problem.split(point)))
+            affine = Affine(ones, zeros, covariance).then(A)
+            return replace(affine, gain=np.ones(len(A))) if is_combinable else affine
+
+        query = self._query.combined(A) if is_combinable else self._query
+        return Mapped(fit, query, map_at, lambda order: self._has_no_moment_in(A, order))
 
     def _verify(self) -> None:
         if self._rows is not None:
             self._rows.verify()
 
     def _noise_variance(self, points: Array, rows: slice = slice(None)) -> Array:
-        """(B, M), or under heavier tails the squared scale."""
+        """The variance (B, M) of the noise that is added, or under heavier tails its squared scale."""
         shape = (len(points), len(range(self._size)[rows]))
         if self._noise is None:
             return np.broadcast_to(0.0, shape)
@@ -92,6 +109,7 @@ class Predictive(Distribution):
 
     @cached_property
     def _all_moments(self) -> tuple[Array, Array]:
+        """The means and variances (B, M) of the curve in each component."""
         self._verify()
         return self._fit.moments(self._query)
 
@@ -103,55 +121,74 @@ class Predictive(Distribution):
 
     def _blocks(self) -> Iterator[tuple[Array, Array, Array]]:
         """The components' means, curve variances and noise variances, for as many values at a time as memory suits."""
-        count = len(self._points)
-        if self._query.X is None or count == 1 or count * self._size <= _MOST_MOMENTS:
+        n_components = len(self._points)
+        if self._query.X is None or n_components == 1 or n_components * self._size <= _MOST_MOMENTS:
             yield *self._all_moments, self._noise_variance(self._points)
             return
+
         self._verify()
-        most = max(_MOST_MOMENTS, int(memory_limit()) // 256) if self._solves_again else _MOST_MOMENTS
-        for rows in slices(self._size, most // count):
+        block_size = _MOST_MOMENTS
+        if self._solves_again:
+            block_size = max(block_size, int(memory_limit()) // _BYTES_PER_MOMENT)
+        for rows in slices(self._size, block_size // n_components):
             yield *self._fit.moments(self._query.take(rows)), self._noise_variance(self._points, rows)
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
-        """Mixtures of Gaussians, with heavy-tailed noise written as one too."""
-        shares, multipliers, start = *np.ones((2, 1, len(self._points))), 0
+        """Each value's distribution, as a mixture of Gaussians.
+
+        Heavy-tailed noise is itself such a mixture, over multipliers of its precision. Each component is repeated for
+        each multiplier, with a share of its weight.
+        """
+        n_components = len(self._points)
+        shares = multipliers = np.ones((1, n_components))
         if self._noise is not None:
-            shares, multipliers = self._noise.several_multipliers(self._values, len(self._points))
-        for mean, variance, noise in self._blocks():
-            for part in slices(mean.shape[1], 2**18 // shares.size):
-                total = variance[:, part] + noise[:, part] / multipliers[..., None]
-                moments = np.tile(mean[:, part], (len(shares), 1)), total.reshape(shares.size, -1)
-                yield (
-                    start + np.arange(part.start, part.stop),
-                    self._fit.marginals((shares * self._fit.weights).ravel(), *moments),
-                )
+            shares, multipliers = self._noise.several_multipliers(self._values, n_components)
+        weights = (shares * self._fit.weights).ravel()
+
+        start = 0
+        for mean, curve_variance, noise_variance in self._blocks():
+            for part in slices(mean.shape[1], _MARGINALS_BLOCK // len(weights)):
+                means = np.tile(mean[:, part], (len(shares), 1))
+                variances = curve_variance[:, part] + noise_variance[:, part] / multipliers[..., None]
+                positions = start + np.arange(part.start, part.stop)
+                yield positions, self._fit.marginals(weights, means, variances.reshape(len(weights), -1))
             start += mean.shape[1]
 
     @property
     def _variance_ratio(self) -> Array | float:
+        """The noise's variance over its squared scale."""
         return 1.0 if self._noise is None else self._noise.variance_ratio(self._values)
 
     @cached_property
     def _mean_and_sd(self) -> Array:
-        weights, parts = self._fit.weights, [np.empty((2, 0))]
+        """(2, M), by the law of total variance."""
         if self._solves_again:
-            self._verify()
-            centre, spread = self._fit.mean_and_variance(self._query)
-            for rows in slices(self._size if self._noise is not None else 0, _MOST_MOMENTS // len(weights)):
-                spread[rows] += weights @ (self._variance_ratio * self._noise_variance(self._points, rows))
-            return np.array([centre, np.sqrt(spread)])
-        for mean, variance, noise in self._blocks():
-            centre = mean[0] + weights @ (mean - mean[0])
-            spread = weights @ (variance + self._variance_ratio * noise + (mean - centre) ** 2)
-            parts.append(np.array([centre, np.sqrt(spread)]))
-        return np.hstack(parts)
+            return self._mean_and_sd_in_one_pass()
+
+        weights = self._fit.weights
+        blocks = [np.empty((2, 0))]
+        for means, curve_variance, noise_variance in self._blocks():
+            mean = means[0] + weights @ (means - means[0])
+            variance = weights @ (curve_variance + self._variance_ratio * noise_variance + (means - mean) ** 2)
+            blocks.append(np.array([mean, np.sqrt(variance)]))
+        return np.hstack(blocks)
+
+    def _mean_and_sd_in_one_pass(self) -> Array:
+        """As `_mean_and_sd`, solving each component only once."""
+        self._verify()
+        weights = self._fit.weights
+        mean, variance = self._fit.mean_and_variance(self._query)
+        if self._noise is not None:
+            for rows in slices(self._size, _MOST_MOMENTS // len(weights)):
+                variance[rows] += weights @ (self._variance_ratio * self._noise_variance(self._points, rows))
+        return np.array([mean, np.sqrt(variance)])
 
     @cached_property
     def _mean(self) -> Array:
         fit = self._fit
         if fit.learned.is_single or (self._query.X is None and fit.solver.batched and not fit.problem.terms):
             self._verify()
-            return self._fit.mean(self._query)
+            return fit.mean(self._query)
         return self._mean_and_sd[0]  # Here the sds come at little further cost.
 
     @property
@@ -161,13 +198,17 @@ class Predictive(Distribution):
     @cached_property
     def _cov(self) -> Array:
         self._verify()
-        weights, covariance = self._fit.weights, self._fit.within_covariance(self._query)
+        weights = self._fit.weights
+        covariance = self._fit.within_covariance(self._query)
         if len(weights) > 1:
             covariance += weighted_covariance(self._all_moments[0], weights)
+
         if self._noise is not None:
-            factor, extra_sd = (each * np.ones((len(weights), 1)) for each in self._noise.scaling(self._values))
-            weights = (weights[:, None] * self._variance_ratio)[:, 0]
-            self._noise.stated.covariance.add_mean_to(covariance, factor, extra_sd, weights)
+            factor, extra_sd = self._noise.scaling(self._values)
+            per_component = np.ones((len(weights), 1))
+            noise_weights = (weights[:, None] * self._variance_ratio)[:, 0]
+            stated = self._noise.stated.covariance
+            stated.add_mean_to(covariance, factor * per_component, extra_sd * per_component, noise_weights)
         return covariance
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
@@ -183,11 +224,14 @@ class Predictive(Distribution):
     @cached_property
     def _orders(self) -> Array:
         """For each value, the order below which its moments exist."""
-        learned, orders = self._fit.learned, np.full(self._size, np.inf)
+        learned = self._fit.learned
+        orders = np.full(self._size, np.inf)
         if self._noise is not None:
             orders[self._noise_variance(self._points[:1])[0] > 0] = self._noise.moment_order(self._values)
         if learned.probes is None or learned.probe_orders is None:
             return orders
+
+        # The probes are two points far out in each heavy tail of the hyperparameters.
         for pair, order in zip(learned.probes, learned.probe_orders, strict=True):
             curve = np.array([self._fit.solver.solve(point).variance(self._query) for point in pair])
             near, far = curve + self._noise_variance(pair)
@@ -197,10 +241,9 @@ class Predictive(Distribution):
         return orders
 
     def _has_no_moment(self, order: int) -> Array | None:
-        few = len(self._points) * self._size <= _MOST_MOMENTS
-        return curve_has_no_moment(
-            self._fit, self._query, self._orders, order, (lambda: self._all_moments) if few else None
-        )
+        fit_in_memory = len(self._points) * self._size <= _MOST_MOMENTS
+        moments = (lambda: self._all_moments) if fit_in_memory else None
+        return curve_has_no_moment(self._fit, self._query, self._orders, order, moments)
 
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         if not self._fit.learned.chains:

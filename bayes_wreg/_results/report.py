@@ -27,12 +27,20 @@ _METHODS = {
     "gibbs": "sampled",
 }
 _MOST_ROWS = 60
+"""A longer table is shown with its middle left out."""
 _WIDTH = 110
+_SHOWN_PROBABILITY = 0.95
+_SD_DIGITS = 4
+"""An sd has at most this many digits, and a mean is shown to about the same decimal place."""
+_END_ERROR_WITHOUT_SD = 0.03
+"""Where there is no sd, the Monte Carlo error of an interval's end is taken as this share of its length."""
+
 Errors = Mapping[str, Sequence[float]]
 """By row of a summary, the Monte Carlo errors of its mean and of its sd."""
 
 
 def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
+    """The result of `Posterior.summary`, with a row for each entry of each of `parts`."""
     import pandas as pd
 
     probability(prob)
@@ -44,6 +52,7 @@ def summary(fit: Fit, parts: list[Distribution], prob: float) -> Any:
 
 
 def monte_carlo_errors(fit: Fit, parts: list[Distribution]) -> Errors:
+    """The errors of the summary's rows. There are none unless the fit was sampled."""
     if not fit.learned.chains:
         return {}
     with np.errstate(all="ignore"):
@@ -51,19 +60,23 @@ def monte_carlo_errors(fit: Fit, parts: list[Distribution]) -> Errors:
     return dict(zip(row_names(fit), np.nan_to_num(errors.T).tolist(), strict=True))
 
 
-def heading(fit: Fit) -> str:
+def _row_count(fit: Fit) -> str:
+    """How many rows were fitted, and why any others were not."""
     data = fit.problem.data
-    left_out = [
-        f"{count:,} {why}"
-        for count, why in (
-            (data.n_missing, "dropped for missing values"),
-            (data.n_given - data.n_rows - data.n_missing, "with zero precision"),
-        )
-        if count
-    ]
-    rows = f"{data.n_rows:,} {'row' if data.n_rows == 1 else 'rows'}" + (
-        f" ({', '.join(left_out)})" if left_out else ""
-    )
+    left_out = []
+    if data.n_missing:
+        left_out.append(f"{data.n_missing:,} dropped for missing values")
+    if n_weightless := data.n_given - data.n_rows - data.n_missing:
+        left_out.append(f"{n_weightless:,} with zero precision")
+
+    fitted = f"{data.n_rows:,} {'row' if data.n_rows == 1 else 'rows'}"
+    return f"{fitted} ({', '.join(left_out)})" if left_out else fitted
+
+
+def heading(fit: Fit) -> str:
+    """One line that says what was fitted, and how."""
+    data = fit.problem.data
+    rows = _row_count(fit)
     subject = fit.model.formula or data.design.response_name
     terms = "".join(term.describe() for term in fit.problem.terms)
     method = "optimised and linearised" if fit.linearised else _METHODS[fit.learned.method]
@@ -101,14 +114,14 @@ def interval_notes(fit: Fit) -> list[str]:
     return []
 
 
-def chi2_verdict(fit: Fit) -> FitWarning | None:
+def chi2_warning(fit: Fit) -> FitWarning | None:
     """What χ² says against the stated errors, unless the fit has already warned of it."""
     if fit.problem.likelihood.is_learned or fit.notices.failures:
         return None
     with contextlib.suppress(InputError):  # The noise has no χ², or a large X has changed.
-        verdict = GoodnessOfFit._of(fit)._verdict()
-        if verdict and not any(message.startswith("χ²") for message in fit.notices.warnings):
-            return verdict
+        warning = GoodnessOfFit._of(fit)._verdict()
+        if warning and not any(message.startswith("χ²") for message in fit.notices.warnings):
+            return warning
     return None
 
 
@@ -121,48 +134,60 @@ def _above(fit: Fit) -> list[str]:
 def _below(fit: Fit) -> list[str]:
     """The paragraphs below the table."""
     paragraphs = [*interval_notes(fit), *(f"Warning: {message}" for message in fit.notices.warnings)]
-    return [*paragraphs, str(verdict)] if (verdict := chi2_verdict(fit)) else paragraphs
+    if warning := chi2_warning(fit):
+        paragraphs.append(str(warning))
+    return paragraphs
 
 
-def _held(value: float, most: int, error: float, fewest: int) -> str:
-    """With at most `most` significant digits, and none that its Monte Carlo error would change by more than about 1."""
+def _rounded(value: float, error: float, fewest_digits: int, most_digits: int) -> str:
+    """A number with no digit that its Monte Carlo error would change by more than about 1."""
     if not (error > 0 and 0 < abs(value) < np.inf):
-        return f"{value:.{most}g}"
-    digits = int(np.clip(np.floor(np.log10(abs(value))) - np.ceil(np.log10(error / 1.5)) + 1, fewest, most))
-    rounded = np.format_float_positional(value, digits, unique=False, fractional=False).rstrip(".")
-    return rounded if 1e-4 <= abs(value) < 10.0 ** max(digits, 4) else f"{value:.{digits - 1}e}"
+        return f"{value:.{most_digits}g}"
+
+    first_place = np.floor(np.log10(abs(value)))
+    last_place = np.ceil(np.log10(error / 1.5))
+    digits = int(np.clip(first_place - last_place + 1, fewest_digits, most_digits))
+    if 1e-4 <= abs(value) < 10.0 ** max(digits, 4):
+        return np.format_float_positional(value, digits, unique=False, fractional=False).rstrip(".")
+    return f"{value:.{digits - 1}e}"
 
 
-def formatted(table: Any, errors: Errors) -> Any:
-    """A summary as text, each row with the digits that its sd warrants and its draws allow."""
+def _formatted_row(row: Any, errors: Errors) -> Any:
+    """A row of a summary as text, with the digits that its sd warrants and its draws allow."""
+    mean = row.iloc[0]
+    sd = row.iloc[1]
+    digits = 6
+    if sd > 0 and 0 < abs(mean) < np.inf:
+        digits = int(np.clip(np.log10(abs(mean) / sd) + _SD_DIGITS, _SD_DIGITS, 16))
 
-    def row(values: Any) -> Any:
-        mean, sd = values.iloc[0], values.iloc[1]
-        digits = int(np.clip(np.log10(abs(mean) / sd) + 4, 4, 16)) if sd > 0 and 0 < abs(mean) < np.inf else 6
-        of_mean, of_sd = errors.get(values.name, (0.0, 0.0))
-        # An end is about two sds from the mean. Where there is no sd, its error is a share of the interval.
-        of_end = np.hypot(of_mean, 2 * of_sd) if sd > 0 or not of_mean else 0.03 * np.ptp(values.iloc[2:4])
-        cells = [_held(mean, digits, of_mean, 1), _held(sd, 4, of_sd, 1)]
-        return type(values)([*cells, *(_held(end, digits, of_end, 2) for end in values.iloc[2:])], values.index)
+    mean_error, sd_error = errors.get(row.name, (0.0, 0.0))
+    if sd > 0 or not mean_error:
+        end_error = np.hypot(mean_error, 2 * sd_error)  # An end is about two sds from the mean.
+    else:
+        end_error = _END_ERROR_WITHOUT_SD * np.ptp(row.iloc[2:4])
 
+    texts = [_rounded(mean, mean_error, 1, digits), _rounded(sd, sd_error, 1, _SD_DIGITS)]
+    texts += [_rounded(end, end_error, 2, digits) for end in row.iloc[2:]]
+    return type(row)(texts, row.index)
+
+
+def shown(table: Any, errors: Errors) -> Any:
+    """A summary as it is displayed: a table of texts, cut short if it is long."""
+    table = table.rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
     if len(table) <= _MOST_ROWS:
-        return table.apply(row, axis=1)
-    shown = table.iloc[np.r_[: _MOST_ROWS // 2 + 1, -_MOST_ROWS // 2 : 0]].apply(row, axis=1)
-    shown.iloc[_MOST_ROWS // 2] = "…"
-    shown.index = [
-        *shown.index[: _MOST_ROWS // 2],
-        f"({len(table) - _MOST_ROWS:,} more)",
-        *shown.index[-_MOST_ROWS // 2 :],
-    ]
-    return shown
+        return table.apply(_formatted_row, axis=1, errors=errors)
 
-
-def shown(summary: Any, errors: Errors) -> Any:
-    return formatted(summary, errors).rename(columns={"lower": "lower 95%", "upper": "upper 95%"})
+    # One row more than the first half is kept, to hold the ellipsis.
+    half = _MOST_ROWS // 2
+    ends = table.iloc[np.r_[: half + 1, -half:0]].apply(_formatted_row, axis=1, errors=errors)
+    ends.iloc[half] = "…"
+    ends.index = [*ends.index[:half], f"({len(table) - _MOST_ROWS:,} more)", *ends.index[-half:]]
+    return ends
 
 
 def text(fit: Fit, parts: list[Distribution]) -> str:
-    table = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts))
+    """What printing a posterior shows."""
+    table = shown(summary(fit, parts, _SHOWN_PROBABILITY), monte_carlo_errors(fit, parts))
     lines = _above(fit)
     if len(table):
         lines.append(table.to_string())
@@ -171,7 +196,8 @@ def text(fit: Fit, parts: list[Distribution]) -> str:
 
 
 def html(fit: Fit, parts: list[Distribution]) -> str:
-    table = shown(summary(fit, parts, 0.95), monte_carlo_errors(fit, parts))
+    """What a notebook shows of a posterior."""
+    table = shown(summary(fit, parts, _SHOWN_PROBABILITY), monte_carlo_errors(fit, parts))
     first, *rest = map(escape, _above(fit))
     body = f"<p><b>{first}</b></p>" + "".join(f"<p>{line}</p>" for line in rest)
     if len(table):

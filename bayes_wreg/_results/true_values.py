@@ -17,8 +17,13 @@ from bayes_wreg._results.predictive import Predictive
 
 
 def true_values(fit: Fit) -> Distribution:
-    problem, data = fit.problem, fit.rows("true_values")
-    likelihood, y, curve = problem.likelihood, data.response, Predictive.at(fit, data)
+    """The result of `Posterior.true_values`."""
+    problem = fit.problem
+    likelihood = problem.likelihood
+    data = fit.rows("true_values")
+    y = data.response
+
+    curve = Predictive.at(fit, data)
     if not likelihood.noise._has_extra and fit.learned.population_mean is None:
         return curve._labelled(data.labels)
     likelihood.require_gaussian("true_values", "Use predict for the curve.")
@@ -27,13 +32,19 @@ def true_values(fit: Fit) -> Distribution:
         raise InputError(fault, cure="Fit with noise_sd, or use predict for the curve.", argument="noise_sd")
 
     def shrinkage(point: Array) -> Affine:
+        """The true values given the curve, at one point of the hyperparameters."""
         factor, extra_sd = likelihood.scaling(problem.split(point))
-        S, T = data.noise.covariance.compact(factor, 0.0), np.broadcast_to(extra_sd**2, len(y))
+        S = data.noise.covariance.compact(factor, 0.0)
+        T = np.broadcast_to(extra_sd**2, len(y))
         if S.ndim == 1:
-            return Affine(S / (S + T), T / (S + T) * y, S * T / (S + T))
-        inverse = np.linalg.inv(S + np.diag(T))
-        return Affine(gain := S @ inverse, T * (inverse @ y), gain * T)
+            return Affine(gain=S / (S + T), shift=T / (S + T) * y, noise=S * T / (S + T))
 
-    # The stated error bounds a true value's variance, so only a learned scale can give it heavy tails.
-    lacks = curve._has_no_moment if "scale" in problem.entries else lambda order: None
-    return Mapped(fit, problem.query(data), shrinkage, lacks)._labelled(data.labels)
+        inverse = np.linalg.inv(S + np.diag(T))
+        gain = S @ inverse
+        return Affine(gain=gain, shift=T * (inverse @ y), noise=gain * T)
+
+    def has_no_moment(order: int) -> Array | None:
+        """The stated error bounds a true value's variance, so only a learned scale can give it heavy tails."""
+        return curve._has_no_moment(order) if "scale" in problem.entries else None
+
+    return Mapped(fit, problem.query(data), shrinkage, has_no_moment)._labelled(data.labels)
