@@ -1,6 +1,9 @@
-"""Independence Metropolis on the marginal density, from Student-t's fitted at its modes.
+"""Sampling the hyperparameters by independence Metropolis, with proposals that importance sampling has tuned.
 
-The proposals do not depend on the chain, so all of them are evaluated in one batch.
+The proposal is a mixture of Student-t's, at first one at each mode of the marginal density. A few pilot runs refit it
+to their own weighted draws. The chains then accept a proposed point with the ratio of its importance weight to that of
+their present point. Proposals do not depend on the chain, so all are evaluated in one batch, and their mean importance
+weight estimates the evidence.
 """
 
 from __future__ import annotations
@@ -19,77 +22,28 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode
 
-_PILOT = 600
+_LEAST_SHARE = 0.03
+"""Each component of a proposal gets about this share at least, so that a light mode is still visited."""
+_LIGHT_TAILS = 4.0
+"""The factor on a proposal's degrees of freedom that is tried in case the posterior is nearly Gaussian."""
+_WORTH_LIGHT_TAILS = 0.97
+"""Light tails are the riskier, so they must lower the mean squared importance weight by this factor."""
+_WIDENING = 1.1
+"""The first proposal is this much wider than the Gaussians at the modes."""
+
+_LEAST_PILOT_DRAWS = 600
+_PILOT_DRAWS_PER_AXIS = 100
+_MOST_PILOT_RUNS = 6
+_GOOD_EFFICIENCY = 0.4
+"""Tuning ends when the effective sample size of a pilot run is this share of its draws."""
+_WARM_UP = 50
 _MOST_THINNING = 16
+_EVIDENCE_DRAWS = 4000
 
 
 def log_sum_exp(terms: Array) -> Array:
+    """log Σ exp(terms) over the first axis, without overflow."""
     return np.logaddexp.reduce(terms, axis=0)
-
-
-@dataclass(frozen=True)
-class Proposal:
-    """A mixture of multivariate Student-t's: shares (C,), centres (C, K) and roots of the scale matrices (C, K, K)."""
-
-    shares: Array
-    centres: Array
-    roots: Array
-    lightness: float = 1.0
-    """A factor on the degrees of freedom, raised where the posterior proves nearly Gaussian."""
-
-    @classmethod
-    def of(cls, log_masses: Array, centres: Array, roots: Array) -> Proposal:
-        return cls(_shares(normalised_weights(log_masses)), centres, roots)
-
-    @property
-    def _dof(self) -> float:
-        # Heavy enough for the exponential tails of a log scale, yet not wasteful in many dimensions.
-        return self.lightness * (5.0 + self.centres.shape[1])
-
-    def draw(self, count: int, rng: np.random.Generator) -> Array:
-        which = rng.choice(len(self.shares), count, p=self.shares)
-        z = rng.standard_normal((count, self.centres.shape[1]))
-        z *= np.sqrt(self._dof / rng.chisquare(self._dof, (count, 1)))
-        for index, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
-            z[which == index] = centre + z[which == index] @ root.T
-        return z
-
-    def log_terms(self, u: Array) -> Array:
-        """(C, B): each member's share times its density."""
-        dof, size = self._dof, u.shape[1]
-        constant = math.lgamma((dof + size) / 2) - math.lgamma(dof / 2) - size / 2 * math.log(dof * math.pi)
-        distances = squares((u - self.centres[:, None]) @ np.linalg.inv(self.roots).transpose(0, 2, 1))
-        offsets = np.log(self.shares) - np.linalg.slogdet(self.roots)[1] + constant
-        return offsets[:, None] - (dof + size) / 2 * np.log1p(distances / dof)
-
-    def refitted(self, u: Array, weights: Array) -> Proposal:
-        """Match each member to the weighted points that it is responsible for, as far as their number allows."""
-        terms = self.log_terms(u)
-        owned = np.exp(terms - log_sum_exp(terms)) * weights
-        centres, roots = self.centres.copy(), self.roots.copy()
-        for index, own in enumerate(owned):
-            if own.sum() > 1e-6:
-                own = own / own.sum()
-                trust = 1 / (1 + 2 * (u.shape[1] + 2) * squares(own))
-                mean = own @ u
-                spread = (u - mean).T * own @ (u - mean)
-                centres[index] += trust * (mean - centres[index])
-                roots[index] = np.linalg.cholesky(trust * spread + (1 - trust) * roots[index] @ roots[index].T)
-        options = [Proposal(_shares(owned.sum(axis=1)), centres, roots, lightness) for lightness in (1.0, 4.0)]
-        # Each option's mean squared importance weight, up to one factor, estimated from these points.
-        waste = [weights**2 @ np.exp(log_sum_exp(terms) - log_sum_exp(option.log_terms(u))) for option in options]
-        return options[int(waste[1] < 0.97 * waste[0])]
-
-    def weigh(self, density: Callable[[Array], Array], count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Proposed points and their log importance weights."""
-        u = self.draw(count, rng)
-        log_weights = density(u) - log_sum_exp(self.log_terms(u))
-        return u, np.where(np.isnan(log_weights), -np.inf, log_weights)
-
-
-def _shares(mass: Array) -> Array:
-    floored = np.maximum(mass / mass.sum(), 0.03)
-    return floored / floored.sum()
 
 
 def normalised_weights(log_weights: Array) -> Array:
@@ -98,87 +52,251 @@ def normalised_weights(log_weights: Array) -> Array:
     return weights / weights.sum()
 
 
-def _evidence(log_weights: Array) -> dict[str, Any]:
-    count, top = len(log_weights), log_weights.max()
-    return {
-        "log_evidence": float(top + np.log(np.exp(log_weights - top).mean())),
-        "evidence_error": math.sqrt(max(0.0, float(squares(normalised_weights(log_weights))) - 1 / count)),
-    }
+@dataclass(frozen=True)
+class Proposal:
+    """A mixture of C multivariate Student-t's in K dimensions.
+
+    Attributes:
+        shares: (C,) the components' probabilities.
+        centres: (C, K).
+        roots: (C, K, K) roots of the scale matrices.
+        lightness: A factor on the degrees of freedom, raised where the posterior proves nearly Gaussian.
+    """
+
+    shares: Array
+    centres: Array
+    roots: Array
+    lightness: float = 1.0
+
+    @classmethod
+    def of(cls, log_masses: Array, centres: Array, roots: Array) -> Proposal:
+        """A mixture whose shares follow these masses, except that none is tiny."""
+        return cls(_floored_shares(normalised_weights(log_masses)), centres, roots)
+
+    @property
+    def _dof(self) -> float:
+        # Heavy enough for the exponential tails of a log scale, yet not wasteful in many dimensions.
+        return self.lightness * (5.0 + self.centres.shape[1])
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """(count, K) independent draws."""
+        components = rng.choice(len(self.shares), count, p=self.shares)
+        draws = rng.standard_normal((count, self.centres.shape[1]))
+        draws *= np.sqrt(self._dof / rng.chisquare(self._dof, (count, 1)))
+        for component, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
+            chosen = components == component
+            draws[chosen] = centre + draws[chosen] @ root.T
+        return draws
+
+    def log_terms(self, u: Array) -> Array:
+        """(C, B): the log of each component's share times its density at each point."""
+        dof = self._dof
+        size = u.shape[1]
+        log_constant = math.lgamma((dof + size) / 2) - math.lgamma(dof / 2) - size / 2 * math.log(dof * math.pi)
+        log_heights = np.log(self.shares) - np.linalg.slogdet(self.roots)[1] + log_constant
+        squared_distances = squares((u - self.centres[:, None]) @ np.linalg.inv(self.roots).mT)
+        return log_heights[:, None] - (dof + size) / 2 * np.log1p(squared_distances / dof)
+
+    def log_density(self, u: Array) -> Array:
+        """(B,): the log density of the mixture."""
+        return log_sum_exp(self.log_terms(u))
+
+    def weigh(self, density: Callable[[Array], Array], count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Draw points, and give their log importance weights for this log density."""
+        u = self.draw(count, rng)
+        log_weights = density(u) - self.log_density(u)
+        return u, np.where(np.isnan(log_weights), -np.inf, log_weights)
+
+    def refitted(self, u: Array, weights: Array) -> Proposal:
+        """A proposal nearer to the distribution of these weighted points, by one step of the EM algorithm."""
+        log_terms = self.log_terms(u)
+        log_density = log_sum_exp(log_terms)
+        weights_by_component = np.exp(log_terms - log_density) * weights
+
+        centres = self.centres.copy()
+        roots = self.roots.copy()
+        for component, its_weights in enumerate(weights_by_component):
+            if its_weights.sum() > 1e-6:
+                centres[component], roots[component] = _moved_toward_moments(
+                    centres[component], roots[component], u, its_weights / its_weights.sum()
+                )
+        shares = _floored_shares(weights_by_component.sum(axis=1))
+
+        def mean_squared_weight(proposal: Proposal) -> float:
+            """What it would be under another proposal, up to a common factor. Less means more effective draws."""
+            return weights**2 @ np.exp(log_density - proposal.log_density(u))
+
+        heavy_tailed = Proposal(shares, centres, roots)
+        light_tailed = Proposal(shares, centres, roots, _LIGHT_TAILS)
+        if mean_squared_weight(light_tailed) < _WORTH_LIGHT_TAILS * mean_squared_weight(heavy_tailed):
+            return light_tailed
+        return heavy_tailed
 
 
-def evidence_from_draws(density: Marginal, u: Array, rng: np.random.Generator) -> dict[str, Any]:
-    """The evidence by importance sampling, from a Student-t fitted to another sampler's draws."""
-    root = np.linalg.cholesky(np.atleast_2d(np.cov(u.T)))
-    return _evidence(Proposal(np.ones(1), u.mean(axis=0)[None], root[None]).weigh(density, 4000, rng)[1])
+def _floored_shares(masses: Array) -> Array:
+    floored = np.maximum(masses / masses.sum(), _LEAST_SHARE)
+    return floored / floored.sum()
+
+
+def _moved_toward_moments(centre: Array, root: Array, u: Array, weights: Array) -> tuple[Array, Array]:
+    """Average a centre and a scale with the points' mean and covariance, in which few effective draws count little.
+
+    The old values count as 2(K + 2) draws, and the points as their effective sample size, 1/Σw².
+    """
+    share_of_new = 1 / (1 + 2 * (u.shape[1] + 2) * squares(weights))
+    mean = weights @ u
+    covariance = (u - mean).T * weights @ (u - mean)
+    scale = share_of_new * covariance + (1 - share_of_new) * root @ root.T
+    return centre + share_of_new * (mean - centre), np.linalg.cholesky(scale)
+
+
+def sample(
+    density: Marginal, modes: list[Mode], draws: int, chains: int, rng: np.random.Generator
+) -> tuple[Learned, str | None]:
+    """Draws of the hyperparameters; and why they cannot be trusted, if even heavy thinning did not mend that."""
+    proposal, pilot = _tune(density, modes, rng)
+
+    interpolant = None
+    if len(modes) == 1 and density.is_smooth and not density.solver.is_cheap:
+        log_densities = pilot.log_weights + pilot.proposal.log_density(pilot.u)
+        interpolant = Interpolant.through(density, pilot.u, log_densities, proposal.centres[0], proposal.roots[0])
+
+    # Thin so that each draw that is kept is worth a whole independent one, or less where evaluations are costly.
+    effective_per_draw = 1.0 if density.solver.is_cheap or interpolant else 0.3
+    thinning = min(_MOST_THINNING, math.ceil(effective_per_draw / pilot.efficiency))
+
+    batch = pilot
+    while True:
+        # Each chain starts at an importance draw, which is already close to a draw of the posterior.
+        starts = batch.u[rng.choice(len(batch.u), chains, p=batch.weights)]
+        start_log_weights = density(starts) - proposal.log_density(starts)
+        batch = _Batch.draw(proposal, interpolant or density, chains * (_WARM_UP + draws * thinning), rng)
+        states = _run_chains(batch, starts, start_log_weights, rng)[:, _WARM_UP::thinning]
+
+        fault = _sampling_fault(states, batch.weights)
+        if fault is None or thinning >= _MOST_THINNING:
+            break
+        proposal = proposal.refitted(batch.u, batch.weights)
+        thinning = min(_MOST_THINNING, 4 * thinning)
+
+    points = density.space.natural(states.reshape(chains * draws, -1))
+    equal_weights = np.full(len(points), 1 / len(points))
+    centre = density.space.natural(modes[0].u)
+    return Learned("sampler", points, equal_weights, centre, chains, **_evidence(batch.log_weights)), fault
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Points u that a proposal drew, with their importance weights: as logs, and normalised."""
+
+    proposal: Proposal
+    u: Array
+    log_weights: Array
+    weights: Array
+
+    @classmethod
+    def draw(
+        cls, proposal: Proposal, density: Callable[[Array], Array], count: int, rng: np.random.Generator
+    ) -> _Batch:
+        u, log_weights = proposal.weigh(density, count, rng)
+        return cls(proposal, u, log_weights, normalised_weights(log_weights))
+
+    @property
+    def efficiency(self) -> float:
+        """The effective sample size, 1/Σw², as a share of the number of points."""
+        return float(1 / (len(self.u) * squares(self.weights)))
+
+
+def _tune(density: Marginal, modes: list[Mode], rng: np.random.Generator) -> tuple[Proposal, _Batch]:
+    """A proposal that pilot runs have fitted to the posterior, and the last of those runs."""
+    log_masses = np.array([mode.log_mass for mode in modes])
+    centres = np.array([mode.u for mode in modes])
+    roots = np.array([np.linalg.cholesky(mode.root @ mode.root.T) for mode in modes])
+    proposal = Proposal.of(log_masses, centres, _WIDENING * roots)
+
+    count = max(_LEAST_PILOT_DRAWS, _PILOT_DRAWS_PER_AXIS * density.space.size)
+    for _ in range(_MOST_PILOT_RUNS):
+        pilot = _Batch.draw(proposal, density, count, rng)
+        proposal = proposal.refitted(pilot.u, pilot.weights)
+        if pilot.efficiency > _GOOD_EFFICIENCY:
+            break
+    return proposal, pilot
+
+
+def _run_chains(batch: _Batch, starts: Array, start_log_weights: Array, rng: np.random.Generator) -> Array:
+    """(chains, steps, K): the states of chains that each take an equal part of the batch as their proposals."""
+    n_chains, size = starts.shape
+    proposed = batch.u.reshape(n_chains, -1, size)
+    log_weights = batch.log_weights.reshape(n_chains, -1)
+
+    states = np.empty_like(proposed)
+    for chain in range(n_chains):
+        held = _metropolis(log_weights[chain], start_log_weights[chain], rng)
+        states[chain] = np.vstack([proposed[chain], starts[chain]])[held]
+    return states
+
+
+def _metropolis(log_weights: Array, start_log_weight: float, rng: np.random.Generator) -> Array:
+    """The index of the proposal that one chain holds at each step, or −1 while it is still at its start."""
+    # A proposal is accepted if U < w / w_held for a uniform U, and −log U is exponential.
+    thresholds = log_weights + rng.exponential(size=len(log_weights))
+
+    held = -1
+    held_log_weight = start_log_weight
+    indices = []
+    for index, (threshold, log_weight) in enumerate(zip(thresholds.tolist(), log_weights.tolist(), strict=True)):
+        if threshold > held_log_weight:
+            held = index
+            held_log_weight = log_weight
+        indices.append(held)
+    return np.array(indices)
+
+
+def _sampling_fault(draws: Array, weights: Array) -> str | None:
+    """Why draws (chain, draw, K) from proposals with these importance weights cannot be trusted; or None."""
+    # These chains go wrong only by sticking. If the repeats alone show an ample ESS, ArviZ need not be loaded.
+    count = draws.shape[0] * draws.shape[1]
+    repeats = np.unique(draws[..., 0], return_counts=True)[1]
+    ess_from_repeats = count**2 / (repeats @ repeats)
+    fault = None if ess_from_repeats > count / 3 else chain_fault(draws, "split")
+
+    # A weight of over 2%, and over 40 times the mean, shows a place that the proposal all but misses.
+    if fault is None and weights.max() > max(0.02, 40 / len(weights)):
+        return f"one proposal carries {weights.max():.0%} of the importance weight"
+    return fault
 
 
 def chain_fault(draws: Array, r_hat_method: str = "rank") -> str | None:
     """Why draws (chain, draw, K) cannot be trusted, by ArviZ's R-hat and effective sample size; or None."""
     from arviz_stats.base import array_stats
 
-    count = draws.shape[0] * draws.shape[1]
+    n_chains = len(draws)
+    count = n_chains * draws.shape[1]
+    # R-hat compares chains, so a single one is cut in two.
+    compared = draws if n_chains > 1 else draws[0, : count // 2 * 2].reshape(2, count // 2, -1)
     with np.errstate(all="ignore"):
         ess = float(np.min(array_stats.ess(draws, chain_axis=0, draw_axis=1, method="bulk")))
-        halves = draws if len(draws) > 1 else draws[0, : count // 2 * 2].reshape(2, count // 2, -1)
-        r_hat = float(np.max(array_stats.rhat(halves, chain_axis=0, draw_axis=1, method=r_hat_method)))
-    # R-hat of sound chains exceeds 1 by about chains/ESS, so short runs need that much room.
-    if ess >= min(400, count / 5) and r_hat <= 1.01 + max(0.0, 20 * len(draws) / count - 0.02):
+        r_hat = float(np.max(array_stats.rhat(compared, chain_axis=0, draw_axis=1, method=r_hat_method)))
+
+    # The usual limits are 400 and 1.01. Short runs get more room: sound chains' R-hat exceeds 1 by about chains/ESS.
+    least_ess = min(400, count / 5)
+    largest_r_hat = 1.01 + max(0.0, 20 * n_chains / count - 0.02)
+    if ess >= least_ess and r_hat <= largest_r_hat:
         return None
     return f"the smallest effective sample size is {ess:.0f} and the largest R-hat {r_hat:.3f}"
 
 
-def _metropolis(log_weights: Array, start: float, rng: np.random.Generator) -> Array:
-    """The proposal that one chain holds at each step, or −1 while it is still at its start."""
-    bars = (log_weights + rng.exponential(size=len(log_weights))).tolist()
-    held, states = -1, []
-    for index, (bar, weight) in enumerate(zip(bars, log_weights.tolist(), strict=True)):
-        if bar > start:
-            held, start = index, weight
-        states.append(held)
-    return np.array(states)
+def evidence_from_draws(density: Marginal, u: Array, rng: np.random.Generator) -> dict[str, Any]:
+    """The evidence by importance sampling, from a Student-t that is fitted to another sampler's draws u."""
+    root = np.linalg.cholesky(np.atleast_2d(np.cov(u.T)))
+    proposal = Proposal(np.ones(1), u.mean(axis=0)[None], root[None])
+    _, log_weights = proposal.weigh(density, _EVIDENCE_DRAWS, rng)
+    return _evidence(log_weights)
 
 
-def sample(
-    density: Marginal, modes: list[Mode], draws: int, chains: int, rng: np.random.Generator
-) -> tuple[Learned, str | None]:
-    """Draws, and why they cannot be trusted if even heavy thinning did not mend that."""
-    masses = np.array([mode.log_mass for mode in modes])
-    roots = np.array([np.linalg.cholesky(mode.root @ mode.root.T) for mode in modes])
-    proposal = Proposal.of(masses, np.array([mode.u for mode in modes]), 1.1 * roots)
-    for _ in range(6):
-        u, log_weights = proposal.weigh(density, max(_PILOT, 100 * density.space.size), rng)
-        weights = normalised_weights(log_weights)
-        efficiency = 1 / (len(u) * squares(weights))
-        pilot, proposal = proposal, proposal.refitted(u, weights)
-        if efficiency > 0.4:
-            break
-
-    interpolant = None
-    if len(modes) == 1 and density.is_smooth and not density.solver.is_cheap:
-        found = log_weights + log_sum_exp(pilot.log_terms(u))
-        interpolant = Interpolant.through(density, u, found, proposal.centres[0], proposal.roots[0])
-    thinning = min(_MOST_THINNING, math.ceil((1.0 if density.solver.is_cheap or interpolant else 0.3) / efficiency))
-    while True:
-        # Each chain starts at an importance draw, which is already close to a draw of the posterior.
-        starts = u[rng.choice(len(u), chains, p=normalised_weights(log_weights))]
-        start_weights = density(starts) - log_sum_exp(proposal.log_terms(starts))
-        length = draws * thinning + 50
-        u, log_weights = proposal.weigh(interpolant or density, chains * length, rng)
-        kept = np.empty((chains, draws, u.shape[1]))
-        for chain in range(chains):
-            own = slice(chain * length, (chain + 1) * length)
-            states = _metropolis(log_weights[own], start_weights[chain], rng)
-            kept[chain] = np.vstack([u[own], starts[chain]])[states[50::thinning]]
-        weights = normalised_weights(log_weights)
-        # These chains go wrong only by sticking. Where the repeats alone show an ample ESS, ArviZ need not be asked.
-        repeats = np.unique(kept[..., 0], return_counts=True)[1]
-        fault = None if repeats @ repeats < 3 * chains * draws else chain_fault(kept, "split")
-        if fault is None and weights.max() > max(0.02, 40 / len(weights)):
-            fault = f"one proposal carries {weights.max():.0%} of the importance weight"
-        if fault is None or thinning >= _MOST_THINNING:
-            break
-        proposal, thinning = proposal.refitted(u, weights), min(_MOST_THINNING, 4 * thinning)
-    natural = density.space.natural
-    points = natural(kept.reshape(chains * draws, -1))
-    uniform = np.full(len(points), 1 / len(points))
-    return Learned("sampler", points, uniform, natural(modes[0].u), chains, **_evidence(log_weights)), fault
+def _evidence(log_weights: Array) -> dict[str, Any]:
+    """The log of the mean importance weight and its Monte Carlo error, as fields of `Learned`."""
+    largest = log_weights.max()
+    log_mean = largest + np.log(np.exp(log_weights - largest).mean())
+    relative_variance = float(squares(normalised_weights(log_weights))) - 1 / len(log_weights)
+    return {"log_evidence": float(log_mean), "evidence_error": math.sqrt(max(0.0, relative_variance))}

@@ -1,8 +1,8 @@
-"""Values of an equation's parameters at which its flat columns vanish or coincide.
+"""Poles: values of an equation's parameters θ at which the columns with flat priors vanish or coincide.
 
-Toward such a pole the coefficients grow as one over the distance, as a does in a (1 − exp(−k x)) when k goes to 0. If
-the posterior has density there, they have no mean and no sd, and any sum over nodes or draws is an accident of where
-the nearest one fell.
+Toward a pole the coefficients grow as one over the distance, as a does in a·(1 − exp(−k x)) when k goes to 0. If the
+posterior has density there, they have no mean and no sd, and any sum over nodes or draws is an accident of where the
+nearest one fell. So poles are sought from the outskirts of the posterior, and each is recorded as a heavy tail.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 
 _NEGLIGIBLE = 16.0
-"""A pole at which the log density is this far below its peak is ignored."""
+"""A pole at which the log density is this far below its peak is ignored. The way there may dip twice as far."""
 _MOST_STEPS = 12
 _SHORT_OF_POLE = 0.02
 """The share of each Newton step that is left untaken, since nothing can be computed at the pole itself."""
@@ -27,75 +27,90 @@ _VANISHED = 1e-4
 """By this factor the smallest singular value must have fallen for the search to have found a pole."""
 
 
-class _Search:
-    """Newton's method toward a zero of the smallest singular value of the flat columns."""
-
-    def __init__(self, solver: EquationSolver, progress: Progress, learned: Learned) -> None:
-        self.solver = solver
-        self.density = Marginal(solver, False, progress)
-        self.flat = np.flatnonzero(solver.problem.coefficients.flat)
-        self.theta = slice(-len(solver.equation.parameters), None)
-
-        # Parameters are measured in their posterior sds, and columns in their sizes at the mode.
-        departures = learned.points[:, self.theta] - learned.weights @ learned.points[:, self.theta]
-        self.variances = learned.weights @ departures**2
-        table = solver.equation.columns(solver.problem.split(learned.centre)).table()
-        self.sizes = np.linalg.norm(table[self.flat], axis=1)
-
-        priors = [parameter.priors[0] for parameter in solver.equation.parameters]
-        self.lower = np.array([getattr(prior, "lower", 0.0 if prior._positive else -np.inf) for prior in priors])
-        self.upper = np.array([getattr(prior, "upper", np.inf) for prior in priors])
-
-    def log_density(self, points: Array) -> Array:
-        """Of the values as they are stated."""
-        return self.density(self.density.space.coordinates(np.atleast_2d(points)))
-
-    def toward_pole(self, point: Array) -> tuple[float, Array]:
-        """The smallest singular value here, and the step within the priors' ranges at which its tangent is zero."""
-        columns = self.solver.equation.columns(self.solver.problem.split(point))
-        table = columns.table()
-        mix, singular, rows = np.linalg.svd(table[self.flat] / self.sizes[:, None], full_matrices=False)
-        weights = np.zeros((len(table), 1))
-        weights[self.flat, 0] = mix[:, -1] / self.sizes
-        slope = columns.slopes(weights) @ rows[-1]
-
-        theta = point[self.theta]
-        target = theta - singular[-1] * self.variances * slope / (self.variances @ slope**2)
-        step = np.zeros(len(point))
-        step[self.theta] = target.clip(self.lower, self.upper) - theta
-        return singular[-1], step
-
-    def probes_from(self, point: Array, least_log_density: float) -> Array | None:
-        """Two points on the way into a pole, or None if the density dies away before any is reached."""
-        first_value, step = self.toward_pole(point)
-        for _ in range(_MOST_STEPS):
-            point = point + (1 - _SHORT_OF_POLE) * step
-            if not np.isfinite(point).all() or not self.log_density(point)[0] > least_log_density - _NEGLIGIBLE:
-                return None
-            value, step = self.toward_pole(point)
-            if value < _VANISHED * first_value:
-                is_dense = self.log_density(point)[0] > least_log_density
-                return np.array([point, point + (1 - np.exp(-PROBE_GAP)) * step]) if is_dense else None
-        return None
-
-
 @np.errstate(all="ignore")
 def with_poles(solver: EquationSolver, progress: Progress, tails: Tails, learned: Learned) -> Tails:
-    """`tails`, with a pair of probes for each pole that the posterior reaches."""
+    """`tails`, with a pair of probes for each pole at which the posterior has density."""
     if not solver.problem.coefficients.flat.any():
         return tails
-    search = _Search(solver, progress, learned)
-    peak = search.log_density(learned.centre)[0]
 
-    # The outermost points along each parameter have the other values as the density's ridge has them.
-    within = learned.points[learned.weights > learned.weights.max() * np.exp(-_NEGLIGIBLE / 2)]
-    outermost = np.unique([within[:, search.theta].argmin(axis=0), within[:, search.theta].argmax(axis=0)])
-    for start in within[outermost]:
-        if (probes := search.probes_from(start, peak - _NEGLIGIBLE)) is not None:
-            # Under a density that goes as the distance to the power p, one over the distance has moments below 1 + p.
-            power = -np.diff(search.log_density(probes))[0] / PROBE_GAP
-            order = 1 + max(0.0, np.round(power, 1))
-            tails = replace(
-                tails, probes=np.vstack([tails.probes, [probes]]), probe_orders=np.r_[tails.probe_orders, order]
-            )
+    search = _PoleSearch(solver, progress, learned)
+    for start in _outermost_points(learned, search.theta):
+        probes = search.probes_from(start)
+        if probes is None:
+            continue
+        # Under a density that goes as the distance to the power p, one over the distance has moments below 1 + p.
+        farther, nearer = search.log_density(probes)
+        power = (farther - nearer) / PROBE_GAP
+        order = 1 + max(0.0, np.round(power, 1))
+        tails = replace(
+            tails, probes=np.vstack([tails.probes, [probes]]), probe_orders=np.r_[tails.probe_orders, order]
+        )
     return tails
+
+
+def _outermost_points(learned: Learned, theta: slice) -> Array:
+    """The points of some weight that have the least and the greatest value of each parameter.
+
+    They make good starts because their other values already follow the ridge of the density.
+    """
+    points = learned.points[learned.weights > learned.weights.max() * np.exp(-_NEGLIGIBLE / 2)]
+    return points[np.unique([points[:, theta].argmin(axis=0), points[:, theta].argmax(axis=0)])]
+
+
+class _PoleSearch:
+    """Newton's method toward a zero of the smallest singular value of the flat columns. `theta` slices a point."""
+
+    def __init__(self, solver: EquationSolver, progress: Progress, learned: Learned) -> None:
+        self.theta = slice(-len(solver.equation.parameters), None)
+        self._solver = solver
+        self._density = Marginal(solver, False, progress)
+        self._flat = np.flatnonzero(solver.problem.coefficients.flat)
+        self._least_log_density = self.log_density(learned.centre)[0] - _NEGLIGIBLE
+
+        # Parameters are measured in their posterior sds, and columns in their norms at the mode.
+        thetas = learned.points[:, self.theta]
+        self._variances = learned.weights @ (thetas - learned.weights @ thetas) ** 2
+        table = solver.equation.columns(solver.problem.split(learned.centre)).table()
+        self._column_norms = np.linalg.norm(table[self._flat], axis=1)
+
+        priors = [parameter.priors[0] for parameter in solver.equation.parameters]
+        self._lower = np.array([getattr(prior, "lower", 0.0 if prior._positive else -np.inf) for prior in priors])
+        self._upper = np.array([getattr(prior, "upper", np.inf) for prior in priors])
+
+    def log_density(self, points: Array) -> Array:
+        """The log density of the values as they are stated, and not of their coordinates."""
+        return self._density(self._density.space.coordinates(np.atleast_2d(points)))
+
+    def probes_from(self, point: Array) -> Array | None:
+        """Two points on the way into a pole; or None if the density dies away before any is reached."""
+        first_singular_value, step = self._newton_step(point)
+        for _ in range(_MOST_STEPS):
+            point = point + (1 - _SHORT_OF_POLE) * step
+            log_density = self.log_density(point)[0] if np.isfinite(point).all() else np.nan
+            if not log_density > self._least_log_density - _NEGLIGIBLE:
+                return None
+
+            singular_value, step = self._newton_step(point)
+            if singular_value < _VANISHED * first_singular_value:
+                nearer = point + (1 - np.exp(-PROBE_GAP)) * step
+                return np.array([point, nearer]) if log_density > self._least_log_density else None
+        return None
+
+    def _newton_step(self, point: Array) -> tuple[float, Array]:
+        """The smallest singular value here, and the shortest step to where its tangent is zero, kept in the ranges."""
+        columns = self._solver.equation.columns(self._solver.problem.split(point))
+        table = columns.table()
+        scaled = table[self._flat] / self._column_norms[:, None]
+        left, singular_values, right = np.linalg.svd(scaled, full_matrices=False)
+        smallest = singular_values[-1]
+
+        # A singular value of A with the vectors l and r has the derivative lᵀ(∂A)r.
+        combination = np.zeros((len(table), 1))
+        combination[self._flat, 0] = left[:, -1] / self._column_norms
+        gradient = columns.slopes(combination) @ right[-1]
+
+        theta = point[self.theta]
+        target = theta - smallest * self._variances * gradient / (self._variances @ gradient**2)
+        step = np.zeros(len(point))
+        step[self.theta] = target.clip(self._lower, self._upper) - theta
+        return smallest, step

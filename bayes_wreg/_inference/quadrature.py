@@ -1,27 +1,49 @@
 """Integrating over one or two hyperparameters.
 
-The trapezoid rule converges exponentially on a smooth density that dies away. Each axis is u = mode + a·sinh(t), so a
-few nodes reach far tails. The grid grows outward from every mode while it still finds mass, and its step is halved
-until the integral and the moments settle.
+The trapezoid rule converges exponentially on a smooth density that dies away. Each axis is u = mode + a·sinh(t), with
+nodes evenly spaced in t, so that a few of them cover far tails. The grid grows outward from every mode while it still
+finds mass, and its step is halved until the integral and the moments settle.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._inference.importance import normalised_weights
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, climb
 from bayes_wreg._inference.tails import MARGIN, Tails
 
-_REACH = 100.0
-_MOST_NODES = 30_000
-"""Five times as many where they are cheap: draws, which take over, can miss a faint shoulder that holds a moment."""
-_TABLE = 8193
-_LATTICE = 1400
+_FIRST_STEP = 1 / 3
+_LINEAR_SDS = 3.0
+"""The a of u = mode + a·sinh(t), in sds. Near the mode, the first grid thus has a node at every sd."""
+_EXTENT = 100.0
+"""How far from the mode the grid may grow, in u."""
+_SIGNED_EXTENT = 20.0
+"""A coordinate that is not a logarithm has no natural unit, so it may also go this many times a from the mode."""
+
+_MOST_EVALUATIONS = 30_000
+_MOST_CHEAP_EVALUATIONS = 150_000
+"""The budget is generous because draws, which take over, can miss a faint shoulder that holds much of a moment."""
+_LARGEST_GRID = 4e6
+"""The most nodes that are held in memory, evaluated or not."""
+_GIVE_UP_STEP = 0.02
+"""An integral that is cut off does not settle, so the step is halved only until it is below this."""
+
+_MISSED_MODE = 1.0
+"""A node whose log density exceeds the best mode's by this much shows that the search missed a better one."""
+_RESOLVED_DEPTH = 12.0
+"""The grid must resolve each mode whose log mass is within this of the heaviest's."""
+_CUT_OFF_DEPTH = 10.0
+"""The integral is cut off if a node at its edge has a log weight within this of the largest."""
+_CDF_POINTS = 8193
+_LATTICE_NODES = 1400
+_GOLDEN_SLOPE = (np.sqrt(5) - 1) / 2
+"""The slope that is furthest from every simple fraction."""
 
 
 def depth(size: int) -> float:
@@ -29,168 +51,287 @@ def depth(size: int) -> float:
     return 25.0 if size == 1 else 16.0
 
 
-class _Grid:
-    def __init__(self, density: Marginal, modes: list[Mode], tails: Tails) -> None:
-        self.density, self.modes, self.centre = density, modes, modes[0].u
-        self.size = len(self.centre)
-        self.width = 3 * np.minimum(
-            np.linalg.norm(modes[0].root, axis=1), np.where(density.space.positive, 1.0, np.inf)
+def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> tuple[Learned, bool] | None:
+    """The quadrature rule, and whether mass is cut off at its edge; or None if it does not settle within its budget."""
+    grid = _Grid(density, modes, tails)
+    if not grid.grow():
+        return None
+
+    if np.nanmax(grid.log_densities) > modes[0].log_density + _MISSED_MODE:
+        better = climb(density, grid.highest_node())
+        if better is not None:
+            density.centre_on(better.u)
+            return integrate(density, [better, *modes], tails)
+
+    integrals = _refine(grid)
+    if integrals is None:
+        return None
+    return _rule(grid, integrals.log_total), grid.is_cut_off()
+
+
+def _refine(grid: _Grid) -> _Integrals | None:
+    """Halve the step until the integrals settle, and return them. None if that takes too many nodes."""
+    # The change on halving is the error of the coarser rule. That of the finer one is about its square.
+    tolerance = 1e-5 if grid.size == 1 else 3e-3
+    largest_step = 1 / 12 if grid.size == 1 else 1 / 6
+
+    current = grid.integrals()
+    while True:
+        previous = current
+        grid.halve_step()
+        if not grid.grow():
+            return None
+        current = grid.integrals()
+
+        if grid.step > largest_step or not grid.resolves_modes():
+            continue
+        if current.agree_with(previous, tolerance) or (grid.step < _GIVE_UP_STEP and grid.is_cut_off()):
+            return current
+
+
+def _rule(grid: _Grid, log_total: float) -> Learned:
+    """The weighted points of a settled grid, with each hyperparameter's marginal distribution function."""
+    space = grid.density.space
+    nodes = grid.nodes()
+    weights = np.exp(nodes.log_weights - log_total)
+    tables = [grid.marginal_cdf(axis, nodes.indices, weights) for axis in range(grid.size)]
+    positions, cdfs = zip(*tables, strict=True)
+
+    matters = nodes.matter(grid.depth)
+    rule = Learned(
+        "quadrature",
+        space.natural(nodes.u[matters]),
+        weights[matters] / weights[matters].sum(),
+        space.natural(grid.centre),
+        log_evidence=float(log_total),
+        grid=space.natural(np.array(positions).T).T,
+        cdf=np.array(cdfs),
+    )
+    if any(parameter.in_mean for parameter in space.owners):
+        u, lattice_weights = _lattice(grid)
+        return replace(rule, method="lattice", points=space.natural(u), weights=lattice_weights)
+    return rule
+
+
+@dataclass(frozen=True)
+class _Nodes:
+    """The B nodes at which the density is known and finite.
+
+    Attributes:
+        indices, u: (B, K) their places in the grid, and their coordinates.
+        log_weights: (B,) the log of each one's term in the integral.
+        log_influences: (B,) the same, or the log of its term in a moment where that is larger.
+    """
+
+    indices: Array
+    u: Array
+    log_weights: Array
+    log_influences: Array
+
+    def matter(self, depth: float) -> Array:
+        """Whether each node adds more than exp(−depth) times the largest weight, to the integral or to a moment."""
+        return self.log_influences > self.log_weights.max(initial=-np.inf) - depth
+
+
+@dataclass(frozen=True)
+class _Integrals:
+    """What must settle: the log integral, each coordinate's mean and sd, and the log of each value's highest moment."""
+
+    log_total: float
+    means: Array
+    sds: Array
+    log_moments: Array
+
+    def agree_with(self, other: _Integrals, tolerance: float) -> bool:
+        return bool(
+            abs(self.log_total - other.log_total) <= tolerance
+            and (np.abs(self.means - other.means) <= tolerance * self.sds).all()
+            and (np.abs(self.sds - other.sds) <= tolerance * self.sds).all()
+            and (np.abs(self.log_moments - other.log_moments) <= tolerance).all()
         )
-        self.step = 1 / 3
-        self.half = np.ceil(
-            np.arcsinh(np.maximum(_REACH / self.width, 20 * ~density.space.positive)) / self.step
-        ).astype(int)
-        self.log_densities = np.full(2 * self.half + 1, -np.inf)
-        self.known = np.zeros(self.log_densities.shape, bool)
+
+
+def _highest_moment(orders: Array) -> Array:
+    """The highest of the moments 0, 1 and 2 that exists, where moments exist below these orders."""
+    return (np.ceil(orders - MARGIN) - 1).clip(0, 2)
+
+
+class _Grid:
+    """A regular grid in t, centred on the highest mode, which is evaluated only where the density has mass.
+
+    Attributes:
+        scale: (K,) the a of u = centre + a·sinh(t).
+        middle: (K,) the index of the centre. Each axis has 2·middle + 1 nodes.
+        log_densities: At each node: −∞ until it is evaluated, and NaN if it cannot be.
+        upper_powers, lower_powers: (K,) the highest moments that exist weigh a node by exp(upper·u) and exp(−lower·u).
+            They are those of a positive value, and of the sd that a precision stands for.
+    """
+
+    def __init__(self, density: Marginal, modes: list[Mode], tails: Tails) -> None:
+        space = density.space
+        self.density = density
+        self.modes = modes
+        self.centre = modes[0].u
+        self.size = len(self.centre)
         self.depth = depth(self.size)
-        # The tails must be followed as far as they matter to the highest moment, up to the second, that exists.
-        up, down = (np.minimum(np.ceil(o - MARGIN) - 1, 2).clip(0) for o in (tails.orders, tails.lower_orders))
-        self.up, self.down = up * density.space.positive, down / 2 * (density.space.sd_power < 0)
+
+        # However flat the density is at the mode, it can change over one unit of a logarithm.
+        sds = np.where(space.positive, np.minimum(modes[0].sds, 1.0), modes[0].sds)
+        self.scale = _LINEAR_SDS * sds
+        self.step = _FIRST_STEP
+        extent = np.maximum(_EXTENT / self.scale, np.where(space.positive, 0.0, _SIGNED_EXTENT))
+        self.middle = np.ceil(np.arcsinh(extent) / self.step).astype(int)
+        self.log_densities = np.full(2 * self.middle + 1, -np.inf)
+        self._is_evaluated = np.zeros(self.log_densities.shape, bool)
+
+        self.upper_powers = np.where(space.positive, _highest_moment(tails.orders), 0.0)
+        self.lower_powers = np.where(space.sd_power < 0, _highest_moment(tails.lower_orders) / 2, 0.0)
 
     def t(self, indices: Array) -> Array:
-        return (indices - self.half) * self.step
+        return (indices - self.middle) * self.step
 
     def u(self, t: Array) -> Array:
-        return self.centre + self.width * np.sinh(t)
+        return self.centre + self.scale * np.sinh(t)
 
-    def nodes(self) -> tuple[Array, Array, Array]:
-        """The indices of the nodes with a finite density, their log weights, and their log importance."""
+    def highest_node(self) -> Array:
+        """The coordinates of the node with the largest density."""
+        index = np.unravel_index(np.nanargmax(self.log_densities), self.log_densities.shape)
+        return self.u(self.t(np.array(index)))
+
+    def nodes(self) -> _Nodes:
         indices = np.argwhere(np.isfinite(self.log_densities))
         t = self.t(indices)
-        log_weights = self.log_densities[tuple(indices.T)] + np.log(self.width * np.cosh(t) * self.step).sum(axis=1)
-        offset = self.u(t) - self.centre
-        return indices, log_weights, log_weights + np.maximum(self.up * offset, -self.down * offset).max(axis=1).clip(0)
+        u = self.u(t)
+        log_volumes = np.log(self.scale * np.cosh(t) * self.step).sum(axis=1)
+        log_weights = self.log_densities[tuple(indices.T)] + log_volumes
 
-    def mask(self, depth: float) -> Array:
-        """The nodes that matter to within exp(−depth), with their neighbours."""
+        offsets = u - self.centre
+        log_moment_factors = np.maximum(self.upper_powers * offsets, -self.lower_powers * offsets).max(axis=1)
+        return _Nodes(indices, u, log_weights, log_weights + log_moment_factors.clip(0))
+
+    def support(self, depth: float) -> Array:
+        """A mask of the nodes that matter to within exp(−depth), those nearest to each mode, and their neighbours."""
         from scipy.ndimage import maximum_filter
 
-        indices, log_weights, importance = self.nodes()
+        nodes = self.nodes()
         mask = np.zeros(self.log_densities.shape, bool)
-        if len(indices):
-            mask[tuple(indices[importance > log_weights.max() - depth].T)] = True
+        mask[tuple(nodes.indices[nodes.matter(depth)].T)] = True
         for mode in self.modes:
-            nearest = np.rint(np.arcsinh((mode.u - self.centre) / self.width) / self.step).astype(int) + self.half
-            mask[tuple(nearest.clip(0, 2 * self.half))] = True
+            t = np.arcsinh((mode.u - self.centre) / self.scale)
+            nearest = np.rint(t / self.step).astype(int) + self.middle
+            mask[tuple(nearest.clip(0, 2 * self.middle))] = True
         return maximum_filter(mask, size=3)
 
     def grow(self) -> bool:
-        """Evaluate until no node that matters has an unknown neighbour. False if that takes too many."""
-        while (wanted := self.mask(self.depth) & ~self.known).any():
-            if np.count_nonzero(self.known | wanted) > _MOST_NODES * (5 if self.density.solver.is_cheap else 1):
+        """Evaluate nodes until the whole support is known. False if that takes too many."""
+        if self.log_densities.size > _LARGEST_GRID:
+            return False
+        budget = _MOST_CHEAP_EVALUATIONS if self.density.solver.is_cheap else _MOST_EVALUATIONS
+        while True:
+            wanted = self.support(self.depth) & ~self._is_evaluated
+            if not wanted.any():
+                return True
+            if np.count_nonzero(self._is_evaluated | wanted) > budget:
                 return False
             self.log_densities[wanted] = self.density(self.u(self.t(np.argwhere(wanted))))
-            self.known |= wanted
-        return True
+            self._is_evaluated |= wanted
 
-    def halve(self) -> None:
-        old = (slice(None, None, 2),) * self.size
-        log_densities, known = np.full(4 * self.half + 1, -np.inf), np.zeros(4 * self.half + 1, bool)
-        log_densities[old], known[old] = self.log_densities, self.known
-        self.log_densities, self.known, self.half, self.step = log_densities, known, 2 * self.half, self.step / 2
+    def halve_step(self) -> None:
+        """Put a new node between every two, and keep what is known."""
+        self.step /= 2
+        self.middle = 2 * self.middle
+        old_nodes = (slice(None, None, 2),) * self.size
 
-    def integrals(self) -> tuple[Array, Array]:
-        """The log integral and some moments, and the scale on which to judge a change in each."""
-        indices, log_weights, _ = self.nodes()
-        weights = np.exp(log_weights - log_weights.max())
+        log_densities = np.full(2 * self.middle + 1, -np.inf)
+        log_densities[old_nodes] = self.log_densities
+        self.log_densities = log_densities
+
+        is_evaluated = np.zeros(log_densities.shape, bool)
+        is_evaluated[old_nodes] = self._is_evaluated
+        self._is_evaluated = is_evaluated
+
+    def integrals(self) -> _Integrals:
+        nodes = self.nodes()
+        largest = nodes.log_weights.max()
+        weights = np.exp(nodes.log_weights - largest)
         total = weights.sum()
-        offset = self.u(self.t(indices)) - self.centre
-        mean = weights @ offset / total
-        sd = np.sqrt(weights @ (offset - mean) ** 2 / total)
-        raised = np.log(weights @ np.exp(self.up * offset) / total)
-        return np.r_[log_weights.max() + np.log(total), mean, sd, raised], np.r_[1.0, sd, sd, np.ones(self.size)]
+
+        offsets = nodes.u - self.centre
+        means = weights @ offsets / total
+        sds = np.sqrt(weights @ (offsets - means) ** 2 / total)
+        log_moments = np.log(weights @ np.exp(self.upper_powers * offsets) / total)
+        return _Integrals(largest + np.log(total), means, sds, log_moments)
 
     def resolves_modes(self) -> bool:
-        """Whether the nodes lie closer together than each mode is wide."""
-        best = max(mode.log_mass for mode in self.modes)
-        return all(
-            (
-                np.hypot(self.width, mode.u - self.centre) * self.step
-                <= 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
-            ).all()
-            for mode in self.modes
-            if mode.log_mass > best - 12
-        )
+        """Whether, at each mode that holds mass, the nodes are closer together than its conditional sds."""
 
-    def is_cut_short(self) -> bool:
+        def resolves(mode: Mode) -> bool:
+            spacing = np.hypot(self.scale, mode.u - self.centre) * self.step  # du/dt times the step
+            conditional_sds = 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
+            return bool((spacing <= conditional_sds).all())
+
+        least_log_mass = max(mode.log_mass for mode in self.modes) - _RESOLVED_DEPTH
+        return all(resolves(mode) for mode in self.modes if mode.log_mass > least_log_mass)
+
+    def is_cut_off(self) -> bool:
         """Whether mass that matters lies at the grid's edge, or beside a node that could not be computed."""
-        beyond = np.isnan(self.log_densities)
+        is_edge = np.isnan(self.log_densities)
         for axis in range(self.size):
-            np.moveaxis(beyond, axis, 0)[[0, -1]] = True
-        return bool((self.mask(10.0) & beyond).any())
+            np.moveaxis(is_edge, axis, 0)[[0, -1]] = True
+        return bool((self.support(_CUT_OFF_DEPTH) & is_edge).any())
 
-    def lattice(self) -> tuple[Array, Array]:
-        """Coordinates and weights on a finer lattice, turned so that no two nodes share a value.
-
-        Where the mean follows a hyperparameter closely, the Gaussians of the grid's few levels would not overlap.
-        """
-        cells = self.mask(self.depth)
-        occupied = np.argwhere(cells)
-        step = min(1.0, (len(occupied) / _LATTICE) ** (1 / self.size))
-        slope = (np.sqrt(5) - 1) / 2
-        axes = step * (np.array([[1, slope], [-slope, 1]]) / np.hypot(1, slope) if self.size == 2 else np.eye(1))
-        whole = occupied @ np.linalg.inv(axes)
-        ends = zip(np.floor(whole.min(axis=0) - 1 / step), whole.max(axis=0) + 1 / step + 1, strict=True)
-        places = np.stack(np.meshgrid(*(np.arange(*each) for each in ends)), axis=-1).reshape(-1, self.size) @ axes
-        nearest = np.rint(places).astype(int)
-        inside = np.flatnonzero(((nearest >= 0) & (nearest <= 2 * self.half)).all(axis=1))
-        t = self.t(places[inside[cells[tuple(nearest[inside].T)]]])
-        log_weights = self.density(self.u(t)) + np.log(np.cosh(t)).sum(axis=1)
-        log_weights -= np.nanmax(log_weights)
-        kept = log_weights + np.max(self.up * (self.u(t) - self.centre), axis=1).clip(0) > -self.depth
-        return self.u(t[kept]), np.exp(log_weights[kept]) / np.exp(log_weights[kept]).sum()
-
-    def marginal(self, axis: int, indices: Array, weights: Array) -> tuple[Array, Array]:
-        """Coordinates along one axis and the distribution function there, from a spline of the log density."""
+    def marginal_cdf(self, axis: int, indices: Array, weights: Array) -> tuple[Array, Array]:
+        """Finely spaced values of one coordinate, and its distribution function there, from the weighted nodes."""
         from scipy.integrate import cumulative_simpson
         from scipy.interpolate import make_interp_spline
 
         first = indices[:, axis].min()
-        mass = np.bincount(indices[:, axis] - first, weights)
-        t = (first + np.arange(len(mass)) - self.half[axis]) * self.step
-        spline = make_interp_spline(t, np.log(np.maximum(mass, np.exp(-self.depth - 8) * mass.max())), k=5)
-        fine = np.linspace(t[0], t[-1], _TABLE)
-        cdf = np.maximum.accumulate(cumulative_simpson(np.exp(spline(fine)), x=fine, initial=0))
-        return self.centre[axis] + self.width[axis] * np.sinh(fine), cdf / cdf[-1]
+        masses = np.bincount(indices[:, axis] - first, weights)
+        t = (first + np.arange(len(masses)) - self.middle[axis]) * self.step
+
+        # The spline is of the log, so gaps between modes get a floor far below all that matters.
+        floor = np.exp(-self.depth - 8) * masses.max()
+        log_marginal = make_interp_spline(t, np.log(np.maximum(masses, floor)), k=5)
+
+        fine_t = np.linspace(t[0], t[-1], _CDF_POINTS)
+        cdf = np.maximum.accumulate(cumulative_simpson(np.exp(log_marginal(fine_t)), x=fine_t, initial=0))
+        return self.centre[axis] + self.scale[axis] * np.sinh(fine_t), cdf / cdf[-1]
 
 
-def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> tuple[Learned, bool] | None:
-    """The quadrature rule, and whether it is cut short; or None if it does not settle within its budget of nodes."""
-    grid = _Grid(density, modes, tails)
-    # The change on halving is the error of the coarser rule; that of the finer one is about its square.
-    tolerance, finest = (1e-5, 1 / 12) if grid.size == 1 else (3e-3, 1 / 6)
-    previous = None
-    while True:
-        if grid.log_densities.size > 4e6 or not grid.grow():
-            return None
-        if (
-            previous is None and np.nanmax(grid.log_densities) > modes[0].log_density + 1
-        ):  # The search missed a better mode.
-            top = np.unravel_index(np.nanargmax(grid.log_densities), grid.log_densities.shape)
-            if (better := climb(density, grid.u(grid.t(np.array(top))))) is not None:
-                density.centre_on(better.u)
-                return integrate(density, [better, *modes], tails)
-        current, scale = grid.integrals()
-        settled = previous is not None and (np.abs(current - previous) <= tolerance * scale).all()
-        if grid.step <= finest and grid.resolves_modes() and (settled or (grid.step < 0.02 and grid.is_cut_short())):
-            break
-        previous = current
-        grid.halve()
-    indices, log_weights, importance = grid.nodes()
-    weights = np.exp(log_weights - current[0])
-    axes, cdf = zip(*(grid.marginal(axis, indices, weights) for axis in range(grid.size)), strict=True)
-    kept = importance > log_weights.max() - grid.depth
-    natural = density.space.natural
-    rule = Learned(
-        "quadrature",
-        natural(grid.u(grid.t(indices[kept]))),
-        weights[kept] / weights[kept].sum(),
-        natural(grid.centre),
-        log_evidence=float(current[0]),
-        grid=natural(np.array(axes).T).T,
-        cdf=np.array(cdf),
-    )
-    if any(each.in_mean for each in density.space.owners):
-        u, weights = grid.lattice()
-        rule = replace(rule, method="lattice", points=natural(u), weights=weights)
-    return rule, grid.is_cut_short()
+def _lattice(grid: _Grid) -> tuple[Array, Array]:
+    """Coordinates and weights on a finer lattice over the grid's support, rotated so that no two nodes share a value.
+
+    A grid gives each hyperparameter only a few values. Where the mean follows one closely, as in an equation, the
+    Gaussians at those few would not overlap, and their mixture would be lumpy.
+    """
+    t = grid.t(_lattice_positions(grid.support(grid.depth)))
+    u = grid.u(t)
+    log_weights = grid.density(u) + np.log(np.cosh(t)).sum(axis=1)
+    log_weights -= np.nanmax(log_weights)
+
+    log_moment_factors = np.max(grid.upper_powers * (u - grid.centre), axis=1)
+    matters = log_weights + log_moment_factors.clip(0) > -grid.depth
+    return u[matters], normalised_weights(log_weights[matters])
+
+
+def _lattice_positions(support: Array) -> Array:
+    """The nodes (B, K) of a rotated lattice that fall within this mask, as fractional indices into it."""
+    size = support.ndim
+    occupied = np.argwhere(support)
+    spacing = min(1.0, (len(occupied) / _LATTICE_NODES) ** (1 / size))
+    rotation = np.eye(1)
+    if size == 2:
+        rotation = np.array([[1, _GOLDEN_SLOPE], [-_GOLDEN_SLOPE, 1]]) / np.hypot(1, _GOLDEN_SLOPE)
+    basis = spacing * rotation
+
+    # Take every lattice point in a box around the support, with a margin of one step of the grid.
+    in_basis = occupied @ np.linalg.inv(basis)
+    lows = np.floor(in_basis.min(axis=0) - 1 / spacing)
+    highs = in_basis.max(axis=0) + 1 / spacing + 1
+    box = np.meshgrid(*(np.arange(low, high) for low, high in zip(lows, highs, strict=True)))
+    positions = np.stack(box, axis=-1).reshape(-1, size) @ basis
+
+    nearest = np.rint(positions).astype(int)
+    is_on_grid = ((nearest >= 0) & (nearest < support.shape)).all(axis=1)
+    is_in_support = support[tuple(nearest[is_on_grid].T)]
+    return positions[is_on_grid][is_in_support]

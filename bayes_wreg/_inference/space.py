@@ -1,4 +1,8 @@
-"""The unconstrained coordinates u in which hyperparameters are searched and integrated."""
+"""The unconstrained coordinates u in which hyperparameters are searched and integrated.
+
+A *point* holds the hyperparameters as the user states them, such as sds and periods. Its *coordinates* range over the
+whole real line: a positive value has its logarithm, for example. Each `Parameter` supplies its own map.
+"""
 
 from __future__ import annotations
 
@@ -7,54 +11,77 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._problem.problem import Problem
 
-_STEP = 1e-20
+COMPLEX_STEP = 1e-20
+"""With this h, f′(x) = Im f(x + ih) / h to full precision, since nothing is subtracted."""
+
+_EXTREME_MARGIN = 50.0
+"""A log within this of the largest that can be computed counts as extreme."""
 
 
 class Space:
-    """The K entries of all parameters in a row. Arrays of coordinates or points have them on the last axis."""
+    """The K entries of all the parameters, in a row. Arrays of coordinates or points have them on the last axis.
+
+    Attributes:
+        size: K.
+        owners: The `Parameter` that each entry belongs to.
+        names, labels, priors: Each entry's name, its label within its parameter (None for a scalar), and its prior.
+        positive: Whether each entry is positive, and so has a logarithm for its coordinate.
+        sd_power: The step in each coordinate that multiplies an sd by e: 1 for an sd, −2 for a precision, and 0 for an
+            entry that sets no sd.
+        of_noise: Whether each entry sets an sd of the noise.
+        farthest: The largest size of a logarithm at which the density is worth computing.
+    """
 
     def __init__(self, problem: Problem) -> None:
-        self._parts = [(each, problem.entries[each.name]) for each in problem.parameters]
-        self.owners = [each for each in problem.parameters for _ in each.priors]
-        """The parameter that each entry belongs to."""
-        self.labels = [label for each in problem.parameters for label in each.labels or [None]]
-        self.names, self.size = problem.entry_names, len(self.owners)
-        self.priors = [prior for each in problem.parameters for prior in each.priors]
-        self.positive = np.array([flag for each in problem.parameters for flag in each.positive], dtype=bool)
-        self.sd_power = np.array([each.sd_power for each in self.owners], dtype=float)
-        self.of_noise = np.array([each.of_noise for each in self.owners], dtype=bool)
-        self.farthest = max((each.farthest for each in self.owners), default=np.inf)
+        parameters = problem.parameters
+        self._parts = [(parameter, problem.entries[parameter.name]) for parameter in parameters]
+        self.owners = [parameter for parameter in parameters for _ in parameter.priors]
+        self.size = len(self.owners)
+
+        self.names = problem.entry_names
+        self.labels = [label for parameter in parameters for label in parameter.labels or [None]]
+        self.priors = [prior for parameter in parameters for prior in parameter.priors]
+
+        self.positive = np.array([flag for parameter in parameters for flag in parameter.positive], dtype=bool)
+        self.sd_power = np.array([owner.sd_power for owner in self.owners], dtype=float)
+        self.of_noise = np.array([owner.of_noise for owner in self.owners], dtype=bool)
+        self.farthest = max((owner.farthest for owner in self.owners), default=np.inf)
 
     def natural(self, u: Array) -> Array:
-        """The points, in the values as they are stated."""
+        """The points that have these coordinates."""
         points = np.empty_like(u)
         with np.errstate(all="ignore"):
-            for each, entries in self._parts:
-                points[..., entries] = each.values(u[..., entries])
+            for parameter, entries in self._parts:
+                points[..., entries] = parameter.values(u[..., entries])
         return points
 
     def coordinates(self, points: Array) -> Array:
-        return np.concatenate([points[..., :0], *(each.coordinates(points[..., at]) for each, at in self._parts)], -1)
+        """The coordinates of these points."""
+        if not self._parts:
+            return points[..., :0]
+        return np.concatenate([parameter.coordinates(points[..., entries]) for parameter, entries in self._parts], -1)
 
     def is_extreme(self, u: Array) -> Array:
         """Whether each coordinate is near the end of what can be computed."""
-        return np.abs(u * self.positive) > self.farthest - 50
+        return np.abs(u * self.positive) > self.farthest - _EXTREME_MARGIN
 
     def typical(self) -> Array:
-        """The coordinates of each prior's bulk."""
-        return np.concatenate([each.typical() for each, _ in self._parts])
+        """The coordinates of a point in the bulk of every prior."""
+        return np.concatenate([parameter.typical() for parameter, _ in self._parts])
 
     def with_prior(self, u: Array, jacobian: bool = True) -> tuple[Array, Array]:
-        """The points, and the log prior density of u, or without `jacobian` that of the points."""
-        points, total = self.natural(u), np.zeros(u.shape[:-1], u.dtype)
+        """The points, and the log prior density of their coordinates; or without `jacobian`, of the points."""
+        points = self.natural(u)
+        log_prior = np.zeros(u.shape[:-1], u.dtype)
         with np.errstate(all="ignore"):
-            for each, entries in self._parts:
-                total += each.log_prior(points[..., entries])
+            for parameter, entries in self._parts:
+                log_prior += parameter.log_prior(points[..., entries])
                 if jacobian:
-                    total += each.log_jacobian(u[..., entries])
-        return points, total
+                    log_prior += parameter.log_jacobian(u[..., entries])
+        return points, log_prior
 
     def with_derivatives(self, u: Array, jacobian: bool) -> tuple[Array, Array, Array, Array]:
-        """`with_prior` for a batch (B, K), then ∂points/∂u (B, K, K) and the prior's gradient, by a complex step."""
-        points, prior = self.with_prior(u[:, None] + 1j * _STEP * np.eye(self.size), jacobian)
-        return points[:, 0].real, prior[:, 0].real, points.imag / _STEP, prior.imag / _STEP
+        """`with_prior` for a batch (B, K), then ∂points/∂u (B, K, K) and the gradient (B, K) of the log prior."""
+        stepped_along_each_axis = u[:, None] + 1j * COMPLEX_STEP * np.eye(self.size)
+        points, log_prior = self.with_prior(stepped_along_each_axis, jacobian)
+        return points[:, 0].real, log_prior[:, 0].real, points.imag / COMPLEX_STEP, log_prior.imag / COMPLEX_STEP
