@@ -17,26 +17,36 @@ from bayes_wreg.pymc._unknowns import tensor
 
 
 def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
-    """Add w to the current model."""
+    """Add w to the current model.
+
+    Columns with a learned prior sd are written in the non-centred form, mean + sd · w_raw, unless the data show that
+    their sd is far from zero.
+    """
     prior = problem.coefficients
     if prior.values.ndim == 2:
         return _correlated(problem.w_name, prior)
+
     with np.errstate(divide="ignore"):
-        sd, flat = tensor(prior.values**-0.5), prior.flat
-        standardised = np.zeros(len(flat), bool)
+        sd = tensor(prior.values**-0.5)
+        flat = prior.flat
+        non_centred = np.zeros(len(flat), bool)
         for term in prior.learned:
-            standardised[term.columns] = not pinned_by_data(term.columns, problem)
+            non_centred[term.columns] = not pinned_by_data(term.columns, problem)
             if term.name in fixed:
                 term_sd = np.float64(fixed[term.name]) ** (1 if term.is_sd else -0.5)
-                if term_sd in (0, np.inf):
-                    flat[term.columns], standardised[term.columns] = term_sd > 0, term_sd == 0
+                if term_sd == 0:  # Only the non-centred form can have an sd of zero.
+                    non_centred[term.columns] = True
+                elif term_sd == np.inf:
+                    non_centred[term.columns] = False
+                    flat[term.columns] = True
             else:
                 term_sd = values[term.name] if term.is_sd else values[term.name] ** -0.5
             sd = pt.where(np.isin(np.arange(len(flat)), term.columns), term_sd, sd)
-    if not standardised.any():
+
+    if not non_centred.any():
         return independent(problem.w_name, prior.mean, sd, flat)
-    raw = independent("w_raw", np.where(standardised, 0.0, prior.mean), pt.where(standardised, 1.0, sd), flat)
-    w = prior.mean * standardised + pt.where(standardised, sd, 1.0) * raw
+    raw = independent("w_raw", np.where(non_centred, 0.0, prior.mean), pt.where(non_centred, 1.0, sd), flat)
+    w = np.where(non_centred, prior.mean, 0.0) + pt.where(non_centred, sd, 1.0) * raw
     return pm.Deterministic(problem.w_name, w, dims="coef")
 
 
@@ -50,20 +60,25 @@ def independent(name: str, mean: Any, sd: Any, flat: Array, dim: str = "coef") -
 
 
 def _correlated(name: str, prior: Coefficients) -> Any:
-    spelling, flat = "cov" if prior.is_covariance else "tau", prior.flat
+    """The coefficients under a prior that is stated as a matrix."""
+    keyword = "cov" if prior.is_covariance else "tau"
+    flat = prior.flat
     if flat.all():
         return pm.Flat(name, dims="coef")
     if not flat.any():
-        return pm.MvNormal(name, prior.mean, **{spelling: prior.values}, dims="coef")
-    return partly_flat(name, prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, spelling)
+        return pm.MvNormal(name, prior.mean, **{keyword: prior.values}, dims="coef")
+    return partly_flat(name, prior.mean, flat, tensor(prior.values[np.ix_(~flat, ~flat)]), pm.MvNormal, keyword)
 
 
-def partly_flat(name: str, mean: Any, flat: Array, spread: Any, family: Any, spelling: str, dim: str = "coef") -> Any:
-    """One vector whose density is that of `family` over the entries that are not flat."""
+def partly_flat(name: str, mean: Any, flat: Array, spread: Any, family: Any, keyword: str, dim: str = "coef") -> Any:
+    """One vector, in which the `flat` entries have density 1 and the others have the density of `family`.
+
+    `spread` is the sds or the matrix of those others, and `keyword` is the argument by which `family` takes it.
+    """
     proper = np.flatnonzero(~flat)
 
     def logp(value: Any, mu: Any, spread: Any) -> Any:
-        return pm.logp(family.dist(mu[proper], **{spelling: spread}), value[proper]).sum()
+        return pm.logp(family.dist(mu[proper], **{keyword: spread}), value[proper]).sum()
 
     return pm.CustomDist(
         name,

@@ -1,4 +1,4 @@
-"""How graphs are differentiated, and how they are evaluated outside a sampler's inner loop."""
+"""How PyTensor graphs are given a gradient of our own, and how they are evaluated without being compiled."""
 
 from __future__ import annotations
 
@@ -21,10 +21,18 @@ _FLAGS = threading.RLock()
 
 
 def with_gradient(value: Callable[..., Any], pullback: Callable[..., list[Any]], *inputs: Any) -> Any:
-    """`value(*inputs)`, differentiated by `pullback(*inputs, gradient)`. Both dissolve into the compiled graph."""
-    dummies = [tensor.type() for tensor in inputs]
-    rule = {"lop_overrides" if PYMC_5 else "pullback": lambda inputs, outputs, gradients: pullback(*inputs, *gradients)}
-    return OpFromGraph(dummies, [value(*dummies)], inline=True, **rule)(*inputs)
+    """Return `value(*inputs)` as an expression whose gradient is written by hand.
+
+    `pullback(*inputs, gradient)` takes the gradient with respect to the value, and returns that with respect to each
+    input. Both functions are inlined, so the compiler sees one plain graph.
+    """
+
+    def rule(inputs: list[Any], outputs: list[Any], gradients: list[Any]) -> list[Any]:
+        return pullback(*inputs, *gradients)
+
+    placeholders = [tensor.type() for tensor in inputs]
+    keyword = "lop_overrides" if PYMC_5 else "pullback"
+    return OpFromGraph(placeholders, [value(*placeholders)], inline=True, **{keyword: rule})(*inputs)
 
 
 @contextmanager

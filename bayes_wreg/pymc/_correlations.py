@@ -13,16 +13,26 @@ from bayes_wreg._priors.correlations import Correlations
 
 
 def lkj(parameter: Correlations) -> Any:
-    """The correlations, as a vector. `pm.LKJCorr` changes its shape between releases, and covers just one block."""
+    """Add the correlations to the current model, as a vector with an entry for each pair of columns in a block.
+
+    Under LKJ(η), the partial correlation of columns i < j, given the columns before i, is 2·Beta(a, a) − 1. Here
+    a = η + (m − 1)/2, where m columns of the block follow i. `pm.LKJCorr` is not used, since it changes its shape
+    between releases and covers just one block.
+    """
     entries = [(block, *pair) for block in parameter.blocks for pair in combinations(block, 2)]
     shapes = np.array([parameter.eta + (block.stop - i - 2) / 2 for block, i, _ in entries])
-    unit = pm.Beta(f"{parameter.trace_name}_raw", shapes, shapes, dims=parameter.dim)
-    partial = {(i, j): 2 * unit[at] - 1 for at, (_, i, j) in enumerate(entries)}
-    found = []
-    for block, i, j in entries:
-        value = partial[i, j]
-        for given in reversed(range(block.start, i)):
-            first, second = partial[given, i], partial[given, j]
-            value = value * pt.sqrt((1 - first**2) * (1 - second**2)) + first * second
-        found.append(value)
-    return pm.Deterministic(parameter.trace_name, pt.stack(found), dims=parameter.dim)
+    beta = pm.Beta(f"{parameter.trace_name}_raw", shapes, shapes, dims=parameter.dim)
+    partial = {(i, j): 2 * beta[position] - 1 for position, (_, i, j) in enumerate(entries)}
+
+    correlations = [_correlation(partial, block, i, j) for block, i, j in entries]
+    return pm.Deterministic(parameter.trace_name, pt.stack(correlations), dims=parameter.dim)
+
+
+def _correlation(partial: dict[tuple[int, int], Any], block: range, i: int, j: int) -> Any:
+    """The correlation of columns i and j, found by undoing the conditioning on each earlier column k in turn."""
+    correlation = partial[i, j]
+    for k in reversed(range(block.start, i)):
+        with_i = partial[k, i]
+        with_j = partial[k, j]
+        correlation = correlation * pt.sqrt((1 - with_i**2) * (1 - with_j**2)) + with_i * with_j
+    return correlation

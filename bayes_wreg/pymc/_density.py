@@ -1,4 +1,4 @@
-"""The density of y with the coefficients integrated out, in plain PyTensor.
+"""The marginal likelihood of a regression, with the coefficients integrated out, in plain PyTensor.
 
 Write w = mean + root·u, where u is standard normal or flat, and whiten the rows. Then y − X·mean becomes r = Z u + e
 with e standard normal, and all that follows is least squares. QR does it without squaring the condition number, and
@@ -17,9 +17,11 @@ from pymc.distributions.dist_math import check_parameters
 from bayes_wreg._common import LOG_2PI, Array
 from bayes_wreg.pymc._compile import with_gradient
 
+_HALF_LOG_2PI = np.float64(0.5 * LOG_2PI)
+
 
 def cholesky(matrix: Any) -> Any:
-    """The lower factor; NaN if there is none."""
+    """The lower Cholesky factor, which is NaN if the matrix is not positive definite."""
     return pt.linalg.cholesky(matrix, lower=True)
 
 
@@ -32,11 +34,13 @@ def _log_det(triangle: Any) -> Any:
 
 
 def _qr(top: Any, bottom: Any) -> tuple[Any, Any, Any]:
-    """QR of one matrix above another, with Q in the same two parts."""
-    # Numba takes ten times as long to compile a concatenation.
+    """The QR factorisation of one matrix stacked on another. Returns the top of Q, the bottom of Q, and R."""
+    # The parts are written into zeros, since Numba takes ten times as long to compile a concatenation.
     n = top.shape[0]
     stacked = pt.zeros((n + bottom.shape[0], top.shape[1]), dtype="float64")
-    Q, R = pt.linalg.qr(pt.set_subtensor(pt.set_subtensor(stacked[:n], top)[n:], bottom), mode="economic")
+    stacked = pt.set_subtensor(stacked[:n], top)
+    stacked = pt.set_subtensor(stacked[n:], bottom)
+    Q, R = pt.linalg.qr(stacked, mode="economic")
     return Q[:n], Q[n:], R
 
 
@@ -46,18 +50,25 @@ def _with_prior(Z: Any, flat: Array) -> tuple[Any, Any, Any]:
 
 
 def _log_integral(Z: Any, r: Any, flat: Array) -> Any:
-    """−log det R − χ²/2."""
+    """The log of the integral over u, without its powers of 2π.
+
+    That is −log det R − χ²/2, where χ² = |r − Z û|² + |û|² at the posterior mean û. The second term leaves out the
+    flat entries.
+    """
 
     def value(Z: Any, r: Any) -> Any:
         Q, Q_prior, R = _with_prior(Z, flat)
         projected = r @ Q
-        return -_log_det(R) - 0.5 * (pt.sum((r - Q @ projected) ** 2) + pt.sum((Q_prior @ projected) ** 2))
+        chi2 = pt.sum((r - Q @ projected) ** 2) + pt.sum((Q_prior @ projected) ** 2)
+        return -_log_det(R) - 0.5 * chi2
 
     def pullback(Z: Any, r: Any, gradient: Any) -> list[Any]:
-        # Far fewer operations than differentiating QR itself, both to compile and to run.
+        # This takes far fewer operations than differentiating QR itself, both to compile and to run.
         Q, _, R = _with_prior(Z, flat)
-        inverse, residual = _solve(R, Q.T, lower=False), r - Q @ (r @ Q)
-        return [gradient * (residual[:, None] * (inverse @ r) - inverse.T), -gradient * residual]
+        pseudoinverse = _solve(R, Q.T, lower=False)
+        residual = r - Q @ (r @ Q)
+        by_Z = residual[:, None] * (pseudoinverse @ r) - pseudoinverse.T
+        return [gradient * by_Z, -gradient * residual]
 
     return with_gradient(value, pullback, Z, r)
 
@@ -84,25 +95,31 @@ class Whitened:
 
     `noise` is (N,) variances or an (N, N) covariance. `root` is the (D,) prior sds or a (D, D) matrix with
     root·rootᵀ the prior covariance; for a flat coefficient it is as in the identity.
+
+    Attributes:
+        log_scale: ½ log det(2π · noise), the normalising constant of the rows' density.
     """
 
     def __init__(self, layout: Layout, y: Any, X: Any, noise: Any, mean: Any, root: Any) -> None:
         self.layout = layout
         # pm.Data may have been given other rows since the variable was made.
         self.n_rows = len(y.get_value(borrow=True)) if hasattr(y, "get_value") else layout.n_rows
-        Z, r = X * root if root.ndim == 1 else X @ root, y - X @ mean
-        constant = np.float64(0.5 * LOG_2PI)
+
+        Z = X * root if root.ndim == 1 else X @ root
+        r = y - X @ mean
         if noise.ndim == 2:
             factor = cholesky(noise)
-            self.Z, self.r = _solve(factor, Z, lower=True), _solve(factor, r, lower=True)
-            self.log_scale = _log_det(factor) + constant * y.shape[0]
+            self.Z = _solve(factor, Z, lower=True)
+            self.r = _solve(factor, r, lower=True)
+            self.log_scale = _log_det(factor) + _HALF_LOG_2PI * y.shape[0]
         else:
             counted = ~pt.isinf(noise) if layout.drops_rows else np.True_
             variance = pt.where(counted, noise, 1.0)
             weight = counted / pt.sqrt(variance)
-            self.Z, self.r = Z * weight[:, None], r * weight
-            self.log_scale = pt.sum(counted * (0.5 * pt.log(variance) + constant))
-            if layout.drops_rows:
+            self.Z = Z * weight[:, None]
+            self.r = r * weight
+            self.log_scale = pt.sum(counted * (0.5 * pt.log(variance) + _HALF_LOG_2PI))
+            if layout.drops_rows:  # A regression in which no row counts is invalid.
                 self.log_scale = pt.where(pt.any(counted), self.log_scale, np.nan)
 
     @property
@@ -111,13 +128,22 @@ class Whitened:
         return self.n_rows < int(np.count_nonzero(~self.layout.flat))
 
     def log_density(self) -> Any:
-        """log p(y). A flat coefficient has prior density 1, as `pm.Flat` does."""
-        flat, Z, r, log_scale = self.layout.flat, self.Z, self.r, self.log_scale
+        """The log marginal likelihood, log p(y). A flat coefficient has prior density 1, as `pm.Flat` does."""
+        flat = self.layout.flat
+        Z = self.Z
+        r = self.r
+        log_scale = self.log_scale
+
         if self.is_wide:
-            # The proper columns Zₚ join the noise, whose covariance becomes I + Zₚ Zₚᵀ.
-            factor = _qr(Z[:, np.flatnonzero(~flat)].T, pt.eye(r.shape[0]))[2].T
-            Z, r = _solve(factor, Z[:, np.flatnonzero(flat)], lower=True), _solve(factor, r, lower=True)
-            flat, log_scale = flat[flat], log_scale + _log_det(factor)
+            # The columns Zₚ with a proper prior join the noise, whose covariance becomes I + Zₚ Zₚᵀ. After whitening
+            # by that, only the flat coefficients are left to integrate.
+            _, _, R = _qr(Z[:, np.flatnonzero(~flat)].T, pt.eye(r.shape[0]))
+            factor = R.T
+            Z = _solve(factor, Z[:, np.flatnonzero(flat)], lower=True)
+            r = _solve(factor, r, lower=True)
+            log_scale = log_scale + _log_det(factor)
+            flat = flat[flat]
+
         integral = _log_integral(Z, r, flat) if len(flat) else -0.5 * pt.sum(r**2)
-        density = integral - log_scale + np.float64(0.5 * LOG_2PI * np.count_nonzero(flat))
+        density = integral - log_scale + _HALF_LOG_2PI * np.count_nonzero(flat)
         return check_parameters(density, ~pt.isnan(density), msg="the noise and prior are positive (definite)")

@@ -12,7 +12,12 @@ from bayes_wreg._common import EPS, Array
 from bayes_wreg.pymc._compile import interpreted
 
 _CONVERGED = 1e-4
-"""The length of the last step, in posterior sds."""
+"""The search ends at a step shorter than this, in posterior sds."""
+_MOST_STEPS = 12
+_NEARLY_WHITE = 0.1
+"""Steps count as measured in posterior sds once the curvature's eigenvalues are this close to 1."""
+_LOST_CURVATURE = 1e-12
+"""This replaces a curvature that is lost in rounding, so that the next difference is taken over a far longer step."""
 
 
 def mode(model: pm.Model, names: Sequence[str]) -> dict[str, Array] | None:
@@ -28,8 +33,10 @@ def mode(model: pm.Model, names: Sequence[str]) -> dict[str, Array] | None:
         return DictToArrayBijection.rmap(RaveledVars(x, start.point_map_info))
 
     with np.errstate(all="ignore"):
-        found = _newton(lambda x: gradient(point(x)), start.data)
-    return None if found is None else dict(zip(names, outputs(point(found)), strict=True))
+        optimum = _newton(lambda x: gradient(point(x)), start.data)
+    if optimum is None:
+        return None
+    return dict(zip(names, outputs(point(optimum)), strict=True))
 
 
 def _newton(gradient: Callable[[Array], Array], x: Array) -> Array | None:
@@ -38,18 +45,26 @@ def _newton(gradient: Callable[[Array], Array], x: Array) -> Array | None:
     The log density is quadratic, so differences of its gradient give the curvature without truncation error.
     """
     axes = np.eye(len(x))
-    for _ in range(12):
+    for _ in range(_MOST_STEPS):
         slope = gradient(x)
         curvature = np.array([slope - gradient(x + axis) for axis in axes.T]) @ axes
         if not np.isfinite(curvature).all():
             return None
-        # Where a step is lost in rounding, the curvature reads zero; the next round takes a far longer one.
-        size = np.sqrt(np.where(np.diagonal(curvature) > 0, np.diagonal(curvature), 1e-12))
-        values, vectors = np.linalg.eigh((curvature + curvature.T) / 2 / np.outer(size, size))
-        was_white = np.abs(np.linalg.eigvalsh(curvature) - 1).max() < 0.1
-        axes = (axes / size) @ vectors / np.sqrt(np.maximum(np.abs(values), len(x) * EPS * max(values[-1], 1)))
+        was_white = np.abs(np.linalg.eigvalsh(curvature) - 1).max() < _NEARLY_WHITE
+
+        # Where the curvature is the identity, Newton's step is the gradient itself.
+        axes = _whitened(axes, curvature)
         step = slope @ axes
         x = x + axes @ step
         if was_white and np.linalg.norm(step) < _CONVERGED:
             return x
     return None
+
+
+def _whitened(axes: Array, curvature: Array) -> Array:
+    """New axes, along which the `curvature` that was measured along `axes` becomes the identity."""
+    diagonal = np.diagonal(curvature)
+    scales = np.sqrt(np.where(diagonal > 0, diagonal, _LOST_CURVATURE))
+    eigenvalues, eigenvectors = np.linalg.eigh((curvature + curvature.T) / 2 / np.outer(scales, scales))
+    rounding = len(axes) * EPS * max(eigenvalues[-1], 1)
+    return (axes / scales) @ eigenvectors / np.sqrt(np.maximum(np.abs(eigenvalues), rounding))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,9 @@ from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import interpreted
 from bayes_wreg.pymc._density import Layout, Whitened
 from bayes_wreg.pymc._variable import data_of, layout_of
+
+_BATCH_NUMBERS = 2**21
+"""Draws are made in batches whose matrices hold about this many numbers, to bound the memory."""
 
 
 def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr.DataTree:
@@ -49,13 +53,18 @@ def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr
         the trace does not record which it was drawn with.
     """
     random = generator(rng)
-    layouts = {y: layout for y in model.observed_RVs if (layout := layout_of(y)) and len(layout.flat)}
+    layouts = {}
+    for y in model.observed_RVs:
+        layout = layout_of(y)
+        if layout is not None and len(layout.flat):
+            layouts[y] = layout
     if not layouts:
         raise InputError(
             Argument("model"),
             " has no MarginalRegression with coefficients.",
             cure="Pass the model that the trace came from.",
         )
+
     tree = convert_to_datatree(trace)
     if "posterior" not in tree.children:
         raise InputError(Argument("trace"), " has no posterior group.", cure="Pass the result of pm.sample.")
@@ -67,27 +76,105 @@ def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr
             dims=("chain", "draw", layout.dim),
             coords=None if labels is None else {layout.dim: list(labels)},
         )
+
     # PyMC's own functions take only the kind of trace that they made: InferenceData on PyMC 5.
     result = trace.copy() if hasattr(trace, "posterior") else tree
     result["posterior"] = posterior
     return result
 
 
+def _draws(y: Any, layout: Layout, model: pm.Model, tree: xr.DataTree, rng: np.random.Generator) -> Array:
+    """Draw the coefficients of the regression `y` once for each draw in the trace: (chains, draws, D)."""
+    posterior = tree["posterior"].to_dataset()
+    parameters = list(y.owner.op.dist_params(y.owner))
+    upstream = set(ancestors(parameters, blockers=model.basic_RVs))
+    parents = [variable for variable in model.free_RVs if variable in upstream]
+    parent_draws = _pooled_draws(parents, posterior, y.name)
+
+    # Write the regression as a function of one draw of its parents. Observed variables stand for their data.
+    placeholders = {parent: parent.type() for parent in parents}
+    data = {variable: model.rvs_to_values[variable] for variable in model.observed_RVs if variable in upstream}
+    expressions = [model.rvs_to_values[y], *clone_replace(parameters, placeholders | data)]
+    observed, X, noise, mean, root = _as_sampled(y, model, tree, expressions)
+    with interpreted():
+        layout = replace(layout, n_rows=len(observed.eval()))
+    regression = Whitened(layout, observed, X, noise, mean, root)
+    evaluate = _batched_function(list(placeholders.values()), [regression.Z, regression.r, mean, root])
+
+    n_chains = posterior.sizes["chain"]
+    n_draws = posterior.sizes["draw"]
+    n_coefs = len(layout.flat)
+    numbers_per_draw = regression.n_rows * n_coefs + regression.n_rows**noise.ndim + n_coefs**root.ndim
+    draw = _dual_draws if regression.is_wide else _primal_draws
+
+    w = np.empty((n_chains * n_draws, n_coefs))
+    with one_blas_thread():
+        for batch in slices(len(w), _BATCH_NUMBERS // numbers_per_draw):
+            Z, r, means, roots = evaluate(*(values[batch] for values in parent_draws))
+            if not (np.isfinite(Z).all() and np.isfinite(r).all()):
+                raise InputError(
+                    f"The noise or prior of {y.name!r} is invalid at some draws.",
+                    cure="Pass this model's trace.",
+                    argument="trace",
+                )
+            u = draw(Z, r[..., None], layout.flat, batch.stop - batch.start, rng)
+            w[batch] = means + (roots * u[..., 0] if root.ndim == 1 else (roots @ u)[..., 0])
+    return w.reshape(n_chains, n_draws, n_coefs)
+
+
+def _pooled_draws(parents: list[Any], posterior: xr.Dataset, name: str) -> list[Array]:
+    """The draws of each variable on which the regression `name` depends, with the chains end to end."""
+    if absent := [parent.name for parent in parents if parent.name not in posterior]:
+        raise InputError(
+            Argument("trace"),
+            f" lacks {listed(absent)}, on which {name!r} depends.",
+            cure="Pass the trace of this model.",
+        )
+    return [
+        np.concatenate(posterior[parent.name].transpose("chain", "draw", ...).values).astype(parent.dtype)
+        for parent in parents
+    ]
+
+
+def _batched_function(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Array]]:
+    """A function that evaluates `outputs` for many values of `inputs`, which it takes along a new first axis."""
+    batched = {single: single.type.clone(shape=(None, *single.type.shape))() for single in inputs}
+    with interpreted():
+        return pytensor.function(list(batched.values()), vectorize_graph(outputs, batched), on_unused_input="ignore")
+
+
 def _as_sampled(y: Any, model: pm.Model, tree: xr.DataTree, expressions: list[Any]) -> list[Any]:
     """The expressions, with each `pm.Data` in them as the trace recorded it."""
+    recorded = _recorded_data(model, tree)
+    data = data_of(model, expressions)
+    _require_unchanged([variable for variable in data if variable.name not in recorded], y.owner.op.first_data)
+
+    constants = {}
+    for variable in data:
+        if variable.name in recorded:
+            values = np.asarray(recorded[variable.name], dtype=variable.dtype)
+            constants[variable] = pt.constant(values.reshape(()) if variable.ndim == 0 else values)
+    return clone_replace(expressions, constants)
+
+
+def _recorded_data(model: pm.Model, tree: xr.DataTree) -> dict[Any, Any]:
+    """The data in a trace, by the name of their `pm.Data`."""
     recorded = dict(tree["constant_data"].data_vars) if "constant_data" in tree.children else {}
     if "observed_data" in tree.children:
         observed = tree["observed_data"].data_vars
-        recorded |= {
-            model.rvs_to_values[each].name: observed[each.name] for each in model.observed_RVs if each.name in observed
-        }
-    data = data_of(model, expressions)
-    first_values = y.owner.op.first_data
-    unrecorded = [variable for variable in data if variable.name in first_values.keys() - recorded.keys()]
+        for variable in model.observed_RVs:
+            if variable.name in observed:
+                recorded[model.rvs_to_values[variable].name] = observed[variable.name]
+    return recorded
+
+
+def _require_unchanged(unrecorded: list[Any], first_values: dict[str, Array]) -> None:
+    """Raise if data that the trace does not record differ from those with which the model was built."""
     replaced = [
         variable.name
         for variable in unrecorded
-        if not np.array_equal(variable.get_value(), first_values[variable.name], equal_nan=True)
+        if variable.name in first_values
+        and not np.array_equal(variable.get_value(), first_values[variable.name], equal_nan=True)
     ]
     if replaced:
         raise InputError(
@@ -97,74 +184,39 @@ def _as_sampled(y: Any, model: pm.Model, tree: xr.DataTree, expressions: list[An
             argument="trace",
         )
 
-    def as_recorded(each: Any) -> Any:
-        values = np.asarray(recorded[each.name], dtype=each.dtype)
-        return pt.constant(values.reshape(()) if each.ndim == 0 else values)
-
-    return clone_replace(expressions, {each: as_recorded(each) for each in data if each.name in recorded})
-
-
-def _draws(y: Any, layout: Layout, model: pm.Model, tree: xr.DataTree, rng: np.random.Generator) -> Array:
-    parameters, posterior = list(y.owner.op.dist_params(y.owner)), tree["posterior"].to_dataset()
-    reached = set(ancestors(parameters, blockers=model.basic_RVs))
-    parents = [variable for variable in model.free_RVs if variable in reached]
-    if absent := [variable.name for variable in parents if variable.name not in posterior]:
-        raise InputError(
-            Argument("trace"),
-            f" lacks {listed(absent)}, on which {y.name!r} depends.",
-            cure="Pass the trace of this model.",
-        )
-    single = {variable: variable.type() for variable in parents}
-    data = {variable: model.rvs_to_values[variable] for variable in model.observed_RVs if variable in reached}
-    expressions = [model.rvs_to_values[y], *clone_replace(parameters, single | data)]
-    observed, X, noise, mean, root = _as_sampled(y, model, tree, expressions)
-    with interpreted():
-        layout = replace(layout, n_rows=len(observed.eval()))
-    regression = Whitened(layout, observed, X, noise, mean, root)
-    batched = {one: one.type.clone(shape=(None, *one.type.shape))() for one in single.values()}
-    with interpreted():
-        outputs = vectorize_graph([regression.Z, regression.r, mean, root], batched)
-        evaluate = pytensor.function(list(batched.values()), outputs, on_unused_input="ignore")
-
-    chains, draws, size = posterior.sizes["chain"], posterior.sizes["draw"], len(layout.flat)
-    values = [np.concatenate(posterior[v.name].transpose("chain", "draw", ...).values).astype(v.dtype) for v in parents]
-    per_draw = regression.n_rows * size + regression.n_rows**noise.ndim + size**root.ndim
-    result = np.empty((chains * draws, size))
-    draw = _dual_draws if regression.is_wide else _primal_draws
-    with one_blas_thread():
-        for part in slices(len(result), 2**21 // per_draw):
-            Z, r, centre, spread = evaluate(*(value[part] for value in values))
-            if not (np.isfinite(Z).all() and np.isfinite(r).all()):
-                raise InputError(
-                    f"The noise or prior of {y.name!r} is invalid at some draws.",
-                    cure="Pass this model's trace.",
-                    argument="trace",
-                )
-            u = draw(Z, r[..., None], layout.flat, part.stop - part.start, rng)
-            result[part] = centre + (spread * u[..., 0] if root.ndim == 1 else (spread @ u)[..., 0])
-    return result.reshape(chains, draws, size)
-
 
 def _above(top: Array, bottom: Array) -> Array:
+    """Stack each matrix of the batch `top` on the one matrix `bottom`."""
     return np.concatenate([top, np.broadcast_to(bottom, top.shape[:-2] + bottom.shape)], axis=-2)
 
 
 def _primal_draws(Z: Array, r: Array, flat: Array, count: int, rng: np.random.Generator) -> Array:
-    """`count` columns u given r = Z u + e. Z and r have a leading axis if they vary by draw."""
+    """Draw u given r = Z u + e, by D×D systems: (count, D, 1). Z and r have a leading axis if they vary by draw.
+
+    If QR is Z stacked on a row for each proper prior, a draw is R⁻¹(Qᵀr + z), where z is standard normal.
+    """
     Q, R = np.linalg.qr(_above(Z, np.eye(len(flat))[~flat]))
-    normal = rng.standard_normal((count, len(flat), 1))
-    return np.linalg.solve(R, Q[..., : Z.shape[-2], :].mT @ r + normal)
+    z = rng.standard_normal((count, len(flat), 1))
+    return np.linalg.solve(R, Q[..., : Z.shape[-2], :].mT @ r + z)
 
 
 def _dual_draws(Z: Array, r: Array, flat: Array, count: int, rng: np.random.Generator) -> Array:
-    """The same by N×N systems: the flat entries first, then a prior draw moved by what it leaves of r."""
-    n_rows, proper = Z.shape[-2], Z[..., ~flat]
-    R: Any = np.linalg.qr(_above(proper.mT, np.eye(n_rows)), mode="r")
+    """Draw u given r = Z u + e, by N×N systems.
+
+    With the proper columns Zₚ counted as noise, the covariance is RᵀR = I + Zₚ Zₚᵀ, and the flat entries are drawn
+    under that. The others are drawn from their prior, and then moved by Zₚᵀ(RᵀR)⁻¹(r − Z u − e) for a draw of e. This
+    is Matheron's rule.
+    """
+    n_rows = Z.shape[-2]
+    Z_proper = Z[..., ~flat]
+    R: Any = np.linalg.qr(_above(Z_proper.mT, np.eye(n_rows)), mode="r")
+
     u = rng.standard_normal((count, len(flat), 1))
     if flat.any():
-        u[:, flat] = _primal_draws(
-            np.linalg.solve(R.mT, Z[..., flat]), np.linalg.solve(R.mT, r), flat[flat], count, rng
-        )
-    left = r - Z @ u - rng.standard_normal((count, n_rows, 1))
-    u[:, ~flat] += proper.mT @ np.linalg.solve(R, np.linalg.solve(R.mT, left))
+        whitened_Z = np.linalg.solve(R.mT, Z[..., flat])
+        whitened_r = np.linalg.solve(R.mT, r)
+        u[:, flat] = _primal_draws(whitened_Z, whitened_r, flat[flat], count, rng)
+
+    residual = r - Z @ u - rng.standard_normal((count, n_rows, 1))
+    u[:, ~flat] += Z_proper.mT @ np.linalg.solve(R, np.linalg.solve(R.mT, residual))
     return u

@@ -28,6 +28,11 @@ from bayes_wreg.pymc._variable import marginal_variable, prior_root
 
 Values: TypeAlias = ArrayLike | pt.Variable | Sequence[float | pt.Variable]
 
+_RANK_TOLERANCE = 8 * EPS
+"""For each column, a singular value below this share of the largest is a rounding error of zero."""
+_INVOLVED = 1e-6
+"""A column with a smaller weight than this in a linear dependence takes no part in it."""
+
 
 def MarginalRegression(
     name: str,
@@ -89,7 +94,7 @@ def MarginalRegression(
     >>> with pm.Model() as model:
     ...     sd = pm.HalfNormal("sd")
     ...     y = bw.pymc.MarginalRegression("y", [1, 2, 3], observed=[2.1, 3.9, 6.2], noise_sd=sd, prior_sd=10)
-    >>> sorted(each.name for each in bw.pymc.unmarginalize(model).free_RVs)
+    >>> sorted(variable.name for variable in bw.pymc.unmarginalize(model).free_RVs)
     ['sd', 'y_coef']
     """
     model = pm.modelcontext(None)
@@ -97,42 +102,41 @@ def MarginalRegression(
     if not noise:
         raise InputError("No noise was stated.", cure="Give one of noise_sd, noise_var, noise_precision or noise_cov.")
     prior = _one_of(prior_precision=prior_precision, prior_sd=prior_sd, prior_cov=prior_cov) or {"prior_precision": 0.0}
-    given = {"X": X, "observed": observed, **noise, **prior, "prior_mean": prior_mean}
-    _require_same_index({key: i for key in ("X", "observed", *noise) if (i := pandas_index(given[key])) is not None})
-    design, y, stated, spread, centre = _read(model, given)
-    if y.random:
-        raise InputError(
-            Argument("observed"),
-            " depends on a random variable, but must be data.",
-            cure="To add an uncertain term to the mean, give it a column of X with a known coefficient: prior_mean "
-            "1 and a tiny prior_sd.",
-        )
 
-    if y.expression is not None and np.ndim(y.value) != 1:
-        raise InputError(
-            Argument("observed"),
-            f" must be a vector, but this pm.Data has shape {np.shape(y.value)}.",
-            cure="Flatten the values before pm.Data takes them, as with y.ravel().",
-        )
+    rows = {"X": X, "observed": observed, **noise}
+    indexes = {argument: pandas_index(value) for argument, value in rows.items()}
+    _require_same_index({argument: index for argument, index in indexes.items() if index is not None})
+    design, y, stated_noise, prior_spread, prior_centre = _read(model, {**rows, **prior, "prior_mean": prior_mean})
+    _require_data(y)
 
     source = ArraySource(design.value, y.value, None, True)
-    columns, weightless = _checked_rows(source, design, stated)
-    flat, mean, root = _prior(spread, centre, columns)
+    columns, weightless = _checked_rows(source, design, stated_noise)
+    flat, mean, root = _prior(prior_spread, prior_centre, columns)
     if not design.random:
         _require_identified(source.X[~weightless], flat, columns)
 
-    is_data = stated.expression is not None and not stated.random
-    layout = Layout(flat, source.n_rows, bool(weightless.any()) or is_data, _axis(model, name, X, columns))
+    # Noise that is held in pm.Data may be given rows of zero precision later.
+    noise_is_data = stated_noise.expression is not None and not stated_noise.random
+    drops_rows = bool(weightless.any()) or noise_is_data
+    layout = Layout(flat, source.n_rows, drops_rows, _axis(model, name, X, columns))
+
     matrix = design.tensor(source.X)
-    matrix = matrix if matrix.ndim == 2 else matrix.reshape((-1, 1))
-    variance = _variance(stated, matrix.shape[0], source.n_rows)
+    if matrix.ndim != 2:
+        matrix = matrix.reshape((-1, 1))
+    variance = _variance(stated_noise, matrix.shape[0], source.n_rows)
     observed = source.y if y.expression is None else y.expression
     return marginal_variable(name, layout, matrix, variance, mean, root, observed=observed, dims=dims)
 
 
 @dataclass(frozen=True, eq=False)
 class _Argument:
-    """One argument. For an expression, `value` is what it comes to at some point of the model."""
+    """One argument of `MarginalRegression`.
+
+    Attributes:
+        value: What the user passed; or for an expression, what it comes to at some point of the model.
+        expression: The tensor, if the argument holds `pm.Data` or random variables.
+        random: Whether it depends on a random variable.
+    """
 
     name: str
     value: Any
@@ -144,11 +148,12 @@ class _Argument:
         return tensor(numbers) if self.expression is None else self.expression.astype("float64")
 
 
-def _one_of(**spellings: Any) -> dict[str, Any]:
-    given = {name: value for name, value in spellings.items() if value is not None}
-    if len(given) > 1:
-        raise InputError(f"{' and '.join(given)} were given together.", cure="Give just one of them.")
-    return given
+def _one_of(**alternatives: Any) -> dict[str, Any]:
+    """The one argument among some alternatives that was passed, by its name. Empty if none was."""
+    passed = {name: value for name, value in alternatives.items() if value is not None}
+    if len(passed) > 1:
+        raise InputError(f"{' and '.join(passed)} were given together.", cure="Give just one of them.")
+    return passed
 
 
 def _has_tensor(value: Any) -> bool:
@@ -159,25 +164,42 @@ def _stacked(value: Any) -> Any:
     return pt.stack([_stacked(entry) for entry in value]) if isinstance(value, list | tuple) else tensor(value)
 
 
-def _read(model: pm.Model, given: dict[str, Any]) -> list[_Argument]:
-    for name, value in given.items():
+def _read(model: pm.Model, passed: dict[str, Any]) -> list[_Argument]:
+    """The arguments in their order. Each expression is evaluated once, so that it can be checked as numbers are."""
+    for name, value in passed.items():
         entries = value.values() if isinstance(value, Mapping) else [value]
         if any(isinstance(entry, Prior) for entry in entries):
             raise InputError(
                 f"{name} has a prior of bw.Model.", cure="Here, pass a PyMC variable: pm.HalfNormal('sd', 1)."
             )
-    given = given | {name: _by_position(value, name, given["X"]) for name, value in given.items() if "prior" in name}
-    expressions = {name: _stacked(value) for name, value in given.items() if _has_tensor(value)}
-    values = (
-        dict(zip(expressions, at_some_point(model, list(expressions.values())), strict=True)) if expressions else {}
-    )
-    variables = set(model.basic_RVs)
-    return [
-        _Argument(name, values[name], expressions[name], not variables.isdisjoint(ancestors([expressions[name]])))
-        if name in expressions
-        else _Argument(name, value)
-        for name, value in given.items()
-    ]
+    priors = {name: _by_position(value, name, passed["X"]) for name, value in passed.items() if "prior" in name}
+    passed = passed | priors
+
+    arguments = {name: _Argument(name, value) for name, value in passed.items()}
+    expressions = {name: _stacked(value) for name, value in passed.items() if _has_tensor(value)}
+    if expressions:
+        values = at_some_point(model, list(expressions.values()))
+        for (name, expression), value in zip(expressions.items(), values, strict=True):
+            is_random = not set(model.basic_RVs).isdisjoint(ancestors([expression]))
+            arguments[name] = _Argument(name, value, expression, is_random)
+    return list(arguments.values())
+
+
+def _require_data(y: _Argument) -> None:
+    """Raise unless `observed` is numbers, or a vector in `pm.Data`."""
+    if y.random:
+        raise InputError(
+            Argument("observed"),
+            " depends on a random variable, but must be data.",
+            cure="To add an uncertain term to the mean, give it a column of X with a known coefficient: prior_mean "
+            "1 and a tiny prior_sd.",
+        )
+    if y.expression is not None and np.ndim(y.value) != 1:
+        raise InputError(
+            Argument("observed"),
+            f" must be a vector, but this pm.Data has shape {np.shape(y.value)}.",
+            cure="Flatten the values before pm.Data takes them, as with y.ravel().",
+        )
 
 
 def _by_position(value: Any, argument: str, X: Any) -> Any:
@@ -189,7 +211,9 @@ def _by_position(value: Any, argument: str, X: Any) -> Any:
             Argument(argument), " names columns, but X is an expression.", cure="Give a list with an entry per column."
         )
     design = ArraySource(X, None, None, True, response=False).build(None)[0]
-    # Laying out each key's position in the dict checks the names as Model does.
+
+    # Number the keys from 1, and lay those numbers out as a prior mean. That checks the names as Model does, and
+    # leaves 0 in each column that no key names.
     places = lay_out(None, None, {key: 1.0 + place for place, key in enumerate(value)}, design).mean
     entries = [np.inf if argument == "prior_sd" else 0.0, *value.values()]
     return [entries[int(place)] for place in places]
@@ -201,15 +225,18 @@ def _checked_rows(source: ArraySource, X: _Argument, stated: _Argument) -> tuple
         raise InputError(Argument("X"), " and observed have no rows.", cure="Give at least one.")
     if issparse(stated.value):
         raise InputError(f"{stated.name} is a sparse matrix.", cure=f"Pass {stated.name}.toarray().")
+
     noise = GivenNoise(source, {stated.name: stated.value})
     weightless = noise.weightless()
     if noise.values.ndim == 2 and weightless.any():
         raise InputError(
             Argument(stated.name), " is a matrix in which some rows count for nothing.", cure="Remove those rows."
         )
+
     for masks, fault in zip(source.faults(True), ("missing values (NaN)", "infinite values"), strict=True):
-        known = {"observed" if key == "y" else key: mask for key, mask in masks.items() if key == "y" or not X.random}
-        _refuse(known, np.ones(source.n_rows, bool), fault, "Correct or remove those rows.")
+        checked = {"observed" if key == "y" else key: mask for key, mask in masks.items() if key == "y" or not X.random}
+        _refuse(checked, np.ones(source.n_rows, bool), fault, "Correct or remove those rows.")
+
     if weightless.all():
         raise InputError(
             Argument(stated.name), " gives every row zero precision.", cure="Give at least one row a finite error."
@@ -220,43 +247,65 @@ def _checked_rows(source: ArraySource, X: _Argument, stated: _Argument) -> tuple
     return source.build(None)[0], weightless
 
 
-def _variance(stated: _Argument, rows: Any, n_rows: int) -> Any:
-    """The variances, negative where an sd is and infinite where a precision is zero; or the covariance."""
-    given = stated.tensor(stated.value)
+def _variance(stated: _Argument, symbolic_n_rows: Any, n_rows: int) -> Any:
+    """The noise as a covariance matrix, or as a variance for each row.
+
+    A precision of zero gives an infinite variance. A negative sd gives a negative one, so that the density rejects it.
+    """
+    noise = stated.tensor(stated.value)
     if np.shape(stated.value) == (n_rows, n_rows) and stated.name in ("noise_cov", "noise_precision"):
-        return given if stated.name == "noise_cov" else pt.linalg.inv(given)
-    given = pt.broadcast_to(given.ravel() if given.ndim else given, (rows,))
+        return noise if stated.name == "noise_cov" else pt.linalg.inv(noise)
+
+    noise = pt.broadcast_to(noise.ravel() if noise.ndim else noise, (symbolic_n_rows,))
     if stated.name == "noise_precision":
-        zero = pt.eq(given, 0)
-        return pt.where(zero, np.inf, 1 / pt.where(zero, 1.0, given))
-    return given * pt.abs(given) if stated.name == "noise_sd" else given
+        is_zero = pt.eq(noise, 0)
+        return pt.where(is_zero, np.inf, 1 / pt.where(is_zero, 1.0, noise))
+    return noise * pt.abs(noise) if stated.name == "noise_sd" else noise
 
 
 def _prior(spread: _Argument, centre: _Argument, design: ArrayDesign) -> tuple[Array, Any, Any]:
-    """The mask of flat coefficients, the mean, and the root of the covariance."""
-    value, spelling, size = spread.value, spread.name, len(design.coef_names)
-    if spread.random and np.ndim(value) == 2:
-        # Only the shape and the flat entries are checked: the sampler rejects other bad values as it meets them.
-        value = np.eye(*value.shape) * (value.any(axis=0) | (spelling == "prior_cov"))
-    elif spread.random:
-        value = np.where(value == (np.inf if spelling == "prior_sd" else 0), value, 1.0)
-    at = np.zeros_like(centre.value) if centre.random else centre.value
-    prior = lay_out(spelling, checked_argument(value, spelling), checked_argument(at, "prior_mean"), design)
-    given = spread.tensor(prior.values)
-    if spread.expression is None and spelling == "prior_sd":
-        spelling = "prior_precision"
-    root = prior_root(spelling, given if given.ndim == 2 else pt.broadcast_to(given, (size,)), prior.flat)
-    return prior.flat, pt.broadcast_to(centre.tensor(prior.mean), (size,)), root
+    """The mask of flat coefficients, the prior mean, and a root of the prior covariance.
+
+    `spread` is `prior_sd`, `prior_precision` or `prior_cov`, and `centre` is `prior_mean`.
+    """
+    argument = spread.name
+    spread_value = _valid_stand_in(spread) if spread.random else spread.value
+    centre_value = np.zeros_like(centre.value) if centre.random else centre.value
+    prior = lay_out(
+        argument, checked_argument(spread_value, argument), checked_argument(centre_value, "prior_mean"), design
+    )
+
+    shape = (len(design.coef_names),)
+    stated = spread.tensor(prior.values)
+    if stated.ndim != 2:
+        stated = pt.broadcast_to(stated, shape)
+    if spread.expression is None and argument == "prior_sd":  # `lay_out` has turned those numbers into precisions.
+        argument = "prior_precision"
+    return prior.flat, pt.broadcast_to(centre.tensor(prior.mean), shape), prior_root(argument, stated, prior.flat)
+
+
+def _valid_stand_in(spread: _Argument) -> Array:
+    """Valid numbers with the shape and the flat entries of a random prior. The sampler rejects its other faults."""
+    value = spread.value
+    if np.ndim(value) == 2:
+        is_proper = value.any(axis=0) | (spread.name == "prior_cov")
+        return np.eye(*value.shape) * is_proper
+    flat_value = np.inf if spread.name == "prior_sd" else 0
+    return np.where(value == flat_value, value, 1.0)
 
 
 def _require_identified(X: Array, flat: Array, design: ArrayDesign) -> None:
+    """Raise if the columns with a flat prior are linearly dependent, since the integral over them is then infinite."""
     if not flat.any():
         return
-    sizes = np.linalg.norm(X[:, flat], axis=0)
-    _, values, directions = np.linalg.svd(np.linalg.qr(X[:, flat] / np.where(sizes > 0, sizes, 1), mode="r"))
-    lost = directions[np.count_nonzero(values > 8 * len(sizes) * EPS * values[0]) :]
-    if len(lost):
-        names = np.array(design.coef_names)[flat][np.abs(lost).max(axis=0) > 1e-6]
+    norms = np.linalg.norm(X[:, flat], axis=0)
+    R = np.linalg.qr(X[:, flat] / np.where(norms > 0, norms, 1), mode="r")
+    _, singular_values, directions = np.linalg.svd(R)
+    rank = np.count_nonzero(singular_values > len(norms) * _RANK_TOLERANCE * singular_values[0])
+
+    null_space = directions[rank:]
+    if len(null_space):
+        names = np.array(design.coef_names)[flat][np.abs(null_space).max(axis=0) > _INVOLVED]
         raise InputError(
             f"The data do not identify the columns {listed(names)} of X, whose prior is flat.",
             cure="Remove a redundant column, or give these a prior with prior_sd.",

@@ -25,22 +25,30 @@ def tensor(value: Any) -> Any:
 
 def empty_model(data: Observations) -> pm.Model:
     """A model with the axes `obs` and, if there is a linear part, `coef`."""
-    names = list(data.design.coef_names)
-    return pm.Model(coords={"obs": data.rows, **({"coef": names} if names else {})}, model=None)
+    coords: dict[str, Any] = {"obs": data.rows}
+    if data.design.coef_names:
+        coords["coef"] = list(data.design.coef_names)
+    return pm.Model(coords=coords, model=None)
 
 
 def hyperparameters(problem: Problem, fixed: Values | None = None) -> dict[str, Any]:
-    """A tensor for each: a variable of the current model, or a constant if it is in `fixed`."""
+    """A tensor for each hyperparameter: a variable of the current model, or a constant if it is in `fixed`."""
     fixed = fixed or {}
-    return {each.name: tensor(fixed[each.name]) if each.name in fixed else _random(each) for each in problem.parameters}
+    return {
+        parameter.name: tensor(fixed[parameter.name]) if parameter.name in fixed else _random(parameter)
+        for parameter in problem.parameters
+    }
 
 
 def _random(parameter: Parameter) -> Any:
+    """Add a hyperparameter to the current model, under its prior."""
     pm.modelcontext(None).add_coords(parameter.axes)
     if isinstance(parameter, Correlations):
         return lkj(parameter)
     if len({type(prior) for prior in parameter.priors}) == 1:
         return _variable(parameter.trace_name, parameter.priors, parameter.positive[0], parameter.dim)
+
+    # Entries whose priors are of different families need a variable each.
     entries = zip(parameter.entry_names, parameter.priors, parameter.positive, strict=True)
     stacked = pt.stack(
         [_variable(name.replace("/", "_"), (prior,), positive, None) for name, prior, positive in entries]
@@ -57,6 +65,11 @@ def _variable(name: str, priors: tuple[Prior, ...], positive: bool, dim: str | N
         return pm.Deterministic(name, pt.exp(pm.Uniform(f"log_{name}", *np.log([first.lower, first.upper]))))
     if isinstance(first, Flat):
         return (pm.HalfFlat if positive else pm.Flat)(name, dims=dim)
-    parameters = {key: [getattr(prior, key) for prior in priors] for key in asdict(first)}
+
+    # The other families, and their arguments, have the same names in PyMC.
     family = getattr(pm, type(first).__name__)
-    return family(name, **{key: tensor(each if dim else each[0]) for key, each in parameters.items()}, dims=dim)
+    arguments = {}
+    for argument in asdict(first):
+        values = [getattr(prior, argument) for prior in priors]
+        arguments[argument] = tensor(values if dim else values[0])
+    return family(name, **arguments, dims=dim)

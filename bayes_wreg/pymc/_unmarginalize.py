@@ -63,6 +63,7 @@ def _copied(model: pm.Model) -> pm.Model:
 
 
 def _coefficients(name: str, layout: Layout, mean: Any, root: Any) -> Any:
+    """Add the coefficients to the current model, with the prior mean and the root of the prior covariance."""
     if root.ndim == 1 or layout.flat.all():
         return independent(name, mean, root, layout.flat, layout.dim)
     proper = root[np.flatnonzero(~layout.flat)]
@@ -76,25 +77,37 @@ def _normal_or_absent(value: Any, mu: Any, sigma: Any) -> Any:
     return pt.where(pt.isinf(sigma), 0.0, pm.logp(pm.Normal.dist(mu, pt.where(pt.isinf(sigma), 1.0, sigma)), value))
 
 
+def _random_normal(mu: Any, sigma: Any, rng: np.random.Generator, size: Any) -> Any:
+    return rng.normal(mu, sigma, size)
+
+
 def _replace(model: pm.Model, y: Any, layout: Layout) -> None:
+    """Replace the marginal regression `y` by its coefficients and a normal likelihood of the same name."""
     X, noise, mean, root = y.owner.op.dist_params(y.owner)
-    has_absent = layout.drops_rows and noise.ndim == 1 and np.isinf(at_some_point(model, [noise])[0]).any()
+    has_absent_rows = layout.drops_rows and noise.ndim == 1 and np.isinf(at_some_point(model, [noise])[0]).any()
     curve = X @ _coefficients(f"{y.name}_coef", layout, mean, root) if len(layout.flat) else pt.zeros(X.shape[:1])
+
+    settings = {**_unregister(model, y), "shape": X.shape[:1]}
+    if noise.ndim == 2:
+        new = pm.MvNormal(y.name, curve, cov=noise, **settings)
+    elif has_absent_rows:
+        new = pm.CustomDist(y.name, curve, pt.sqrt(noise), logp=_normal_or_absent, random=_random_normal, **settings)
+    else:
+        new = pm.Normal(y.name, curve, pt.sqrt(noise), **settings)
+
+    # Whatever depended on the old variable must depend on the new one.
+    for node in {variable.owner for variable in ancestors(model.named_vars.values()) if variable.owner}:
+        node.inputs[:] = [new if variable is y else variable for variable in node.inputs]
+
+
+def _unregister(model: pm.Model, y: Any) -> dict[str, Any]:
+    """Remove an observed variable from the model, and return the `observed` and `dims` that it was made with."""
     observed = model.rvs_to_values.pop(y)
-    del model.values_to_rvs[observed], model.rvs_to_transforms[y]
-    model.observed_RVs.remove(y)
+    del model.values_to_rvs[observed]
+    del model.rvs_to_transforms[y]
     del model.named_vars[y.name]
-    rest = {
+    model.observed_RVs.remove(y)
+    return {
         "observed": observed.data if isinstance(observed, pt.TensorConstant) else observed,
         "dims": model.named_vars_to_dims.pop(y.name, None),
-        "shape": X.shape[:1],
     }
-    if noise.ndim == 2:
-        new = pm.MvNormal(y.name, curve, cov=noise, **rest)
-    elif has_absent:
-        normal = {"logp": _normal_or_absent, "random": lambda mu, sigma, rng, size: rng.normal(mu, sigma, size)}
-        new = pm.CustomDist(y.name, curve, pt.sqrt(noise), **normal, **rest)
-    else:
-        new = pm.Normal(y.name, curve, pt.sqrt(noise), **rest)
-    for node in {each.owner for each in ancestors(model.named_vars.values()) if each.owner}:
-        node.inputs[:] = [new if each is y else each for each in node.inputs]
