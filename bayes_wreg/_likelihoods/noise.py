@@ -38,6 +38,13 @@ def far_covariates(stated: StatedNoise) -> list[str]:
     return [name for name, far in zip(stated.covariate_names, is_far, strict=True) if far]
 
 
+def _checked_slope(value: Any) -> float | Prior:
+    """One entry of `scale_slope`: a number of either sign, or a prior for one."""
+    if isinstance(value, Prior) and not value._of_correlations:
+        return require_unbounded(value, "scale_slope")
+    return number(value, "scale_slope")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Noise:
     """The noise model: varianceₙ = (scale · exp(zₙᵀ scale_slope) · sₙ)² + extra_sd².
@@ -71,16 +78,15 @@ class Noise:
     dof: float | Prior | None = None
 
     def __post_init__(self) -> None:
-        def slope(value: Any) -> float | Prior:
-            is_prior = isinstance(value, Prior) and not value._of_correlations
-            return require_unbounded(value, "scale_slope") if is_prior else number(value, "scale_slope")
+        slopes: Any = self.scale_slope
+        slopes = tuple(map(_checked_slope, slopes)) if is_list(slopes) else _checked_slope(slopes)
+        object.__setattr__(self, "scale_slope", slopes)
 
-        given: Any = self.scale_slope
-        object.__setattr__(self, "scale_slope", tuple(map(slope, given)) if is_list(given) else slope(given))
         if self.scale is None:  # As a saved file holds the default.
             object.__setattr__(self, "scale", _DEFAULT_SCALE)
         if not isinstance(self.scale, NotGiven):
             object.__setattr__(self, "scale", positive_parameter(self.scale, "scale"))
+
         object.__setattr__(self, "extra_sd", positive_parameter(self.extra_sd, "extra_sd", zero=True))
         if self.dof is not None:
             object.__setattr__(self, "dof", positive_parameter(self.dof, "dof"))
@@ -106,13 +112,13 @@ class Noise:
 
     @property
     def _only_scale_varies(self) -> bool:
-        """Whether the hyperparameters change G by at most one factor per group."""
+        """Whether the hyperparameters change the rows' variances by at most one factor for each noise group."""
         return not (
             is_learned(self.extra_sd) or is_learned(self.scale_slope) or (is_learned(self.scale) and self._has_extra)
         )
 
     def _slopes(self, stated: StatedNoise) -> tuple[Any, ...]:
-        """A slope for each covariate."""
+        """The entry of `scale_slope` for each noise covariate, as a number or a prior."""
         count = len(stated.covariate_names)
         if not (isinstance(self.scale_slope, tuple) and count):
             return (self.scale_slope,) * count
@@ -124,21 +130,21 @@ class Noise:
             )
         return self.scale_slope
 
-    def _require_use(self, given: GivenNoise) -> None:
-        """Raise where the noise arguments and this model do not need each other."""
-        if given.codes is not None and not (is_learned(self.scale) or is_learned(self.extra_sd)):
+    def _require_use(self, arguments: GivenNoise) -> None:
+        """Raise if a fit's noise arguments include one that this model has no use for, or omit one that it needs."""
+        if arguments.codes is not None and not (is_learned(self.scale) or is_learned(self.extra_sd)):
             raise InputError(
                 Argument("noise_group"),
                 " was given, but nothing is learned per group.",
                 cure=("Use ", SCALE, " or ", EXTRA_SD, ", or leave ", Argument("noise_group"), " out."),
             )
-        if given.covariates is not None and not self._has_slope:
+        if arguments.covariates is not None and not self._has_slope:
             raise InputError(
                 Argument("noise_covariates"),
                 " was given, but nothing is learned for it.",
                 cure="Use bw.Noise(scale_slope=bw.Auto()), or leave noise_covariates out.",
             )
-        if given.covariates is None and self._has_slope:
+        if arguments.covariates is None and self._has_slope:
             raise InputError(
                 "The model has a scale_slope, so it needs noise_covariates:",
                 cure="the numbers the noise varies with.",

@@ -19,6 +19,13 @@ from bayes_wreg._priors.families import Prior
 from bayes_wreg._priors.parameter import Parameter, Values, or_one
 from bayes_wreg._problem.query import Sensitivity
 
+_SAMPLED_ROWS = 10_000
+"""About this many evenly spaced rows measure the size of y and of the columns."""
+_SAMPLED_ROWS_FOR_SVD = 1000
+"""The condition number is estimated from about this many rows, or from four for each column if that is more."""
+_NULL_SINGULAR_VALUE = 1e-13
+"""A smaller singular value of unit columns marks an exact dependence, which asks for no large coefficients."""
+
 
 @dataclass(frozen=True, eq=False)
 class SharedPrior:
@@ -34,17 +41,20 @@ class SharedPrior:
     is_sd: bool
 
     def precision(self, values: Values) -> Any:
+        """The prior precision of each of these columns, at the hyperparameters `values`."""
         return values[self.name] ** -2 if self.is_sd else values[self.name]
 
 
 @dataclass(frozen=True, eq=False)
 class Coefficients:
-    """N(mean, H⁻¹) over the D coefficients.
+    """The prior N(mean, H⁻¹) of the D coefficients.
 
     Attributes:
         values: H's diagonal (D,), or a (D, D) matrix: H itself, or its inverse if `is_covariance`.
             Zeros are flat coefficients. A learned column holds 1.
+        learned: The sets of columns whose prior sd or precision is a hyperparameter.
         is_scalar: Whether one fixed number covers all the columns, as in ridge regression.
+        parameters: The hyperparameter of each of `learned`, once `on` has sized them to some data.
     """
 
     mean: Array
@@ -63,9 +73,9 @@ class Coefficients:
         """H's diagonal (…, D) at learned `values` of shape (…), which may be tensors."""
         result = self.values
         for term in self.learned:
-            inside = np.zeros(len(self.mean))
-            inside[term.columns] = 1
-            result = result * (1 - inside) + inside * term.precision(values)[..., None]
+            indicator = np.zeros(len(self.mean))
+            indicator[term.columns] = 1
+            result = result * (1 - indicator) + indicator * term.precision(values)[..., None]
         return result
 
     @cached_property
@@ -78,12 +88,13 @@ class Coefficients:
         return Diagonal(self.diagonal(values)) if self.learned else self.fixed
 
     def pullback(self, values: Values, by: Sensitivity) -> dict[str, Array]:
-        return {
-            term.name: by.by_log_precision[..., term.columns].sum(axis=-1)
-            * (-2 if term.is_sd else 1)
-            / values[term.name]
-            for term in self.learned
-        }
+        """The gradient of the log marginal likelihood with respect to each learned prior sd or precision."""
+        gradient = {}
+        for term in self.learned:
+            # The precision is value**power, so d log(precision) / d value = power / value.
+            power = -2 if term.is_sd else 1
+            gradient[term.name] = by.by_log_precision[..., term.columns].sum(axis=-1) * power / values[term.name]
+        return gradient
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         """(size, D) draws from the prior, for a batch of `size` points."""
@@ -93,11 +104,14 @@ class Coefficients:
         with np.errstate(all="ignore"):
             return self.mean + z / np.sqrt(self.diagonal(values))
 
+    def _has_flat_intercept(self, design: Design) -> bool:
+        return design.intercept is not None and bool(self.flat[design.intercept])
+
     def column_size(self, term: SharedPrior, data: Observations) -> float:
         """The rms length of a row over a term's columns, which are centred if the formula's intercept is flat."""
-        step = max(1, data.n_rows // 10_000)
+        step = max(1, data.n_rows // _SAMPLED_ROWS)
         columns = np.asarray(data.X[::step], dtype=np.float64)[:, term.columns]
-        if data.design.intercept is not None and self.flat[data.design.intercept]:
+        if self._has_flat_intercept(data.design):
             columns = columns - columns.mean(axis=0)
         with np.errstate(over="ignore"):
             return float(np.sqrt(np.sum(columns**2) / len(columns)))
@@ -105,20 +119,22 @@ class Coefficients:
     def typical_size(self, term: SharedPrior, data: Observations | Summaries) -> float:
         """The coefficient size at which a term's columns, together, would explain all of y."""
         if isinstance(data, Summaries):
-            diagonal = np.sum([group.gram.hi.diagonal() for group in data.groups], axis=0)
-            return float(np.sqrt(diagonal[-1] / or_one(diagonal[term.columns].sum())))
-        step = max(1, data.n_rows // 10_000)
-        left = data.y[::step] - np.asarray(data.X[::step], dtype=np.float64) @ self.mean
-        if data.design.intercept is not None and self.flat[data.design.intercept]:
-            left = left - left.mean()
+            sums_of_squares = np.sum([group.gram.hi.diagonal() for group in data.groups], axis=0)  # Of [X y].
+            return float(np.sqrt(sums_of_squares[-1] / or_one(sums_of_squares[term.columns].sum())))
+
+        step = max(1, data.n_rows // _SAMPLED_ROWS)
+        residuals = data.y[::step] - np.asarray(data.X[::step], dtype=np.float64) @ self.mean
+        if self._has_flat_intercept(data.design):
+            residuals = residuals - residuals.mean()
         with np.errstate(all="ignore"):
-            return float(np.sqrt(np.mean(left**2)) / self.column_size(term, data))
+            return float(np.sqrt(np.mean(residuals**2)) / self.column_size(term, data))
 
     def on(self, data: Observations | Summaries) -> Coefficients:
-        """With a parameter for each learned prior."""
+        """This prior, with a `Parameter` for each learned sd or precision, in units that suit the data."""
 
         def parameter(term: SharedPrior) -> Parameter:
-            sd_power, is_precision = 1 if term.is_sd else -2, not term.is_sd
+            sd_power = 1 if term.is_sd else -2
+            is_precision = not term.is_sd
             return Parameter.of(
                 term.name,
                 term.prior,
@@ -126,77 +142,99 @@ class Coefficients:
                 sd_power=sd_power,
                 levels_off_at_infinity=is_precision,
                 may_be_infinite=is_precision,
-                reach=partial(_reach, data),
+                reach=partial(_log_condition_number, data),
             )
 
         return replace(self, parameters=tuple(map(parameter, self.learned)))
 
 
-def _reach(data: Observations | Summaries) -> float:
-    """The log of how far coefficients may have to exceed their plain size, as columns differ in size or cancel."""
+def _log_condition_number(data: Observations | Summaries) -> float:
+    """Estimate the log of X's condition number, which is how far coefficients may exceed their `typical_size`.
+
+    They do so where columns differ in size or nearly cancel. The estimate is the ratio of the largest column's norm to
+    the smallest's, over the least singular value of the unit columns.
+    """
     if isinstance(data, Summaries):
         gram = np.sum([group.gram.hi[:-1, :-1] for group in data.groups], axis=0)
-        sizes = np.sqrt(gram.diagonal())
-        used = np.flatnonzero(sizes)
-        singular = np.sqrt(np.abs(np.linalg.eigvalsh((gram / np.outer(sizes, sizes).clip(1e-300))[np.ix_(used, used)])))
+        norms = np.sqrt(gram.diagonal())
+        nonzero = np.flatnonzero(norms)
+        cosines = gram / np.outer(norms, norms).clip(1e-300)
+        singular_values = np.sqrt(np.abs(np.linalg.eigvalsh(cosines[np.ix_(nonzero, nonzero)])))
     else:
-        X = np.asarray(data.X[:: max(1, data.n_rows // max(1000, 4 * data.X.shape[1]))], dtype=np.float64)
-        sizes = np.linalg.norm(X, axis=0)
-        used = np.flatnonzero(sizes)
-        some = used[:: max(1, len(used) // (4 * len(X)))]
-        singular = np.linalg.svd(X[:, some] / sizes[some], compute_uv=False)
-    if not len(used):
+        step = max(1, data.n_rows // max(_SAMPLED_ROWS_FOR_SVD, 4 * data.X.shape[1]))
+        X = np.asarray(data.X[::step], dtype=np.float64)
+        norms = np.linalg.norm(X, axis=0)
+        nonzero = np.flatnonzero(norms)
+        sampled = nonzero[:: max(1, len(nonzero) // (4 * len(X)))]  # Of a wide matrix, four columns for each row.
+        singular_values = np.linalg.svd(X[:, sampled] / norms[sampled], compute_uv=False)
+
+    if not len(nonzero):
         return 0.0
-    return float(np.log(sizes.max() / sizes[used].min() / singular[singular > 1e-13].min()))
+    least = singular_values[singular_values > _NULL_SINGULAR_VALUE].min()
+    return float(np.log(norms.max() / norms[nonzero].min() / least))
 
 
-def lay_out(argument: str | None, given: Any, mean: Any, design: Design) -> Coefficients:
-    """The prior over a design's columns, from checked arguments. `argument` names the spelling of `given`."""
-    size = len(design.coef_names)
+def lay_out(argument: str | None, spread: Any, mean: Any, design: Design) -> Coefficients:
+    """Lay the checked prior arguments of a Model out over a design's columns.
+
+    `spread` is the value of `argument`, which is "prior_sd", "prior_precision", "prior_cov", or None for a flat prior.
+    """
     if isinstance(mean, Labelled):
         mean = mean.in_order(design.coef_names, "prior_mean")
-    if argument and isinstance(given, Labelled):
-        given = given.in_order(design.coef_names, argument)
-    centre = _vector(mean, "prior_mean", design, 0.0)
+    if argument and isinstance(spread, Labelled):
+        spread = spread.in_order(design.coef_names, argument)
+
+    means = _per_column(mean, "prior_mean", design, default=0.0)
     if argument is None:
-        return Coefficients(centre, np.zeros(size))
-    if isinstance(given, np.ndarray) and given.ndim == 2:
-        _require_size(len(given), argument, design)
-        return Coefficients(centre, given, is_covariance=argument == "prior_cov")
+        return Coefficients(means, np.zeros(len(design.coef_names)))
+    if isinstance(spread, np.ndarray) and spread.ndim == 2:
+        _require_size(len(spread), argument, design)
+        return Coefficients(means, spread, is_covariance=argument == "prior_cov")
 
+    learned = _shared_priors(spread, argument, design)
     is_sd = argument == "prior_sd"
-    learned = []
-    if isinstance(given, Prior):
-        columns = np.array([index for index in range(size) if index != design.intercept], dtype=int)
-        if not len(columns):
-            raise InputError(
-                Argument(argument), " is learned, but the only coefficient is the intercept, which it leaves flat."
-            )
-        learned.append(SharedPrior(argument, None, columns, given, is_sd))
-    elif isinstance(given, Mapping):
-        for key, entry in given.items():
-            if isinstance(entry, Prior):
-                learned.append(SharedPrior(f"{argument}.{key}", key, _columns(key, argument, design), entry, is_sd))
-    flat = np.inf if is_sd else 0.0
-    values = _vector(given, argument, design, flat)
-    if isinstance(given, float | Prior) and design.intercept is not None:
-        values[design.intercept] = flat
+    flat_value = np.inf if is_sd else 0.0
+    values = _per_column(spread, argument, design, default=flat_value)
+    if isinstance(spread, float | Prior) and design.intercept is not None:
+        values[design.intercept] = flat_value  # One value for all the coefficients leaves the intercept flat.
+
     precision = values**-2.0 if is_sd else values
-    return Coefficients(
-        centre, precision, learned=tuple(learned), is_scalar=isinstance(given, float) and bool(precision.any())
-    )
+    is_scalar = isinstance(spread, float) and bool(precision.any())
+    return Coefficients(means, precision, learned=learned, is_scalar=is_scalar)
 
 
-def _vector(given: Any, argument: str, design: Design, absent: float) -> Array:
+def _shared_priors(spread: Any, argument: str, design: Design) -> tuple[SharedPrior, ...]:
+    """The sets of columns whose prior is learned: all but the intercept, or those of each key that has a `Prior`."""
+    is_sd = argument == "prior_sd"
+    if isinstance(spread, Mapping):
+        return tuple(
+            SharedPrior(f"{argument}.{key}", key, _columns(key, argument, design), entry, is_sd)
+            for key, entry in spread.items()
+            if isinstance(entry, Prior)
+        )
+    if not isinstance(spread, Prior):
+        return ()
+
+    columns = np.array([index for index in range(len(design.coef_names)) if index != design.intercept], dtype=int)
+    if not len(columns):
+        raise InputError(
+            Argument(argument), " is learned, but the only coefficient is the intercept, which it leaves flat."
+        )
+    return (SharedPrior(argument, None, columns, spread, is_sd),)
+
+
+def _per_column(value: Any, argument: str, design: Design, default: float) -> Array:
+    """An argument as a number for each column: 1 where it is learned, and `default` where a dict does not name it."""
     size = len(design.coef_names)
-    if isinstance(given, float | Prior):
-        return np.full(size, 1.0 if isinstance(given, Prior) else given)
-    if not isinstance(given, Mapping):
-        _require_size(len(given), argument, design)
-        return np.array(given)
-    vector = np.full(size, absent)
-    owner: dict[int, str] = {}
-    for key, entry in given.items():
+    if isinstance(value, float | Prior):
+        return np.full(size, 1.0 if isinstance(value, Prior) else value)
+    if not isinstance(value, Mapping):
+        _require_size(len(value), argument, design)
+        return np.array(value)
+
+    vector = np.full(size, default)
+    key_of_column: dict[int, str] = {}
+    for key, entry in value.items():
         columns = _columns(key, argument, design)
         if np.ndim(entry) and len(entry) != len(columns):
             raise InputError(
@@ -204,10 +242,10 @@ def _vector(given: Any, argument: str, design: Design, absent: float) -> Array:
                 argument=argument,
             )
         for column in columns:
-            if owner.setdefault(column, key) != key:
+            if key_of_column.setdefault(column, key) != key:
                 raise InputError(
                     Argument(argument),
-                    f" covers {design.coef_names[column]!r} twice, under {owner[column]!r} and {key!r}.",
+                    f" covers {design.coef_names[column]!r} twice, under {key_of_column[column]!r} and {key!r}.",
                     cure="Keep one of them.",
                 )
         vector[columns] = 1.0 if isinstance(entry, Prior) else entry
@@ -215,6 +253,7 @@ def _vector(given: Any, argument: str, design: Design, absent: float) -> Array:
 
 
 def _columns(key: str, argument: str, design: Design) -> Array:
+    """The positions of the columns that a dict's `key` names: all those of a term, or a single coefficient's."""
     if key in design.terms:
         return np.array(design.terms[key], dtype=int)
     if key in design.coef_names:

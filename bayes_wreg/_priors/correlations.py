@@ -1,11 +1,18 @@
-"""Correlation matrices as hyperparameters, with the prior of Lewandowski, Kurowicka and Joe."""
+"""Correlation matrices as hyperparameters, with the prior of Lewandowski, Kurowicka and Joe.
+
+A k×k correlation matrix is set by its partial correlations: that of columns i < j, given the columns before i. Each
+can lie anywhere in (−1, 1) whatever the others are, so their inverse hyperbolic tangents are free coordinates. Under
+the LKJ prior they are independent, and each is a symmetric beta variable moved to (−1, 1).
+
+Random effects correlate only within a block of columns, so the matrix is block diagonal.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, combinations
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,6 +21,9 @@ from scipy.special import betaln
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._priors.families import Prior
 from bayes_wreg._priors.parameter import Parameter
+
+_NEARLY_ONE = 1 - 1e-16
+"""The largest float below 1, whose inverse hyperbolic tangent is finite."""
 
 
 @dataclass(frozen=True)
@@ -46,15 +56,16 @@ def correlation_root(values: Array, blocks: Sequence[range]) -> Array:
 
     A pivot that is lost in the rounding of the values is taken at that rounding, so the factor can be inverted.
     """
-    size, entry = blocks[-1].stop, {pair: at for at, pair in enumerate(pairs(blocks))}
+    size = blocks[-1].stop
+    position = {pair: index for index, pair in enumerate(pairs(blocks))}
     root = np.zeros((*values.shape[:-1], size, size), values.dtype)
     for block in blocks:
         for j in block:
             for i in range(block.start, j):
-                left = values[..., entry[i, j]] - (root[..., i, :i] * root[..., j, :i]).sum(axis=-1)
-                root[..., j, i] = left / root[..., i, i]
-            left = 1 - (root[..., j, :j] ** 2).sum(axis=-1)
-            root[..., j, j] = np.sqrt(np.where(left.real < EPS, EPS, left))
+                explained = (root[..., i, :i] * root[..., j, :i]).sum(axis=-1)
+                root[..., j, i] = (values[..., position[i, j]] - explained) / root[..., i, i]
+            pivot = 1 - (root[..., j, :j] ** 2).sum(axis=-1)
+            root[..., j, j] = np.sqrt(np.where(pivot.real < EPS, EPS, pivot))
     return root
 
 
@@ -70,14 +81,17 @@ def correlations_of(root: Array, blocks: Sequence[range]) -> Array:
 
 
 def _log_sech2(u: Array) -> Array:
-    """log(1 − tanh² u)."""
+    """log(1 − tanh² u), in a form that neither overflows nor cancels at large |u|."""
     size = np.where(u.real < 0, -u, u)
     return 2 * (math.log(2) - size - np.log(1 + np.exp(-2 * size)))
 
 
 @dataclass(frozen=True, eq=False)
 class Correlations(Parameter):
-    """The entries at `pairs(blocks)`. Entry (i, j) has the partial correlation tanh(u + origin), given columns < i."""
+    """The correlations of a grouping's random effects, in the order of `pairs(blocks)`.
+
+    The coordinate u of entry (i, j) gives tanh(u + origin) as the partial correlation of columns i and j.
+    """
 
     blocks: tuple[range, ...] = field(default=(), kw_only=True)
     origin: Any = field(default=0.0, kw_only=True)
@@ -88,36 +102,49 @@ class Correlations(Parameter):
         return self.priors[0].eta
 
     @property
-    def _later(self) -> Array:
-        """For each entry, how many columns of its block follow its row, less one."""
-        return np.array([block.stop - i - 2 for block in self.blocks for i, _ in combinations(block, 2)])
+    def _half_columns_left(self) -> Array:
+        """(m − 1)/2 for each entry (i, j), where m columns of its block follow i."""
+        return np.array([block.stop - i - 2 for block in self.blocks for i, _ in combinations(block, 2)]) / 2
 
-    def _runs(self) -> Iterator[tuple[int, int]]:
-        """Each block's size and first entry."""
-        firsts = accumulate((math.comb(len(block), 2) for block in self.blocks), initial=0)
-        return zip(map(len, self.blocks), firsts, strict=False)
+    @property
+    def _beta_shapes(self) -> Array:
+        """For each entry, the a for which its partial correlation is 2·Beta(a, a) − 1 under the prior."""
+        return self.eta + self._half_columns_left
 
     def values(self, u: Array) -> Array:
+        """Build the Cholesky factor, whose rows have unit length, and take the products of its rows.
+
+        A partial correlation is the share that an entry takes of the length that its row has left.
+        """
         u = u + self.origin
-        partial, rest, values = np.tanh(u), np.exp(_log_sech2(u) / 2), np.empty_like(u)
-        for size, first in self._runs():
-            root, left = np.zeros((*u.shape[:-1], size, size), u.dtype), np.ones((*u.shape[:-1], size), u.dtype)
-            for at, (i, j) in enumerate(combinations(range(size), 2), first):
-                root[..., i, i], root[..., j, i] = left[..., i], partial[..., at] * left[..., j]
-                left[..., j] *= rest[..., at]
-                values[..., at] = (root[..., i, :] * root[..., j, :]).sum(axis=-1)
-        return values
+        partial = np.tanh(u)
+        complement = np.exp(_log_sech2(u) / 2)  # √(1 − partial²)
+        correlations = np.empty_like(u)
+
+        entry = 0
+        for size in map(len, self.blocks):
+            root = np.zeros((*u.shape[:-1], size, size), u.dtype)
+            length_left = np.ones((*u.shape[:-1], size), u.dtype)
+            for i, j in combinations(range(size), 2):
+                root[..., i, i] = length_left[..., i]
+                root[..., j, i] = partial[..., entry] * length_left[..., j]
+                length_left[..., j] *= complement[..., entry]
+                correlations[..., entry] = (root[..., i, :] * root[..., j, :]).sum(axis=-1)
+                entry += 1
+        return correlations
 
     def coordinates(self, values: Array) -> Array:
+        """For a partial correlation ρ, artanh ρ = arsinh(ρ / √(1 − ρ²)). The second form stays accurate near ±1."""
         root = correlation_root(values, self.blocks)
         ratios = [root[..., j, i] / np.linalg.norm(root[..., j, i + 1 :], axis=-1) for i, j in pairs(self.blocks)]
         return np.arcsinh(np.stack(ratios, axis=-1)) - self.origin
 
     def log_jacobian(self, u: Array) -> Array:
-        return _log_sech2(u + self.origin) @ (1 + self._later / 2)
+        return _log_sech2(u + self.origin) @ (1 + self._half_columns_left)
 
     def log_prior(self, values: Array) -> Array:
-        shapes = self.eta + self._later / 2
+        """(η − 1) log det(corr), plus the log of the normalising constant."""
+        shapes = self._beta_shapes
         constant = -np.sum(betaln(shapes, shapes) + (2 * shapes - 1) * math.log(2))
         if self.eta == 1:
             return constant + 0 * values[..., 0]
@@ -128,6 +155,6 @@ class Correlations(Parameter):
         return self.coordinates(np.zeros(self.size))
 
     def draw(self, rng: np.random.Generator, size: int) -> Array:
-        shapes = self.eta + self._later / 2
-        partial = (2 * rng.beta(shapes, shapes, (size, self.size)) - 1).clip(-1 + 1e-16, 1 - 1e-16)
+        shapes = self._beta_shapes
+        partial = (2 * rng.beta(shapes, shapes, (size, self.size)) - 1).clip(-_NEARLY_ONE, _NEARLY_ONE)
         return self.values(np.arctanh(partial) - self.origin)

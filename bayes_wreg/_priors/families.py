@@ -1,4 +1,4 @@
-"""Priors on learned values. A number is fixed; one of these is learned. Parameter names are PyMC's."""
+"""The families of priors on hyperparameters. An argument is fixed if it is a number, and learned if it is a prior."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class Prior:
     """
 
     _proper: ClassVar[bool] = True
+    """Whether its density integrates to 1."""
     _positive: ClassVar[bool] = True
     """Whether it allows positive values only."""
     _bounded: ClassVar[bool] = False
@@ -33,6 +34,7 @@ class Prior:
     _heavy: ClassVar[bool] = False
     """Whether its upper tail falls off as a power, so that the posterior may lack moments."""
     _of_correlations: ClassVar[bool] = False
+    """Whether it is a prior on a correlation matrix, and not on one number."""
     _moves_estimate: ClassVar[bool] = True
     """Whether it counts when an equation's parameter is optimised. Otherwise it only says where to search."""
 
@@ -43,6 +45,7 @@ class Prior:
             object.__setattr__(self, field.name, value)
 
     def _log_density(self, x: Array) -> Array:
+        """The log density at each x. It must accept complex x, by which it is differentiated."""
         raise NotImplementedError
 
     def _typical(self) -> float | None:

@@ -7,20 +7,20 @@ from typing import Any
 
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
-from bayes_wreg._priors.arguments import ByName
+from bayes_wreg._priors.arguments import ByName, is_series_by_name
 from bayes_wreg._priors.correlations import LKJ
 from bayes_wreg._priors.families import Auto, is_list, positive_parameter
 
 DEFAULTS: dict[str, Any] = {"group_sd": Auto(), "group_corr": LKJ(1.0)}
 
 
-def _sd(value: Any, name: str) -> Any:
+def _checked_sd(value: Any, name: str) -> Any:
     if is_list(value):
         return tuple(positive_parameter(entry, name, zero=True) for entry in value)
     return positive_parameter(value, name, zero=True)
 
 
-def _corr(value: Any, name: str) -> LKJ:
+def _checked_corr(value: Any, name: str) -> LKJ:
     if not isinstance(value, LKJ):
         raise InputError(
             Argument("group_corr", name),
@@ -31,21 +31,23 @@ def _corr(value: Any, name: str) -> LKJ:
 
 
 def checked_group_argument(value: Any, argument: str, groupings: Sequence[str]) -> Any:
-    """As numbers, priors and tuples of them, or a `ByName` of those."""
-    check = _sd if argument == "group_sd" else _corr
+    """Check `group_sd` or `group_corr`. It becomes a number, a prior or a tuple of them, or a `ByName` of those."""
+    check = _checked_sd if argument == "group_sd" else _checked_corr
     if value is None:
         return DEFAULTS[argument]
-    if hasattr(value, "iloc") and value.ndim == 1 and all(isinstance(label, str) for label in value.index):
+    if is_series_by_name(value):
         value = value.to_dict()
     if isinstance(value, Mapping):
         checked: Any = ByName({key: check(entry, f"{argument}[{key!r}]") for key, entry in value.items()})
     else:
         checked = check(value, argument)
+
     if not groupings and checked != DEFAULTS[argument]:
         raise InputError(
             Argument(argument), " was given, but the model has no group term.", cure="Add one, as in 'y ~ x + (1 | g)'."
         )
-    if isinstance(checked, ByName) and (unknown := [key for key in checked if key not in groupings]):
+    unknown = [key for key in checked if key not in groupings] if isinstance(checked, ByName) else []
+    if unknown:
         raise InputError(
             Argument(argument),
             f" names {listed(unknown)}, but the groupings are {listed(groupings)}.",
@@ -54,14 +56,14 @@ def checked_group_argument(value: Any, argument: str, groupings: Sequence[str]) 
     return checked
 
 
-def entry_for(given: Any, argument: str, name: str) -> Any:
-    """What an argument says of one grouping."""
-    return given.get(name, DEFAULTS[argument]) if isinstance(given, ByName) else given
+def entry_for(value: Any, argument: str, name: str) -> Any:
+    """What the `value` of `group_sd` or `group_corr` says of the grouping called `name`."""
+    return value.get(name, DEFAULTS[argument]) if isinstance(value, ByName) else value
 
 
-def sds_for(given: Any, grouping: Grouping) -> tuple[Any, ...]:
-    """A number or a prior for each column."""
-    entry = entry_for(given, "group_sd", grouping.name)
+def sds_for(group_sd: Any, grouping: Grouping) -> tuple[Any, ...]:
+    """The sd of each of a grouping's random effects, as a number or a prior."""
+    entry = entry_for(group_sd, "group_sd", grouping.name)
     if not isinstance(entry, tuple):
         return (entry,) * len(grouping.names)
     if len(entry) != len(grouping.names):

@@ -1,4 +1,8 @@
-"""A hyperparameter: its prior, its map from the real line, and what a search may assume of it."""
+"""A hyperparameter: its prior, its map from the real line, and what a search may assume of it.
+
+Optimisers and samplers work on unconstrained coordinates u. The prior density of u is that of the value, times the
+Jacobian of the map from u to the value.
+"""
 
 from __future__ import annotations
 
@@ -28,18 +32,22 @@ def trace_labels(labels: Sequence[Any]) -> list[Any]:
 
 def own_name(name: str, parameters: Sequence[Parameter]) -> str:
     """What a trace calls a variable of ours, such as `w`, where an equation's parameter may have taken that name."""
-    while any(each.name == name for each in parameters):
+    while any(parameter.name == name for parameter in parameters):
         name += "_"
     return name
 
 
-def filled(given: Sequence[Any], learned: Any) -> tuple[Any, ...]:
-    """A list of numbers and priors, with the entries of `learned` in place of the priors."""
-    places = np.cumsum([isinstance(entry, Prior) for entry in given]) - 1
-    return tuple(
-        learned[..., int(place)] if isinstance(entry, Prior) else entry
-        for entry, place in zip(given, places, strict=True)
-    )
+def filled(entries: Sequence[Any], learned: Any) -> tuple[Any, ...]:
+    """Replace the priors in a list of numbers and priors by the values along the last axis of `learned`, in order."""
+    values = []
+    n_learned = 0
+    for entry in entries:
+        if isinstance(entry, Prior):
+            values.append(learned[..., n_learned])
+            n_learned += 1
+        else:
+            values.append(entry)
+    return tuple(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +78,10 @@ class Parameter:
     farthest
         The largest |u| at which the density is worth computing.
     scan
-        Gives further values to try, where the density has many narrow peaks.
+        A function that returns further starting values, where the density has many narrow peaks, as a period's has.
     reach
-        Gives the log of how far beyond `unit` its spread may have to go.
+        For a prior sd or precision, a function that returns the log of the factor by which the sd may exceed the
+        size that the data suggest. The search for modes looks that far.
     """
 
     in_mean: ClassVar[bool] = False
@@ -95,13 +104,18 @@ class Parameter:
     reach: Callable[[], float] | None = None
 
     @classmethod
-    def of(cls, name: str, given: Any, unit: Any, dim: str = "", labels: Sequence[Any] = (), **traits: Any) -> Self:
-        """For a prior, or for the priors in a list that may also hold numbers. `unit` broadcasts over that list."""
-        if isinstance(given, Prior):
-            return cls(name, (given,), np.full(1, unit), **traits)
-        places = [index for index, entry in enumerate(given) if isinstance(entry, Prior)]
-        priors, kept = (tuple(each[index] for index in places) for each in (given, labels))
-        return cls(name, priors, np.broadcast_to(unit, len(given))[places], dim, kept, **traits)
+    def of(cls, name: str, stated: Any, unit: Any, dim: str = "", labels: Sequence[Any] = (), **traits: Any) -> Self:
+        """The hyperparameter of an argument that is `stated` as a prior, or as a list of numbers and priors.
+
+        Of a list, only the entries with a prior are kept. `unit` broadcasts over the whole list.
+        """
+        if isinstance(stated, Prior):
+            return cls(name, (stated,), np.full(1, unit), **traits)
+
+        learned = [index for index, entry in enumerate(stated) if isinstance(entry, Prior)]
+        priors = tuple(stated[index] for index in learned)
+        units = np.broadcast_to(unit, len(stated))[learned]
+        return cls(name, priors, units, dim, tuple(labels[index] for index in learned), **traits)
 
     @property
     def size(self) -> int:
@@ -139,24 +153,31 @@ class Parameter:
         return len(set(self.priors)) == 1
 
     def values(self, u: Array) -> Array:
+        """The hyperparameter's values at the coordinates u."""
         return self.unit * (np.where(self.positive, np.exp(u), u) if self.signed else np.exp(u))
 
     def coordinates(self, values: Array) -> Array:
+        """The coordinates u of some values: the inverse of `values`."""
         scaled = values / self.unit
         return np.where(self.positive, np.log(np.where(self.positive, scaled, 1.0)), scaled)
 
     def log_jacobian(self, u: Array) -> Array:
+        """log |det ∂values/∂u|."""
         return u @ self.positive + np.log(self.unit).sum()
 
     def log_prior(self, values: Array) -> Array:
+        """The log prior density of the values, without the Jacobian."""
         if self._has_one_prior:
             return self.priors[0]._log_density(values).sum(axis=-1)
         return np.sum([prior._log_density(values[..., index]) for index, prior in enumerate(self.priors)], axis=0)
 
     def typical(self) -> Array:
         """The coordinates of each prior's bulk, or 0 for an improper one."""
-        bulk, neutral = (prior._typical() for prior in self.priors), self.values(np.zeros(self.size))
-        return self.coordinates(np.array([n if b is None else b for b, n in zip(bulk, neutral, strict=True)]))
+        values = self.values(np.zeros(self.size))
+        for index, prior in enumerate(self.priors):
+            if (typical := prior._typical()) is not None:
+                values[index] = typical
+        return self.coordinates(values)
 
     def draw(self, rng: np.random.Generator, size: int) -> Array:
         """Draws from the prior, (size, entries)."""

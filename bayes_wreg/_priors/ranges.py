@@ -17,10 +17,20 @@ from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._priors.families import Auto, Normal, Prior
 from bayes_wreg._priors.parameter import Parameter
 
+_RESERVED_NAMES = ("chain", "draw", "obs", "coef", "y", "w_raw")
+"""A trace uses these names for itself, so a parameter that has one gets an underscore there."""
+_PRIOR_DRAWS = 2**14
+_PRIOR_QUANTILES = 257
+"""A prior's quantile function is interpolated between this many order statistics of its draws."""
+_LARGEST_LOG = 100
+"""Draws that underflow to zero, or overflow, are taken at this distance in the logarithm."""
+_LARGEST_LOGIT = 36
+"""Beyond this logit, a probability rounds to 1."""
+
 
 @dataclass(frozen=True)
 class Range(Prior):
-    """Uniform between two ends, on the scale that `_level` sets."""
+    """A prior that is uniform between two ends, in the value or in some function of it."""
 
     lower: float
     upper: float
@@ -37,15 +47,18 @@ class Range(Prior):
         """The distribution function."""
         raise NotImplementedError
 
-    def _inside(self, share: Any, from_lower: Any) -> Any:
-        """The value that lies this share of the way in from one end. From the nearer end it is accurate."""
+    def _quantile(self, share: Any, from_lower: Any) -> Any:
+        """The value with this `share` of the mass below it, or above it if not `from_lower`.
+
+        Counting from the nearer end keeps a value close to that end accurate.
+        """
         raise NotImplementedError
 
     def _typical(self) -> float:
-        return float(self._inside(0.5, True))
+        return float(self._quantile(0.5, True))
 
     def _draw(self, rng: np.random.Generator, size: int) -> Array:
-        return self._inside(rng.random(size), True)
+        return self._quantile(rng.random(size), True)
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class Uniform(Range):
     def _level(self, x: Any) -> Any:
         return (x - self.lower) / (self.upper - self.lower)
 
-    def _inside(self, share: Any, from_lower: Any) -> Any:
+    def _quantile(self, share: Any, from_lower: Any) -> Any:
         step = share * (self.upper - self.lower)
         return np.where(from_lower, self.lower + step, self.upper - step)
 
@@ -87,23 +100,23 @@ class LogUniform(Range):
     _positive = True
 
     @property
-    def _span(self) -> float:
+    def _log_width(self) -> float:
         return math.log(self.upper) - math.log(self.lower)
 
     def _log_density(self, x: Array) -> Array:
-        return -np.log(x) - math.log(self._span)
+        return -np.log(x) - math.log(self._log_width)
 
     def _level(self, x: Any) -> Any:
-        return np.log(x / self.lower) / self._span
+        return np.log(x / self.lower) / self._log_width
 
-    def _inside(self, share: Any, from_lower: Any) -> Any:
-        factor = np.exp(share * self._span)
+    def _quantile(self, share: Any, from_lower: Any) -> Any:
+        factor = np.exp(share * self._log_width)
         return np.where(from_lower, self.lower * factor, self.upper / factor)
 
 
 @dataclass(frozen=True)
 class SearchedWithin(Prior):
-    """What REML makes of a `prior` on a parameter that is no range: it guides the search, and nothing more."""
+    """What REML makes of a `prior` that is not a range: it says where to search, but does not move the estimate."""
 
     prior: Prior
     _moves_estimate = False
@@ -121,15 +134,16 @@ class SearchedWithin(Prior):
         return self.prior._draw(rng, size)
 
 
-def checked_parameters(given: Any) -> ByName | None:
-    """`Model`'s `parameters`: for each name, a number or a proper prior."""
-    if given is None or (isinstance(given, Mapping) and not given):
+def checked_parameters(parameters: Any) -> ByName | None:
+    """Check `Model`'s `parameters`, which has a number or a proper prior for each name."""
+    if parameters is None or (isinstance(parameters, Mapping) and not parameters):
         return None
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        fault = f" must be a dict by name, not {given!r}."
+    if not isinstance(parameters, Mapping) or not all(isinstance(name, str) for name in parameters):
+        fault = f" must be a dict by name, not {parameters!r}."
         raise InputError(Argument("parameters"), fault, cure="Write it like {'tau': bw.LogUniform(0.1, 100)}.")
+
     checked = {}
-    for name, value in given.items():
+    for name, value in parameters.items():
         is_proper = (
             isinstance(value, Prior) and value._proper and not (isinstance(value, Auto) or value._of_correlations)
         )
@@ -148,39 +162,49 @@ def _family(prior: Prior) -> Prior:
 
 
 class Shape(Parameter):
-    """A parameter of an equation. Its coordinate is its logarithm; the subclasses take the other priors."""
+    """A parameter on which an equation depends nonlinearly.
+
+    Under a prior on positive values, its coordinate is its logarithm. The subclasses serve the other priors.
+    """
 
     in_mean = True
 
     @staticmethod
     def under(name: str, prior: Prior) -> Shape:
+        """The parameter with the map from the real line that suits its prior."""
         family = _family(prior)
-        if isinstance(family, Range | Normal):
-            return (_Bounded if isinstance(family, Range) else _Standardized).of(name, prior, 1.0)
+        if isinstance(family, Range):
+            return _Bounded.of(name, prior, 1.0)
+        if isinstance(family, Normal):
+            return _Standardized.of(name, prior, 1.0)
         return Shape.of(name, prior, prior._typical())
 
     @property
     def trace_name(self) -> str:
-        return super().trace_name + "_" * (self.name in ("chain", "draw", "obs", "coef", "y", "w_raw"))
+        name = super().trace_name
+        return f"{name}_" if self.name in _RESERVED_NAMES else name
 
     @cached_property
-    def _spread(self) -> Array:
-        """Sorted coordinates that stand for the prior."""
+    def _prior_quantiles(self) -> Array:
+        """The coordinate's quantiles at evenly spaced probabilities, from a fixed sample of the prior."""
         with np.errstate(divide="ignore"):
-            return np.sort(self.coordinates(self.draw(np.random.default_rng(0), 2**14))[:, 0]).clip(-100, 100)
+            draws = self.coordinates(self.draw(np.random.default_rng(0), _PRIOR_DRAWS))[:, 0]
+        ranks = np.linspace(0, _PRIOR_DRAWS - 1, _PRIOR_QUANTILES).astype(int)
+        return np.sort(draws)[ranks].clip(-_LARGEST_LOG, _LARGEST_LOG)
 
     def quantile(self, levels: Array) -> Array:
-        """The coordinates at which the prior's distribution function has these levels, roughly."""
-        return np.interp(levels, np.linspace(0, 1, 257), self._spread[np.linspace(0, 2**14 - 1, 257).astype(int)])
+        """The approximate prior quantiles of the coordinate, at the probabilities `levels`."""
+        return np.interp(levels, np.linspace(0, 1, _PRIOR_QUANTILES), self._prior_quantiles)
 
     @cached_property
     def precision(self) -> float:
-        """That of the coordinate under the prior, roughly."""
-        return float(np.diff(self.quantile(np.array([0.16, 0.84])))[0] / 2) ** -2
+        """The approximate prior precision of the coordinate. Its sd is taken as half of its central 68% interval."""
+        lower, upper = self.quantile(np.array([0.16, 0.84]))
+        return float((upper - lower) / 2) ** -2
 
 
 class _Standardized(Shape):
-    """Under a normal prior."""
+    """A parameter under a normal prior. Its coordinate is its z-score."""
 
     @cached_property
     def positive(self) -> Array:
@@ -201,19 +225,26 @@ class _Standardized(Shape):
 
 
 class _Bounded(_Standardized):
-    """The coordinate is the logit of the prior's distribution function, so its prior is the logistic."""
+    """A parameter in a range. Its coordinate is the logit of the prior's distribution function, and so is logistic."""
 
     def values(self, u: Array) -> Array:
-        odds = np.exp(np.where(u.real < 0, u, -u))
-        return self._prior._inside(odds / (1 + odds), u.real < 0)
+        odds = np.exp(_minus_abs(u))
+        return self._prior._quantile(odds / (1 + odds), u.real < 0)
 
     def coordinates(self, values: Array) -> Array:
         with np.errstate(all="ignore"):
-            return self.quantile(self._prior._level(values)).clip(-36, 36)
+            return self.quantile(self._prior._level(values)).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
 
     def log_jacobian(self, u: Array) -> Array:
-        near = np.where(u.real < 0, u, -u)
-        return (near - 2 * np.log1p(np.exp(near)) - self._prior._log_density(self.values(u)))[..., 0]
+        """The Jacobian is the density of u over the density of the value."""
+        log_odds = _minus_abs(u)
+        log_logistic_density = log_odds - 2 * np.log1p(np.exp(log_odds))
+        return (log_logistic_density - self._prior._log_density(self.values(u)))[..., 0]
 
     def quantile(self, levels: Array) -> Array:
         return np.log(levels) - np.log1p(-levels)
+
+
+def _minus_abs(u: Array) -> Array:
+    """−|u|, keeping the imaginary part that carries a derivative."""
+    return np.where(u.real < 0, u, -u)

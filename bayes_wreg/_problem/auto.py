@@ -1,4 +1,8 @@
-"""What `Auto()` becomes, given the data. Each choice follows the scatter that the fixed terms leave."""
+"""What each `Auto()` prior becomes, given the data.
+
+Most become a half-normal or log-normal prior whose size is the scatter of y about the fixed terms, which `scatter.py`
+measures. The docstring of `Auto` lists the rules.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,10 @@ _LOG_NOISE_RANGE = 3.0
 """The prior sd of the change in the log of the noise over the whole range of a covariate: a factor of 20."""
 _GROUP_MARGIN = 2.0
 """A group's sd is learned from its few levels, not from the many rows, so its prior is this much wider."""
+_LOG_SD_WIDTH = 2.0
+"""The prior sd of log(prior_sd). It is wide, since columns that nearly cancel need very large coefficients."""
+_DOF_PRIOR = Gamma(2.0, 0.1)
+"""The prior of Juárez and Steel (2010, J. Bus. Econ. Stat. 28, 52) on the degrees of freedom of Student's t."""
 
 
 def has_auto(value: Any) -> bool:
@@ -82,7 +90,7 @@ class _Sizes:
 
     @cached_property
     def scatter(self) -> Scatter:
-        """In the units of y."""
+        """The scatter about the fixed terms, in the units of y. If the useful rows have none, all the rows count."""
         scatter = scatter_of_rows(self.useful, self.prior)
         return scatter if scatter.sd or self.useful is self.data else scatter_of_rows(self.data, self.prior)
 
@@ -95,11 +103,15 @@ class _Sizes:
         return factor * math.sqrt(np.median(self.data.noise.row_variance))
 
     def spread(self, argument: str) -> float:
-        """The scatter, or the typical stated error if that is larger: rows that agree by chance rule out no less."""
+        """The size for a prior in the units of y: the scatter, or the typical stated error if that is larger.
+
+        A few rows may agree closely by chance, which is no evidence that an sd is far below their errors.
+        """
         return _usable(max(self.scatter.sd, self.stated_sd), argument, _SCATTER)
 
 
 def _usable(size: float, argument: str, what: str) -> float:
+    """Return `size`, or refuse `Auto()` for the `argument` if it is zero or not finite. `what` describes the size."""
     if not 0 < size < math.inf:
         raise InputError(
             "Auto() for ",
@@ -117,8 +129,10 @@ def _resolve_prior(argument: Any, sizes: _Sizes) -> Any:
         if isinstance(term.prior, Auto):
             column_size = sizes.prior.column_size(term, sizes.useful) or sizes.prior.column_size(term, sizes.data)
             log_size = math.log(sizes.spread(term.name) / _usable(column_size, term.name, "the size of its columns"))
-            # Columns that nearly cancel need coefficients far above that size, so both priors reach well beyond it.
-            priors[term.key] = LogNormal(log_size, 2.0) if term.is_sd else LogNormal(-2 * log_size, 4.0)
+            if term.is_sd:
+                priors[term.key] = LogNormal(log_size, _LOG_SD_WIDTH)
+            else:  # The same prior, on 1/sd².
+                priors[term.key] = LogNormal(-2 * log_size, 2 * _LOG_SD_WIDTH)
     return ByName({**argument, **priors}) if isinstance(argument, ByName) else priors[None]
 
 
@@ -136,7 +150,7 @@ def _resolve_noise(noise: Noise, sizes: _Sizes) -> Noise:
         changes["extra_sd"] = HalfNormal(max(beyond_errors.upper_limit, sizes.spread("extra_sd")))
 
     if isinstance(noise.dof, Auto):
-        changes["dof"] = Gamma(2.0, 0.1)  # Juárez and Steel (2010, J. Bus. Econ. Stat. 28, 52).
+        changes["dof"] = _DOF_PRIOR
 
     if has_auto(noise.scale_slope) and stated.covariates is not None:
         # A range, not an sd: a spline's column is small nearly everywhere, and its sd says little of its effect.
@@ -150,7 +164,7 @@ def _resolve_noise(noise: Noise, sizes: _Sizes) -> Noise:
 
 
 def _scale_prior(largest: float, states_errors: bool) -> Prior:
-    """A prior on a factor on stated errors always allows them to be right."""
+    """The prior on `scale`. Where errors are stated its size is at least 1, so that it allows them to be right."""
     return HalfNormal(_usable(max(largest, 1.0 if states_errors else 0.0), "scale", _SCATTER))
 
 
@@ -165,7 +179,8 @@ def _largest_scale(noise: Noise, sizes: _Sizes) -> float:
     if data.noise.covariates is None:
         return largest
 
-    if is_learned(noise.scale_slope) and (far := far_covariates(data.noise)):
+    far = far_covariates(data.noise)
+    if far and is_learned(noise.scale_slope):
         raise InputError(
             Argument("noise_covariates"),
             f" {listed(far)} lie far from zero. scale is the noise at zero, which Auto() cannot size from these rows.",
@@ -182,7 +197,9 @@ def _resolve_group_sd(argument: Any, sizes: _Sizes) -> ByName:
     priors = {}
     for grouping in sizes.data.groupings:
         sds = list(sds_for(argument, grouping))
-        for column in (column for column, sd in enumerate(sds) if isinstance(sd, Auto)):
+        for column, sd in enumerate(sds):
+            if not isinstance(sd, Auto):
+                continue
             spreads = [_usable(spread, "group_sd", "the sd of a slope's column") for spread in grouping.spreads]
             size = _GROUP_MARGIN * sizes.spread("group_sd") / spreads[column]
             if column == grouping.intercept:  # It lies at x = 0, so its prior covers what the slopes add on the way.
@@ -208,25 +225,15 @@ def _resolve_kernel(kernel: Kernel, sizes: _Sizes) -> Kernel:
             cure="Fix one.",
             argument="kernel",
         )
-    data = sizes.data
-    leaves = kernel._located(data.design.kernel_names)._leaves()
-
-    def lengthscale(name: str, index: int, columns: Any) -> Prior:
-        if isinstance(leaves[index], Periodic):
-            return LogNormal(0.0, 1.0)
-        spread = input_spread(sizes.useful.kernel_inputs[:, list(columns)])
-        spread = spread or input_spread(data.kernel_inputs[:, list(columns)])
-        return LogNormal(math.log(_usable(spread, name, "the spread of its inputs") / 2), 1.0)
+    leaves = kernel._located(sizes.data.design.kernel_names)._leaves()
 
     priors: dict[str, Any] = {}
     for name, index, argument, value in kernel._arguments():
         if not has_auto(value):
             continue
-        columns = leaves[index]._columns
+        leaf = leaves[index]
         if argument == "amplitude":
-            # Inputs far from zero make a Linear curve large without making it steep, so they never narrow the prior.
-            curve_size = min(1.0, _usable(unit_sd(leaves[index], data.kernel_inputs), name, "the size of its inputs"))
-            priors[name] = HalfNormal(sizes.spread(name) / curve_size)
+            priors[name] = _amplitude_prior(name, leaf, sizes)
         elif argument != "lengthscale":
             raise InputError(
                 f"Auto() cannot guess {name}.",
@@ -235,9 +242,24 @@ def _resolve_kernel(kernel: Kernel, sizes: _Sizes) -> Kernel:
             )
         elif isinstance(value, tuple):
             priors[name] = tuple(
-                lengthscale(name, index, [column]) if isinstance(entry, Auto) else entry
-                for entry, column in zip(value, columns, strict=True)
+                _lengthscale_prior(name, leaf, [column], sizes) if isinstance(entry, Auto) else entry
+                for entry, column in zip(value, leaf._columns, strict=True)
             )
         else:
-            priors[name] = lengthscale(name, index, columns)
+            priors[name] = _lengthscale_prior(name, leaf, list(leaf._columns), sizes)
     return kernel._bound(priors)
+
+
+def _amplitude_prior(name: str, leaf: Any, sizes: _Sizes) -> Prior:
+    """A prior under which the process of the kernel `leaf` is about as large as the scatter."""
+    sd_at_unit_amplitude = _usable(unit_sd(leaf, sizes.data.kernel_inputs), name, "the size of its inputs")
+    # Inputs far from zero make a Linear curve large without making it steep, so they never narrow the prior.
+    return HalfNormal(sizes.spread(name) / min(1.0, sd_at_unit_amplitude))
+
+
+def _lengthscale_prior(name: str, leaf: Any, columns: list[int], sizes: _Sizes) -> Prior:
+    """A prior centred on half the spread of the inputs in `columns`. A periodic kernel's lengthscale has no units."""
+    if isinstance(leaf, Periodic):
+        return LogNormal(0.0, 1.0)
+    spread = input_spread(sizes.useful.kernel_inputs[:, columns]) or input_spread(sizes.data.kernel_inputs[:, columns])
+    return LogNormal(math.log(_usable(spread, name, "the spread of its inputs") / 2), 1.0)

@@ -1,4 +1,8 @@
-"""`method="reml"`: the model with flat priors, whose optimum is the classical estimate."""
+"""`method="reml"`: the model with flat priors, whose optimum is the classical estimate.
+
+With the coefficients integrated out under a flat prior, the marginal likelihood is the restricted likelihood. So with
+flat priors on the variance components too, the posterior mode is the REML estimate.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +32,8 @@ def with_flat_priors(model: Described) -> Described:
         changes[model._spelling] = _flat(model._prior, model._spelling)
 
     if model.noise is not None:
-        learned = {name: _flat(value, name) for name, value in vars(model.noise).items()}
-        changes["noise"] = replace(model.noise, **learned)
+        flat_parts = {name: _flat(value, name) for name, value in vars(model.noise).items()}
+        changes["noise"] = replace(model.noise, **flat_parts)
 
     if model.kernel:
         kernel = _as_kernel(model.kernel)
@@ -39,7 +43,8 @@ def with_flat_priors(model: Described) -> Described:
         sds = {name: entry_for(model.group_sd, "group_sd", name) for name in groupings}
         changes["group_sd"] = _flat(ByName(sds), "group_sd")
         for name in groupings:
-            if (prior := entry_for(model.group_corr, "group_corr", name)) != LKJ(1.0):
+            prior = entry_for(model.group_corr, "group_corr", name)
+            if prior != LKJ(1.0):  # LKJ(1) is uniform over correlation matrices.
                 raise _refusal("group_corr", repr(prior), "Leave it out")
 
     if model.parameters:
@@ -60,7 +65,7 @@ def _refusal(argument: str, what: str, cure: str) -> InputError:
 
 
 def _flat(value: Any, argument: str) -> Any:
-    """An argument with `Flat()` for each prior that claims no knowledge. Numbers stay fixed."""
+    """An argument with `Flat()` in place of `Auto()` and of each improper prior. Numbers stay fixed."""
     if isinstance(value, ByName):
         return ByName({key: _flat(entry, argument) for key, entry in value.items()})
     if isinstance(value, tuple):
@@ -73,7 +78,7 @@ def _flat(value: Any, argument: str) -> Any:
 
 
 def _require_flat_coefficients(model: Description) -> None:
-    """A learned prior on the coefficients is a variance component, but a fixed one is a proper prior."""
+    """Refuse a fixed, proper prior on the coefficients. A learned one is allowed, since it is a variance component."""
     flat = 0.0 if model._spelling == "prior_precision" else np.inf
     for entry in model._prior.values() if isinstance(model._prior, ByName) else [model._prior]:
         numbers = entry.values if isinstance(entry, Labelled) else entry
@@ -82,4 +87,5 @@ def _require_flat_coefficients(model: Description) -> None:
 
 
 def _search_only(value: float | Prior) -> float | Prior:
+    """An equation's parameter, with a prior that says where to search but does not move the estimate."""
     return SearchedWithin(value) if isinstance(value, Prior) and value._moves_estimate else value

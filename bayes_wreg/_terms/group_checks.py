@@ -1,4 +1,4 @@
-"""Checks, before a fit, that the rows can tell what its group terms ask. A saved fit is never held to them."""
+"""Checks, before a fit, that the rows can identify its random effects. A saved fit is never held to them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ _FAR = 10.0
 def check_groupings(
     data: Observations, flat: Array, noise: Noise, group_sds: Sequence[Sequence[Any]], integrated: bool
 ) -> None:
-    """`flat` masks the coefficients. `group_sds` has a number or a prior for each column of each grouping."""
+    """Refuse, or warn of, random effects whose variances the rows cannot determine.
+
+    `flat` masks the coefficients with a flat prior. `group_sds` has a number or a prior for each column of each
+    grouping. `integrated` says whether the hyperparameters will be integrated over, as opposed to optimised.
+    """
     for grouping, sds in zip(data.groupings, group_sds, strict=True):
         _check_single_level(grouping, sds)
         _check_far_slopes(grouping, integrated)
@@ -32,6 +36,7 @@ def check_groupings(
 
 
 def _check_single_level(grouping: Grouping, sds: Sequence[Any]) -> None:
+    """A grouping with one level has no variance to learn. With a stated sd it is harmless, and gets a warning."""
     if grouping.n_levels > 1:
         return
     fault = (
@@ -57,13 +62,17 @@ def _sds_from_zero(grouping: Grouping, column: int) -> float:
 
 def far_slopes(grouping: Grouping) -> list[int]:
     """The columns whose input lies far from zero, in a grouping that also has intercepts."""
-    if len(grouping.names) == 1 or not (intercepts := _intercept_columns(grouping)):
+    if len(grouping.names) == 1:
+        return []
+    intercepts = _intercept_columns(grouping)
+    if not intercepts:
         return []
     slopes = [column for column in range(len(grouping.names)) if column not in intercepts]
     return [column for column in slopes if _sds_from_zero(grouping, column) > _FAR]
 
 
 def centring_cure(grouping: Grouping, columns: Sequence[int]) -> str:
+    """The advice to centre the numeric inputs of these columns. A factor that ends in "]" is a category's level."""
     factors = [factor for column in columns for factor in grouping.names[column].split(":")]
     inputs = dict.fromkeys(factor for factor in factors if not factor.endswith("]"))
     calls = " and ".join(f"center({name})" for name in inputs or ["x"])
@@ -78,12 +87,14 @@ def _distances(grouping: Grouping, columns: Sequence[int]) -> str:
 
 
 def _check_far_slopes(grouping: Grouping, integrated: bool) -> None:
-    """At r sds from zero, a slope's correlation with the intercept is within about 1/r² of ±1.
+    """Refuse, or warn of, a random slope on an input that lies far from zero, as a year does.
 
-    The likelihood of correlated effects does not depend on where zero is, but the prior on that correlation does. For
-    uncorrelated effects, the model itself does.
+    At r sds from zero, a slope's correlation with the intercept is within about 1/r² of ±1. The likelihood of
+    correlated effects does not depend on where zero is, but the prior on that correlation does. For uncorrelated
+    effects, the model itself does.
     """
-    if not (far := far_slopes(grouping)):
+    far = far_slopes(grouping)
+    if not far:
         return
     intercepts = set(_intercept_columns(grouping))
     correlated = [column for block in grouping.blocks if intercepts & set(block) for column in block if column in far]
@@ -106,7 +117,11 @@ def _check_far_slopes(grouping: Grouping, integrated: bool) -> None:
 
 
 def _require_proper_posterior(grouping: Grouping, sds: Sequence[Any], data: Observations, flat: Array) -> None:
-    """With m levels beyond those that the flat coefficients absorb, the likelihood falls off as sd⁻ᵐ."""
+    """Refuse `Flat()` on the sd of a random effect that has too few levels.
+
+    With m levels beyond those that the flat coefficients absorb, the likelihood falls off as sd⁻ᵐ. Its integral is
+    finite only if m > 1.
+    """
     for name, z, prior in zip(grouping.names, grouping.matrix.T, sds, strict=True):
         if not isinstance(prior, Flat):
             continue
@@ -116,6 +131,7 @@ def _require_proper_posterior(grouping: Grouping, sds: Sequence[Any], data: Obse
             continue
 
         if flat.any() and n_spare:
+            # The coefficients absorb one level for each direction that their columns share with the levels' columns.
             basis = orthonormal_basis(data.dense_X[:, flat])
             overlap = np.array([np.bincount(grouping.codes, z * x) for x in basis.T])
             cosines = np.linalg.svd(overlap[:, level_norms > 0] / level_norms[level_norms > 0], compute_uv=False)
@@ -131,7 +147,10 @@ def _require_proper_posterior(grouping: Grouping, sds: Sequence[Any], data: Obse
 
 
 def _check_identified(names: Sequence[str], integrated: bool) -> None:
-    """`names` lie on a ridge of the likelihood. An integral over the ridge is right, but a point on it is arbitrary."""
+    """Refuse to optimise the parameters `names`, which lie on a ridge of the likelihood, where any point is arbitrary.
+
+    An integral over the ridge is right, and gets only a warning.
+    """
     if not names:
         return
     if len(names) == 1:

@@ -81,7 +81,7 @@ def unidentified_variances(
 
 
 def orthonormal_basis(columns: Array) -> Array:
-    """Of the span of some columns, whatever their units."""
+    """An orthonormal basis of the span of some columns, whose rank does not depend on their units."""
     if not columns.size:
         return columns
     return linalg.orth(columns / np.linalg.norm(columns, axis=0).clip(np.finfo(float).tiny))
@@ -107,6 +107,7 @@ def _subset_rows(data: Observations) -> Array:
 
 
 def _dependent_names(data: Observations, flat: Array, noise: Noise, group_sds: Sequence[Sequence[Any]]) -> list[str]:
+    """The parameters of the components that take part in some linear dependence among the sketches."""
     contrasts = _random_contrasts(data, flat)
     components = list(_noise_components(data.noise, noise, contrasts))
     for grouping, sds in zip(data.groupings, group_sds, strict=True):
@@ -124,7 +125,10 @@ def _dependent_names(data: Observations, flat: Array, noise: Noise, group_sds: S
 
 
 def _random_contrasts(data: Observations, flat: Array) -> _Contrasts:
-    """Enough that a sketch has more entries than there are components. The same rows always get the same ones."""
+    """Draw A and B, with enough columns that a sketch has more entries than there are components.
+
+    The seed is fixed, so the same rows always get the same answer.
+    """
     n_columns = sum(len(grouping.names) for grouping in data.groupings)
     n_noise_parameters = 2 * max(1, len(data.noise.labels)) + len(data.noise.covariate_names)
     n_contrasts = n_columns + math.isqrt(n_noise_parameters) + _SPARE_CONTRASTS
@@ -143,7 +147,10 @@ def _random_contrasts(data: Observations, flat: Array) -> _Contrasts:
 def _block_components(
     grouping: Grouping, block: range, sds: Sequence[Any], contrasts: _Contrasts
 ) -> Iterator[_Component]:
-    """For columns a and b of correlated effects, Vⱼ is abᵀ + baᵀ between rows of one level, and otherwise 0."""
+    """The components of one block of correlated random effects: one for each learned variance or covariance.
+
+    For columns a and b, Vⱼ is abᵀ + baᵀ between rows of one level, and otherwise 0.
+    """
     learned = [is_learned(sds[column]) for column in block]
     columns = grouping.matrix[:, block] * [sds[column] != 0 for column in block]
     sd_names = [f"group_sd.{grouping.name}[{grouping.names[column]}]" for column in block]
@@ -175,7 +182,10 @@ def _block_components(
 
 
 def _noise_components(stated: StatedNoise, noise: Noise, contrasts: _Contrasts) -> Iterator[_Component]:
-    """The noise's covariance is FSF + diag(extra_sd²), for the stated S and a diagonal F. Vⱼ is its derivative."""
+    """The components of the noise: the derivative of its covariance by each learned parameter.
+
+    That covariance is FSF + diag(extra_sd²), for the stated covariance S and a diagonal matrix F of factors.
+    """
     factor = _noise_factor(stated, noise)
     left = factor[:, None] * contrasts.left
     right = factor[:, None] * contrasts.right
@@ -184,6 +194,7 @@ def _noise_components(stated: StatedNoise, noise: Noise, contrasts: _Contrasts) 
     variance = (factor * contrasts.row_weights) ** 2 * stated.row_variance
 
     def by_log_factor(name: str, rows: Any, change: Array) -> _Component:
+        """The derivative DFSF + FSFD, where D holds the `change` in log F of these rows."""
         sketch = (change * left[rows].T) @ stated_right[rows] + (change * stated_left[rows].T) @ right[rows]
         return _Component((name,), sketch, np.sum(np.abs(change) * variance[rows]))
 
