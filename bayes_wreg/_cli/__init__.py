@@ -13,6 +13,13 @@ from bayes_wreg._cli.arguments import WORKBOOKS, parser
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._errors import FitError, FitWarning, InputError
 
+_SUCCESS = 0
+_CHECK_NOT_PASSED = 1
+_BAD_INPUT = 2
+_FIT_FAILED = 3
+_INTERRUPTED = 130
+"""The status that shells give a program that Ctrl-C stopped."""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. Its exit status is 0; 1 if a check did not pass; 2 for bad input; or 3 for a `FitError`."""
@@ -20,11 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # CSV is UTF-8 whatever the locale, as `fit` reads it. A terminal gets escapes for what it cannot show.
-        sys.stdout.reconfigure(
-            encoding="utf-8" if options.command in ("predict", "invert") else None, errors="backslashreplace"
-        )
+    _set_output_encoding(options.command)
+
     messages = Messages()
     try:
         with warnings.catch_warnings(action="always", category=FitWarning):
@@ -34,21 +38,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader, such as `head`, has all it wants. Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _SUCCESS
     except (InputError, OSError) as error:
         messages.tell(error)
-        return 2
+        return _BAD_INPUT
     except FitError as error:
         messages.tell(error)
-        return 3
+        return _FIT_FAILED
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
+
     messages.tell()
-    return 0 if passed else 1
+    return _SUCCESS if passed else _CHECK_NOT_PASSED
+
+
+def _set_output_encoding(command: str) -> None:
+    """Write CSV as UTF-8 whatever the locale, as `fit` reads it. A terminal gets escapes for what it cannot show."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        writes_csv = command in ("predict", "invert")
+        sys.stdout.reconfigure(encoding="utf-8" if writes_csv else None, errors="backslashreplace")
 
 
 def _run(options: argparse.Namespace, messages: Messages) -> bool:
-    # Each command is imported only when it runs, so that --help answers at once.
+    """Run one command, and return False if a check did not pass. It is imported only here, to keep --help quick."""
     if options.command == "demo":
         from bayes_wreg import _demo
 
@@ -61,5 +73,8 @@ def _run(options: argparse.Namespace, messages: Messages) -> bool:
         return fit.run(options, messages)
     from bayes_wreg._cli import invert, predict
 
-    (invert if options.command == "invert" else predict).run(options, messages)
+    if options.command == "invert":
+        invert.run(options, messages)
+    else:
+        predict.run(options, messages)
     return True

@@ -13,7 +13,7 @@ WORKBOOKS = (".xlsx", ".xlsm")
 _COMBINED = {"--sd": "hypot({}, {})", "--var": "{} + {}", "--precision": "1 / (1 / {} + 1 / {})"}
 """How two independent errors add up, as each option states them."""
 
-_FIT = """\
+_FIT_EPILOG = """\
 examples:
   bayes-wreg fit data.csv "y ~ x" --sd error
   bayes-wreg fit data.csv "y ~ x + C(lab)" --sd error --learn extra-sd --save model.nc
@@ -34,14 +34,14 @@ formulas:
 
 exit status: 0; 1 if --check did not pass; 2 for bad input"""
 
-_PREDICT = """\
+_PREDICT_EPILOG = """\
 The output is CSV: the columns of FILE, then the curve's mean, sd, and the lower and upper
 ends of its 95% interval. They leave out the noise of a new measurement.
 
 example:
   bayes-wreg predict model.nc new.csv > predictions.csv"""
 
-_INVERT = """\
+_INVERT_EPILOG = """\
 FILE has the response's column, and one for each input but the one sought. The output is
 CSV: the columns of FILE, then that input's mean, sd, and the ends of its 95% interval.
 
@@ -53,7 +53,8 @@ class _StoreOnce(argparse.Action):
     """Stores an option's value, and refuses a second one that differs."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, value: Any, flag: str | None = None) -> None:
-        earlier = vars(namespace).setdefault("first_values", {}).setdefault(self.dest, value)
+        first_values = vars(namespace).setdefault("first_values", {})
+        earlier = first_values.setdefault(self.dest, value)
         if earlier != value:
             cure = "Keep one"
             if flag in _COMBINED:
@@ -63,6 +64,8 @@ class _StoreOnce(argparse.Action):
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that refuses abbreviated or conflicting options, takes negative values, and errs in one line."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
         self.register("action", None, _StoreOnce)
@@ -73,12 +76,16 @@ class _Parser(argparse.ArgumentParser):
         if len(actions) == len(["-h", "--help"]):  # The main parser, which hands all to a command's.
             return super().parse_known_args(args, namespace)
 
-        words = list(args or ())
-        for place, word in enumerate(words[:-1]):
-            value = words[place + 1]
-            if word in actions and actions[word].nargs != 0 and value.partition("=")[0] not in actions:
-                words[place : place + 2] = None, f"{word}={value}"
-        words = [re.sub(r"^(--[\w-]+=--)$", r"\1 ", word) for word in words if word is not None]  # argparse eats "--".
+        words: list[str] = []
+        for word in args or ():
+            follows_option = bool(words) and words[-1] in actions and actions[words[-1]].nargs != 0
+            if follows_option and word.partition("=")[0] not in actions:
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+
+        # argparse would drop a value of "--", but keeps it with a space after it.
+        words = [re.sub(r"^(--[\w-]+=--)$", r"\1 ", word) for word in words]
         return super().parse_known_args(words, namespace)
 
     def error(self, message: str) -> NoReturn:
@@ -129,14 +136,15 @@ def _separator(text: str) -> str:
     if not text or text in '"\r\n':
         raise argparse.ArgumentTypeError("cannot be empty, a quote or a line end")
     try:
-        re.compile(text if len(text) > 1 else "")
+        if len(text) > 1:
+            re.compile(text)
     except re.error as error:
         raise argparse.ArgumentTypeError(f"is neither one character nor a regular expression ({error})") from None
     return "\t" if text in (r"\t", "tab") else text
 
 
 def _encoding(text: str) -> str:
-    """The codec's name. That of UTF-8 is the one that also takes a byte-order mark."""
+    """The name of a codec. UTF-8 becomes "utf-8-sig", which also accepts a byte-order mark."""
     try:
         "".encode(text)
     except LookupError:
@@ -168,6 +176,13 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     )
     fit.add_argument("formula", metavar="FORMULA", help='such as "y ~ x"; see below')
 
+    _add_fit_noise(fit)
+    _add_fit_model(fit)
+    _add_fit_output(fit)
+    _add_reading(fit)
+
+
+def _add_fit_noise(fit: argparse.ArgumentParser) -> None:
     noise = fit.add_argument_group("noise", "State each row's error with one column, or use --learn scale, or both.")
     _add_stated_noise(noise)
     noise.add_argument(
@@ -184,6 +199,8 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     noise.add_argument("--limits", action="store_true", help="read a response such as <0.5 or >200 as a limit")
     noise.add_argument("--limit-column", metavar="COL", help="a column that holds < or > for each limit")
 
+
+def _add_fit_model(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument_group("model").add_argument
     add(
         "--prior-precision",
@@ -202,13 +219,39 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     add("--reml", action="store_true", help="the classical estimates and standard errors, as from lm or metafor")
     add("--drop-missing", action="store_true", help="leave out rows with an empty cell in a column that is used")
 
+
+def _add_fit_output(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument_group("output").add_argument
     add("--derive", metavar="EXPR", action="append", default=[], help="a further row, such as '-Intercept / x'")
     add("--check", action="store_true", help="compare the result with PyMC's draws")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", metavar="PNG", type=Path, help="draw the data and the fitted curve into this file")
     add("--save", metavar="NC", type=Path, help="save the fit, for 'bayes-wreg predict' or bw.load")
-    _add_reading(fit)
+
+
+def _add_model_and_file(command: argparse.ArgumentParser, contents: str) -> None:
+    command.add_argument("model", metavar="MODEL", type=Path, help="a file from 'bayes-wreg fit --save' or post.save")
+    command.add_argument("file", metavar="FILE", type=Path, help=f"a table with {contents}, read as in 'fit'")
+
+
+def _add_predict(predict: argparse.ArgumentParser) -> None:
+    _add_model_and_file(predict, "the model's inputs")
+    predict.add_argument("--no-effects", dest="effects", action="store_false", help="the population's curve")
+    predict.add_argument("--new-levels", action="store_true", help="give unseen labels of (1 | g) effects of their own")
+    _add_reading(predict)
+
+
+def _add_invert(invert: argparse.ArgumentParser) -> None:
+    _add_model_and_file(invert, "the readings")
+    invert.add_argument("--bounds", metavar="LO:HI", type=_bounds, required=True, help="the range that it lies in")
+    invert.add_argument(
+        "--x", metavar="NAME", help="the input sought (default: the only one, or the one that FILE lacks)"
+    )
+
+    noise = invert.add_argument_group("noise", "The readings' errors, if the fit had stated ones.")
+    _add_stated_noise(noise)
+    noise.add_argument("--group", metavar="COL", help="the column of labels, if the fit had --group")
+    _add_reading(invert)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -222,21 +265,7 @@ def parser() -> argparse.ArgumentParser:
     command("demo", "fit two examples, check them against PyMC, and draw their figures").add_argument(
         "--out", metavar="DIR", type=Path, default=Path("bayes-wreg-demo"), help="where to write (default: %(default)s)"
     )
-    _add_fit(command("fit", "fit a formula to a table, and print each coefficient with its interval", _FIT))
-    predict = command("predict", "evaluate a saved fit at the rows of a table", _PREDICT)
-    invert = command("invert", "find the input behind each reading, from a saved fit", _INVERT)
-    for each, holds in ((predict, "the model's inputs"), (invert, "the readings")):
-        each.add_argument("model", metavar="MODEL", type=Path, help="a file from 'bayes-wreg fit --save' or post.save")
-        each.add_argument("file", metavar="FILE", type=Path, help=f"a table with {holds}, read as in 'fit'")
-    invert.add_argument("--bounds", metavar="LO:HI", type=_bounds, required=True, help="the range that it lies in")
-    invert.add_argument(
-        "--x", metavar="NAME", help="the input sought (default: the only one, or the one that FILE lacks)"
-    )
-    noise = invert.add_argument_group("noise", "The readings' errors, if the fit had stated ones.")
-    _add_stated_noise(noise)
-    noise.add_argument("--group", metavar="COL", help="the column of labels, if the fit had --group")
-    predict.add_argument("--no-effects", dest="effects", action="store_false", help="the population's curve")
-    predict.add_argument("--new-levels", action="store_true", help="give unseen labels of (1 | g) effects of their own")
-    _add_reading(predict)
-    _add_reading(invert)
+    _add_fit(command("fit", "fit a formula to a table, and print each coefficient with its interval", _FIT_EPILOG))
+    _add_predict(command("predict", "evaluate a saved fit at the rows of a table", _PREDICT_EPILOG))
+    _add_invert(command("invert", "find the input behind each reading, from a saved fit", _INVERT_EPILOG))
     return main

@@ -1,4 +1,4 @@
-"""Cells of text as numbers or labels, by what the model needs of each column, and cells safe to write."""
+"""The text in a table's cells, read as the numbers or labels that the model needs, and made safe to write out."""
 
 from __future__ import annotations
 
@@ -13,9 +13,13 @@ from bayes_wreg._data.tables import looks_numeric
 from bayes_wreg._errors import InputError, Rows, listed
 
 Uses: TypeAlias = Mapping[str, set[str]]
-"""What each column must hold: a "number", "text", a "label" of either kind, or "any".
+"""What the command needs of each column, by the column's name. Each set may hold these marks.
 
-Further marks give its role: the "response", which may hold a "limit"; or an "error", perhaps an "expression".
+- "number" or "text": the column must hold that.
+- "label": it holds categories, which may be written as numbers or as text.
+- "any": its contents decide whether it holds numbers or categories.
+- "response": it is on the left of the formula. With "limit", its cells may be limits such as <0.5.
+- "error": it holds stated errors. With "expression", the name may instead be one such as "err / y".
 """
 
 _ALWAYS_EMPTY = ("", "nan", "NaN", "NAN", "#N/A", "<NA>", "null", "NULL")
@@ -29,42 +33,59 @@ NON_DETECT = re.compile(
 """How laboratories write a result beyond a limit, without the limit's value."""
 SIDES = {"below": " below", "above": " above"}
 """The columns that mark limits, by the argument of `fit`. No name from a file starts with a space."""
-_MARK = r"^(<=?|≤|>=?|≥)\s*(?=[-+−.,\d])"
-_GROUPERS = " \u00a0\u2009\u202f'’"
+_LIMIT_SIGN = r"^(<=?|≤|>=?|≥)\s*(?=[-+−.,\d])"
+_THOUSANDS_SEPARATORS = " \u00a0\u2009\u202f'’"
 """What separates thousands and is never a decimal mark."""
-_WHOLE = r"[-+]?[0-9]{1,18}"
+_INTEGER = r"[-+]?[0-9]{1,18}"
+"""A whole number that surely fits in 64 bits."""
+_SAMPLED_ROWS = 1000
+"""The decimal mark is detected from this many rows."""
 
 
 def is_number(cells: pd.Series, decimal: str) -> pd.Series:
+    """Whether each cell is a plain number, written with the decimal mark `decimal`."""
     mark = re.escape(decimal)
     return cells.str.fullmatch(rf"[-+−]?(([0-9]+{mark}?[0-9]*|{mark}[0-9]+)([eE][-+−]?[0-9]+)?|[iI]nf(inity)?)")
 
 
-def _is_grouped(cells: pd.Series, separators: str, decimal: str) -> pd.Series:
-    """Whether each cell is a number with any one of `separators` between its thousands."""
-    thousands = "|".join(f"({re.escape(each)}[0-9]{{3}})+" for each in separators)
+def _has_thousands(cells: pd.Series, separators: str, decimal: str) -> pd.Series:
+    """Whether separator cell is a number with any one of `separators` between its thousands."""
+    thousands = "|".join(f"({re.escape(separator)}[0-9]{{3}})+" for separator in separators)
     return cells.str.fullmatch(rf"[-+−]?[1-9][0-9]{{0,2}}({thousands})({re.escape(decimal)}[0-9]+)?")
 
 
-def _ungrouped(cells: pd.Series, decimal: str) -> pd.Series:
-    """Without thousands separators, unless all could be decimal marks: 1,250 needs a 1,250.5 or 1,250,000 beside it."""
-    other = "," if decimal == "." else "."
-    for separator in (other, *_GROUPERS):
-        grouped = _is_grouped(cells, separator, decimal)
-        if not is_number(cells[grouped], other).all():
-            return cells.mask(grouped, cells.str.replace(separator, ""))
+def _other_mark(decimal: str) -> str:
+    return "," if decimal == "." else "."
+
+
+def _without_thousands(cells: pd.Series, decimal: str) -> pd.Series:
+    """Remove the separators between thousands, if some cell shows that they are not decimal marks.
+
+    By itself 1,250 could be either, but 1,250.5 or 1,250,000 in the same column settles it.
+    """
+    other_mark = _other_mark(decimal)
+    for separator in (other_mark, *_THOUSANDS_SEPARATORS):
+        separated = _has_thousands(cells, separator, decimal)
+        if not is_number(cells[separated], other_mark).all():
+            return cells.mask(separated, cells.str.replace(separator, ""))
     return cells
 
 
 def has_decimal_commas(cells: pd.DataFrame) -> bool:
     """Whether the first rows have no decimal point, and a comma that cannot separate thousands."""
-    head = pd.Series(cells[:1000].to_numpy().ravel(), dtype=str).str.replace(_MARK, "", regex=True)
-    comma, point = is_number(head, ","), is_number(head, ".")
-    comma |= _is_grouped(head, f".{_GROUPERS}", ",") & head.str.contains(",")
-    return not (point & ~comma).any() and (comma & ~point & ~head.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")).any()
+    sample = pd.Series(cells[:_SAMPLED_ROWS].to_numpy().ravel(), dtype=str).str.replace(_LIMIT_SIGN, "", regex=True)
+    reads_with_point = is_number(sample, ".")
+    reads_with_comma = is_number(sample, ",")
+    reads_with_comma |= _has_thousands(sample, f".{_THOUSANDS_SEPARATORS}", ",") & sample.str.contains(",")
+    could_be_thousands = sample.str.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}")
+
+    needs_point = reads_with_point & ~reads_with_comma
+    needs_comma = reads_with_comma & ~reads_with_point & ~could_be_thousands
+    return not needs_point.any() and needs_comma.any()
 
 
 def _standard(numbers: pd.Series, decimal: str) -> pd.Series:
+    """Numbers as Python reads them: with a decimal point, and a hyphen for the minus sign."""
     return numbers.str.replace(decimal, ".").str.replace("−", "-")
 
 
@@ -75,28 +96,30 @@ def numbers_in(texts: list[str], decimal: str) -> dict[str, float]:
 
 
 def typed(cells: pd.DataFrame, uses: Uses, options: argparse.Namespace) -> pd.DataFrame:
-    """Each column as its uses need it. A response with limits also gives the columns of `SIDES`."""
+    """Convert each column of text to what the model needs. A response with limits also gives the columns of `SIDES`."""
     columns = {}
     for name, column in cells.items():
         if "limit" in uses[name]:
-            sign = column.str.extract(_MARK, expand=False).str[:1]
+            sign = column.str.extract(_LIMIT_SIGN, expand=False).str[:1]
             columns[SIDES["below"]] = sign.isin(("<", "≤"))
             columns[SIDES["above"]] = sign.isin((">", "≥"))
-            column = column.str.replace(_MARK, "", regex=True)
-        columns[name] = _typed(_without_missing(column, options), name, uses[name], options)
+            column = column.str.replace(_LIMIT_SIGN, "", regex=True)
+        columns[name] = _typed_column(_without_missing(column, options), name, uses[name], options)
     return pd.DataFrame(columns, cells.index)
 
 
 def _without_missing(cells: pd.Series, options: argparse.Namespace) -> pd.Series:
-    """With "" for each missing value. `--na -999` also matches -999.0 and -9.99e+02."""
+    """Empty each cell that holds a missing value. `--na -999` also matches -999.0 and -9.99e+02."""
     is_missing = cells.isin([*_ALWAYS_EMPTY, *options.na])
-    if codes := list(numbers_in(options.na, options.decimal).values()):
+    codes = list(numbers_in(options.na, options.decimal).values())
+    if codes:
         numbers = _standard(cells.where(is_number(cells, options.decimal), "nan"), options.decimal)
         is_missing |= numbers.astype(object).astype("float64").isin(codes)
     return cells.mask(is_missing, "")
 
 
-def _typed(cells: pd.Series, name: str, uses: set[str], options: argparse.Namespace) -> pd.Series:
+def _typed_column(cells: pd.Series, name: str, uses: set[str], options: argparse.Namespace) -> pd.Series:
+    """One column as numbers, booleans or labels. Raises for text in a column that should hold numbers."""
     labels = cells.mask(cells == "")
     if "text" in uses:
         return labels.astype("category")
@@ -105,34 +128,40 @@ def _typed(cells: pd.Series, name: str, uses: set[str], options: argparse.Namesp
     is_numeric = is_number(filled, options.decimal)
     if is_numeric.all():
         numbers = _standard(filled, options.decimal)
-        if uses == {"label"} and _are_codes(numbers.drop_duplicates(), name, options):
+        if uses == {"label"} and _must_stay_text(numbers.drop_duplicates(), name, options):
             return labels.mask(cells.isin(EMPTY)).astype("category")
-        if numbers.str.fullmatch(_WHOLE).all():
+        if numbers.str.fullmatch(_INTEGER).all():
             return numbers.astype(object).astype("int64").astype("Int64").reindex(cells.index)
         return numbers.astype(object).astype("float64").reindex(cells.index)
     if filled.str.lower().isin(("true", "false")).all():
         return (filled.str.lower() == "true").astype("boolean").reindex(cells.index)
 
     if "number" in uses or ("any" in uses and looks_numeric(filled)):
-        if not (plain := _ungrouped(cells, options.decimal)).equals(cells):
-            return _typed(_without_missing(plain, options), name, uses | {"number"}, options)
+        plain = _without_thousands(cells, options.decimal)
+        if not plain.equals(cells):
+            return _typed_column(_without_missing(plain, options), name, uses | {"number"}, options)
         raise _stray_text(filled[~is_numeric], cells.index, name, uses, options.decimal)
+
     # The library refuses labels such as NA, or north beside North, unless a Categorical says that they are meant.
     return labels.astype("category" if options.as_written else object)
 
 
-def _are_codes(labels: pd.Series, name: str, options: argparse.Namespace) -> bool:
-    """Whether as numbers these distinct labels would lose leading zeros or last digits, or merge as 1.1 and 1.10."""
+def _must_stay_text(labels: pd.Series, name: str, options: argparse.Namespace) -> bool:
+    """Whether distinct labels that look like numbers would be damaged if they were read as numbers.
+
+    They could lose leading zeros or last digits, or merge, as 1.1 and 1.10 would. The last case is refused unless
+    `--as-written` says that they differ.
+    """
     if labels.str.fullmatch(r"0[0-9]+|[-+]?[0-9]{19,}").any():
         return True
 
-    values = labels.map(lambda text: int(text) if re.fullmatch(_WHOLE, text) else float(text))
-    twins = labels[values.duplicated(keep=False)]
-    if twins.str.fullmatch(r"[-+]?[0-9]+(\.0*)?").all():  # 1 and 1.0 are one label.
+    values = labels.map(lambda text: int(text) if re.fullmatch(_INTEGER, text) else float(text))
+    equal_as_numbers = labels[values.duplicated(keep=False)]
+    if equal_as_numbers.str.fullmatch(r"[-+]?[0-9]+(\.0*)?").all():  # 1 and 1.0 are one label.
         return False
     if not options.as_written:
         raise InputError(
-            f"Column {name!r} has labels that are equal as numbers: {listed(sorted(twins, key=float))}.",
+            f"Column {name!r} has labels that are equal as numbers: {listed(sorted(equal_as_numbers, key=float))}.",
             cure="If they are the same, write them alike. If they are different, pass --as-written.",
         )
     return True
@@ -140,7 +169,7 @@ def _are_codes(labels: pd.Series, name: str, options: argparse.Namespace) -> boo
 
 def _stray_text(stray: pd.Series, index: pd.Index, name: str, uses: set[str], decimal: str) -> InputError:
     """The error for text among numbers, with the cure that suits the text."""
-    other_mark = "," if decimal == "." else "."
+    other_mark = _other_mark(decimal)
     is_limit = any(map(NON_DETECT.fullmatch, stray.unique()))
     if is_number(stray, other_mark).all():
         word = "comma" if other_mark == "," else "point"
@@ -159,13 +188,15 @@ def _stray_text(stray: pd.Series, index: pd.Index, name: str, uses: set[str], de
         if stray.index[0] == index[0]:
             cure += " If the first row holds units, remove it."
     if "number" not in uses:
-        cure += f" If the values are categories, write C({name if name.isidentifier() else f'`{name}`'})."
+        quoted = name if name.isidentifier() else f"`{name}`"
+        cure += f" If the values are categories, write C({quoted})."
+
     fault = f"Column {name!r} should hold numbers, but has text in "
     return InputError(fault, Rows(index.isin(stray.index)), f": {listed(list(stray.unique()), 4)}.", cure=cure)
 
 
 def harmless(cells: pd.Series, decimal: str) -> pd.Series:
-    """Cells to write: numbers with a decimal point, and an apostrophe before text that a spreadsheet would run."""
+    """Make cells safe to write as CSV. Numbers get a decimal point, and would-be formulas a leading apostrophe."""
     numeric = is_number(cells, decimal)
     risky = cells.str.match(r"[\t\r]|\s*[-=+@＝＋－＠]") & ~numeric
     return cells.mask(numeric, _standard(cells, decimal)).mask(risky, "'" + cells)

@@ -1,4 +1,4 @@
-"""`bayes-wreg fit`."""
+"""`bayes-wreg fit`: turn the options into a `Model`, read the file, fit it, and report."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from bayes_wreg._cli.imperfect import Imperfect
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.missing_codes import refuse_codes
-from bayes_wreg._cli.names import Exact, column_key
+from bayes_wreg._cli.names import Exact, error_options, noise_options
 from bayes_wreg._data.formula_syntax import parse
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.noise import Noise
@@ -28,17 +28,18 @@ _SEED = 0
 
 def run(options: argparse.Namespace, messages: Messages) -> bool:
     """Fit, write the files and print the result. False if a check was asked for and did not pass."""
-    named = {f"noise_{flag}": getattr(options, flag) for flag in ("sd", "var", "precision", "group")}
-    columns = {argument: column_key(name) for argument, name in named.items() if name is not None}
-    _require_sense(options, columns)
-    noise = Noise(**{value.replace("-", "_"): Auto() for value in options.learn})
+    noise_columns = noise_options(options)
+    _require_compatible(options, noise_columns)
+    _require_files(options)
+
     model = Model(
         options.formula,
         prior_precision=options.prior_precision,
-        noise=noise,
+        noise=Noise(**{part.replace("-", "_"): Auto() for part in options.learn}),
         parameters=_parameters(options.range),
     )
-    post = _fit(model, options, columns, messages)
+    post = _fit(model, options, noise_columns, messages)
+
     derived = {text: post.derive(text, rng=_SEED) for text in options.derive}
     if options.plot:
         report.draw(post, options.plot)
@@ -50,22 +51,29 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
 
 
 def _parameters(ranges: list[tuple[str, tuple[float, float]]]) -> dict[str, Prior]:
+    """The prior of each `--range`: log-uniform if it is positive, and otherwise uniform."""
     names = [name for name, _ in ranges]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"--range names {twice[0]!r} twice.", cure="Keep one.")
-    return {name: (LogUniform if low > 0 else Uniform)(low, high) for name, (low, high) in ranges}
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
+        raise InputError(f"--range names {repeated[0]!r} twice.", cure="Keep one.")
+    return {name: LogUniform(low, high) if low > 0 else Uniform(low, high) for name, (low, high) in ranges}
 
 
-def _require_sense(options: argparse.Namespace, columns: dict[str, str]) -> None:
-    """Refuse flags that cannot work, before any time is spent."""
-    if options.group is not None and not options.learn and columns.keys() - {"noise_group"}:
+def _require_compatible(options: argparse.Namespace, noise_columns: dict[str, str]) -> None:
+    """Refuse options that cannot work together."""
+    if options.group is not None and not options.learn and error_options(noise_columns):
         raise InputError(
             "--group needs something to learn for each group.", cure="Add --learn scale or --learn extra-sd."
         )
     if options.reml and options.prior_precision:
         raise InputError("--reml has flat priors, so it cannot take --prior-precision.", cure="Leave one of them out.")
+
+
+def _require_files(options: argparse.Namespace) -> None:
+    """Refuse an input that is absent, or an output that cannot be written, before any time is spent on the fit."""
     if not options.file.exists():
         raise InputError(f"There is no file {options.file}.")
+
     taken = [options.file.resolve()]
     for flag, path in (("--plot", options.plot), ("--save", options.save)):
         if path is None:
@@ -83,46 +91,75 @@ def _require_sense(options: argparse.Namespace, columns: dict[str, str]) -> None
         report.require_picture(options.plot)
 
 
-def _fit(model: Model, options: argparse.Namespace, columns: dict[str, str], messages: Messages) -> Posterior:
-    """Read the file and fit it. `columns` holds what each noise option says, by the argument of `Model.fit`."""
-    parsed = parse(options.formula)
-    uses = {Exact(name) if parsed.is_equation else name: use for name, use in parsed.uses(response=True).items()}
-    for name in uses.keys() - parsed.uses(response=False).keys():
-        uses[name].add("response")
-
-    errors = [name for argument, name in columns.items() if argument != "noise_group" and name not in uses]
-    numbers = numbers_in(errors, options.decimal)
-    uses |= {name: {"number", "error", "expression"} for name in errors}
-    for argument, name in columns.items():
-        uses.setdefault(name, set()).add("label" if argument == "noise_group" else "number")
-    imperfect = Imperfect(options, uses, numbers)
-
-    optional = set(numbers)
-    if parsed.is_equation:  # The file's header settles which names on its right are columns.
-        optional |= parsed.uses(response=False).keys() - columns.values()
-    how: dict[str, Any] = {"method": "reml" if options.reml else "auto", "rng": _SEED}
-
-    def data(present: Container[str]) -> dict[str, Any]:
-        noise = {argument: name if name in present else numbers.get(name, name) for argument, name in columns.items()}
-        return {**noise, "missing": "drop" if options.drop_missing else "raise"}
+def _fit(model: Model, options: argparse.Namespace, noise_columns: dict[str, str], messages: Messages) -> Posterior:
+    """Read the file and fit it. A Parquet file is fitted piece by piece, unless something needs all its rows."""
+    needs = _Needs(options, noise_columns)
+    fit_arguments: dict[str, Any] = {"method": "reml" if options.reml else "auto", "rng": _SEED}
 
     if parquet.is_parquet(options.file):
         with parquet.reading(options.file):
-            source = parquet.Source(options, uses, optional)
-            needs_rows = options.check or options.plot or parsed.is_equation or "extra-sd" in options.learn
-            if not (needs_rows or imperfect.are_asked_for) and source.can_stream(options.formula):
-                return streaming.fit(model, source, data(source.columns), how, messages)
+            source = parquet.Source(options, needs.uses, needs.optional)
+            if not needs.all_rows and source.can_stream(options.formula):
+                return streaming.fit(model, source, needs.data_arguments(source.columns), fit_arguments, messages)
             header = source.dataset.schema.names
             table = parquet.read_whole(source)
         messages.rows = table.index
-        table = imperfect.with_sides(table)
+        table = needs.imperfect.with_sides(table)
         refuse_codes(table, source.uses, options)
     else:
-        cells, table = read_table(options, uses, messages, optional)
+        cells, table = read_table(options, needs.uses, messages, needs.optional)
         header = cells.columns
-        table = imperfect.with_sides(table)
+        table = needs.imperfect.with_sides(table)
 
-    arguments = data(table.columns) | imperfect.arguments(table)
-    if parsed.is_equation:  # So that the fit can tell of a coefficient that is nearly a column.
+    data_arguments = needs.data_arguments(table.columns) | needs.imperfect.arguments(table)
+    if needs.is_equation:
+        # The unused columns are added empty, so that the fit can spot a coefficient that is a column's name mistyped.
         table = table.reindex(columns=list(dict.fromkeys([*table.columns, *header])))
-    return model.fit(table, **arguments, **how)
+    return model.fit(table, **data_arguments, **fit_arguments)
+
+
+class _Needs:
+    """What the formula and the options need from the file.
+
+    Attributes:
+        uses: What each column must hold.
+        numbers: The value of each error that is written as a number. A column with that name takes precedence.
+        optional: The names in `uses` that need not be columns.
+    """
+
+    def __init__(self, options: argparse.Namespace, noise_columns: dict[str, str]) -> None:
+        self.options = options
+        self.noise_columns = noise_columns
+        formula = parse(options.formula)
+        self.is_equation = formula.is_equation
+        inputs = formula.uses(response=False).keys()
+
+        uses = {Exact(name) if self.is_equation else name: use for name, use in formula.uses(response=True).items()}
+        for name in uses.keys() - inputs:
+            uses[name].add("response")
+
+        errors = [name for name in error_options(noise_columns) if name not in uses]
+        uses |= {name: {"number", "error", "expression"} for name in errors}
+        for argument, name in noise_columns.items():
+            uses.setdefault(name, set()).add("label" if argument == "noise_group" else "number")
+
+        self.uses = uses
+        self.numbers = numbers_in(errors, options.decimal)
+        self.imperfect = Imperfect(options, self.uses, self.numbers)
+
+        self.optional = set(self.numbers)
+        if self.is_equation:  # The file's header settles which names on its right are columns.
+            self.optional |= inputs - noise_columns.values()
+
+    @property
+    def all_rows(self) -> bool:
+        """Whether the command needs the rows themselves, and cannot work from summaries of them."""
+        model_needs_rows = self.is_equation or "extra-sd" in self.options.learn or self.imperfect.are_asked_for
+        return bool(model_needs_rows or self.options.check or self.options.plot)
+
+    def data_arguments(self, columns: Container[str]) -> dict[str, Any]:
+        """The arguments that `Model.fit` and `Model.summarize` share, for a table that has these `columns`."""
+        arguments: dict[str, Any] = {"missing": "drop" if self.options.drop_missing else "raise"}
+        for argument, name in self.noise_columns.items():
+            arguments[argument] = name if name in columns else self.numbers.get(name, name)
+        return arguments

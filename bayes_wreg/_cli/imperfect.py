@@ -1,4 +1,4 @@
-"""`--input-sd`, `--limits` and `--limit-column`."""
+"""The options for errors in x and for detection limits: `--input-sd`, `--limits` and `--limit-column`."""
 
 from __future__ import annotations
 
@@ -17,14 +17,25 @@ _SIGNS = {"below": ("<", "<=", "≤"), "above": (">", ">=", "≥")}
 
 
 class Imperfect:
-    """Adds what these options read to `uses`, and any number that stands for a column to `numbers`."""
+    """Turns these options into arguments of `Model.fit`.
+
+    Making one adds the columns that the options name to `uses`, and any sd that is written as a number to `numbers`.
+
+    Attributes:
+        sds: For each input with errors, its column of sds or a number, as text.
+        limit_flag: The option that asks for limits, as messages cite it. It is empty if none does.
+    """
 
     def __init__(self, options: argparse.Namespace, uses: dict[str, set[str]], numbers: dict[str, float]) -> None:
         self.options = options
         self.numbers = numbers
         self.sds = {column_key(name): column_key(sd) for name, sd in options.input_sd}
         self.limit_column = None if options.limit_column is None else column_key(options.limit_column)
-        self.limit_flag = "--limit-column" if self.limit_column is not None else "--limits" if options.limits else ""
+        if self.limit_column is not None:
+            self.limit_flag = "--limit-column"
+        else:
+            self.limit_flag = "--limits" if options.limits else ""
+
         if len(self.sds) < len(options.input_sd):
             raise InputError("--input-sd names one input twice.", cure="Give each input one column of errors.")
         if options.reml and self.are_asked_for:
@@ -49,6 +60,7 @@ class Imperfect:
         return bool(self.sds or self.limit_flag)
 
     def _response_column(self) -> str:
+        """The one column that the left side of the formula reads, which is where the limits' values are."""
         formula = parse(self.options.formula)
         names = list(dict(column_uses(formula.factors[formula.response], "number")))
         if len(names) != 1:
@@ -65,27 +77,38 @@ class Imperfect:
         if self.limit_column is not None:
             table = table.assign(**self._sides_from_column(table))
 
-        is_limit = table[list(SIDES.values())].any(axis=1)
+        self._require_sound_limits(table)
+        return table
+
+    def _require_sound_limits(self, table: pd.DataFrame) -> None:
+        """Raise unless there are limits, each with one side and a value."""
+        sides = table[list(SIDES.values())]
+        is_limit = sides.any(axis=1)
         if not is_limit.any():
             raise InputError(
                 f"{self.limit_flag} found no < or > in column {self.limit_column or self.response!r}.",
                 cure="Write each limit as in <0.5, or name the column that holds the signs with --limit-column. "
                 f"If no row is a limit, leave {self.limit_flag} out.",
             )
-        if (is_both := table[list(SIDES.values())].all(axis=1)).any():
+
+        is_both = sides.all(axis=1)
+        if is_both.any():
             raise InputError("A limit is marked both < and > in ", Rows(is_both), ".", cure="Keep one sign.")
-        if (lacks_value := is_limit & table[self.response].isna()).any():
+
+        has_no_value = is_limit & table[self.response].isna()
+        if has_no_value.any():
             cure = f"Write each limit's value in column {self.response!r}. Leaving those rows out would bias the fit."
-            raise InputError("There is a limit without a value in ", Rows(lacks_value), ".", cure=cure)
-        return table
+            raise InputError("There is a limit without a value in ", Rows(has_no_value), ".", cure=cure)
 
     def _typed_response(self, table: pd.DataFrame) -> dict[str, Any]:
+        """The columns of `SIDES` for a Parquet table, and its response as numbers if that was stored as text."""
         if table[self.response].dtype.kind in "iuf":
             return dict.fromkeys(SIDES.values(), False)
         cells = _as_text(table[self.response]).to_frame()
         return dict(typed(cells, {self.response: {"number", "limit"}}, self.options))
 
     def _sides_from_column(self, table: pd.DataFrame) -> dict[str, pd.Series]:
+        """The columns of `SIDES`, with the limits that `--limit-column` marks added to them."""
         signs = _as_text(table[self.limit_column])
         is_unknown = ~signs.isin([*_SIGNS["below"], *_SIGNS["above"], "=", *EMPTY])
         if is_unknown.any():
@@ -98,9 +121,11 @@ class Imperfect:
         return {column: table[column] | signs.isin(_SIGNS[side]) for side, column in SIDES.items()}
 
     def arguments(self, table: pd.DataFrame) -> dict[str, Any]:
-        """Those of `fit`."""
-        sds = {name: sd if sd in table else self.numbers[sd] for name, sd in self.sds.items()}
-        return {side: column for side, column in SIDES.items() if column in table} | ({"input_sd": sds} if sds else {})
+        """The arguments `below`, `above` and `input_sd` of `Model.fit`, as far as they apply to this table."""
+        arguments: dict[str, Any] = {side: column for side, column in SIDES.items() if column in table}
+        if self.sds:
+            arguments["input_sd"] = {name: sd if sd in table else self.numbers[sd] for name, sd in self.sds.items()}
+        return arguments
 
 
 def _as_text(column: pd.Series) -> pd.Series:

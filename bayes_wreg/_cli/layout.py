@@ -1,8 +1,8 @@
-"""The table among the rows of a text file or a sheet.
+"""Finding the table among the lines of a text file or a sheet, which may also hold titles, comments and units.
 
-One rule finds it. The header is the line that has the model's names, and the data begin at the first line below it that
-has a number or a limit in a needed column. What stands above the header is left out, and so are lines of units between
-the two. A line there that could be a measurement, such as `ND`, is kept as one.
+The header is the line that has the model's names, and the data begin at the first line below it that has a number or a
+limit in a needed column. What stands above the header is left out, and so are lines of units between the two. A line
+there that could be a measurement, such as `ND`, is kept as one. A file that can be read in two ways is refused.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ Lines: TypeAlias = dict[int, list[str]]
 
 _SEARCHED_LINES = 1000
 """How far down the header is sought."""
+_LAST_ROWS = 5
+"""How far up from the end a total is sought. Only notes of a single cell may follow it."""
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas", " ": "spaces"}
 _TOTAL = r"(grand |sub-?)?totals?|totale|totaal|totaux|sum|summe|suma|somme|gesamt(summe)?|insgesamt|итого|合计|合計|σ"
 _AVERAGE = r"mean|average|avg|overall"
@@ -36,6 +38,7 @@ _READING = re.compile(r"\W*\d(?!/[^\W\d]|0\^)")
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 """A spreadsheet's errors, such as #DIV/0!, are not comments."""
 _RULE = re.compile(r"[-=_:+ ]*")
+"""A cell of a line that is drawn under the header."""
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*[/%‰°^²³·].*|Avg|Smp|Tot|Std|Min|Max|deg ?[CF]?|pp[mbt]|mag|min|h"
     r"|(?i:(count|second|minute|hour|day|year|degree|gram|volt|amp|ohm|watt|met(er|re)|lit(er|re)|unit)s?|percent|kelvin)"
@@ -49,28 +52,20 @@ _NO_RESULT = re.compile(rf"{NON_DETECT.pattern}|#[A-Z/0]+[!?]|\?+|n\.a\.?|(?i:-?
 def read_table(
     options: argparse.Namespace, uses: Uses, messages: Messages, optional: Collection[str] = ()
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Every cell as text, and the columns of `uses` as the model needs them. The `optional` ones may be absent."""
-    if options.file.suffix.lower() in WORKBOOKS:
-        sheet = workbook.read_sheet(options)
-        lines = sheet.rows
-        hint = f"For another sheet, pass --sheet with one of {listed(sheet.other_sheets)}." * bool(sheet.other_sheets)
-    else:
-        sheet = None
-        lines = text_file.read_rows(options, possible_names(uses))
-        hint = "If that is not its header, see --sep, --skip-rows and --encoding."
-    lines = {number: [cell.rstrip("\0").strip() for cell in line] for number, line in lines.items()}
-    if not any(map(any, lines.values())):
-        fault = f"{options.file} is empty{' below --skip-rows' * bool(options.skip_rows)}."
-        raise InputError(fault, cure=hint if sheet else "")
+    """Read the command's file. Returns every cell as text, and the columns of `uses` as the model needs them.
+
+    The `optional` columns may be absent. This sets `options.sep` and `options.decimal` to what it detects.
+    """
+    sheet = workbook.read_sheet(options) if options.file.suffix.lower() in WORKBOOKS else None
+    lines = _read_lines(sheet, uses, options)
 
     header_number = _header_number(lines, uses, optional, options)
     header, body = _split_at_header(lines, header_number, options)
     uses = with_expressions(uses, header)
     if not sheet:
         _require_right_reading(header, lines, [name for name in uses if name not in optional], options)
-    columns = locate(
-        options.file, header, uses, optional, f"{hint} In a formula, a name with spaces goes in `backticks`."
-    )
+    hint = f"{_where_else_to_look(sheet)} In a formula, a name with spaces goes in `backticks`."
+    columns = locate(options.file, header, uses, optional, hint)
     numeric = [position for name, position in columns.items() if uses[name] & {"number", "any"}]
 
     body = _without_comments(body, header, numeric)
@@ -85,6 +80,7 @@ def read_table(
     if not options.as_written:
         _refuse_rows_switched_off(cells[0])
     _refuse_totals(cells, averages=options.command == "fit")
+
     if options.sep != "," and has_decimal_commas(cells[numeric]):
         options.decimal = ","
     table = typed(cells[list(columns.values())].set_axis(list(columns), axis=1), uses, options)
@@ -94,24 +90,50 @@ def read_table(
     return cells[shown].set_axis([header[position] for position in shown], axis=1), table
 
 
+def _read_lines(sheet: workbook.Sheet | None, uses: Uses, options: argparse.Namespace) -> Lines:
+    """The lines of the sheet, or else of the text file, with their cells trimmed. Raises if all are empty."""
+    lines = sheet.rows if sheet else text_file.read_rows(options, possible_names(uses))
+    lines = {number: [cell.rstrip("\0").strip() for cell in line] for number, line in lines.items()}
+    if not any(map(any, lines.values())):
+        where = " below --skip-rows" if options.skip_rows else ""
+        raise InputError(f"{options.file} is empty{where}.", cure=_where_else_to_look(sheet) if sheet else "")
+    return lines
+
+
+def _where_else_to_look(sheet: workbook.Sheet | None) -> str:
+    """Advice for a user whose table was not found."""
+    if sheet is None:
+        return "If that is not its header, see --sep, --skip-rows and --encoding."
+    if sheet.other_sheets:
+        return f"For another sheet, pass --sheet with one of {listed(sheet.other_sheets)}."
+    return ""
+
+
 def _header_number(lines: Lines, uses: Uses, optional: Collection[str], options: argparse.Namespace) -> int:
     """The number of the first line that has the model's names, or else the most of them."""
     head = {number: line for number, line in islice(lines.items(), _SEARCHED_LINES) if any(line)}
+    # An error given as a number, as in --sd 0.5, must not make a row that holds 0.5 look like the header.
     names = [name for name in possible_names(uses) if not (name in optional and _READING.match(name))]
     positions = {number: matches(line, names) for number, line in head.items()}
     if not any(positions.values()):
         return next((number for number, line in head.items() if not line[0].startswith("# ")), min(head))
 
     def score(number: int) -> tuple[int, int]:
+        """How many of the required names a line has, and then how many of all."""
         return len(positions[number].keys() - set(optional)), len(positions[number])
 
     header = max(head, key=score)
-    for number in [number for number in head if number > header]:
+
+    # Look between that line and the data for another that could be the header.
+    lines_below = [number for number in head if number > header]
+    for number in lines_below:
         is_comment = _COMMENT.match(head[number][0])
-        is_as_good = score(number) == score(header)
         if any(map(_READING.match, head[number])) and not is_comment:
             break
-        if _COMMENT.match(head[header][0]) and (is_as_good or (positions[number] and not is_comment)):
+
+        is_as_good = score(number) == score(header)
+        is_plain_with_names = positions[number] and not is_comment
+        if _COMMENT.match(head[header][0]) and (is_as_good or is_plain_with_names):
             header = number  # A comment that lists the columns may be out of date.
         elif is_as_good and not is_comment and positions[number] != positions[header]:
             fault = f"In {options.file}, lines {header} and {number} could each be the header."
@@ -153,6 +175,7 @@ def _fits(line: list[str], header: list[str]) -> bool:
 
 
 def _has_reading(line: list[str], positions: Collection[int]) -> bool:
+    """Whether the line has a number or a limit at any of these positions."""
     return any(_READING.match(line[position]) for position in positions if position < len(line))
 
 
@@ -172,6 +195,7 @@ def _without_units(body: Lines, header: list[str], numeric: list[int], options: 
         return body
     number_columns = _number_columns(body[start])
 
+    # A line that shares a label with the rows below it, such as a sample's name, is itself a row.
     first_rows = [line for number, line in islice(body.items(), _SEARCHED_LINES) if number >= start]
     labels = {(position, cell) for row in first_rows for position, cell in enumerate(row) if cell[:1].isalpha()}
 
@@ -210,7 +234,7 @@ def _refuse_rows_above(header_number: int, lines: Lines, rows: Lines, options: a
 
 
 def _require_aligned(rows: Lines, header: list[str], last_needed: int, options: argparse.Namespace) -> None:
-    """Raise for a line whose values could land under the wrong names."""
+    """Raise for a line whose values could land under the wrong names. `last_needed` is the last column that is used."""
     filled = {number: line for number, line in rows.items() if any(line)}
     all_are_longer = all(len(line) > len(header) for line in filled.values())
 
@@ -219,23 +243,28 @@ def _require_aligned(rows: Lines, header: list[str], last_needed: int, options: 
             continue
         if len(line) < len(header):
             if len(line) <= last_needed and getattr(options, "drop_missing", False):
-                continue  # It lacks a needed value, and will be dropped.
+                continue  # A needed value is missing, so the row will be dropped.
             cure = "Which value is absent cannot be told. Write a separator for each empty cell, or remove the line."
         else:
             if all_are_longer and not any(line[len(header) :]):
                 continue  # Each row ends in a separator.
-            cure = (
-                "Remove the extra separator, or quote the value that holds it: a decimal comma needs quotes or a ';'."
-            )
-            if len(header) == 1 and options.sep == ",":
-                cure = "If that is a decimal comma, pass --decimal ','. Otherwise name each column in the header."
-            elif all_are_longer:
-                cure = (
-                    "If the rows start with row names, as R's write.table writes them, name that column in the "
-                    f"header, or write the file with row.names = FALSE. Otherwise: {cure}"
-                )
-        fault = f"line {number} has {len(line)} field{'s' * (len(line) > 1)}, but the header has {len(header)}"
+            cure = _cure_for_extra_fields(header, all_are_longer, options)
+
+        fields = "fields" if len(line) > 1 else "field"
+        fault = f"line {number} has {len(line)} {fields}, but the header has {len(header)}"
         raise InputError(f"In {options.file}, {fault}: {listed(header)}.", cure=cure)
+
+
+def _cure_for_extra_fields(header: list[str], all_are_longer: bool, options: argparse.Namespace) -> str:
+    if len(header) == 1 and options.sep == ",":
+        return "If that is a decimal comma, pass --decimal ','. Otherwise name each column in the header."
+    cure = "Remove the extra separator, or quote the value that holds it: a decimal comma needs quotes or a ';'."
+    if all_are_longer:
+        return (
+            "If the rows start with row names, as R's write.table writes them, name that column in the "
+            f"header, or write the file with row.names = FALSE. Otherwise: {cure}"
+        )
+    return cure
 
 
 def _as_frame(rows: Lines, width: int, *, is_sheet: bool) -> pd.DataFrame:
@@ -261,14 +290,15 @@ def _refuse_rows_switched_off(first_cells: pd.Series) -> None:
 
 
 def _refuse_totals(cells: pd.DataFrame, *, averages: bool) -> None:
-    """Raise if the table ends in a total, which up to four notes may follow."""
+    """Raise if the table ends in a total, or with `averages` in a mean, which would be taken for a measurement."""
     words = f"{_TOTAL}|{_AVERAGE}" if averages else _TOTAL
     label = re.compile(rf"\W*({words})(\W*|\s*[(:=].*|\s+(of|for|all)\b.*)", re.IGNORECASE)
-    for row in range(len(cells))[:-6:-1]:
+    for row in reversed(range(len(cells))[-_LAST_ROWS:]):
         for position, cell in enumerate(cells.iloc[row]):
             # A label that other rows share is a category, such as "total" beside "free".
             if label.fullmatch(cell) and (cells[position] == cell).sum() == 1:
                 fault = f"The table ends in a total or summary, labelled {cell!r}, in "
                 raise InputError(fault, Rows(row), ".", cure="Remove that row, or relabel it if it is a measurement.")
-        if (cells.iloc[row] != "").sum() > 1:
+        is_note = (cells.iloc[row] != "").sum() <= 1
+        if not is_note:
             return

@@ -1,4 +1,4 @@
-"""Telling the user: the library's messages in the command line's terms."""
+"""Errors and warnings in the command line's terms: options in place of arguments, and the file's own row numbers."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _FLAGS = {
     "scale": "--learn scale",
     "noise": "",  # Advice on the noise's prior, which no option sets.
 }
+"""The option that stands for each argument of the library."""
 
 
 def printable(text: str) -> str:
@@ -36,15 +37,30 @@ def printable(text: str) -> str:
 def _with_label_options(message: str) -> str:
     """`message` with the options that do for labels what a Categorical and None do in Python."""
     message = message.replace(DECLARE, "pass --as-written")
-    if label := re.search(r"has the label '(.*?)'", message):
+    label = re.search(r"has the label '(.*?)'", message)
+    if label:
         return message.replace("put None in its place", f"pass --na {shlex.quote(label[1])} --drop-missing")
     return message
 
 
-class Messages:
-    """Words one run's errors and warnings.
+def _as_option(argument: Argument) -> str:
+    """The option for an argument of the library, or the argument itself if it has none."""
+    text = str(argument)
+    unranged_parameters = re.findall(r"'(.*?)': bw.Uniform", text)
+    if unranged_parameters:
+        return " ".join(f"--range {name}=LO:HI" for name in unranged_parameters)
+    if argument.name not in _FLAGS:
+        return text
+    remark = text.removeprefix(argument.name)  # Such as the column that the argument names.
+    return _FLAGS[argument.name] + (remark if remark.startswith(" ") else "")
 
-    `rows` is the index of the table at hand: the file's own row numbers, named by a template that shows them.
+
+class Messages:
+    """Collects the warnings of one run, and prints them or its error.
+
+    Attributes:
+        rows: The index of the table being read. It holds the file's own row numbers, and its name is a template such as
+            "{} of the sheet" that says how they are counted.
     """
 
     def __init__(self) -> None:
@@ -52,18 +68,17 @@ class Messages:
         self.warnings: list[str] = []
 
     def _spell(self, piece: Piece) -> str:
+        """One piece of a message, as a user of the command line knows it."""
         if isinstance(piece, Rows) and self.rows is not None:
             numbers = self.rows[piece.positions].to_numpy()
-            return self.rows.name.format(f"{'row' if len(numbers) == 1 else 'rows'} {listed(numbers)}")
-        if isinstance(piece, Argument) and (names := re.findall(r"'(.*?)': bw.Uniform", str(piece))):
-            return " ".join(f"--range {name}=LO:HI" for name in names)
-        if isinstance(piece, Argument) and piece.name in _FLAGS:
-            remark = str(piece).removeprefix(piece.name)  # Such as the column that the argument names.
-            return _FLAGS[piece.name] + (remark if remark.startswith(" ") else "")
+            noun = "row" if len(numbers) == 1 else "rows"
+            return self.rows.name.format(f"{noun} {listed(numbers)}")
+        if isinstance(piece, Argument):
+            return _as_option(piece)
         return str(piece)
 
     def note(self, message: Warning | str, *_: Any, **__: Any) -> None:
-        """Stands in for `warnings.showwarning`. The wording cannot wait, since `rows` may change."""
+        """Keep a warning, in place of `warnings.showwarning`. It is worded at once, since `rows` may change."""
         if isinstance(message, FitWarning):
             self.warnings.append(message._worded(self._spell))
 
@@ -71,7 +86,9 @@ class Messages:
         """Print the error, or without one the warnings."""
         if error is None:
             lines = [f"warning: {text}" for text in dict.fromkeys(self.warnings)]
+        elif isinstance(error, InputError | FitError):
+            lines = [f"error: {error._worded(self._spell)}"]
         else:
-            lines = [f"error: {error._worded(self._spell) if isinstance(error, InputError | FitError) else error}"]
+            lines = [f"error: {error}"]
         for line in lines:
             print(printable(f"bayes-wreg: {_with_label_options(line)}"), file=sys.stderr)

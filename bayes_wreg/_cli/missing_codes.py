@@ -13,15 +13,20 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, Rows
 
 _NINES = [float("9" * whole + "." + "9" * decimals) for whole in range(2, 11) for decimals in range(7)]
+"""99, 99.9, 999, 9999.99 and the like."""
 _CODES = [*_NINES, *(-nines for nines in _NINES), -999.25, -8888, -7777, -32768, -32767, -(2**31), 2**31 - 1]
 _CODES_OF_ERRORS = [*_CODES, 9.99, 9.999, 9.9999]
 """Catalogues give these as the error of a limit. In other columns they are too often real."""
 _OVERFLOW = 1e20
 """Meters and file formats mark an overload or a gap with a number at least this large."""
 _OVERFLOW_RATIO = 1e10
+"""Such a number is a code only if it is this many times larger than every other value."""
+_CLEARLY_NEGATIVE = -999
+"""Among values that are never negative, a code at or below this one is refused however widely they range."""
 _FAR = 3
 """How many times the range of the other values, and their size, a code must be away from them."""
 _KEPT_ROWS = 200
+"""The size of the even sample that stands for one piece of a large table."""
 
 
 def refuse_codes(table: pd.DataFrame, uses: Uses, options: argparse.Namespace) -> None:
@@ -31,7 +36,9 @@ def refuse_codes(table: pd.DataFrame, uses: Uses, options: argparse.Namespace) -
     is_complete = table.notna().all(axis=1).to_numpy()
     for name, values, is_suspect in _numeric_columns(table, uses):
         others = values[~is_suspect & np.isfinite(values)]
-        for code in np.unique(values[is_suspect & is_complete]) if len(others) > 2 else ():
+        if len(others) <= 2:  # Too few to say what is far from them.
+            continue
+        for code in np.unique(values[is_suspect & is_complete]):
             if _is_far(float(code), others.astype(float)):
                 written = str(code).removesuffix(".0")
                 raise InputError(
@@ -42,14 +49,17 @@ def refuse_codes(table: pd.DataFrame, uses: Uses, options: argparse.Namespace) -
                 )
 
 
-def telling_rows(piece: pd.DataFrame, uses: Uses) -> pd.DataFrame:
+def representative_rows(piece: pd.DataFrame, uses: Uses) -> pd.DataFrame:
     """A few rows that stand for a piece of a large table in `refuse_codes`: suspects, extremes and an even sample."""
     rows = set(range(0, len(piece), 1 + len(piece) // _KEPT_ROWS))
     is_complete = piece.notna().all(axis=1).to_numpy()
     for _, values, is_suspect in _numeric_columns(piece, uses):
         suspects = np.flatnonzero(is_suspect & is_complete)
-        rows.update(suspects[np.unique(values[suspects], return_index=True)[1]][:_KEPT_ROWS])
-        if len(others := np.flatnonzero(~is_suspect & np.isfinite(values))):
+        _, first_of_each_code = np.unique(values[suspects], return_index=True)
+        rows.update(suspects[first_of_each_code][:_KEPT_ROWS])
+
+        others = np.flatnonzero(~is_suspect & np.isfinite(values))
+        if len(others):
             rows.update(others[[values[others].argmin(), values[others].argmax()]])
     return piece.iloc[sorted(rows)]
 
@@ -66,6 +76,7 @@ def _numeric_columns(table: pd.DataFrame, uses: Uses) -> Iterator[tuple[str, Arr
 
 
 def _is_far(code: float, others: Array) -> bool:
+    """Whether a value that is spelled as a code lies too far from the `others` to be a measurement."""
     largest = np.abs(others).max()
     if abs(code) >= _OVERFLOW:
         return bool(abs(code) / _OVERFLOW_RATIO > largest)
@@ -73,7 +84,7 @@ def _is_far(code: float, others: Array) -> bool:
     gap = np.abs(others - code).min()
     is_outside = bool(gap > _FAR * np.ptp(others))
     if code < 0 <= others.min():
-        return is_outside or code <= -999
+        return is_outside or code <= _CLEARLY_NEGATIVE
 
     # Values that span decades, as 1, 10, 100, 999 do, are judged by their ratios.
     sizes = np.abs(others[others != 0])

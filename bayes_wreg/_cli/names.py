@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -22,26 +23,41 @@ class Exact(str):
 
 
 def column_key(name: str) -> str:
-    """A column's name as headers and arguments are compared."""
+    """A column's name in the form in which names are compared: in Unicode's NFC, without spaces around it."""
     return unicodedata.normalize("NFC", name).strip()
 
 
+def noise_options(options: argparse.Namespace) -> dict[str, str]:
+    """What each of `--sd`, `--var`, `--precision` and `--group` names, under the matching argument of `Model.fit`."""
+    texts = {f"noise_{flag}": getattr(options, flag) for flag in ("sd", "var", "precision", "group")}
+    return {argument: column_key(text) for argument, text in texts.items() if text is not None}
+
+
+def error_options(noise: Mapping[str, str]) -> list[str]:
+    """Those of the `noise_options` that state errors. Each is a column, a number or an expression."""
+    return [text for argument, text in noise.items() if argument != "noise_group"]
+
+
 def matches(header: Sequence[str], wanted: Iterable[str]) -> dict[str, list[int]]:
-    """The columns of each name that has any. Case is ignored only where no spelling is exact, on either side."""
+    """The positions in the header of each wanted name that it has.
+
+    A name with no exact match may match a title that differs in case, provided that no other name has that title
+    exactly and no other name could claim it in the same way.
+    """
     titles = [column_key(title) for title in header]
     keys = {name: column_key(name) for name in wanted}
     if titles and titles[0] not in keys.values():
-        titles[0] = titles[0].lstrip("# ")
+        titles[0] = titles[0].lstrip("# ")  # The header may be written as a comment.
     unclaimed_titles = [None if title in keys.values() else title.casefold() for title in titles]
     unmatched_keys = [key.casefold() for key in keys.values() if key not in titles]
 
     positions = {}
     for name, key in keys.items():
-        is_exact = isinstance(name, Exact)
+        folded = key.casefold()
         if key in titles:
             positions[name] = [position for position, title in enumerate(titles) if title == key]
-        elif key.casefold() in unclaimed_titles and unmatched_keys.count(key.casefold()) == 1 and not is_exact:
-            positions[name] = [position for position, title in enumerate(unclaimed_titles) if title == key.casefold()]
+        elif folded in unclaimed_titles and unmatched_keys.count(folded) == 1 and not isinstance(name, Exact):
+            positions[name] = [position for position, title in enumerate(unclaimed_titles) if title == folded]
     return positions
 
 
@@ -51,19 +67,22 @@ def possible_names(uses: Uses) -> list[str]:
 
 
 def with_expressions(uses: Uses, header: Sequence[str]) -> Uses:
-    """`uses`, in which an error such as "err / y" gives way to the columns that it reads, unless one has that name."""
+    """Replace each error such as "err / y" in `uses` by the columns that it reads, unless a column has that name."""
     present = matches(header, uses)
     resolved = {name: set(use) for name, use in uses.items()}
     for name in uses:
-        if "expression" in uses[name] and name not in present and (columns := _columns_read_by(name)):
+        if "expression" not in uses[name] or name in present:
+            continue
+        columns = _columns_read_by(name)
+        if columns:
             del resolved[name]
-            for column in columns:
-                resolved.setdefault(column, {"error"} if column not in uses else set()).add("number")
+        for column in columns:
+            resolved.setdefault(column, set() if column in uses else {"error"}).add("number")
     return resolved
 
 
 def stated_errors(table: pd.DataFrame, error: str | float) -> Array:
-    """Each row's value of a number, a column or an expression. NaN where it has none."""
+    """Each row's error, from a number, a column or an expression. It is NaN in rows that have none."""
     if not isinstance(error, str):
         return np.full(len(table), error)
     expression = Column(error) if error in table else parse_expression(error)
@@ -72,7 +91,7 @@ def stated_errors(table: pd.DataFrame, error: str | float) -> Array:
 
 
 def _columns_read_by(text: str) -> list[str]:
-    """Empty if it is no expression, and so can only be the name of a column."""
+    """The columns in an expression. There are none if `text` is no expression, and so can only name a column."""
     try:
         return names_in(parse_expression(text))
     except InputError:
@@ -82,7 +101,7 @@ def _columns_read_by(text: str) -> list[str]:
 def locate(
     file: object, header: Sequence[str], wanted: Uses, optional: Collection[str], hint: str = ""
 ) -> dict[str, int]:
-    """The one column of each name. Those that are `optional` may be absent."""
+    """The position of each wanted column. Raises if one is repeated, or is absent and not `optional`."""
     positions = matches(header, wanted)
     for name in wanted:
         if name not in positions and name not in optional:
@@ -97,6 +116,7 @@ def locate(
 
 
 def _fault_as_expression(text: str) -> str:
+    """Why `text`, which is not a column, does not serve as an expression either."""
     try:
         parse_expression(text)
     except InputError as error:

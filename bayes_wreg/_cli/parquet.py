@@ -1,4 +1,4 @@
-"""Parquet files and folders: in pieces, or whole."""
+"""Reading a Parquet file, or a folder of them, in pieces or whole."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ PIECE = 2**18
 """About how many rows are in memory at a time."""
 _EXACT_IN_FLOAT32 = 2**24
 """Beyond this, a code rounded to float32 is a whole number that a measurement could be too."""
+_EXACT_IN_FLOAT64 = 2**53
+"""Whole decimals beyond this, such as long identifiers, would lose digits as floats."""
 
 
 def is_parquet(path: Path) -> bool:
@@ -43,7 +45,12 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class Source:
-    """The columns of `uses` in a file or folder. Those that are `optional` may be absent."""
+    """The columns of `uses` in a Parquet file or folder. Those that are `optional` may be absent.
+
+    Attributes:
+        columns: The Arrow expression that reads each column, by the name that the model has for it.
+        conflicts: The fault of each column whose type differs between the files beyond repair.
+    """
 
     def __init__(self, options: argparse.Namespace, uses: Uses, optional: Collection[str] = ()) -> None:
         self.options = options
@@ -63,21 +70,30 @@ class Source:
                 self.columns[name] = self.columns[name].cast(numeric_keys[title])
 
     def frame(self, table: Any, start: int = 0) -> pd.DataFrame:
-        """Arrow's rows for pandas. Integers stay so beside a null, since they may be labels."""
+        """An Arrow table as a DataFrame, with rows numbered from `start` + 1.
+
+        Integers stay integers beside a null, since they may be labels.
+        """
         frame = table.to_pandas(
             ignore_metadata=True,
             types_mapper=lambda kind: pd.Int64Dtype() if pyarrow.types.is_signed_integer(kind) else None,
         )
         for position, kind in enumerate(table.schema.types):
-            column = frame.iloc[:, position]
-            if pyarrow.types.is_decimal(kind) and (kind.scale > 0 or column.dropna().abs().lt(2**53).all()):
-                column = column.astype(float).astype(float if kind.scale > 0 else "Int64")
-            if self.options.na and not pyarrow.types.is_nested(kind):
-                column = _without_missing(column, self.options)
-            if self.options.as_written and pd.api.types.infer_dtype(column) == "string":
-                column = column.astype("category")
-            frame.isetitem(position, column)
+            frame.isetitem(position, self._converted(frame.iloc[:, position], kind))
         return frame.set_axis(pd.RangeIndex(start + 1, start + len(table) + 1, name="data {} (counting from 1)"))
+
+    def _converted(self, column: pd.Series, kind: Any) -> pd.Series:
+        """A column of the Arrow type `kind`, with decimals as numbers, and with `--na` and `--as-written` applied."""
+        if pyarrow.types.is_decimal(kind):
+            if kind.scale > 0:
+                column = column.astype(float)
+            elif column.dropna().abs().lt(_EXACT_IN_FLOAT64).all():
+                column = column.astype(float).astype("Int64")
+        if self.options.na and not pyarrow.types.is_nested(kind):
+            column = _without_missing(column, self.options)
+        if self.options.as_written and pd.api.types.infer_dtype(column) == "string":
+            column = column.astype("category")
+        return column
 
     def can_stream(self, formula: str) -> bool:
         """Whether the formula needs no levels, knots or centres from all the rows."""
@@ -90,23 +106,28 @@ class Source:
         return self.n_rows > 0 and not parse(formula).groups
 
     def pieces(self) -> Iterator[pd.DataFrame]:
-        """The rows in order. Files are opened one by one, since a scan of them all reads far ahead."""
+        """The rows in order, about `PIECE` at a time."""
         held = []
         start = 0
         stop = 0
+        for batch in self._batches():
+            held.append(batch)
+            stop += len(batch)
+            is_last = start < stop == self.n_rows
+            if stop - start >= PIECE or is_last:
+                yield self.frame(pyarrow.Table.from_batches(held), start)
+                held = []
+                start = stop
+
+    def _batches(self) -> Iterator[Any]:
+        """Row groups are read one by one, since a scan of the whole dataset reads far ahead and fills the memory."""
         for fragment in self.dataset.get_fragments():
             for group in fragment.split_by_row_group():
-                for batch in group.to_batches(self.dataset.schema, columns=self.columns, batch_size=PIECE):
-                    held.append(batch)
-                    stop += len(batch)
-                    if stop - start >= PIECE or start < stop == self.n_rows:
-                        yield self.frame(pyarrow.Table.from_batches(held), start)
-                        held = []
-                        start = stop
+                yield from group.to_batches(self.dataset.schema, columns=self.columns, batch_size=PIECE)
 
 
 def _without_missing(column: pd.Series, options: argparse.Namespace) -> pd.Series:
-    """The column without the values of `--na`. The -99.9 of a float32 is another number than that of a float64."""
+    """Mask the values of `--na`. A code such as -99.9 is also matched as float32 rounds it."""
     codes = np.array(list(numbers_in(options.na, options.decimal).values()))
     if column.dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -129,11 +150,12 @@ def _open(path: Path) -> tuple[Any, dict[str, str]]:
     schemas = {fragment.path: fragment.physical_schema for fragment in files.get_fragments()}
     fields, conflicts = _common_fields(schemas)
 
+    # A folder named key=value adds the column `key` to the files inside it.
     root = path if path.is_dir() else Path()
     folders = [folder for file in schemas for folder in Path(os.path.relpath(file, root)).parent.parts]
     keys = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders if "=" in folder)
-    own_columns = {field.name for field in fields}
-    key_fields = [pyarrow.field(key, pyarrow.string()) for key in keys if key not in own_columns]
+    stored_columns = {field.name for field in fields}
+    key_fields = [pyarrow.field(key, pyarrow.string()) for key in keys if key not in stored_columns]
 
     partitioning = pyarrow.dataset.partitioning(pyarrow.schema(key_fields), flavor="hive")
     schema = pyarrow.schema([*fields, *key_fields])
@@ -153,18 +175,23 @@ def _common_fields(schemas: dict[str, Any]) -> tuple[list[Any], dict[str, str]]:
             earlier = fields.setdefault(field.name, field)
             if earlier.equals(field):
                 continue
-            kinds = [
-                kind.value_type if pyarrow.types.is_dictionary(kind) else kind for kind in (earlier.type, field.type)
-            ]
-            pair = [pyarrow.schema([(field.name, kind)]) for kind in kinds]
             try:
-                fields[field.name] = pyarrow.unify_schemas(pair, promote_options="permissive").field(0)
+                fields[field.name] = _unified(earlier, field)
             except pyarrow.ArrowException:
                 fault = (
                     f"Column {field.name!r} holds {field.type} in {file}, but {earlier.type} in the files before it."
                 )
                 conflicts.setdefault(field.name, fault)
     return list(fields.values()), conflicts
+
+
+def _unified(*fields: Any) -> Any:
+    """One field that holds the values of all. Raises `ArrowException` if there is none."""
+    schemas = []
+    for field in fields:
+        kind = field.type.value_type if pyarrow.types.is_dictionary(field.type) else field.type
+        schemas.append(pyarrow.schema([(field.name, kind)]))
+    return pyarrow.unify_schemas(schemas, promote_options="permissive").field(0)
 
 
 def _numeric_folders(dataset: Any) -> dict[str, str]:
@@ -176,7 +203,7 @@ def _numeric_folders(dataset: Any) -> dict[str, str]:
 
     kinds = {}
     for name, values in keys.items():
-        for kind in ("float64", "int64"):
+        for kind in ("float64", "int64"):  # If both serve, the later one stays.
             with suppress(pyarrow.ArrowInvalid):
                 if len(pyarrow.array(list(values)).cast(kind).unique()) == len(values):  # 1.1 and 1.10 are labels.
                     kinds[name] = kind

@@ -1,4 +1,4 @@
-"""`bayes-wreg predict`."""
+"""`bayes-wreg predict`, and the reading and writing of tables that `invert` shares with it."""
 
 from __future__ import annotations
 
@@ -41,16 +41,21 @@ def write(
     if notes is not None:
         results["note"] = notes
 
-    header = list(cells.columns)
-    for position, name in enumerate(header):
-        # A second column called "sd" would be read in place of ours.
-        while name in results or (name != header[position] and name in header):
-            name += "_input"
-        header[position] = name
-
+    header = _renamed_apart(list(cells.columns), results)
     table = cells.set_axis(range(len(header)), axis=1).apply(harmless, decimal=options.decimal)
     names = [*harmless(pd.Series(header, dtype=str), "."), *results]
     table.assign(**results).to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
+
+
+def _renamed_apart(header: list[str], results: Collection[str]) -> list[str]:
+    """Add "_input" to each name that a result also has, since a reader would take the first "sd" for the result."""
+    renamed = list(header)
+    for position, name in enumerate(header):
+        if name in results:
+            while name in results or name in renamed:
+                name += "_input"
+            renamed[position] = name
+    return renamed
 
 
 def input_uses(design: Any) -> dict[str, set[str]]:

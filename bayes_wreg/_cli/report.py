@@ -1,4 +1,4 @@
-"""What `bayes-wreg fit` shows: the table or JSON, the verdict on χ², and the plot."""
+"""What `bayes-wreg fit` shows: the table or JSON, the warnings about χ², and the plot."""
 
 from __future__ import annotations
 
@@ -16,73 +16,98 @@ from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import FLAGGED
 from bayes_wreg._view import view
 
+_OUTLYING_Z = 4
+_OUTLYING_RATIO = 1.5
+"""A row is named as an outlier if its |z| exceeds `_OUTLYING_Z`, and this multiple of the median |z|."""
+
 
 def show(post: Posterior, derived: dict[str, Distribution], check: Any, warnings: list[str], *, as_json: bool) -> None:
     """Print the result, and warn of what else χ² shows. `warnings` are those so far, in the command line's words."""
     goodness = post.goodness_of_fit() if view(post).is_gaussian else None
     table = post.summary()
-    further = {text: [float(value.mean), float(value.sd), *value.interval()] for text, value in derived.items()}
+    derived_rows = {text: [float(value.mean), float(value.sd), *value.interval()] for text, value in derived.items()}
 
     if as_json:
-        print(json.dumps(_record(post, table, further, check) | {"warnings": warnings}, allow_nan=False))
+        print(json.dumps(_record(post, table, derived_rows, check) | {"warnings": warnings}, allow_nan=False))
     else:
-        rows = pd.DataFrame(further.values(), list(further), table.columns, dtype=float)
-        lines = [view(post).heading, *view(post).roles, view(post).shown(pd.concat([table, rows]))]
-        lines += view(post).interval_notes
-        if goodness is not None and not np.isnan(goodness.p_value):
-            lines.append(goodness._figures)
-        if check is not None:
-            lines += ["", str(check)]
-        print(printable("\n".join(lines)))
+        print(printable(_text(post, table, derived_rows, goodness, check)))
 
-    if warning := view(post).chi2_warning():
-        warn(*warning._fault, cure=warning._cure)
-    if goodness is not None and goodness.p_value < FLAGGED and (far_row := _far_row(post, goodness)):
-        warn(*far_row)
+    chi2_warning = view(post).chi2_warning()
+    if chi2_warning:
+        warn(*chi2_warning._fault, cure=chi2_warning._cure)
+    if goodness is not None and goodness.p_value < FLAGGED:
+        outlier_warning = _outlier_warning(post, goodness)
+        if outlier_warning:
+            warn(*outlier_warning)
 
 
-def _far_row(post: Posterior, goodness: Any) -> tuple[Piece, ...]:
-    """The row to look at first, if one stands out from the scatter."""
+def _text(post: Posterior, table: Any, derived: dict[str, list[float]], goodness: Any, check: Any) -> str:
+    """The report for a person: a heading, the summary with any derived rows, χ², and the check."""
+    fit = view(post)
+    derived_table = pd.DataFrame(derived.values(), list(derived), table.columns, dtype=float)
+    lines = [fit.heading, *fit.roles, fit.shown(pd.concat([table, derived_table])), *fit.interval_notes]
+    if goodness is not None and not np.isnan(goodness.p_value):
+        lines.append(goodness._figures)
+    if check is not None:
+        lines += ["", str(check)]
+    return "\n".join(lines)
+
+
+def _outlier_warning(post: Posterior, goodness: Any) -> tuple[Piece, ...]:
+    """The pieces of a warning that names the worst row. There are none if no row stands out from the scatter."""
     cure = "holds a code for a missing value, name that with --na, as in --na -999 --drop-missing."
     try:
         with quietly():  # Some rows may have no z.
             z = np.nan_to_num(np.abs(goodness.z))
     except InputError:  # A fit in pieces keeps no rows.
         return (f"If a row {cure}",)
-    if z.max() < max(4, 1.5 * np.median(z)):
+    if z.max() < max(_OUTLYING_Z, _OUTLYING_RATIO * np.median(z)):
         return ()
     return "The farthest is ", Rows(post.rows[z.argmax()]), f", {z.max():,.0f} sd from the others' fit. If it {cure}"
 
 
-def _plain(values: Any) -> Any:
-    """JSON has no NaN or infinity, so those are null."""
+def _json_numbers(values: Any) -> Any:
+    """An array as nested lists, with None for each NaN or infinity, since JSON has neither."""
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
-def _numbers(distribution: Distribution) -> dict[str, Any]:
+def _summary_of(distribution: Distribution) -> dict[str, Any]:
     lower, upper = np.moveaxis(distribution.interval(), -1, 0)
     columns = {"mean": distribution.mean, "sd": distribution.sd, "lower": lower, "upper": upper}
-    return {key: _plain(values) for key, values in columns.items()}
+    return {key: _json_numbers(values) for key, values in columns.items()}
 
 
 def _record(post: Posterior, table: Any, derived: dict[str, list[float]], check: Any) -> dict[str, Any]:
-    rows = zip(post.coef_names, _plain(table.to_numpy()), strict=False)
-    coef = {name: dict(zip(table.columns, row, strict=True)) for name, row in rows}
-    labels = {name: {"labels": _labels(each)} for name, each in view(post).hyper_labels.items()}
-    hyper = {name: _numbers(value) | labels.get(name, {}) for name, value in post.hyper.items()}
-    cov = _plain(post.coef.cov)
-    record = {"n_rows": post.n_rows, "coef": coef, "cov": cov, "hyper": hyper, "check": check and check.status}
-    further = {text: dict(zip(table.columns, _plain(row), strict=True)) for text, row in derived.items()}
-    return record | _effects(post) | ({"derived": further} if further else {})
+    """The report for a program. "effects" and "derived" appear only if there are any."""
+
+    def by_column(row: Any) -> dict[str, Any]:
+        return dict(zip(table.columns, _json_numbers(row), strict=True))
+
+    hyper = {name: _summary_of(distribution) for name, distribution in post.hyper.items()}
+    for name, labels in view(post).hyper_labels.items():
+        if name in hyper:
+            hyper[name]["labels"] = _json_labels(labels)
+
+    record = {
+        "n_rows": post.n_rows,
+        # The coefficients are the first rows of the summary.
+        "coef": {name: by_column(row) for name, row in zip(post.coef_names, table.to_numpy(), strict=False)},
+        "cov": _json_numbers(post.coef.cov),
+        "hyper": hyper,
+        "check": None if check is None else check.status,
+    }
+    if post.effects:
+        record["effects"] = {
+            grouping: _summary_of(effects) | {"labels": _json_labels(post.levels[grouping])}
+            for grouping, effects in post.effects.items()
+        }
+    if derived:
+        record["derived"] = {text: by_column(row) for text, row in derived.items()}
+    return record
 
 
-def _labels(labels: Any) -> list[Any]:
+def _json_labels(labels: Any) -> list[Any]:
     return [label if isinstance(label, int | float) else str(label) for label in labels]
-
-
-def _effects(post: Posterior) -> dict[str, Any]:
-    found = {by: _numbers(each) | {"labels": _labels(post.levels[by])} for by, each in post.effects.items()}
-    return {"effects": found} if found else {}
 
 
 def require_picture(path: Path) -> None:

@@ -11,25 +11,34 @@ import pandas as pd
 
 from bayes_wreg._cli import parquet
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._cli.missing_codes import refuse_codes, telling_rows
+from bayes_wreg._cli.missing_codes import refuse_codes, representative_rows
 from bayes_wreg._model import Model
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._progress import Progress
 
 
-def fit(model: Model, source: parquet.Source, data: dict[str, Any], how: dict[str, Any], say: Messages) -> Posterior:
-    """`data` holds the arguments of `summarize`, and `how` those of `fit`."""
+def fit(
+    model: Model,
+    source: parquet.Source,
+    data_arguments: dict[str, Any],
+    fit_arguments: dict[str, Any],
+    messages: Messages,
+) -> Posterior:
+    """Summarise each piece with `data_arguments`, add the summaries up, and fit their sum with `fit_arguments`."""
+    summaries = (model.summarize(piece, **data_arguments) for piece in _checked_pieces(source, messages))
+    return model.fit(reduce(add, summaries), **fit_arguments)
 
-    def pieces() -> Iterator[pd.DataFrame]:
-        samples = []
-        with Progress("Rows", None, source.n_rows) as bar:
-            for piece in source.pieces():
-                say.rows = piece.index
-                samples.append(telling_rows(piece, source.uses))
-                yield piece
-                bar.advance(len(piece))
-        sample = pd.concat(samples)
-        say.rows = sample.index
-        refuse_codes(sample, source.uses, source.options)
 
-    return model.fit(reduce(add, (model.summarize(piece, **data) for piece in pieces())), **how)
+def _checked_pieces(source: parquet.Source, messages: Messages) -> Iterator[pd.DataFrame]:
+    """Yield each piece. After the last, look for missing-value codes in a sample of them all."""
+    samples = []
+    with Progress("Rows", None, source.n_rows) as bar:
+        for piece in source.pieces():
+            messages.rows = piece.index
+            samples.append(representative_rows(piece, source.uses))
+            yield piece
+            bar.advance(len(piece))
+
+    sample = pd.concat(samples)
+    messages.rows = sample.index
+    refuse_codes(sample, source.uses, source.options)

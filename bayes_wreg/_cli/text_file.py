@@ -28,6 +28,7 @@ _SAMPLE_LINES = 100
 _SAMPLE_WIDTH = 400
 """The detector's time grows with the square of a cell's length."""
 _LONGEST_FIELD = 2**31 - 1
+"""The largest limit on a field's length that the csv module accepts on every platform."""
 
 
 def read_rows(options: argparse.Namespace, names: Collection[str]) -> dict[int, list[str]]:
@@ -42,6 +43,7 @@ def read_rows(options: argparse.Namespace, names: Collection[str]) -> dict[int, 
 
 
 def _lines(options: argparse.Namespace) -> list[str]:
+    """The lines of the file, which is unpacked if its suffix is that of an archive."""
     path = options.file
     try:
         with get_handle(path, "r", encoding=options.encoding, compression="infer") as file:
@@ -69,8 +71,12 @@ def _separator(lines: list[str], decimal: str, names: Collection[str]) -> str:
     sample = re.sub(rf"(?<=\d)[{decimal}](?=\d)", ".", sample)  # A stated decimal comma separates nothing.
     dialect = Detector().detect(sample, delimiters=",;\t|")
 
-    has_one_column = any(matches([line.strip('"')], names) for line in head)  # Its cells may hold spaces.
-    return (dialect and dialect.delimiter) or (";" if has_one_column else " ")
+    if dialect and dialect.delimiter:
+        return dialect.delimiter
+
+    # The cells of a single column may hold spaces, so it gets a separator that does not occur.
+    has_one_column = any(matches([line.strip('"')], names) for line in head)
+    return ";" if has_one_column else " "
 
 
 def _fields(lines: list[str], separator: str) -> Iterator[list[str]]:
@@ -88,7 +94,9 @@ def _records(lines: list[str], options: argparse.Namespace) -> Iterator[tuple[in
     for fields in reader:
         stop = getattr(reader, "line_num", start + 1)
         number = options.skip_rows + start + 1
-        if stop - start > 1 and (stop > len(lines) or _are_rows(lines[start:stop], options.sep, len(fields))):
+        joins_lines = stop - start > 1
+        is_never_closed = stop > len(lines)
+        if joins_lines and (is_never_closed or _are_rows(lines[start:stop], options.sep, len(fields))):
             raise InputError(
                 f'In {options.file}, a quote (") on line {number} takes in the rows below it.',
                 cure='Remove it or close it. Inside quotes, a quote is written twice: "5"" pipe".',
@@ -99,7 +107,7 @@ def _records(lines: list[str], options: argparse.Namespace) -> Iterator[tuple[in
 
 
 def _are_rows(lines: list[str], separator: str, width: int) -> bool:
-    """Whether lines that quotes join would be rows by themselves, as those of a note with line breaks would not."""
+    """Whether several of the lines inside one pair of quotes look like rows of numbers, unlike those of a long note."""
     number = re.compile(r"[-+.,eE\s]*\d[-+.,eE\d\s]*")
     split_lines = (line.split(None if separator in SPACES else separator) for line in lines)
     return sum(len(fields) >= width and any(map(number.fullmatch, fields)) for fields in split_lines) > 1

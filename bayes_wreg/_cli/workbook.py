@@ -25,7 +25,14 @@ _LIMIT_FORMAT = re.compile(r"""(^|[;\]])["\\ ]*[<>≤≥]""")
 
 @dataclass(frozen=True)
 class Sheet:
-    """The text of the rows that hold anything, by row number, and the cells whose text is not the whole story."""
+    """A sheet as text, and the cells whose text is not what the sheet shows.
+
+    Attributes:
+        rows: The text of each row that holds anything, by its row number.
+        uncomputed: The formulas that have no stored result.
+        formatted_as_limits: The numbers whose format shows a < or > before them.
+        filled_by_merging: The empty cells that take their value from a merged cell above.
+    """
 
     rows: dict[int, list[str]]
     other_sheets: list[str]
@@ -70,7 +77,7 @@ def _read(file: Any, options: argparse.Namespace) -> Sheet:
     formatted_as_limits = set()
     for place, cell in _cells(sheet):
         values[place] = cell.value
-        if cell.data_type == "f":
+        if cell.data_type == "f":  # openpyxl's types are "f" for a formula, and "n" for a number.
             formulas.add(place)
         if cell.data_type in "nf" and _LIMIT_FORMAT.search(cell.number_format):
             formatted_as_limits.add(place)
@@ -78,7 +85,7 @@ def _read(file: Any, options: argparse.Namespace) -> Sheet:
     uncomputed: set[Place] = set()
     if formulas:
         computed_sheet, _ = _open(file, options, computed=True)
-        results = {place: cell.value or _blank(cell) for place, cell in _cells(computed_sheet, formulas)}
+        results = {place: _stored_result(cell) for place, cell in _cells(computed_sheet, formulas)}
         uncomputed = _uncomputed(results, awaits_calculation=_awaits_calculation(file))
         values |= results | dict.fromkeys(uncomputed, 0)
 
@@ -106,17 +113,22 @@ def _cells(sheet: Any, places: set[Place] | None = None) -> Iterator[tuple[Place
     """The cells at `places`, or else all that hold a value. One that only has a style is no part of the table."""
     for row_number, row in enumerate(sheet.iter_rows(), start=1):
         for position, cell in enumerate(row):
-            if cell.value is not None if places is None else (row_number, position) in places:
-                yield (row_number, position), cell
+            place = (row_number, position)
+            is_wanted = cell.value is not None if places is None else place in places
+            if is_wanted:
+                yield place, cell
 
 
-def _blank(cell: Any) -> Any:
-    """The result of a formula that gives 0 or "". None if it has no result."""
+def _stored_result(cell: Any) -> Any:
+    """The stored result of a formula, or None if it has none. openpyxl also gives None for a result of empty text."""
     return "" if cell.value is None and cell.data_type != "n" else cell.value
 
 
 def _awaits_calculation(file: Any) -> bool:
-    """Whether the workbook asks to be computed when it is opened. openpyxl says so of any that is silent on it."""
+    """Whether the workbook asks to be recalculated when it is opened.
+
+    The XML is read directly, since openpyxl answers yes for any workbook that does not say.
+    """
     workbook = ElementTree.fromstring(zipfile.ZipFile(file).read("xl/workbook.xml"))
     return any(settings.get("fullCalcOnLoad") in ("1", "true") for settings in workbook.iterfind("{*}calcPr"))
 
@@ -132,7 +144,7 @@ def _uncomputed(results: dict[Place, Any], *, awaits_calculation: bool) -> set[P
 
 
 def _merged_down(sheet: Any, values: dict[Place, Any]) -> dict[Place, Any]:
-    """The value of each merged range for its further rows, where those hold anything."""
+    """The value of each merged range, repeated in its lower rows. Rows that hold nothing else are left empty."""
     from openpyxl.utils import range_boundaries
 
     used_rows = {row for row, _ in values}
@@ -141,13 +153,16 @@ def _merged_down(sheet: Any, values: dict[Place, Any]) -> dict[Place, Any]:
         for _, element in ElementTree.iterparse(source):
             if element.tag.endswith("}mergeCell"):
                 left, top, _, bottom = range_boundaries(element.get("ref"))
-                if (value := values.get((top, left - 1))) is not None:
-                    merged_values |= {(row, left - 1): value for row in range(top + 1, bottom + 1) if row in used_rows}
+                column = left - 1
+                value = values.get((top, column))
+                if value is not None:
+                    merged_values |= {(row, column): value for row in range(top + 1, bottom + 1) if row in used_rows}
             element.clear()
     return merged_values
 
 
 def _as_text(values: dict[Place, Any], options: argparse.Namespace) -> dict[int, list[str]]:
+    """The rows below `--skip-rows`, with each value as a text file would hold it."""
     width = 1 + max((column for _, column in values), default=0)
     rows = {row: [""] * width for row in sorted({row for row, _ in values})}
     for (row, column), value in values.items():
