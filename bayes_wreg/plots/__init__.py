@@ -13,7 +13,8 @@ the mean ± sd.
 
 from bayes_wreg.plots._check import check
 from bayes_wreg.plots._fit import fit
+from bayes_wreg.plots._forest import forest
+from bayes_wreg.plots._funnel import funnel
 from bayes_wreg.plots._residuals import residuals
-from bayes_wreg.plots._studies import forest, funnel
 
 __all__ = ["check", "fit", "forest", "funnel", "residuals"]

@@ -1,4 +1,8 @@
-"""The noise covariates of new measurements along an axis, which are only ever combined as the rows combine them."""
+"""The noise covariates to assume for new measurements along a plot's axis.
+
+A band for new measurements needs a value of each covariate at each x. Only combinations that the rows support are
+used: the covariates follow x as they do in the rows, or else they are all taken from one typical row.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,12 @@ _DEGREE = 3
 """A covariate that is a polynomial of the axis, up to this degree, is computed exactly between the rows."""
 _ERRATIC = 1.0
 """The mean squared step between neighbours, over the variance, is 2 for a covariate that is unrelated to the axis."""
+_ROUNDING = 1e-9
+"""Covariates that differ by less than this share are equal."""
 
 
 def of_typical_row(covariates: Array, spread: Array) -> Array:
-    """(1, Z): those of the row whose noise has the median `spread`. Each column's median might belong to no row."""
+    """The covariates (1, Z) of the row with the median noise `spread`. Their own medians might belong to no row."""
     return covariates[np.argsort(spread, kind="stable")[[(len(spread) - 1) // 2]]]
 
 
@@ -38,7 +44,7 @@ def are_unrelated(x: Array, covariates: Array) -> bool:
 def along(x: Array, covariates: Array, at: Array) -> Array | None:
     """The covariates at the points `at`, or None if rows with the same x differ in them."""
     distinct, first, place = np.unique(x, return_index=True, return_inverse=True)
-    if not np.allclose(covariates, covariates[first][place], rtol=1e-9, atol=0):
+    if not np.allclose(covariates, covariates[first][place], rtol=_ROUNDING, atol=0):
         return None
 
     functions = [
@@ -48,9 +54,9 @@ def along(x: Array, covariates: Array, at: Array) -> Array | None:
 
 
 def _polynomial(x: Array, column: Array) -> Callable[[Array], Array] | None:
-    """The polynomial of x that gives the column, if there is one, with a point to spare."""
+    """The polynomial in x that reproduces the column, or None. It must have fewer coefficients than distinct x."""
     degree = min(_DEGREE, len(np.unique(x)) - 2)
     if degree < 1:
         return None
     polynomial, _ = Polynomial.fit(x, column, degree, full=True)  # In full it does not warn of its rank.
-    return polynomial.__call__ if np.abs(polynomial(x) - column).max() <= 1e-9 * np.ptp(column) else None
+    return polynomial.__call__ if np.abs(polynomial(x) - column).max() <= _ROUNDING * np.ptp(column) else None

@@ -1,19 +1,16 @@
-"""The measurements, the fitted curve and its band."""
+"""The plot of the measurements with the fitted curve and its band. `_curves.py` computes what is drawn here."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 
-from bayes_wreg._common import Array, probability, slices
+from bayes_wreg._common import Array, probability
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
-from bayes_wreg.plots._covariates import along, are_unrelated, of_typical_row
+from bayes_wreg.plots._curves import Curve, Section
 from bayes_wreg.plots._drawing import (
     COLOURS,
     LINES,
@@ -26,27 +23,21 @@ from bayes_wreg.plots._drawing import (
     marker_size,
     plain,
 )
-from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Categories, Inputs
+from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Categories, Inputs, Subset
 from bayes_wreg.plots._limits import draw_limits
-from bayes_wreg.plots._vertices import curve_vertices, refined
+from bayes_wreg.plots._vertices import refined
 
 _DISCOUNTED = 0.5
+"""A row whose Student-t weight is below this is ringed."""
 _MOST_NAMED = 4
+"""The title names at most this many of the inputs that are held."""
+_FEW_POINTS = 300
+"""Fewer points than this are drawn over the curve. More would hide it, so they go under it."""
 _MOST_BINS = 200
 _BIN_TOLERANCE = 0.02
 """Within a bin of rows the curve is straight to this share of its range, so that their mean should lie on it."""
 _OFF_SCALE = 10
 """A curve that spans this many times its range at the rows, as at a pole, runs off the plot."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Curve:
-    position: Array
-    mean: Array
-    band: Array
-    inputs: Any
-    effects: bool
-    is_resolved: bool
 
 
 def fit(
@@ -108,97 +99,48 @@ def fit(
     prob = probability(prob)
     inputs = Inputs(post, "bw.plots.fit")
     axis = inputs.axis(x)
-    split = inputs.colours(axis) if axis.categories is None else None
-    effects = inputs.view.design.grouping_columns <= {axis.name, split and split.name}
-    read = inputs.names if effects else inputs.view.design.population.input_names
-    split = split if split and split.name in read else None
-    held = {name: inputs.typical(name) for name in inputs.names if name not in (axis.name, split and split.name)}
-    moved = {name: value for name, value in held.items() if name in inputs.varying and name in read}
-    levels = [{}] if split is None else [{split.name: level} for level in split.levels]
-
+    section = Section(post, inputs, axis)
     try:
-        curves = [_curve(post, inputs, axis, held | level, prob, effects, observed) for level in levels]
-        y = inputs.data.response + (_shift(post, inputs, moved, effects) if moved else 0)
+        curves = section.curves(prob, observed)
+        y = section.adjusted_y()
     except InputError as reason:
+        how = " with the other inputs held" if section.moved else ""
         raise InputError(
-            f"The curve cannot be drawn along {axis.name!r}{' with the other inputs held' if moved else ''}: {reason} "
+            f"The curve cannot be drawn along {axis.name!r}{how}: {reason} "
             "(Those rows are the plot's own.) Choose another x, or draw post.predict at inputs of your own."
         ) from None
+
+    colours = section.split
     groups = inputs.noise_groups
-    colours = split or (groups if groups and len(groups.levels) <= MOST_COLOURS else None)
+    if colours is None and groups and len(groups.levels) <= MOST_COLOURS:
+        colours = groups
 
     ax = axes(ax)
-    lacks_a_band = False
-    for index, curve in enumerate(curves):
-        colour = "k" if colours and not split else COLOURS[index]
-        label = f"posterior mean and {100 * prob:.10g}% band" if index == 0 else ""
-        label = f"{label or 'the same'} for {plain(split.levels[index], 30)}" if split else label
-        _draw_curve(ax, curve, axis, colour, LINES[index], label)
-
-        members = np.ones(len(y), bool) if split is None else split.codes == index
-        for group, band, label in _new_measurements(post, inputs, axis, curve, members, prob) if observed else ():
-            if band is None:
-                lacks_a_band = True
-                continue
-            shade = COLOURS[group] if colours and colours is groups else colour
-            _draw_outer_band(ax, curve, band, axis, shade, LINES[(group + 1) % len(LINES)], label if index == 0 else "")
-
+    has_every_band = _draw_curves(ax, section, curves, colours, prob, observed)
     _draw_rows(ax, inputs, axis, y, post.row_weight, colours, curves)
     _ignore_extremes(ax, axis, y, inputs.scaled_sd, curves)
-    axis.label(ax)
-    ax.set_ylabel(plain(inputs.data.design.response_name) + (", adjusted" if moved else ""))
 
-    remarks = [f"Curve and points are adjusted to {_described(moved)}."] if moved else []
-    if not all(curve.is_resolved for curve in curves):
-        remarks.append("The curve varies too fast to be drawn in full; draw post.predict over a shorter range.")
-    if lacks_a_band:
-        remarks.append("The noise varies with more than this axis, so new measurements have no one band.")
-    if not effects:
-        remarks.append("The curve is the population's; the points keep their groups' effects.")
+    axis.label(ax)
+    ax.set_ylabel(plain(inputs.data.design.response_name) + (", adjusted" if section.moved else ""))
+    remarks = _remarks(section, curves, has_every_band)
     if remarks:
         caption(ax, *remarks)
     legend(ax)
     return ax
 
 
-def _curve(
-    post: Posterior, inputs: Inputs, axis: Axis, held: dict[str, Any], prob: float, effects: bool, observed: bool
-) -> _Curve:
-    def table(at: Any) -> Any:
-        columns = held if axis.name is None else held | {axis.name: at}
-        return inputs.like_given(pd.DataFrame(columns, index=pd.RangeIndex(len(at)))[inputs.names])
-
-    is_resolved = True
-    if axis.name is None:
-        position = np.array([axis.position.min() - 0.5, axis.position.max() + 0.5])
-    elif axis.categories is not None:
-        position = np.arange(len(axis.categories.levels)) + 0.1
-    else:
-        through_rows = observed and inputs.data.noise.covariates is not None
-        position, is_resolved = curve_vertices(post, axis.position, table, effects, through_rows)
-
-    curve_inputs = table(position if axis.categories is None else axis.categories.levels)
-    curve = post.predict(curve_inputs, effects=effects)
-    return _Curve(position, inputs.view.centre(curve), curve.interval(prob), curve_inputs, effects, is_resolved)
-
-
-def _shift(post: Posterior, inputs: Inputs, moved: dict[str, Any], effects: bool) -> Array:
-    """How the fitted value of each row changes when some of its inputs are moved."""
-
-    def fitted(table: pd.DataFrame) -> Array:
-        given, design = inputs.like_given(table), inputs.view.design
-        if not inputs.view.is_linear:
-            return inputs.view.centre(post.predict(given, effects=effects))
-        # The mean of a linear fit needs no pass over the mixture's components.
-        return design.matrix(given) @ inputs.view.centre(post.coef) + design.offset(given)
-
-    def move(table: pd.DataFrame) -> pd.DataFrame:
-        constants = pd.DataFrame(moved, index=table.index).astype(table.dtypes[list(moved)].to_dict())
-        return pd.concat([table.drop(columns=list(moved)), constants], axis=1)[inputs.names]
-
-    step = 2**22 // max(len(inputs.names), len(post.coef_names))
-    blocks = (inputs.table.iloc[rows] for rows in slices(post.n_rows, step))
-    return np.concatenate([fitted(move(block)) - fitted(block) for block in blocks])
+def _remarks(section: Section, curves: list[Curve], has_every_band: bool) -> list[str]:
+    """What the title must say for the plot to be read rightly."""
+    remarks = []
+    if section.moved:
+        remarks.append(f"Curve and points are adjusted to {_described(section.moved)}.")
+    if not all(curve.is_resolved for curve in curves):
+        remarks.append("The curve varies too fast to be drawn in full; draw post.predict over a shorter range.")
+    if not has_every_band:
+        remarks.append("The noise varies with more than this axis, so new measurements have no one band.")
+    if not section.effects:
+        remarks.append("The curve is the population's; the points keep their groups' effects.")
+    return remarks
 
 
 def _described(moved: dict[str, Any]) -> str:
@@ -210,56 +152,35 @@ def _described(moved: dict[str, Any]) -> str:
     )
 
 
-def _new_measurements(
-    post: Posterior[Any], inputs: Inputs, axis: Axis, curve: _Curve, members: Array, prob: float
-) -> Iterator[tuple[int, Array | None, str]]:
-    """For each noise group among the rows `members` (of very many, the commonest): its code, any band, and a label."""
-    stated_sd = inputs.stated_sd
-    groups = inputs.noise_groups
-    codes = groups.codes if groups else np.zeros(len(members), int)
-    present = np.unique(codes[members])
+def _draw_curves(
+    ax: Axes, section: Section, curves: list[Curve], colours: Categories | None, prob: float, observed: bool
+) -> bool:
+    """Draw each curve, and if `observed` its bands of new measurements. Returns False if one of those is missing."""
+    split = section.split
+    colours_are_noise_groups = colours is not None and split is None
+    has_every_band = True
 
-    for code in map(int, present if len(present) <= MOST_COLOURS else [np.bincount(codes[members]).argmax()]):
-        noise: dict[str, Any] = {}
-        label = f"{100 * prob:.10g}% of new measurements"
-        if groups:
-            noise["noise_group"] = [groups.levels[code]] * len(curve.position)
-            label += f" in {plain(groups.levels[code], 30)}"
-        if stated_sd is not None:
-            noise["noise_sd"] = np.median(stated_sd[codes == code])
-            label += f" with stated sd {noise['noise_sd']:.2g}"
-        if not curve.effects:
-            label += ", in new levels"
-        if inputs.data.noise.covariates is not None:
-            covariates, remark = _noise_covariates(inputs, axis, curve, members & (codes == code))
-            if covariates is None:
-                yield code, None, label
+    for index, curve in enumerate(curves):
+        is_first = index == 0
+        colour = "k" if colours_are_noise_groups else COLOURS[index]
+        label = f"posterior mean and {100 * prob:.10g}% band" if is_first else "the same"
+        if split:
+            label += f" for {plain(split.levels[index], 30)}"
+        _draw_curve(ax, curve, section.axis, colour, LINES[index], label)
+        if not observed:
+            continue
+
+        for band in section.observed_bands(curve, prob):
+            if band.interval is None:
+                has_every_band = False
                 continue
-            noise["noise_covariates"] = covariates
-            label += remark
-
-        if curve.effects:
-            yield code, post.predict_observed(curve.inputs, **noise).interval(prob), label
-        else:
-            yield code, inputs.view.in_new_levels(curve.inputs, noise).interval(prob), label
+            band_colour = COLOURS[band.noise_group] if colours_are_noise_groups else colour
+            line = LINES[(band.noise_group + 1) % len(LINES)]
+            _draw_outer_band(ax, curve, band.interval, section.axis, band_colour, line, band.label if is_first else "")
+    return has_every_band
 
 
-def _noise_covariates(inputs: Inputs, axis: Axis, curve: _Curve, rows: Array) -> tuple[Array | None, str]:
-    """Those of some rows along the curve, if the rows settle them; and what the label must then say."""
-    assert inputs.data.noise.covariates is not None
-    covariates = inputs.data.noise.covariates[rows]
-    if axis.categories is not None:
-        following = along(axis.categories.codes[rows], covariates, np.arange(len(curve.position)))
-        if following is not None or not are_unrelated(axis.categories.codes[rows], covariates):
-            return following, ""
-    elif axis.name is not None and not are_unrelated(axis.position[rows], covariates):
-        return along(axis.position[rows], covariates, curve.position), ""
-
-    typical = of_typical_row(covariates, inputs.view.error_factor()[rows])
-    return typical.repeat(len(curve.position), axis=0), ", at the median noise"
-
-
-def _draw_outer_band(ax: Axes, curve: _Curve, band: Array, axis: Axis, colour: str, line: Any, label: str) -> None:
+def _draw_outer_band(ax: Axes, curve: Curve, band: Array, axis: Axis, colour: str, line: Any, label: str) -> None:
     style: dict[str, Any] = {"color": colour, "linewidth": 0.9, "linestyle": line, "zorder": 1.5}
     if axis.categories is None:
         ax.fill_between(curve.position, *band.T, color=colour, alpha=0.06, linewidth=0, zorder=0.4)
@@ -268,7 +189,7 @@ def _draw_outer_band(ax: Axes, curve: _Curve, band: Array, axis: Axis, colour: s
         ax.vlines(curve.position, *band.T, label=label, **style)
 
 
-def _draw_curve(ax: Axes, curve: _Curve, axis: Axis, colour: str, line: Any, label: str) -> None:
+def _draw_curve(ax: Axes, curve: Curve, axis: Axis, colour: str, line: Any, label: str) -> None:
     if axis.categories is None:
         ax.fill_between(curve.position, *curve.band.T, color=colour, alpha=0.2, linewidth=0, zorder=2.5)
         ax.plot(curve.position, curve.mean, color=colour, linestyle=line, linewidth=1.5, label=label, zorder=2.6)
@@ -279,46 +200,62 @@ def _draw_curve(ax: Axes, curve: _Curve, axis: Axis, colour: str, line: Any, lab
 
 
 def _draw_rows(
-    ax: Axes, inputs: Inputs, axis: Axis, y: Array, row_weight: Array, colours: Categories | None, curves: list[_Curve]
+    ax: Axes, inputs: Inputs, axis: Axis, y: Array, row_weight: Array, colours: Categories | None, curves: list[Curve]
 ) -> None:
-    style: dict[str, Any]
-    x = axis.position
-    size = marker_size(len(y))
-    parts = list(colours.coloured()) if colours else [(np.ones(len(y), bool), {"color": "0.15", "marker": "o"}, "data")]
-    for rows, look, _ in parts:
-        draw_limits(ax, x, y, inputs.limits * rows, look["color"])
-    measured = inputs.limits == 0
-    parts = [(rows & measured, look, label) for rows, look, label in parts]
+    """Draw the limits as arrows and the other rows as points, and ring the rows that count for little."""
+    all_rows = Subset(np.ones(len(y), bool), {"color": "0.15", "marker": "o"}, "data")
+    subsets = colours.subsets() if colours else [all_rows]
+    for subset in subsets:
+        draw_limits(ax, axis.position, y, np.where(subset.rows, inputs.limits, 0), subset.look["color"])
 
+    is_measured = inputs.limits == 0
+    measured = [subset._replace(rows=subset.rows & is_measured) for subset in subsets]
     if len(y) > MOST_POINTS:
-        density(ax, x[measured], y[measured])
-        spread = np.broadcast_to(inputs.view.noise_spread(), len(y))
-        precision = row_weight * (spread.min() / spread) ** 2
-        if (bins := _bins(axis, curves)) is not None:
-            for rows, look, label in parts:
-                means = bin_means(bins[rows], precision[rows], x[rows], y[rows])
-                label += ", weighted means in bins"
-                ax.plot(*means, linestyle="", markersize=3.5, label=label, zorder=2.7, **look)
+        density(ax, axis.position[is_measured], y[is_measured])
+        _draw_bin_means(ax, inputs, axis, y, row_weight, measured, curves)
     else:
-        y_sd = inputs.scaled_sd
-        x_sd = inputs.input_sd(axis.name)
-        for rows, look, label in parts:
-            label += "" if y_sd is None and x_sd is None else f" ± 1 {inputs.sd_name}"
-            style = {**look, "linestyle": "", "markersize": size, "elinewidth": size / 5, "label": label}
-            y_bars = None if y_sd is None else y_sd[rows]
-            x_bars = None if x_sd is None else x_sd[rows]
-            points, _, bars = ax.errorbar(x[rows], y[rows], y_bars, x_bars, **style)
-            for part in bars:
-                part.set_alpha(size / 8)
-            points.set_zorder(2.7 if len(y) < 300 else 2.1)
+        _draw_points(ax, inputs, axis, y, measured)
 
-    if (discounted := row_weight < _DISCOUNTED).any():
+    discounted = row_weight < _DISCOUNTED
+    if discounted.any():
         label = f"discounted: row_weight below {_DISCOUNTED}"
-        style = {"markersize": 2.2 * size, "fillstyle": "none", "rasterized": len(y) > MOST_POINTS}
-        ax.plot(x[discounted], y[discounted], "o", color="crimson", label=label, **style)
+        ring: dict[str, Any] = {"markersize": 2.2 * marker_size(len(y)), "fillstyle": "none", "color": "crimson"}
+        ax.plot(axis.position[discounted], y[discounted], "o", label=label, rasterized=len(y) > MOST_POINTS, **ring)
 
 
-def _bins(axis: Axis, curves: list[_Curve]) -> Array | None:
+def _draw_points(ax: Axes, inputs: Inputs, axis: Axis, y: Array, subsets: list[Subset]) -> None:
+    """Draw each row, with bars for any stated errors in y and in x."""
+    size = marker_size(len(y))
+    y_sd = inputs.scaled_sd
+    x_sd = inputs.input_sd(axis.name)
+    suffix = "" if y_sd is None and x_sd is None else f" ± 1 {inputs.sd_name}"
+
+    for rows, look, label in subsets:
+        style = {**look, "linestyle": "", "markersize": size, "elinewidth": size / 5, "label": label + suffix}
+        y_bars = None if y_sd is None else y_sd[rows]
+        x_bars = None if x_sd is None else x_sd[rows]
+        points, _, bar_sets = ax.errorbar(axis.position[rows], y[rows], y_bars, x_bars, **style)
+        for bars in bar_sets:
+            bars.set_alpha(size / 8)
+        points.set_zorder(2.7 if len(y) < _FEW_POINTS else 2.1)
+
+
+def _draw_bin_means(
+    ax: Axes, inputs: Inputs, axis: Axis, y: Array, row_weight: Array, subsets: list[Subset], curves: list[Curve]
+) -> None:
+    """Mark the precision-weighted mean of each subset in each bin."""
+    bins = _bins(axis, curves)
+    if bins is None:
+        return
+    sd = np.broadcast_to(inputs.view.noise_spread(), len(y))
+    relative_precision = row_weight * (sd.min() / sd) ** 2
+
+    for rows, look, label in subsets:
+        means = bin_means(bins[rows], relative_precision[rows], axis.position[rows], y[rows])
+        ax.plot(*means, linestyle="", markersize=3.5, label=f"{label}, weighted means in bins", zorder=2.7, **look)
+
+
+def _bins(axis: Axis, curves: list[Curve]) -> Array | None:
     """Each row's bin, cut finer where a curve bends. None if they would be too many to tell apart."""
     if axis.name is None or axis.categories is not None:
         return axis.bins
@@ -331,7 +268,7 @@ def _bins(axis: Axis, curves: list[_Curve]) -> Array | None:
     return np.digitize(axis.position, edges[1:-1]) if len(edges) <= _MOST_BINS else None
 
 
-def _ignore_extremes(ax: Axes, axis: Axis, y: Array, sd: Array | None, curves: list[_Curve]) -> None:
+def _ignore_extremes(ax: Axes, axis: Axis, y: Array, sd: Array | None, curves: list[Curve]) -> None:
     """Let a pole, or the bars of a few nearly worthless rows, run off the plot rather than flatten the rest."""
     values = np.concatenate([y, *(curve.band.ravel() for curve in curves)])
     has_pole = False

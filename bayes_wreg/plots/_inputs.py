@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,26 +24,40 @@ from bayes_wreg.plots._drawing import COLOURS, MARKERS, plain
 MOST_COLOURS = 8
 _MOST_TICKS = 40
 _BINS = 30
-_ENOUGH = 100_000
+_MOST_LEVEL_CHARACTERS = 60
+"""Tick labels with more characters than this in all are written upright."""
+_GOLDEN_RATIO = 0.6180339887
+"""Its multiples, modulo 1, fill the unit interval evenly however many there are."""
+_SAMPLED_ROWS = 100_000
 """A typical value is taken from about this many rows."""
+
+
+class Subset(NamedTuple):
+    """Rows that are drawn alike: their mask, Matplotlib's colour and marker for them, and their label."""
+
+    rows: Array
+    look: dict[str, Any]
+    label: str
 
 
 @dataclass(frozen=True, eq=False)
 class Categories:
-    """Each row's position among `levels`."""
+    """A categorical column. `codes` holds each row's position among the `levels`."""
 
     name: str
     codes: Array
     levels: Sequence[Any]
 
-    def coloured(self) -> Iterator[tuple[Array, dict[str, Any], str]]:
-        """Each level's rows as a mask, its colour and marker, and its label."""
-        for code, level in enumerate(self.levels):
-            yield (
-                self.codes == code,
-                {"color": COLOURS[code], "marker": MARKERS[code]},
-                f"{plain(self.name)} = {plain(level, 30)}",
+    def subsets(self) -> list[Subset]:
+        """The rows of each level, with a colour and a marker of their own."""
+        return [
+            Subset(
+                rows=self.codes == code,
+                look={"color": COLOURS[code], "marker": MARKERS[code]},
+                label=f"{plain(self.name)} = {plain(level, 30)}",
             )
+            for code, level in enumerate(self.levels)
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +70,10 @@ class Axis:
 
     @classmethod
     def of(cls, categories: Categories) -> Axis:
-        # Steps of the golden ratio spread a level's rows evenly over its slot, with no random numbers.
-        turn = pd.Series(categories.codes).groupby(categories.codes).cumcount().to_numpy()
-        return cls(categories.name, categories.codes + 0.3 * (turn * 0.6180339887 % 1) - 0.35, categories)
+        """An axis with a slot for each level. Its rows are jittered, without random numbers, left of its tick."""
+        rank_in_level = pd.Series(categories.codes).groupby(categories.codes).cumcount().to_numpy()
+        jitter = rank_in_level * _GOLDEN_RATIO % 1
+        return cls(categories.name, categories.codes + 0.3 * jitter - 0.35, categories)
 
     @property
     def bin_edges(self) -> Array:
@@ -65,6 +81,7 @@ class Axis:
 
     @cached_property
     def bins(self) -> Array:
+        """Each row's bin: its level, or one of equal parts of the axis."""
         if self.categories is not None:
             return self.categories.codes
         return np.digitize(self.position, self.bin_edges[1:-1])
@@ -74,21 +91,28 @@ class Axis:
         if self.name is None:
             ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         elif self.categories is not None:
-            ticks = range(0, len(self.categories.levels), -(-len(self.categories.levels) // _MOST_TICKS))
-            labels = [plain(self.categories.levels[tick], 24) for tick in ticks]
-            crowded = len(labels) * (1 + max(map(len, labels))) > 60
-            ax.set_xticks(ticks, labels, rotation=90 if crowded else 0)
-            ax.set_xlim(-0.7, len(self.categories.levels) - 0.4)
+            levels = self.categories.levels
+            ticks = range(0, len(levels), math.ceil(len(levels) / _MOST_TICKS))
+            labels = [plain(levels[tick], 24) for tick in ticks]
+            is_crowded = len(labels) * (1 + max(map(len, labels))) > _MOST_LEVEL_CHARACTERS
+            ax.set_xticks(ticks, labels, rotation=90 if is_crowded else 0)
+            ax.set_xlim(-0.7, len(levels) - 0.4)
 
 
 class Inputs:
-    """The rows of `post`, for the plot called `what`. `table` has a column for each input."""
+    """The fitted rows of `post`, as a plot needs them. `what` names that plot in any refusal.
+
+    Attributes:
+        table: The inputs, with a column for each of `names`.
+        varying: The names of the inputs that are not constant.
+    """
 
     def __init__(self, post: Posterior, what: str) -> None:
         if not isinstance(post, Posterior):
             raise InputError(f"{what} takes the Posterior that Model.fit returns, not {type(post).__name__}.")
         self.view = view(post)
-        self.data, self.formula = self.view.rows(what), post.model.formula
+        self.data = self.view.rows(what)
+        self.formula = post.model.formula
         self.names = list(self.data.design.input_names)
         if self.formula is None:
             self.table = pd.DataFrame(np.asarray(self.data.inputs), columns=self.names, copy=False)
@@ -124,15 +148,17 @@ class Inputs:
         return np.zeros(self.data.n_rows, int) if self.data.noise.limits is None else self.data.noise.limits
 
     def input_sd(self, name: str | None) -> Array | None:
+        """The stated errors of the input `name`, if it has any."""
         errors = self.data.noise.input_errors
         return errors.sd[:, errors.names.index(name)] if errors and name in errors.names else None
 
     def require_face_value(self, what: str) -> None:
+        """Refuse a fit with limits or errors in x, for a plot that cannot show them."""
         if not self.data.noise.at_face_value.all():
             fault = f"{what} takes each row at face value, so it cannot show limits or errors in x."
             raise InputError(fault, cure="Use bw.plots.fit or bw.plots.residuals.")
 
-    def like_given(self, table: pd.DataFrame) -> Any:
+    def as_fitted(self, table: pd.DataFrame) -> Any:
         """A table of inputs in the form that the fit took them."""
         return table.to_numpy(dtype=np.float64) if self.formula is None else table
 
@@ -146,7 +172,7 @@ class Inputs:
 
     def typical(self, name: str) -> Any:
         """The commonest level or the median: always a value that some row has."""
-        column = self.table[name].iloc[:: max(1, len(self.table) // _ENOUGH)]
+        column = self.table[name].iloc[:: max(1, len(self.table) // _SAMPLED_ROWS)]
         return column.mode().iloc[0] if self.is_category(name) else np.quantile(column, 0.5, method="lower")
 
     def axis(self, x: Any) -> Axis:
@@ -161,7 +187,7 @@ class Inputs:
     def colours(self, axis: Axis) -> Categories | None:
         """The first other input that is a category with few enough levels to tell apart."""
         others = (self.categories(name) for name in self.varying if name != axis.name and self.is_category(name))
-        return next((each for each in others if len(each.levels) <= MOST_COLOURS), None)
+        return next((category for category in others if len(category.levels) <= MOST_COLOURS), None)
 
     @property
     def noise_groups(self) -> Categories | None:
@@ -171,6 +197,7 @@ class Inputs:
         return Categories(noise.columns.get("noise_group", "group"), noise.groups, noise.labels)
 
     def _named(self, x: Any) -> str:
+        """The name of the input that `x` names or numbers."""
         if isinstance(x, str) and x in self.names:
             return x
         if isinstance(x, numbers.Integral) and not isinstance(x, bool) and 0 <= int(x) < len(self.names):
@@ -179,8 +206,10 @@ class Inputs:
             raise InputError(
                 Argument("x"), " was given, but this fit has no inputs.", cure="Leave x out to plot along the rows."
             )
-        given, hint = (repr(x), near_miss(x, self.names)) if np.isscalar(x) else (type(x).__name__, "")
+
+        described = repr(x) if np.isscalar(x) else type(x).__name__
+        hint = near_miss(x, self.names) if np.isscalar(x) else ""
         raise InputError(
             Argument("x"),
-            f" must be the name or position of one of the inputs {listed(self.names)}, not {given}.{hint}",
+            f" must be the name or position of one of the inputs {listed(self.names)}, not {described}.{hint}",
         )

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri, stdtrit
 
+from bayes_wreg._common import Array
 from bayes_wreg._posterior import Posterior
 from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, bin_means, caption, density, legend, marker_size
-from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Inputs
+from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Inputs, Subset
 from bayes_wreg.plots._limits import draw_limits
+
+_SMALLEST_RANGE = 3.5
+"""The y axis covers at least this many sds on each side of zero."""
+_EDGE = 3.3
+"""A limit that is easily met is drawn no further out than this, so that it does not widen the plot."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Residuals:
+    """Each row's standardised residual `z`, the `bound` within which 95% of them should lie, and the plot's words."""
+
+    z: Array
+    bound: float
+    axis_label: str
+    title: str = ""
 
 
 def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | None = None) -> Axes:
@@ -42,50 +59,72 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
     gives χ² and its p-value.
     """
     inputs = Inputs(post, "bw.plots.residuals")
-    axis, groups = inputs.axis(x), inputs.noise_groups
+    axis = inputs.axis(x)
+    groups = inputs.noise_groups
     if groups is not None and len(groups.levels) > MOST_COLOURS:
-        axis, groups = Axis.of(groups) if x is None else axis, None
+        if x is None:
+            axis = Axis.of(groups)
+        groups = None
     colours = groups or inputs.colours(axis)
-    view, position = inputs.view, axis.position
-    if view.is_gaussian:
-        goodness = post.goodness_of_fit()
-        z, limit, meaning = goodness.z, ndtri(0.975), "leave-one-out residual, in sds"
-        title = goodness._figures if np.isfinite(goodness.p_value) else ""
-    elif not inputs.data.noise.at_face_value.all():
-        z, limit, meaning, title = view.residual_scores(), ndtri(0.975), "leave-one-out residual, in sds", ""
-    else:
-        z = (inputs.data.response - view.centre(view.fitted(effects=True))) / view.noise_spread()
-        dof = view.medians().get("dof", post.model.noise.dof)
-        limit, meaning = stdtrit(dof, 0.975), f"residual, in {view.spread}s"
-        title = f"Student-t noise on {dof:.3g} degrees of freedom"
-    z = np.where(z * inputs.limits < -3.3, -3.3 * inputs.limits, z)  # A limit that is easily met stays at the edge.
-    known = np.isfinite(z) & (inputs.limits == 0)
+
+    scores = _standardised(post, inputs)
+    z = np.where(scores.z * inputs.limits < -_EDGE, -_EDGE * inputs.limits, scores.z)
+    all_rows = Subset(np.isfinite(z), {"color": COLOURS[0], "marker": "o"}, "all rows")
 
     ax = axes(ax)
     ax.axhline(0, color="0.3", linewidth=0.8)
-    ax.axhline(-limit, color="0.3", linewidth=0.8, linestyle="--", label="95% of rows should lie between")
-    ax.axhline(limit, color="0.3", linewidth=0.8, linestyle="--")
-    if crowded := len(z) > MOST_POINTS:
-        density(ax, position[known], z[known])
-    parts = (
-        list(colours.coloured()) if colours else [(np.isfinite(z), {"color": COLOURS[0], "marker": "o"}, "all rows")]
-    )
-    for index, (members, look, name) in enumerate(parts):
-        draw_limits(ax, position, z, inputs.limits * members, look["color"])
-        if not (rows := members & known).any():
-            continue
-        label = f"{name}: rms {np.sqrt(np.mean(z[rows] ** 2)):.2f}" if view.is_gaussian else name
-        if crowded:
-            at, mean, square = bin_means(axis.bins[rows], np.ones(rows.sum()), position[rows], z[rows], z[rows] ** 2)
-            spread = np.sqrt((square - mean**2).clip(0))
-            aside = (index - (len(parts) - 1) / 2) * np.ptp(position) / (40 * len(parts))
-            style: dict[str, Any] = {**look, "markersize": 3, "elinewidth": 1.2}
-            ax.errorbar(at + aside, mean, spread, linestyle="", label=f"{label}; mean ± sd in bins", **style)
-        else:
-            ax.plot(position[rows], z[rows], linestyle="", markersize=marker_size(len(z)), label=label, **look)
-    reach = max(3.5, 1.1 * limit, 1.1 * np.abs(z[np.isfinite(z)]).max(initial=0))
-    ax.set(ylim=(-reach, reach), ylabel=meaning)
+    ax.axhline(-scores.bound, color="0.3", linewidth=0.8, linestyle="--", label="95% of rows should lie between")
+    ax.axhline(scores.bound, color="0.3", linewidth=0.8, linestyle="--")
+    _draw_rows(ax, inputs, axis, z, colours.subsets() if colours else [all_rows])
+
+    half_range = max(_SMALLEST_RANGE, 1.1 * scores.bound, 1.1 * np.abs(z[np.isfinite(z)]).max(initial=0))
+    ax.set(ylim=(-half_range, half_range), ylabel=scores.axis_label)
     axis.label(ax)
-    caption(ax, title)
+    caption(ax, scores.title)
     legend(ax)
     return ax
+
+
+def _standardised(post: Posterior[Any], inputs: Inputs) -> _Residuals:
+    """The residuals that suit the fit's noise."""
+    fit = inputs.view
+    leave_one_out = "leave-one-out residual, in sds"
+    if fit.is_gaussian:
+        goodness = post.goodness_of_fit()
+        title = goodness._figures if np.isfinite(goodness.p_value) else ""
+        return _Residuals(goodness.z, ndtri(0.975), leave_one_out, title)
+    if not inputs.data.noise.at_face_value.all():
+        return _Residuals(fit.residual_scores(), ndtri(0.975), leave_one_out)
+
+    z = (inputs.data.response - fit.centre(fit.fitted(effects=True))) / fit.noise_spread()
+    dof = fit.medians().get("dof", post.model.noise.dof)
+    title = f"Student-t noise on {dof:.3g} degrees of freedom"
+    return _Residuals(z, stdtrit(dof, 0.975), f"residual, in {fit.spread}s", title)
+
+
+def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, z: Array, subsets: list[Subset]) -> None:
+    """Draw each row's residual, or for very many rows their density and their mean ± sd in bins."""
+    x = axis.position
+    is_measured = np.isfinite(z) & (inputs.limits == 0)
+    is_crowded = len(z) > MOST_POINTS
+    if is_crowded:
+        density(ax, x[is_measured], z[is_measured])
+
+    for index, subset in enumerate(subsets):
+        draw_limits(ax, x, z, np.where(subset.rows, inputs.limits, 0), subset.look["color"])
+        rows = subset.rows & is_measured
+        if not rows.any():
+            continue
+        label = subset.label
+        if inputs.view.is_gaussian:
+            label += f": rms {np.sqrt(np.mean(z[rows] ** 2)):.2f}"
+
+        if is_crowded:
+            centres, mean, mean_square = bin_means(axis.bins[rows], np.ones(rows.sum()), x[rows], z[rows], z[rows] ** 2)
+            sd = np.sqrt((mean_square - mean**2).clip(0))
+            # The subsets' bars are set side by side, so that none hides another.
+            offset = (index - (len(subsets) - 1) / 2) * np.ptp(x) / (40 * len(subsets))
+            style: dict[str, Any] = {**subset.look, "markersize": 3, "elinewidth": 1.2}
+            ax.errorbar(centres + offset, mean, sd, linestyle="", label=f"{label}; mean ± sd in bins", **style)
+        else:
+            ax.plot(x[rows], z[rows], linestyle="", markersize=marker_size(len(z)), label=label, **subset.look)

@@ -12,9 +12,13 @@ from bayes_wreg._posterior import Posterior
 from bayes_wreg._view import view
 from bayes_wreg.plots._drawing import MOST_POINTS
 
+BLOCK_NUMBERS = 2**22
+"""A curve is evaluated in blocks of rows whose design matrix holds about this many numbers."""
+
 _MOST_VERTICES = 50_000
 _EVEN = 250
 _QUANTILES = 150
+"""The first vertices are `_EVEN` evenly spaced points, and this many quantiles of the rows' x."""
 _GOLDEN = 0.381966
 """Where a segment is probed. A period that divides the segment could also divide half of it."""
 _NARROWEST = 1e-7
@@ -30,14 +34,14 @@ _FEW_ROWS = 500
 def curve_vertices(
     post: Posterior[Any], x: Array, table: Callable[[Array], Any], effects: bool, through_rows: bool
 ) -> tuple[Array, bool]:
-    """Vertices for the curve and its band over the rows' `x`, and whether enough were allowed.
+    """The vertices for the curve and its band over the rows' `x`, and whether they resolve the curve in full.
 
     `table` gives all the inputs at some x. With `through_rows`, the rows' own x are among the vertices.
     """
     fit = view(post)
 
     def mean_at_mode(at: Array) -> Array:
-        blocks = slices(len(at), 2**22 // max(1, len(fit.design.input_names), len(post.coef_names)))
+        blocks = slices(len(at), BLOCK_NUMBERS // max(1, len(fit.design.input_names), len(post.coef_names)))
         return np.concatenate([fit.curve_at_mode(table(at[block]), effects) for block in blocks])[None]
 
     def band_at_mode(at: Array) -> Array:
@@ -71,10 +75,10 @@ def _first_vertices(x: Array) -> Array:
 def refined(
     vertices: Array, curves: Callable[[Array], Array], checkpoints: Array, tolerance: float
 ) -> tuple[Array, bool]:
-    """Add vertices until lines follow `curves`, which gives (K, M) values at M points; and whether enough were allowed.
+    """Add vertices until straight lines between them follow some curves. Returns them, and whether that succeeded.
 
-    The lines are tested inside each segment, and at all `checkpoints`. They may miss by `tolerance` times the curves'
-    range.
+    `curves` gives the values (K, M) of K curves at M points. The lines are tested inside each segment, and at all
+    `checkpoints`. They may miss by `tolerance` times the curves' range.
     """
     narrowest = _NARROWEST * np.ptp(vertices)
     x = np.unique(np.concatenate([vertices, checkpoints, _probes(vertices)]))
@@ -95,11 +99,12 @@ def refined(
         worst = np.sort(np.unique(segment[worst_first], return_index=True)[1])
         vertices = np.union1d(vertices, x[worst_first[worst[: _MOST_VERTICES - len(vertices)]]])
 
-        if len(probes := np.setdiff1d(_probes(vertices), x)):
+        probes = np.setdiff1d(_probes(vertices), x)
+        if len(probes):
             x, order = np.unique(np.r_[x, probes], return_index=True)
             values = np.hstack([values, curves(probes)])[:, order]
 
 
 def _probes(vertices: Array) -> Array:
-    """Two in each segment, since a fast curve can cross the line at any one by chance."""
+    """The points at which lines are tested: two in each segment, since a fast curve may cross at one by chance."""
     return (vertices[:-1, None] + np.outer(np.diff(vertices), [_GOLDEN, 2 * _GOLDEN])).ravel()
