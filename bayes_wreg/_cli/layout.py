@@ -33,6 +33,8 @@ _LAST_ROWS = 5
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas", " ": "spaces"}
 _TOTAL = r"(grand |sub-?)?totals?|totale|totaal|totaux|sum|summe|suma|somme|gesamt(summe)?|insgesamt|итого|合计|合計|σ"
 _AVERAGE = r"mean|average|avg|overall"
+_STATISTIC = re.compile(r"\W*(s\.?d|std?\.? ?dev|std|se|sem|cv|rsd|n|count|median|min|max)\W*", re.IGNORECASE)
+"""The label of a row that may follow a total or a mean. Alone it proves nothing: SD is also a state."""
 _READING = re.compile(r"\W*\d(?!/[^\W\d]|0\^)")
 """The start of a number or a limit, however badly written. 1/s and 10^3 kg are units."""
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
@@ -300,5 +302,5 @@ def _refuse_totals(cells: pd.DataFrame, *, averages: bool) -> None:
                 fault = f"The table ends in a total or summary, labelled {cell!r}, in "
                 raise InputError(fault, Rows(row), ".", cure="Remove that row, or relabel it if it is a measurement.")
         is_note = (cells.iloc[row] != "").sum() <= 1
-        if not is_note:
+        if not is_note and not any(map(_STATISTIC.fullmatch, cells.iloc[row])):
             return

@@ -86,6 +86,8 @@ def test_tsv_means_tabs(run, csv, table):
         (lambda text: text.encode("cp1252"), [], "--encoding"),
         (lambda text: text, ["--encoding", "klingon"], "unknown"),
         (lambda text: text + "Total,100,200,9\n", [], "'Total'"),
+        (lambda text: text + "Mean,5,11,0.6\nSD,3,6,0.2\n", [], "'Mean'"),
+        (lambda text: text + "Average,5,11,0.6\nStd. Dev.,3,6,0.2\nCV%,60,55,33\nn,24,24,24\n", [], "'Average'"),
         (lambda text: text + "Grand total:,100,200,9\nSource: us,,,\n", ["--drop-missing"], "total"),
         (
             lambda text: text + "Oslo,<0.5,1,1\n",
