@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
@@ -18,6 +18,15 @@ _PAIRS = 200
 
 _HEAVY = 5.0
 """The kurtosis beyond which the error of an sd is too skewed to judge."""
+
+_LARGEST_CORRELATION = 1 - 1e-8
+"""Closer to ±1 than this, rounding decides a correlation's last digits."""
+
+_DRAWS_PER_DOF = 10
+"""A standard error is itself estimated, with about one degree of freedom for this many effective draws."""
+
+_LARGEST_COMPRESSED_ERROR = 0.05
+"""A heavy tail inflates the relative error of the fit's sd. After asinh, it is taken to be at most this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +67,7 @@ def limit(parts: Sequence[Agreement]) -> float:
     """The |z| that the largest of all the comparisons exceeds by chance in at most `FALSE_ALARMS` of runs."""
     count = max(1, sum(part.n_comparisons for part in parts))
     ess = np.concatenate([np.fmin(part.ess_bulk, part.ess_tail) for part in parts])
-    # A standard error is itself estimated, from about this many independent stretches of the chains.
-    dof = max(np.nanmin(ess, initial=1e6) / 10, 3)
+    dof = max(np.nanmin(ess, initial=1e6) / _DRAWS_PER_DOF, 3)
     return float(-stdtrit(dof, FALSE_ALARMS / (2 * count)))
 
 
@@ -81,32 +89,45 @@ def compare(draws: Array, claim: Moments, reference: Array | None = None) -> Agr
             draws, claim = _compress(draws, claim, reference, compressed)
 
     with np.errstate(all="ignore"):
-        standard = np.moveaxis((draws - claim.mean) / claim.sd, -1, 0)
-        mean, sd = standard.mean(axis=(1, 2)), standard.std(axis=(1, 2))
-        scores = (standard - mean[:, None, None]) / sd[:, None, None]
-        own_mean, own_sd = claim.mean_error / claim.sd, claim.sd_error / claim.sd
-        z_mean = mean / np.hypot(sd * _error(scores), own_mean)
-        # On the log scale, an sd's error does not grow with the sd that happened to be drawn.
-        z_sd = np.log(sd) / np.hypot(_error(scores**2 / 2), own_sd)
-        pairs, z_correlation = _correlations(scores, claim, np.fmax(own_mean, np.sqrt(2) * own_sd), ~constant)
-        halves = scores if scores.shape[1] > 1 else scores[:, 0, : scores.shape[2] // 2 * 2].reshape(len(scores), 2, -1)
-        r_hat = array_stats.rhat(halves)
-        ess_bulk, ess_tail = array_stats.ess(scores), array_stats.ess(scores, method="tail", prob=(0.05, 0.95))
+        # In the fit's own units, the draws (K, chain, draw) should have a mean of 0 and an sd of 1.
+        standardised = np.moveaxis((draws - claim.mean) / claim.sd, -1, 0)
+        mean = standardised.mean(axis=(1, 2))
+        sd = standardised.std(axis=(1, 2))
+        scores = (standardised - mean[:, None, None]) / sd[:, None, None]
+        fit_mean_error = claim.mean_error / claim.sd
+        fit_sd_error = claim.sd_error / claim.sd
 
-    off = np.where(np.isclose(draws, claim.mean, rtol=1e-12, atol=0).all(axis=(0, 1)), 0.0, np.inf)
-    free = np.count_nonzero(~constant)
+        z_mean = mean / np.hypot(sd * _error(scores), fit_mean_error)
+        # On the log scale, an sd's error does not grow with the sd that happened to be drawn.
+        z_sd = np.log(sd) / np.hypot(_error(scores**2 / 2), fit_sd_error)
+        fit_correlation_error = np.fmax(fit_mean_error, np.sqrt(2) * fit_sd_error)
+        pairs, z_correlation = _correlations(scores, claim, fit_correlation_error, ~constant)
+
+        r_hat = array_stats.rhat(_at_least_two_chains(scores))
+        ess_bulk = array_stats.ess(scores)
+        ess_tail = array_stats.ess(scores, method="tail", prob=(0.05, 0.95))
+
+    # A constant leaves no room for chance: every draw equals it, or the two disagree.
+    z_constant = np.where(np.isclose(draws, claim.mean, rtol=1e-12, atol=0).all(axis=(0, 1)), 0.0, np.inf)
+    n_varying = np.count_nonzero(~constant)
     return Agreement(
-        np.where(constant, off, z_mean),
-        np.where(constant, off, z_sd),
-        pairs,
-        z_correlation,
-        np.where(constant, np.nan, r_hat),
-        np.where(constant, np.nan, ess_bulk),
-        np.where(constant, np.nan, ess_tail),
-        constant,
-        compressed,
-        int(2 * free + free * (free - 1) // 2),
+        z_mean=np.where(constant, z_constant, z_mean),
+        z_sd=np.where(constant, z_constant, z_sd),
+        pairs=pairs,
+        z_correlation=z_correlation,
+        r_hat=np.where(constant, np.nan, r_hat),
+        ess_bulk=np.where(constant, np.nan, ess_bulk),
+        ess_tail=np.where(constant, np.nan, ess_tail),
+        constant=constant,
+        compressed=compressed,
+        n_comparisons=int(2 * n_varying + n_varying * (n_varying - 1) // 2),
     )
+
+
+def _at_least_two_chains(draws: Array) -> Array:
+    """Draws (K, chain, draw) as R-hat needs them: a single chain is cut in half."""
+    n_quantities, n_chains, n_draws = draws.shape
+    return draws if n_chains > 1 else draws[:, 0, : n_draws // 2 * 2].reshape(n_quantities, 2, -1)
 
 
 def _error(terms: Array) -> Array:
@@ -116,40 +137,52 @@ def _error(terms: Array) -> Array:
     return array_stats.mcse(terms, method="mean") if len(terms) else np.empty(0)
 
 
-def _correlations(scores: Array, claim: Moments, own_error: Array, free: Array) -> tuple[Array, Array]:
-    """Pairs of quantities and the z of their correlation, on Fisher's scale."""
+def _correlations(scores: Array, claim: Moments, fit_error: Array, varies: Array) -> tuple[Array, Array]:
+    """The pairs of quantities whose correlations are furthest off, and the z of each on Fisher's scale, atanh r."""
+    first, second = np.nonzero(np.triu(np.outer(varies, varies), 1))
     flat = scores.reshape(len(scores), -1)
-    first, second = np.nonzero(np.triu(np.outer(free, free), 1))
-    found = (flat @ flat.T / flat.shape[1])[first, second]
-    expected = claim.cov[first, second] / claim.sd[first] / claim.sd[second]
-    # Closer to ±1 than this, rounding decides a correlation's last digits.
-    found, expected = np.clip([found, expected], -1 + 1e-8, 1 - 1e-8)
-    gap = np.arctanh(found) - np.arctanh(expected)
+    drawn = (flat @ flat.T / flat.shape[1])[first, second]
+    claimed = claim.cov[first, second] / claim.sd[first] / claim.sd[second]
+    drawn, claimed = np.clip([drawn, claimed], -_LARGEST_CORRELATION, _LARGEST_CORRELATION)
+    gap = np.arctanh(drawn) - np.arctanh(claimed)
+
     worst = np.argsort(-np.abs(gap))[:_PAIRS]
-    first, second, r = first[worst], second[worst], found[worst, None, None]
-    a, b = scores[first], scores[second]
+    first = first[worst]
+    second = second[worst]
+    gap = gap[worst]
+
+    # The error of atanh r is that of the mean of its influence function, which assumes no normality.
+    r = drawn[worst, None, None]
+    a = scores[first]
+    b = scores[second]
     influence = (a * b - r * (a**2 + b**2) / 2) / (1 - r**2)
-    error = np.hypot(_error(influence), np.maximum(own_error[first], own_error[second]))
-    return np.column_stack([first, second]), np.where(gap[worst] == 0, 0.0, gap[worst] / error)
+    error = np.hypot(_error(influence), np.maximum(fit_error[first], fit_error[second]))
+    return np.column_stack([first, second]), np.where(gap == 0, 0.0, gap / error)
 
 
 def _compress(draws: Array, claim: Moments, reference: Array, heavy: Array) -> tuple[Array, Moments]:
     """Both sides with the heavy quantities passed through asinh, after which every moment exists."""
-    low, middle, high = np.quantile(reference[:, heavy], [0.25, 0.5, 0.75], axis=0)
-    # The fit's own errors carry over as shares of the sd. A heavy tail inflates that of the sd, which asinh undoes.
-    own_mean = claim.mean_error / np.where(heavy, reference.std(axis=0), 1.0)
-    own_sd = np.fmin(claim.sd_error / np.where(heavy, reference.std(axis=0), 1.0), 0.05)
-    draws, reference = draws.copy(), reference.copy()
-    for side in (draws, reference):
-        side[..., heavy] = np.arcsinh((side[..., heavy] - middle) / ((high - low) / 2))
+    lower_quartile, median, upper_quartile = np.quantile(reference[:, heavy], [0.25, 0.5, 0.75], axis=0)
+
+    def compressed(values: Array) -> Array:
+        values = values.copy()
+        values[..., heavy] = np.arcsinh((values[..., heavy] - median) / ((upper_quartile - lower_quartile) / 2))
+        return values
+
+    # The fit's own errors carry over as shares of the sd, and the reference draws add theirs.
+    original_sd = np.where(heavy, reference.std(axis=0), 1.0)
+    reference_error = len(reference) ** -0.5
+    relative_mean_error = np.hypot(claim.mean_error / original_sd, reference_error)
+    relative_sd_error = np.hypot(np.fmin(claim.sd_error / original_sd, _LARGEST_COMPRESSED_ERROR), reference_error)
+
+    reference = compressed(reference)
     sd = np.where(heavy, reference.std(axis=0), claim.sd)
     with np.errstate(all="ignore"):
         correlation = np.atleast_2d(np.corrcoef(reference.T))
-    return draws, replace(
-        claim,
+    return compressed(draws), Moments(
         mean=np.where(heavy, reference.mean(axis=0), claim.mean),
         sd=sd,
         cov=np.where(heavy | heavy[:, None], correlation * np.outer(sd, sd), claim.cov),
-        mean_error=np.where(heavy, sd * np.hypot(own_mean, len(reference) ** -0.5), claim.mean_error),
-        sd_error=np.where(heavy, sd * np.hypot(own_sd, len(reference) ** -0.5), claim.sd_error),
+        mean_error=np.where(heavy, sd * relative_mean_error, claim.mean_error),
+        sd_error=np.where(heavy, sd * relative_sd_error, claim.sd_error),
     )

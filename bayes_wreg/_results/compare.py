@@ -23,51 +23,80 @@ _SAME_ROWS = "Remove the incomplete rows first, and fit each model to that one t
 
 
 def _limits(data: Observations) -> Array:
+    """The side of each row's limit, or 0 for a measurement."""
     return np.zeros(data.n_rows, int) if data.noise.limits is None else data.noise.limits
 
 
-def _log_jacobians(rows: Mapping[str, Observations]) -> dict[str, Array]:
-    """Each fit's, by row. Raises unless all are fits to the same measurements."""
-    (first, base), *_ = rows.items()
+def _require_same_rows(rows: Mapping[str, Observations]) -> None:
+    """Refuse fits that differ from the first in which rows counted, or in which of them are limits."""
+    first, base = next(iter(rows.items()))
     for name, data in rows.items():
-        if data.n_given == base.n_given and len(apart := np.setxor1d(data.rows, base.rows)):
+        in_only_one = np.setxor1d(data.rows, base.rows)
+        if data.n_given == base.n_given and len(in_only_one):
             fault = f"{first!r} and {name!r} were fitted to different rows: only one of them has "
-            raise InputError(fault, Rows(apart), ".", cure=_SAME_ROWS, argument="fits")
+            raise InputError(fault, Rows(in_only_one), ".", cure=_SAME_ROWS, argument="fits")
         if data.n_rows != base.n_rows:
             fault = f"{first!r} and {name!r} were fitted to different rows: {base.n_rows:,} and {data.n_rows:,}."
             raise InputError(fault, cure=_SAME_ROWS, argument="fits")
-        if np.any(apart := _limits(data) != _limits(base)):
+
+        differs = _limits(data) != _limits(base)
+        if differs.any():
             fault = f"{first!r} and {name!r} have different limits in "
-            raise InputError(
-                fault, Rows(base.rows[apart]), ".", cure="Give both the same below and above.", argument="fits"
-            )
-    tables = [data.inputs for data in rows.values() if isinstance(data.inputs, pd.DataFrame)]
-    known = {str(name): each.to_numpy() for table in tables for name, each in table.items() if each.dtype != "category"}
-    plain = {name: untransformed(data, known) for name, data in rows.items()}
-    y = plain[first][0]
-    for name, (other, log_jacobian) in plain.items():
-        if (apart := ~np.isclose(other, y, rtol=1e-12, atol=1e-9 * np.ptp(y))).any():
+            cure = "Give both the same below and above."
+            raise InputError(fault, Rows(base.rows[differs]), ".", cure=cure, argument="fits")
+
+
+def _input_columns(rows: Mapping[str, Observations]) -> dict[str, Array]:
+    """The inputs of all the fits, by name. A response such as y / n needs them to be undone."""
+    columns = {}
+    for data in rows.values():
+        if isinstance(data.inputs, pd.DataFrame):
+            for name, column in data.inputs.items():
+                if column.dtype != "category":
+                    columns[str(name)] = column.to_numpy()
+    return columns
+
+
+def _log_jacobians(rows: Mapping[str, Observations]) -> dict[str, Array]:
+    """For each fit and row, what takes a log density of the response to one in the units of its column.
+
+    Raises unless all are fits to the same measurements.
+    """
+    first, base = next(iter(rows.items()))
+    inputs = _input_columns(rows)
+    undone = {name: untransformed(data, inputs) for name, data in rows.items()}
+    y, _ = undone[first]
+
+    for name, (measurements, log_jacobian) in undone.items():
+        differs = ~np.isclose(measurements, y, rtol=1e-12, atol=1e-9 * np.ptp(y))
+        if differs.any():
             raise InputError(
                 f"{first!r} and {name!r} were fitted to different rows or responses: the measurements differ in ",
-                Rows(base.rows[apart]),
+                Rows(base.rows[differs]),
                 ".",
                 cure="Fit one table, and write any transform in the formula, as in 'log(y) ~ x'. It must be one to "
                 "one, and any other column in it must be an input of some fit.",
                 argument="fits",
             )
+
         log_jacobian[_limits(base) != 0] = 0  # A limit is scored by a probability, which has no units.
-        if (steep := ~np.isfinite(log_jacobian)).any():
+        is_singular = ~np.isfinite(log_jacobian)
+        if is_singular.any():
             response = rows[name].design.response_name
             if all(data.design.response_name == response for data in rows.values()):
                 return dict.fromkeys(rows, np.zeros(len(y)))  # A factor that all share changes no difference.
-            fault = (
-                f"{name!r} has no density in the column's own units: the slope of {response} is zero or infinite in "
+            raise InputError(
+                f"{name!r} has no density in the column's own units: the slope of {response} is zero or infinite in ",
+                Rows(base.rows[is_singular]),
+                ".",
+                cure="Use another transform.",
+                argument="fits",
             )
-            raise InputError(fault, Rows(base.rows[steep]), ".", cure="Use another transform.", argument="fits")
-    return {name: log_jacobian for name, (_, log_jacobian) in plain.items()}
+    return {name: log_jacobian for name, (_, log_jacobian) in undone.items()}
 
 
 def _score(name: str, fit: Fit) -> Any:
+    """The fit's leave-one-out result. An error says which fit it is about."""
     try:
         with quietly():
             return copy.copy(loo(fit))
@@ -89,7 +118,10 @@ def _ranked(scores: Mapping[str, Any], log_density: Mapping[str, Array]) -> pd.D
 
 
 def compare(fits: Mapping[str, Fit]) -> pd.DataFrame:
-    log_jacobians = _log_jacobians({name: fit.rows("compare") for name, fit in fits.items()})
+    """The result of `bayes_wreg.compare`."""
+    rows = {name: fit.rows("compare") for name, fit in fits.items()}
+    _require_same_rows(rows)
+    log_jacobians = _log_jacobians(rows)
     scores = {name: _score(name, fit) for name, fit in fits.items()}
     log_density = {name: score.elpd_i.values + log_jacobians[name] for name, score in scores.items()}
 

@@ -13,25 +13,31 @@ from bayes_wreg._data.expressions import evaluate, linear_form, names_in, parse_
 from bayes_wreg._data.formula_safety import Column
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._numbers import floats
-from bayes_wreg._results.distribution import Distribution, Draws, Estimate
+from bayes_wreg._results.distribution import Distribution, Estimate
+from bayes_wreg._results.draws import Draws
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import hyper_distributions, values_at
 from bayes_wreg._results.joint import gaussian_names
 from bayes_wreg._results.predictive import Predictive
 
 _EXPRESSION = Argument("expression")
+_FEWEST_DRAWS = 100
 _FAR_TAIL = 2e-3
-"""Some draws of Student's t reach anywhere, so this share of them may fall where the function is undefined."""
+"""A few draws of Student's t land very far out, so this share of them may fall where the function is undefined."""
 _Function = Callable[[dict[str, Array]], Any]
 
 
 def _require_known(fit: Fit, name: str) -> None:
+    """Refuse a name that is not exactly one row of the summary."""
     problem = fit.problem
-    coefs, learned = problem.data.design.coef_names, problem.entry_names
+    coefs = problem.data.design.coef_names
+    learned = problem.entry_names
     if name in coefs and name in (*learned, *problem.entries):
         fault = f" has {name!r}, which is both a coefficient and a learned value."
         raise InputError(_EXPRESSION, fault, cure="Rename the column, and fit again.")
-    if name not in (known := [*coefs, *learned]):
+
+    known = [*coefs, *learned]
+    if name not in known:
         fault = f" has {name!r}, which is none of the fit's {listed(known, 20)}."
         cure = f"{near_miss(name, known)} A name with brackets, spaces or signs goes in `backticks`."
         raise InputError(_EXPRESSION, fault, cure=cure.strip())
@@ -53,26 +59,39 @@ class _Values(dict[str, Array]):
 
 
 def derive(fit: Fit, expression: str | _Function, draws: int, rng: Seed) -> Distribution:
-    draws, random = count(draws, "draws", 100), generator(rng)
-    coefs = gaussian_names(fit)
+    """The result of `Posterior.derive`."""
+    draws = count(draws, "draws", _FEWEST_DRAWS)
+    random = generator(rng)
     if callable(expression):
-        return _from_draws(expression, fit, coefs, draws, random)
+        return _from_draws(expression, fit, gaussian_names(fit), draws, random)
     if not isinstance(expression, str):
         fault = f" must be text such as '-Intercept / x', or a function, not {type(expression).__name__}."
         raise InputError(_EXPRESSION, fault)
+    return _from_text(expression, fit, draws, random)
+
+
+def _from_text(expression: str, fit: Fit, size: int, rng: np.random.Generator) -> Distribution:
+    """Exact if the text is linear in the coefficients or names one learned value, and otherwise from draws."""
+    coefs = gaussian_names(fit)
     parsed = Column(expression) if expression in (*coefs, *fit.problem.entry_names) else parse_expression(expression)
-    if not (names := names_in(parsed)):
+    names = names_in(parsed)
+    if not names:
         raise InputError(_EXPRESSION, " names no coefficient or learned value.", cure="Write it like '-Intercept / x'.")
     for name in names:
         _require_known(fit, name)
-    used = [name for name in names if name in coefs]
-    if (form := linear_form(parsed, used)) is not None and np.isfinite(form).all():
-        query = Predictive(fit).query_of(used).combined(form[None, :-1], form[-1])
+
+    used_coefs = [name for name in names if name in coefs]
+    form = linear_form(parsed, used_coefs)  # A factor on each coefficient, and then a constant.
+    if form is not None and np.isfinite(form).all():
+        query = Predictive(fit).query_of(used_coefs).combined(form[None, :-1], form[-1])
         return Predictive(fit, query)._alone(expression)
     if isinstance(parsed, Column) and parsed.name in fit.problem.entries:
         return hyper_distributions(fit)[parsed.name]
-    result = _from_draws(partial(evaluate, parsed), fit, used, draws, random)
-    return (result if used or not fit.learned.is_single else Estimate(result._sample(1, random)))._alone(expression)
+
+    result = _from_draws(partial(evaluate, parsed), fit, used_coefs, size, rng)
+    if fit.learned.is_single and not used_coefs:  # Only optimised values enter, so every draw is the same.
+        result = Estimate(result._sample(1, rng))
+    return result._alone(expression)
 
 
 def _from_draws(function: _Function, fit: Fit, coefs: list[str], size: int, rng: np.random.Generator) -> Distribution:
@@ -94,6 +113,7 @@ def _from_draws(function: _Function, fit: Fit, coefs: list[str], size: int, rng:
     if fit.student_dof is None or not coefs:
         return Draws(draws)
 
+    # The quantiles come from the same draws, widened into Student's t.
     mean = fit.mean(query)
     widened = _evaluated(function, _Values(fit, coefs, points, mean + fit.widening(size, rng) * (w - mean)), size)
     if np.mean(~_is_finite(widened)) > _FAR_TAIL:
@@ -103,6 +123,7 @@ def _from_draws(function: _Function, fit: Fit, coefs: list[str], size: int, rng:
 
 
 def _is_finite(draws: Array) -> Array:
+    """Whether each draw is finite in all its entries."""
     return np.all(np.isfinite(draws.reshape(len(draws), -1)), axis=1)
 
 

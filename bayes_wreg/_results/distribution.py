@@ -1,4 +1,8 @@
-"""The public `Distribution`, and the simple kinds of it: draws, plug-in estimates, and parts of another."""
+"""The public `Distribution`, and its simplest kinds: a plug-in estimate, and parts or combinations of another.
+
+Each kind sets `_shape` and supplies `_mean`, `_cov`, `_marginals` and `_sample`, with its M entries in a flat vector.
+The public members check their arguments, give the results their shape, and put NaN for moments that do not exist.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,9 @@ if TYPE_CHECKING:
 
 Key: TypeAlias = Hashable | slice | Sequence[Hashable] | Array
 _DRAWS = 200_000
-"""How many stand in for a distribution function that has no closed form."""
+"""How many draws stand in for a distribution function that has no closed form."""
+_SAMPLE_BLOCK = 2**23
+"""How many numbers are drawn at a time, where only a part of each draw is kept."""
 
 
 class Distribution(ABC):
@@ -52,8 +58,9 @@ class Distribution(ABC):
 
     _shape: tuple[int, ...]
     _labels: tuple[Labels, ...] = ()
-    """For each axis, or empty if none has any."""
+    """The labels along each axis, or empty if no axis has any."""
     _what = "these values"
+    """What a warning calls the entries."""
     _title: Hashable = 0
     """What one number is called in a table."""
     __iter__ = None
@@ -71,19 +78,20 @@ class Distribution(ABC):
     @property
     def mean(self) -> Array:
         """The mean: (M,), or 0-d for one number."""
-        return self._result(self._mean, 1)
+        return self._where_it_exists(self._mean, 1)
 
     @property
     def sd(self) -> Array:
         """The standard deviation, shaped as `mean`. It never builds `cov`."""
-        return self._result(self._sd, 2)
+        return self._where_it_exists(self._sd, 2)
 
     @property
     def cov(self) -> Array:
         """The covariance: (M, M), or the 0-d variance of one number."""
         require_memory(3.0 * self._size**2, f"A covariance of {self._size:,} values", "Use sd, or ask for fewer.")
         covariance = self._cov
-        if (absent := self._absent(2)) is not None:
+        absent = self._warn_of_missing_moment(2)
+        if absent is not None:
             covariance = np.where(absent[:, None] | absent, np.nan, covariance)
         return frozen(covariance.reshape(self._shape * 2))
 
@@ -103,8 +111,11 @@ class Distribution(ABC):
         levels = floats(q, "q")
         if levels.ndim > 1 or not np.all((levels >= 0) & (levels <= 1)):
             raise InputError(Argument("q"), " must be a probability from 0 to 1, such as 0.5, or a vector of them.")
-        result = self._by_value(levels.size, lambda _, each: each.quantile(np.tile(levels.ravel(), (each.size, 1))))
-        return result.reshape(self._shape + levels.shape)
+
+        def quantiles(_: Array, marginals: Marginals) -> Array:
+            return marginals.quantile(np.tile(levels.ravel(), (marginals.size, 1)))
+
+        return self._from_marginals(levels.size, quantiles).reshape(self._shape + levels.shape)
 
     def cdf(self, x: ArrayLike) -> Array:
         """The probability that each entry is at most `x`: exact for a Gaussian or a mixture.
@@ -123,13 +134,17 @@ class Distribution(ABC):
         if np.isnan(values).any():
             raise InputError(Argument("x"), " has missing values (NaN).", cure="Give numbers.")
         try:
-            values, owner = np.broadcast_arrays(values, np.arange(self._size).reshape(self._shape))
+            values, entry = np.broadcast_arrays(values, np.arange(self._size).reshape(self._shape))
         except ValueError:
             fault = f" has shape {values.shape}, which does not broadcast against {self._shape}."
             raise InputError(Argument("x"), fault, cure="For several values at each entry, pass x[:, None].") from None
-        order, result = np.argsort(owner, axis=None, kind="stable"), np.empty(values.size)
-        own = values.ravel()[order].reshape(self._size, values.size // max(1, self._size))
-        result[order] = self._by_value(own.shape[1], lambda where, each: each.cdf(own[where])).ravel()
+
+        # Sort the values into a row for each entry, and the results back again.
+        order = np.argsort(entry, axis=None, kind="stable")
+        per_entry = values.size // max(1, self._size)
+        by_entry = values.ravel()[order].reshape(self._size, per_entry)
+        result = np.empty(values.size)
+        result[order] = self._from_marginals(per_entry, lambda block, marginals: marginals.cdf(by_entry[block])).ravel()
         return result.reshape(values.shape)
 
     def interval(self, prob: float = 0.95, *, kind: Literal["eti", "hdi"] = "eti") -> Array:
@@ -150,7 +165,7 @@ class Distribution(ABC):
         prob = probability(prob)
         if choice(kind, "kind", ("eti", "hdi")) == "eti":
             return self.quantile([(1 - prob) / 2, (1 + prob) / 2])
-        return self._by_value(2, lambda _, each: each.shortest(prob)).reshape(*self._shape, 2)
+        return self._from_marginals(2, lambda _, marginals: marginals.shortest(prob)).reshape(*self._shape, 2)
 
     def linear(self, A: ArrayLike | Mapping[Hashable, float]) -> Distribution:
         """The distribution of A times the vector, with all its correlations.
@@ -204,15 +219,24 @@ class Distribution(ABC):
         if len(keys) > len(self._shape):
             cure = "For several entries, give a list." if self._shape else "It is one number: use it as it is."
             raise NoEntryError(f"This Distribution has shape {self._shape}, so it has no entry {key!r}.", cure=cure)
-        axes = zip(self._shape, self._labels or [None] * len(self._shape), strict=True)
-        chosen = [
-            (positions(each, size, labels), labels)
-            for each, (size, labels) in zip([*keys, *[slice(None)] * len(self._shape)], axes, strict=False)
-        ]
-        flat = np.ravel_multi_index(np.ix_(*(at.ravel() for at, _ in chosen)), self._shape).ravel()
+
+        # Find the chosen positions along each axis. An axis that is indexed by a single key drops out.
+        chosen = []
+        shape = []
+        kept_labels: list[Labels] = []
+        for axis, size in enumerate(self._shape):
+            labels = self._labels[axis] if self._labels else None
+            along_axis = positions(keys[axis] if axis < len(keys) else slice(None), size, labels)
+            chosen.append(along_axis.ravel())
+            if along_axis.ndim:
+                shape.append(len(along_axis))
+                kept_labels.append(None if labels is None else [labels[position] for position in along_axis])
+
+        flat = np.ravel_multi_index(np.ix_(*chosen), self._shape).ravel()
         result = self._take(flat)
-        result._shape, result._what = tuple(len(at) for at, _ in chosen if at.ndim), self._what
-        result._labels = tuple(None if labels is None else [labels[i] for i in at] for at, labels in chosen if at.ndim)
+        result._shape = tuple(shape)
+        result._labels = tuple(kept_labels)
+        result._what = self._what
         if not result._shape:
             result._title = (self.names or range(self._size))[flat[0]]
         return result
@@ -238,24 +262,28 @@ class Distribution(ABC):
         return draws.reshape(size, *self._shape)
 
     def __repr__(self) -> str:
-        mean, sd = (np.array2string(each, precision=6, threshold=12) for each in (self.mean, self.sd))
+        mean, sd = (np.array2string(moment, precision=6, threshold=12) for moment in (self.mean, self.sd))
         return f"Distribution(mean={mean}, sd={sd})"
 
     def _alone(self, title: Hashable) -> Self:
-        """A new distribution of one value, as a scalar."""
-        self._shape, self._labels, self._title = (), (), title
+        """Make this distribution of one value a scalar. It is changed in place, so it must be newly made."""
+        self._shape = ()
+        self._labels = ()
+        self._title = title
         self._what = repr(title) if title else self._what
         return self
 
     def _labelled(self, labels: Labels) -> Self:
-        """A new distribution of a vector, with these names."""
+        """Name the entries of this vector. It is changed in place, so it must be newly made."""
         self._labels = (labels,)
         return self
 
-    def _by_value(self, width: int, answer: Callable[[Array, Marginals], Array]) -> Array:
+    def _from_marginals(self, width: int, answer: Callable[[Array, Marginals], Array]) -> Array:
+        """(M, width): the `answer` for each block of `_marginals`, and NaN for an entry that is in none."""
         result = np.full((self._size, width), np.nan)
-        for where, marginals in self._marginals() if result.size else ():
-            result[where] = answer(where, marginals)
+        if result.size:
+            for block, marginals in self._marginals():
+                result[block] = answer(block, marginals)
         return result
 
     def _take(self, which: Array) -> Distribution:
@@ -268,23 +296,25 @@ class Distribution(ABC):
 
     def _has_no_moment_in(self, A: Array, order: int) -> Array | None:
         """`_has_no_moment` for combinations, each of which is taken to have the heaviest tails among its entries."""
-        lacks = self._has_no_moment(order)
-        return None if lacks is None else (A[:, lacks] != 0).any(axis=1)
+        no_moment = self._has_no_moment(order)
+        return None if no_moment is None else (A[:, no_moment] != 0).any(axis=1)
 
     def _sample_of(self, part: Callable[[Array], Array], size: int, rng: np.random.Generator) -> Array:
         """Draws of some `part` of the entries, without holding all of them."""
-        counts = (each.stop - each.start for each in slices(size, 2**23 // max(1, self._size)))
-        return np.vstack([part(self._sample(each, rng).reshape(each, -1)) for each in counts])
+        counts = [block.stop - block.start for block in slices(size, _SAMPLE_BLOCK // max(1, self._size))]
+        return np.vstack([part(self._sample(n_draws, rng).reshape(n_draws, -1)) for n_draws in counts])
 
     @property
     def _size(self) -> int:
         return math.prod(self._shape)
 
-    def _result(self, values: Array, order: int) -> Array:
-        absent = self._absent(order)
+    def _where_it_exists(self, values: Array, order: int) -> Array:
+        """Means (order 1) or sds (order 2) in the public shape, with NaN for those that do not exist."""
+        absent = self._warn_of_missing_moment(order)
         return frozen((values if absent is None else np.where(absent, np.nan, values)).reshape(self._shape))
 
-    def _absent(self, order: int) -> Array | None:
+    def _warn_of_missing_moment(self, order: int) -> Array | None:
+        """The mask of entries without a moment of this order, after a warning. It is None if all have one."""
         absent = self._has_no_moment(order)
         if absent is None or not absent.any():
             return None
@@ -327,7 +357,8 @@ class Estimate(Distribution):
     """An optimised value, whose spread is not known."""
 
     def __init__(self, values: Array) -> None:
-        self._values, self._shape = values.ravel(), values.shape
+        self._values = values.ravel()
+        self._shape = values.shape
 
     @property
     def _mean(self) -> Array:
@@ -344,18 +375,22 @@ class Estimate(Distribution):
         return np.tile(self._values, (size, 1))
 
     def _linear(self, A: Array) -> Distribution:
-        return Estimate(np.where(A == 0, 0, A * np.where(A == 0, 0, self._values)).sum(axis=1))
+        # An estimate may be infinite, and must not spoil a combination that gives it no weight.
+        values = np.where(A == 0, 0, self._values)
+        return Estimate(np.where(A == 0, 0, A * values).sum(axis=1))
 
 
 class Selection(Distribution):
     """Some entries of another distribution."""
 
     def __init__(self, whole: Distribution, which: Array) -> None:
-        self._whole, self._which, self._shape = whole, which, which.shape
+        self._whole = whole
+        self._which = which
+        self._shape = which.shape
 
     def _has_no_moment(self, order: int) -> Array | None:
-        lacks = self._whole._has_no_moment(order)
-        return None if lacks is None else lacks[self._which]
+        no_moment = self._whole._has_no_moment(order)
+        return None if no_moment is None else no_moment[self._which]
 
     @property
     def _mean(self) -> Array:
@@ -373,11 +408,13 @@ class Selection(Distribution):
         return self._whole._cov[np.ix_(self._which, self._which)]
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
-        for where, marginals in self._whole._marginals():
-            local = np.full(self._whole._size, -1)
-            local[where] = np.arange(len(where))
-            if len(inside := np.flatnonzero(local[self._which] >= 0)):
-                yield inside, marginals.take(local[self._which[inside]])
+        for block, marginals in self._whole._marginals():
+            position_in_block = np.full(self._whole._size, -1)
+            position_in_block[block] = np.arange(len(block))
+            selected = position_in_block[self._which]
+            inside = np.flatnonzero(selected >= 0)
+            if len(inside):
+                yield inside, marginals.take(selected[inside])
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
         return self._whole._sample_of(lambda draws: draws[:, self._which], size, rng)
@@ -392,7 +429,9 @@ class Combination(Distribution):
     """A times another distribution that is no mixture of Gaussians. Its moments are exact, and the rest is drawn."""
 
     def __init__(self, whole: Distribution, A: Array) -> None:
-        self._whole, self._A, self._shape = whole, A, A.shape[:1]
+        self._whole = whole
+        self._A = A
+        self._shape = A.shape[:1]
 
     def _has_no_moment(self, order: int) -> Array | None:
         return self._whole._has_no_moment_in(self._A, order)
@@ -416,63 +455,13 @@ class Combination(Distribution):
         return self._whole._sample_of(lambda draws: draws @ self._A.T, size, rng)
 
 
-class Draws(Distribution):
-    """Equally weighted draws, along the first axis.
-
-    Under Student's t, the quantiles come from `widened` draws, and the moments stay those of the normal ones.
-    """
-
-    def __init__(self, draws: Array, widened: Array | None = None) -> None:
-        self._shape = draws.shape[1:]
-        self._draws = draws.reshape(len(draws), -1)
-        self._widened = self._draws if widened is None else widened.reshape(len(widened), -1)
-
-    @cached_property
-    def _pareto_k(self) -> Array:
-        """Of each value's heavier tail, whose moments exist below the order 1/k."""
-        from bayes_wreg._results.pareto import pareto_k
-
-        with np.errstate(all="ignore"):
-            return np.array([pareto_k(draws) for draws in self._draws.T])
-
-    def _has_no_moment(self, order: int) -> Array | None:
-        # An average of draws settles only for k below 0.7 (Vehtari et al. 2024), and a power multiplies k. A pole
-        # that few draws come near leaves k low, but gives one draw much of the variance.
-        deviations = self._draws - self._mean
-        squares = (deviations / np.abs(deviations).max(axis=0).clip(1e-300)) ** 2
-        dominated = squares.max(axis=0) > max(0.5 / order**3, 50 / len(squares)) * squares.sum(axis=0)
-        return ~(self._pareto_k * order <= 0.7) | (dominated & (self._pareto_k > 0.1))
-
-    @cached_property
-    def _mean(self) -> Array:
-        return self._draws.mean(axis=0)
-
-    @property
-    def _sd(self) -> Array:
-        with np.errstate(over="ignore"):  # Only with tails that leave no sd.
-            return self._draws.std(axis=0)
-
-    @property
-    def _cov(self) -> Array:
-        return weighted_covariance(self._draws, np.full(len(self._draws), 1 / len(self._draws)))
-
-    def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
-        yield np.arange(self._size), Empirical(self._widened)
-
-    def _sample(self, size: int, rng: np.random.Generator) -> Array:
-        return rng.choice(self._widened, size, replace=size > len(self._widened))
-
-    def _linear(self, A: Array) -> Distribution:
-        return Draws(self._draws @ A.T, self._widened @ A.T)
-
-
 def weighted_covariance(points: Array, weights: Array) -> Any:
     """The covariance of weighted rows."""
     deviations = np.sqrt(weights)[:, None] * (points - weights @ points)
     return deviations.T @ deviations
 
 
-def draw_errors(first: Array, second: Array, sd: Array, chains: int) -> tuple[Array, Array]:
+def draw_errors(to_mean: Array, to_variance: Array, sd: Array, chains: int) -> tuple[Array, Array]:
     """Standard errors of a mean and an sd, from each draw's contributions (B, M) to the mean and to the variance."""
     if not chains:
         return np.zeros(len(sd)), np.zeros(len(sd))
@@ -483,4 +472,5 @@ def draw_errors(first: Array, second: Array, sd: Array, chains: int) -> tuple[Ar
             errors = array_stats.mcse(terms.reshape(chains, -1, terms.shape[1]), chain_axis=0, draw_axis=1)
         return np.where(np.ptp(terms, axis=0) > 0, errors, 0.0)
 
-    return error(first), error(second) / (2 * np.maximum(sd, 1e-300))
+    # By the delta method, an sd's error is its variance's over twice the sd.
+    return error(to_mean), error(to_variance) / (2 * np.maximum(sd, 1e-300))

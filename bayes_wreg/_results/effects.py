@@ -1,4 +1,4 @@
-"""What a fit says of its groupings: their levels and their effects."""
+"""What a fit says of its groupings: their levels and their random effects."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class UnknownGroupingError(InputError, KeyError):
 
 
 class ByGrouping(ByName):
+    """A read-only mapping whose error for an unknown grouping names those that there are."""
+
     def __getitem__(self, name: str) -> Any:
         if name not in self._entries:
             cure = near_miss(name, self._entries).strip() or "A grouping is named as written after the bar of (1 | g)."
@@ -29,16 +31,18 @@ class ByGrouping(ByName):
 
 
 def priors_of(fit: Fit) -> Mapping[str, Effects]:
+    """The prior on each grouping's random effects."""
     terms = (term for term in fit.problem.terms if isinstance(term, Groups))
     return ByGrouping({prior.grouping.name: prior for term in terms for prior in term.effects})
 
 
 class EffectsDistribution(Predictive):
-    """One grouping's effects, as (levels, columns)."""
+    """The posterior of one grouping's random effects, as (levels, columns)."""
 
     def __init__(self, fit: Fit, prior: Effects) -> None:
         super().__init__(fit, prior.query(len(fit.problem.coefficients.mean)))
-        self._shape, self._what = (prior.grouping.n_levels, len(prior.given)), "these effects"
+        self._shape = (prior.grouping.n_levels, len(prior.grouping.names))
+        self._what = "these effects"
         self._labels = (prior.grouping.levels, prior.grouping.names)
 
 

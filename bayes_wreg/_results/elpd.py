@@ -15,7 +15,7 @@ _Base: Any = getattr(utils, "ELPDDataLOO", utils.ELPDData)
 
 
 class ELPD(_Base):
-    """It differs from ArviZ's own only in the first line that it prints."""
+    """The expected log predictive density. It differs from ArviZ's result only in the first line that it prints."""
 
     heading = ""
 
@@ -26,11 +26,14 @@ class ELPD(_Base):
 
 
 def elpd(rows: ArrayLike, left_out: Array, fitted: Array, how: str, axis: str = "obs", **fields: Any) -> Any:
-    """From each row's log density given the others and given all. Any array among `fields` has a value per row.
+    """ArviZ's result, from each row's log density given the other rows (`left_out`) and given all (`fitted`).
 
+    `how` describes the method in the heading. `fields` go to ArviZ, and any array among them has a value per row.
     Along any `axis` but "obs", the rows are a grouping's levels.
     """
-    fields = {"elpd_i": left_out, **({"kind": "loo"} if _Base is utils.ELPDData else {}), **fields}
+    fields["elpd_i"] = left_out
+    if _Base is utils.ELPDData:  # This version of ArviZ has one class for every kind of score.
+        fields["kind"] = "loo"
     by_row = {
         name: xr.DataArray(value, coords={axis: rows}, dims=axis, name="y")
         for name, value in fields.items()
@@ -44,6 +47,9 @@ def elpd(rows: ArrayLike, left_out: Array, fitted: Array, how: str, axis: str = 
         scale="log",
         **(fields | by_row),
     )
-    unit = ("row" if axis == "obs" else "level") + "s" * (len(left_out) != 1)
+
+    unit = "row" if axis == "obs" else "level"
+    if len(left_out) != 1:
+        unit += "s"
     result.heading = f"Leave-one-out of {len(left_out):,} {unit}: {how}."
     return result

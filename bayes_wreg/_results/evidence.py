@@ -1,4 +1,4 @@
-"""The log evidence, where it is defined."""
+"""The log evidence, or log marginal likelihood. It is defined only if every prior is proper."""
 
 from __future__ import annotations
 
@@ -11,20 +11,27 @@ _LARGEST_ERROR = 0.1
 """The Monte Carlo error of a log evidence at which a Bayes factor is uncertain by a tenth."""
 
 
-def log_evidence(fit: Fit) -> float:
-    """Optimised values are plugged in, so their priors do not enter."""
-    problem, learned, names = fit.problem, fit.learned, fit.problem.data.design.coef_names
-    problem.likelihood.require_gaussian("log_evidence", "Compare with loo().")
-    if flat := [names[j] for j in np.flatnonzero(problem.coefficients.flat)]:
+def _require_proper_priors(fit: Fit) -> None:
+    problem = fit.problem
+    names = problem.data.design.coef_names
+    if flat := [names[column] for column in np.flatnonzero(problem.coefficients.flat)]:
         raise InputError(
             f"log_evidence is undefined, because the prior is flat on {listed(flat)}.",
             cure="Give every coefficient a proper prior, such as prior_sd={name: 10, ...}, or compare fits with loo().",
         )
-    if improper := [each.name for each in problem.parameters if not each.is_proper]:
+    if improper := [parameter.name for parameter in problem.parameters if not parameter.is_proper]:
         raise InputError(
             f"log_evidence is undefined, because the prior is flat on {listed(improper)}.",
             cure="Give a proper prior, such as bw.HalfNormal(1), or compare fits with loo().",
         )
+
+
+def log_evidence(fit: Fit) -> float:
+    """The result of `Posterior.log_evidence`. Optimised values are plugged in, so their priors do not enter."""
+    learned = fit.learned
+    fit.problem.likelihood.require_gaussian("log_evidence", "Compare with loo().")
+    _require_proper_priors(fit)
+
     if fit.saw_data:
         warn(
             "The prior from Auto() saw the data, so this evidence is no fair test between models.",
@@ -34,6 +41,7 @@ def log_evidence(fit: Fit) -> float:
         fault = f"The log evidence has a Monte Carlo error of {learned.evidence_error:.2g}, and is given as NaN."
         warn(fault, cure="Fit with more draws.")
         return np.nan
+
     if not learned.is_single:
         return learned.log_evidence
     fit.problem.data.verify()

@@ -23,20 +23,26 @@ def values_at(learned: Learned, components: Array, rng: np.random.Generator) -> 
     range, so its draws are continuous and have the right marginal. A lattice is fine enough as it is.
     """
     points = learned.points[components]
-    if learned.method != "lattice" and learned.grid is not None and learned.cdf is not None:
-        for axis, (grid, cdf) in enumerate(zip(learned.grid, learned.cdf, strict=True)):
-            level = np.unique(learned.points[:, axis], return_inverse=True)[1]
-            mass = np.bincount(level, learned.weights)
-            chosen = level[components]
-            points[:, axis] = np.interp(np.cumsum(mass)[chosen] - rng.random(len(chosen)) * mass[chosen], cdf, grid)
+    if learned.method == "lattice" or learned.grid is None or learned.cdf is None:
+        return points
+
+    for axis, (grid, cdf) in enumerate(zip(learned.grid, learned.cdf, strict=True)):
+        _, node_of_component = np.unique(learned.points[:, axis], return_inverse=True)
+        node_mass = np.bincount(node_of_component, learned.weights)
+        node = node_of_component[components]
+        probability = np.cumsum(node_mass)[node] - rng.random(len(node)) * node_mass[node]
+        points[:, axis] = np.interp(probability, cdf, grid)
     return points
 
 
 class Integrated(Distribution):
-    """One `Parameter`, from quadrature or from draws."""
+    """The posterior of one `Parameter`, from quadrature or from draws. `entries` are its columns among the points."""
 
     def __init__(self, learned: Learned, parameter: Parameter, entries: Array) -> None:
-        self._learned, self._entries, self._shape, self._what = learned, entries, parameter.shape, parameter.name
+        self._learned = learned
+        self._entries = entries
+        self._shape = parameter.shape
+        self._what = parameter.name
         self._points = learned.points[:, entries]
 
     def _has_no_moment(self, order: int) -> Array | None:
@@ -51,8 +57,12 @@ class Integrated(Distribution):
         return weighted_covariance(self._points, self._learned.weights)
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
-        grid, cdf, every = self._learned.grid, self._learned.cdf, np.arange(self._size)
-        yield every, Empirical(self._points) if grid is None or cdf is None else Tables(grid, cdf).take(self._entries)
+        grid = self._learned.grid
+        cdf = self._learned.cdf
+        if grid is None or cdf is None:
+            yield np.arange(self._size), Empirical(self._points)
+        else:
+            yield np.arange(self._size), Tables(grid, cdf).take(self._entries)
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
         components = rng.choice(len(self._points), size, p=self._learned.weights)
@@ -63,16 +73,22 @@ class Integrated(Distribution):
 
 
 def hyper_distributions(fit: Fit) -> dict[str, Distribution]:
-    problem, learned = fit.problem, fit.learned
-    entries, found = np.arange(learned.points.shape[1]), dict[str, Distribution]()
-    for each in problem.parameters:
-        part: Distribution
-        if learned.estimate is None:
-            part = Integrated(learned, each, entries[problem.entries[each.name]])
-        elif each.in_mean:
-            part = Predictive(fit, Predictive(fit).query_of([each.name]))._alone(each.name)
-        else:
-            part = Estimate(problem.split(learned.estimate)[each.name])
-        found[each.name] = part._labelled(each.labels) if each.shape else part
-        part._title = each.name
-    return found
+    """The posterior of each hyperparameter, by name."""
+    return {parameter.name: _distribution_of(fit, parameter) for parameter in fit.problem.parameters}
+
+
+def _distribution_of(fit: Fit, parameter: Parameter) -> Distribution:
+    learned = fit.learned
+    name = parameter.name
+
+    distribution: Distribution
+    if learned.estimate is None:
+        entries = np.arange(learned.points.shape[1])[fit.problem.entries[name]]
+        distribution = Integrated(learned, parameter, entries)
+    elif parameter.in_mean:  # An optimised equation's parameters are linearised, and so Gaussian.
+        distribution = Predictive(fit, Predictive(fit).query_of([name]))._alone(name)
+    else:
+        distribution = Estimate(fit.problem.split(learned.estimate)[name])
+
+    distribution._title = name
+    return distribution._labelled(parameter.labels) if parameter.shape else distribution

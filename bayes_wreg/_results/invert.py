@@ -18,16 +18,18 @@ from bayes_wreg._numbers import floats
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.invert_density import Densities, Search
-from bayes_wreg._results.invert_modes import Modes, rival_modes
+from bayes_wreg._results.invert_modes import Modes, separate_modes
 from bayes_wreg._results.marginals import Marginals
 from bayes_wreg._results.panels import NODES, Panels
 
 _UNEXPLAINED = ndtr(-4.0)
 """No x explains a reading whose tail probability is below this at every x. It is 4 sds, or once in 30,000 blanks."""
-_PRESSES = 0.1
+_HIGH_AT_BOUND = 0.1
 """An answer depends on a bound at which its density is above this share of its peak."""
 _MOST_NAMED = 3
 """A warning lists the solutions of this many readings."""
+_READINGS_AT_ONCE = 1024
+"""Quantiles are found for this many readings at a time, which bounds the memory that they take."""
 
 # What can be amiss with a reading, in the words of the command line's column of notes.
 _NO_SOLUTION = "no x within the bounds explains the reading"
@@ -39,24 +41,25 @@ _SEVERAL = "several x explain the reading"
 class Inverted(Distribution):
     """The x behind each reading, taken one by one.
 
-    `faults` says what is amiss with each, if anything. `rivals` has the modes of those with several, and else None.
+    `faults` says what is amiss with each, if anything. `modes` has the modes of those with several, and else None.
     Under Student's t the moments are those of the `normal` densities, as a classical standard error is.
     """
 
     def __init__(
-        self, panels: Panels, normal: Panels, shape: tuple[int, ...], faults: Array, rivals: Sequence[Modes | None]
+        self, panels: Panels, normal: Panels, shape: tuple[int, ...], faults: Array, modes: Sequence[Modes | None]
     ) -> None:
         self._panels = panels
         self._normal = normal
         self._shape = shape
         self._faults = faults
-        self._rivals = rivals
+        self._modes = modes
         self._has_density = ~np.isin(faults, [_NO_SOLUTION, _RAGGED])
         self._has_moments = self._has_density & (faults != _SEVERAL)
 
     @property
     def _notes(self) -> list[str]:
-        pairs = zip(self._faults, self._rivals, strict=True)
+        """For each reading, its fault with any modes, or an empty text."""
+        pairs = zip(self._faults, self._modes, strict=True)
         return [f"{fault}: {modes}" if modes else str(fault) for fault, modes in pairs]
 
     @property
@@ -72,7 +75,7 @@ class Inverted(Distribution):
         quantiles = super().quantile(q)
         levels = np.ravel(floats(q, "q"))
         by_reading = quantiles.reshape(self._size, len(levels))
-        for reading, modes in enumerate(self._rivals):
+        for reading, modes in enumerate(self._modes):
             if modes:
                 by_reading[reading, modes.lies_between(levels)] = np.nan
         return by_reading.reshape(quantiles.shape)
@@ -91,7 +94,7 @@ class Inverted(Distribution):
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
         readings = np.flatnonzero(self._has_density)
-        for part in slices(len(readings), 1024):
+        for part in slices(len(readings), _READINGS_AT_ONCE):
             yield readings[part], self._panels.take(readings[part])
 
     def _sample(self, size: int, rng: np.random.Generator) -> Array:
@@ -99,19 +102,21 @@ class Inverted(Distribution):
         return np.where(self._has_density, self._panels.quantile(rng.random((1, size)))[0], np.nan)
 
     def _take(self, which: Array) -> Distribution:
-        rivals = [self._rivals[reading] for reading in which]
-        return Inverted(self._panels.take(which), self._normal.take(which), which.shape, self._faults[which], rivals)
+        modes = [self._modes[reading] for reading in which]
+        return Inverted(self._panels.take(which), self._normal.take(which), which.shape, self._faults[which], modes)
 
     def _linear(self, A: Array) -> Distribution:
         self._require_single("combination")
         return super()._linear(A)
 
 
-def _sought(names: tuple[str, ...], x: Any, given: Any) -> str:
-    """The input to solve for. Raises unless `given` has all the others."""
-    if given is not None and not hasattr(given, "keys") and not hasattr(given, "columns"):
-        raise InputError(Argument("given"), f" must be a dict or a table, not {type(given).__name__}.")
-    held = [] if given is None else list(given.columns if hasattr(given, "columns") else given)
+def _input_to_solve_for(names: tuple[str, ...], x: Any, other_inputs: Any) -> str:
+    """The input to solve for. Raises unless `other_inputs`, the user's `given`, has all the others."""
+    if other_inputs is not None and not hasattr(other_inputs, "keys") and not hasattr(other_inputs, "columns"):
+        raise InputError(Argument("given"), f" must be a dict or a table, not {type(other_inputs).__name__}.")
+    held = []
+    if other_inputs is not None:
+        held = list(other_inputs.columns if hasattr(other_inputs, "columns") else other_inputs)
     candidates = [name for name in names if name not in held] or list(names)
 
     if x is None and len(candidates) != 1:
@@ -129,18 +134,23 @@ def _sought(names: tuple[str, ...], x: Any, given: Any) -> str:
     return x
 
 
-def _other_inputs(names: list[str], given: Any, count: int) -> tuple[dict[str, Any], Array]:
-    """These inputs, with an entry per reading; and for each reading, the first at which they are the same."""
+def _held_inputs(names: list[str], other_inputs: Any, count: int) -> tuple[dict[str, Any], Array]:
+    """The columns of these inputs, with an entry per reading, and each reading's setting.
+
+    A reading's setting is the position of the first reading with the same inputs, so that the two can share a curve.
+    """
     if not names:
         return {}, np.zeros(count, int)
     import pandas as pd
 
     for name in names:
-        if (shape := np.shape(given[name])) not in ((), (1,), (count,)):
+        shape = np.shape(other_inputs[name])
+        if shape not in ((), (1,), (count,)):
             fault = f" has shape {shape} for {name!r}, but there are {count:,} readings."
             raise InputError(Argument("given"), fault, cure="Give one value, or one per reading.")
-    table = pd.DataFrame({name: np.broadcast_to(np.asarray(given[name]), count) for name in names})
-    if (gaps := table.isna().any(axis=1).to_numpy()).any():
+    table = pd.DataFrame({name: np.broadcast_to(np.asarray(other_inputs[name]), count) for name in names})
+    gaps = table.isna().any(axis=1).to_numpy()
+    if gaps.any():
         raise InputError(Argument("given"), " has missing values in ", Rows(gaps), ".", cure="Fill them in.")
 
     _, first, setting = np.unique(table.groupby(names, sort=False).ngroup(), return_index=True, return_inverse=True)
@@ -151,28 +161,29 @@ def _readings(y: Any) -> Array:
     readings = floats(y, "y")
     if readings.ndim > 1:
         raise InputError(f"y must be one reading or a 1-D list of them, but has shape {readings.shape}.", argument="y")
-    if (bad := ~np.isfinite(readings)).any():
+    bad = ~np.isfinite(readings)
+    if bad.any():
         raise InputError(Argument("y"), " is missing or infinite in ", Rows(bad), ".", cure="Remove those readings.")
     return readings
 
 
-def _judged(densities: Densities, normal: Panels, shape: tuple[int, ...]) -> Inverted:
-    """Each reading with the first of the faults that it has."""
+def _with_faults(densities: Densities, normal: Panels, shape: tuple[int, ...]) -> Inverted:
+    """The result, in which each reading is marked with the first of the faults that it has."""
     is_explained = densities.tail >= _UNEXPLAINED
-    rivals = rival_modes(densities.panels, among=is_explained & ~densities.is_ragged)
+    modes_of = separate_modes(densities.panels, among=is_explained & ~densities.is_ragged)
     readings = range(len(is_explained))
     masks = {
         _RAGGED: densities.is_ragged,
         _NO_SOLUTION: ~is_explained,
-        _SEVERAL: np.isin(readings, list(rivals)),
-        _AT_BOUND: densities.at_bound > _PRESSES,
+        _SEVERAL: np.isin(readings, list(modes_of)),
+        _AT_BOUND: densities.at_bound > _HIGH_AT_BOUND,
     }
     faults = np.select(list(masks.values()), list(masks), default="")
-    return Inverted(densities.panels, normal, shape, faults, [rivals.get(reading) for reading in readings])
+    return Inverted(densities.panels, normal, shape, faults, [modes_of.get(reading) for reading in readings])
 
 
 def _warn_of_faults(result: Inverted, readings: Array, low: float, high: float) -> None:
-    solutions = [str(modes) for modes in result._rivals if modes]
+    solutions = [str(modes) for modes in result._modes if modes]
     first_solutions = "; ".join(solutions[:_MOST_NAMED]) + ("; and so on" if len(solutions) > _MOST_NAMED else "")
     consequences = {
         _NO_SOLUTION: (
@@ -190,28 +201,41 @@ def _warn_of_faults(result: Inverted, readings: Array, low: float, high: float) 
         ),
     }
     for fault, (consequence, cure) in consequences.items():
-        if (rows := result._faults == fault).any():
+        rows = result._faults == fault
+        if rows.any():
             subject: tuple[Piece, ...] = ("y in ", Rows(rows)) if readings.ndim else (f"y = {readings:g}",)
             warn("For ", *subject, f", {fault}{consequence}", cure=cure)
 
 
-def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any = None, given: Any = None) -> Distribution:
-    data = fit.problem.data
-    if data.noise.covariates is not None:
-        raise InputError("invert cannot use a fit with noise_covariates, since the noise may depend on the unknown x.")
+def _bounds(bounds: Any) -> tuple[float, float]:
     if np.shape(bounds) != (2,):
         raise InputError(Argument("bounds"), f" must be (lower, upper), not {bounds!r}.")
     low = number(bounds[0], "The lower of bounds")
-    high = number(bounds[1], "The upper of bounds", above=low)
-    readings = _readings(y)
+    return low, number(bounds[1], "The upper of bounds", above=low)
 
-    x = _sought(data.design.input_names, x, given)
-    others, setting = _other_inputs([name for name in data.design.input_names if name != x], given, readings.size)
-    if data.design.kinds.get(x, "number") != "number" or x in data.design.grouping_columns:
-        raise InputError(f"invert seeks a number, but {x!r} is a category.", cure="Name another input.", argument="x")
-    columns = {"y": y} | {f"given[{name!r}]": given[name] for name in others}
+
+def _require_aligned(y: Any, other_inputs: Any, names: list[str]) -> None:
+    """Those of the readings and the other inputs that carry a pandas index must carry the same one."""
+    columns = {"y": y} | {f"given[{name!r}]": other_inputs[name] for name in names}
     indexes = {name: pandas_index(column) for name, column in columns.items()}
     _require_same_index({name: index for name, index in indexes.items() if index is not None})
+
+
+def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any, other_inputs: Any) -> Distribution:
+    """The result of `Posterior.invert`."""
+    data = fit.problem.data
+    design = data.design
+    if data.noise.covariates is not None:
+        raise InputError("invert cannot use a fit with noise_covariates, since the noise may depend on the unknown x.")
+    low, high = _bounds(bounds)
+    readings = _readings(y)
+
+    x = _input_to_solve_for(design.input_names, x, other_inputs)
+    other_names = [name for name in design.input_names if name != x]
+    others, setting = _held_inputs(other_names, other_inputs, readings.size)
+    if design.kinds.get(x, "number") != "number" or x in design.grouping_columns:
+        raise InputError(f"invert seeks a number, but {x!r} is a category.", cure="Name another input.", argument="x")
+    _require_aligned(y, other_inputs, other_names)
 
     stated = observe_new(ArraySource(y, None, None, True, response=False), noise, data.noise).noise
     if len(stated.values) > 1:
@@ -226,6 +250,6 @@ def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any = None, 
         search = partial(Search, fit, readings.ravel(), stated, x, others, setting)
         densities = search(fit.student_dof).run(low, high)
         normal = densities if fit.student_dof is None else search(None).run(low, high)
-        result = _judged(densities, normal.panels, readings.shape)
+        result = _with_faults(densities, normal.panels, readings.shape)
     _warn_of_faults(result, readings, low, high)
     return result

@@ -28,13 +28,25 @@ _FIRST_PANELS = 32
 _MOST_PANELS = 4096
 """A reading that needs more is given up as ragged."""
 _NO_MASS = 26.0
-"""The log of how far a panel's mass must fall short of its reading's for it to be dropped."""
+"""A panel is dropped if the log of its mass must fall short of its reading's by this much."""
+_SERIES_TOLERANCE = 1e-6
+"""A polynomial follows a density if its last three coefficients are under this share of the panel's peak."""
+_NEGLIGIBLE_ERROR = 12
+"""A larger error does not matter if the log of its mass falls short of the reading's by this much."""
+_HIDDEN_PEAK = 5
+"""A peak may lie between the nodes if the bound on the log density is this far above all of them."""
+_SDS_PER_PIECE = 6
+"""A panel is split into 2, 4 or 8, so that the curve moves by about this many sds across each piece."""
+_NARROWEST_PANEL = 256
+"""A panel that spans no more floating-point numbers than this is not split."""
+_BLOCK_SIZE = 2**22
+"""How many moments of the curve, over all panels, nodes and components, are held at once."""
 _MOST_HALVINGS = 30
-"""Of the first panels, in search of a feature of the curve that lies between their nodes."""
+"""How often the first panels may be halved, in search of a feature of the curve that lies between their nodes."""
 _MOST_SETTINGS = 8
 """That search is made at this many settings of the other inputs."""
 _MOST_FITTED = 50_000
-"""And at this many of the fitted x."""
+"""It looks at this many of the fitted x."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +83,7 @@ class _Spans:
 
 
 @dataclass(frozen=True, eq=False)
-class _Measured(_Spans):
+class _Evaluated(_Spans):
     """Panels with the log density at their nodes, their best tail probability, and how many pieces each needs."""
 
     log_density: Array
@@ -79,6 +91,7 @@ class _Measured(_Spans):
     pieces: Array
 
     def split(self) -> _Spans:
+        """Cut each panel evenly into its number of pieces. Neighbours share their ends exactly."""
         parent = self.take(np.repeat(np.arange(len(self.pieces)), self.pieces))
         place = np.arange(len(parent.pieces)) - np.repeat(np.cumsum(self.pieces) - self.pieces, self.pieces)
         left = parent.left + (parent.right - parent.left) * (place / parent.pieces)
@@ -88,14 +101,20 @@ class _Measured(_Spans):
 
 @dataclass(frozen=True, eq=False)
 class _Curve:
-    """On P panels, for B components: the means and variances (P, 17, B), and bounds (P, B) on both."""
+    """The fitted curve on P panels, in each of B components.
+
+    Attributes:
+        mean, variance: (P, 17, B) at the nodes.
+        lowest, highest: (P, B) bounds on the mean within each panel.
+        least_variance, greatest_variance: (P, B) among each panel's nodes.
+    """
 
     mean: Array
     variance: Array
     lowest: Array
     highest: Array
-    narrowest: Array
-    widest: Array
+    least_variance: Array
+    greatest_variance: Array
 
     @classmethod
     def of(cls, mean: Array, variance: Array) -> _Curve:
@@ -109,8 +128,9 @@ def _range_on_panels(at_nodes: Array) -> tuple[Array, Array]:
 
 
 class Search:
-    """For the input `x` behind readings `y`, whose other inputs are the rows `setting` of the columns `others`.
+    """The adaptive search for the density of the input named `x`, behind each of the readings `y`.
 
+    The readings' other inputs are the rows `setting` of the columns `others`.
     A reading is Student's t on `student_dof` degrees of freedom, or with None a mixture of the fit's Gaussians.
     """
 
@@ -140,11 +160,12 @@ class Search:
         self._last: tuple[Array, _Curve] | None = None
 
     def run(self, low: float, high: float) -> Densities:
+        """Evaluate and split panels between the bounds, until every density is followed or given up as ragged."""
         count = len(self.y)
         edges = self._first_edges(low, high)
         per_reading = len(edges) - 1
         pending = _Spans(np.arange(count).repeat(per_reading), np.tile(edges[:-1], count), np.tile(edges[1:], count))
-        batch = _FIRST_PANELS * max(1, 2**22 // (_FIRST_PANELS * len(NODES) * len(self.weights)))
+        batch = _FIRST_PANELS * max(1, _BLOCK_SIZE // (_FIRST_PANELS * len(NODES) * len(self.weights)))
 
         finished = []
         panels_used = np.full(count, -per_reading)
@@ -152,16 +173,16 @@ class Search:
         while len(pending.reading):
             panels_used += np.bincount(pending.reading, minlength=count)
             parts = slices(len(pending.reading), batch)
-            measured = _Measured.joined([self._measure(pending.take(part)) for part in parts])
+            evaluated = _Evaluated.joined([self._evaluate(pending.take(part)) for part in parts])
 
-            resolution = 256 * np.spacing(np.maximum(np.abs(measured.left), np.abs(measured.right)))
-            is_rough = (measured.pieces > 1) & (measured.right - measured.left > resolution)
-            is_ragged[measured.reading[is_rough & (panels_used[measured.reading] > _MOST_PANELS)]] = True
-            is_rough &= ~is_ragged[measured.reading]
+            resolution = _NARROWEST_PANEL * np.spacing(np.maximum(np.abs(evaluated.left), np.abs(evaluated.right)))
+            is_rough = (evaluated.pieces > 1) & (evaluated.right - evaluated.left > resolution)
+            is_ragged[evaluated.reading[is_rough & (panels_used[evaluated.reading] > _MOST_PANELS)]] = True
+            is_rough &= ~is_ragged[evaluated.reading]
 
-            finished.append(measured.take(~is_rough))
-            pending = measured.take(is_rough).split()
-        return _densities(_Measured.joined(finished), low, high, is_ragged)
+            finished.append(evaluated.take(~is_rough))
+            pending = evaluated.take(is_rough).split()
+        return _densities(_Evaluated.joined(finished), low, high, is_ragged)
 
     def _first_edges(self, low: float, high: float) -> Array:
         """Even panels, halved wherever their nodes miss what the curve does at a fitted x, such as a narrow peak."""
@@ -173,6 +194,7 @@ class Search:
         settings = np.unique(self.setting)
         for setting in settings[:: -(-len(settings) // _MOST_SETTINGS)]:
             fitted = self._curve_at_mode(setting, fitted_x)
+            # A miss counts if it is over a thousandth of the curve's range, and more than rounding.
             negligible = 1e-3 * np.ptp(fitted) + 1e-9 * np.abs(fitted).max()
             for _ in range(_MOST_HALVINGS):
                 lowest, highest = _range_on_panels(self._curve_at_mode(setting, nodes(edges[:-1], edges[1:])))
@@ -197,11 +219,16 @@ class Search:
         return inside[:: 1 + len(inside) // _MOST_FITTED]
 
     def _query(self, settings: Array, x: Array) -> Query:
-        """Of the curve at each x, with the other inputs at its setting."""
+        """The query for the curve at each x, with the other inputs at its setting."""
         design = self.fit.problem.data.design
         table = {name: column[settings] for name, column in self.others.items()} | {self.x: x}
-        columns = [table[name] for name in design.input_names]
-        inputs = table if self.fit.model.formula else np.column_stack(columns) if self.others else columns[0]
+        inputs: Any
+        if self.fit.model.formula:
+            inputs = table
+        elif self.others:
+            inputs = np.column_stack([table[name] for name in design.input_names])
+        else:
+            inputs = x
         return self.fit.problem.query(observe_new(design.source(inputs, response=False)))
 
     def _curve_at_mode(self, setting: int, x: Array) -> Array:
@@ -210,7 +237,7 @@ class Search:
             return (self.fit.central.mean(query) + query.offset).reshape(x.shape)
 
     def _curve(self, keys: Array, panels: _Spans) -> _Curve:
-        """On some distinct panels. The last is kept, since the next batch of readings often has the same `keys`."""
+        """The curve on distinct panels. The last is kept, since the next batch often has the same `keys`."""
         if self._last is None or not np.array_equal(keys, self._last[0]):
             settings = np.repeat(self.setting[panels.reading], len(NODES))
             with self._in_terms_of_readings():
@@ -233,12 +260,15 @@ class Search:
             raise InputError("The curve cannot be computed: ", *fault, cure=cure, argument="bounds") from None
 
     def _noise_variance(self, readings: Array) -> Array:
-        """Of each reading in each component."""
+        """The variance of each reading's noise in each component."""
         variance = self.fit.problem.likelihood.of(self.noise.rows_alone(readings)).variance(self.values)
         return np.maximum(variance / self.multipliers[:, None], 1e-300).T.copy()
 
     def _log_density(self, squares: Array, variance: Array) -> Array:
-        """Of the mixture along the last axis, from each component's squared z. `squares` is overwritten."""
+        """A reading's log density up to a constant, from its squared z in each component along the last axis.
+
+        `squares` is overwritten.
+        """
         if dof := self.student_dof:
             return -((dof + 1) * np.log1p(squares[..., 0] / dof) + np.log(variance[..., 0])) / 2
         least = squares.min(axis=-1).clip(max=1e300)
@@ -253,14 +283,15 @@ class Search:
         squares = residual**2 / variance
         nearest = np.arange(len(squares)), (squares @ self.weights).argmin(axis=1)
         z = residual[nearest] / np.sqrt(variance[nearest])
-        below = (
-            (ndtr(z) if self.student_dof is None else stdtr(self.student_dof, z)) @ self.weights / self.weights.sum()
-        )
+        below_by_component = ndtr(z) if self.student_dof is None else stdtr(self.student_dof, z)
+        below = below_by_component @ self.weights / self.weights.sum()
         return self._log_density(squares, variance), np.minimum(below, 1 - below)
 
-    def _measure(self, panels: _Spans) -> _Measured:
-        """Those of the panels that may hold mass."""
+    def _evaluate(self, panels: _Spans) -> _Evaluated:
+        """Those of the panels that may hold mass, with their densities. This also raises `log_mass`."""
         reading = panels.reading
+
+        # Readings with the same setting and the same panel share a curve. A complex number holds both as one key.
         keys = self.setting[reading] + 0.5j * (panels.left + panels.right)
         keys, first, shared = np.unique(keys, return_index=True, return_inverse=True)
         curve = self._curve(keys, panels.take(first))
@@ -269,24 +300,28 @@ class Search:
         y = self.y[reading, None]
 
         # An upper bound on the log density anywhere in each panel.
-        widest = curve.widest[shared] + noise_variance
+        greatest_variance = curve.greatest_variance[shared] + noise_variance
         lowest = curve.lowest[shared]
         highest = curve.highest[shared]
-        least_squares = (y - y.clip(lowest, highest)) ** 2 / widest
-        ceiling = self._log_density(least_squares, curve.narrowest[shared] + noise_variance)
+        least_squared_z = (y - y.clip(lowest, highest)) ** 2 / greatest_variance
+        ceiling = self._log_density(least_squared_z, curve.least_variance[shared] + noise_variance)
 
         log_width = np.log(panels.right - panels.left)
         log_density = np.empty((len(reading), len(NODES)))
         tail = np.empty(len(reading))
 
         def sds_spanned(which: Array) -> Array:
-            return 1 + ((highest[which] - lowest[which]) / np.sqrt(widest[which])) @ self.weights
+            """By how many sds the curve moves across each panel, plus one."""
+            return 1 + ((highest[which] - lowest[which]) / np.sqrt(greatest_variance[which])) @ self.weights
 
-        def evaluate(which: Array) -> None:
+        def fill_in(which: Array) -> None:
+            """Compute the densities at these panels' nodes, and let them raise the readings' masses."""
             for part in slices(len(which), IN_CACHE // curve.mean[0].size):
                 some = which[part]
                 variance = curve.variance[shared[some]] + noise_variance[some, None]
                 log_density[some], tail[some] = self._at_nodes(y[some, None] - curve.mean[shared[some]], variance)
+
+            # The mass is about the peak times the x that one sd spans. A factor of e² keeps the estimate low.
             log_mass = log_density[which].max(axis=1) + log_width[which] - np.log(sds_spanned(which)) - 2
             np.maximum.at(self.log_mass, reading[which], log_mass)
 
@@ -294,22 +329,31 @@ class Search:
         highest_ceiling = np.full(len(readings), -np.inf)
         np.maximum.at(highest_ceiling, among_readings, ceiling)
         is_likeliest = ceiling == highest_ceiling[among_readings]
-        evaluate(np.flatnonzero(is_likeliest))
+        fill_in(np.flatnonzero(is_likeliest))
         may_hold_mass = ceiling + log_width >= self.log_mass[reading] - _NO_MASS
-        evaluate(np.flatnonzero(may_hold_mass & ~is_likeliest))
+        fill_in(np.flatnonzero(may_hold_mass & ~is_likeliest))
 
-        # The last terms of the Chebyshev series tell how well it follows the density.
         kept = np.flatnonzero(may_hold_mass)
-        peak = log_density[kept].max(axis=1)
-        error = np.abs(np.exp(log_density[kept] - peak[:, None]) @ TO_SERIES[-3:].T).max(axis=1)
-        error_matters = np.log(error) + peak + log_width[kept] > self.log_mass[reading[kept]] - 12
-        may_hide_a_peak = ceiling[kept] > peak + 5
-        is_rough = ((error > 1e-6) & error_matters) | may_hide_a_peak
-        pieces = np.where(is_rough, 2 ** np.ceil(np.log2(sds_spanned(kept) / 6)).clip(1, 3), 1).astype(int)
-        return _Measured(reading[kept], panels.left[kept], panels.right[kept], log_density[kept], tail[kept], pieces)
+        is_rough = _is_rough(log_density[kept], ceiling[kept], log_width[kept], self.log_mass[reading[kept]])
+        halvings = np.ceil(np.log2(sds_spanned(kept) / _SDS_PER_PIECE)).clip(1, 3)
+        pieces = np.where(is_rough, 2**halvings, 1).astype(int)
+        return _Evaluated(reading[kept], panels.left[kept], panels.right[kept], log_density[kept], tail[kept], pieces)
 
 
-def _densities(panels: _Measured, low: float, high: float, is_ragged: Array) -> Densities:
+def _is_rough(log_density: Array, ceiling: Array, log_width: Array, log_mass: Array) -> Array:
+    """Whether each panel must be split, given the `ceiling` on its log density and its reading's `log_mass`."""
+    peak = log_density.max(axis=1)
+
+    # The last terms of the Chebyshev series tell how well it follows the density.
+    error = np.abs(np.exp(log_density - peak[:, None]) @ TO_SERIES[-3:].T).max(axis=1)
+    error_matters = np.log(error) + peak + log_width > log_mass - _NEGLIGIBLE_ERROR
+    may_hide_a_peak = ceiling > peak + _HIDDEN_PEAK
+    return ((error > _SERIES_TOLERANCE) & error_matters) | may_hide_a_peak
+
+
+def _densities(panels: _Evaluated, low: float, high: float, is_ragged: Array) -> Densities:
+    """Gather the finished panels by reading, each density scaled to a peak of 1."""
+
     def highest(by_panel: Array) -> Array:
         by_reading = np.full(len(is_ragged), -np.inf)
         np.maximum.at(by_reading, panels.reading, by_panel)

@@ -1,4 +1,7 @@
-"""The readings that several separate x explain, as where the curve turns. Their mean would lie between those x."""
+"""Finding the readings whose x has several separate modes, as it has where the curve turns.
+
+The mean of such an x lies between the solutions, and is no answer.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,12 @@ _VALLEY = 0.1
 """Two modes are separate if the density between them falls below this share of the lower: Gaussians 5 sds apart."""
 _MINOR = 0.01
 """Further modes with less probability than this are ignored, unless they move the mean by an sd of the main one."""
+_BEYOND_3_SDS = 1e-3
+"""About this share of a mode's probability lies over 3 sds to one side of it."""
+_RIPPLE = 1e-12
+"""A peak below this share of the highest is a ripple far down a tail, and no mode."""
 _MOST_NAMED = 4
+"""A message lists this many modes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +34,8 @@ class Modes:
     probability: Array
 
     @property
-    def are_rivals(self) -> bool:
+    def several_matter(self) -> bool:
+        """Whether the modes beside the likeliest have enough probability, or lie far enough away, to matter."""
         main = self.probability.argmax()
         shift = abs(self.probability @ (self.mean - self.mean[main]))
         return bool(self.probability[main] < 1 - _MINOR or shift > self.sd[main])
@@ -34,11 +43,11 @@ class Modes:
     def lies_between(self, levels: Array) -> Array:
         """The mask of the probabilities whose quantiles fall in a valley, beyond about 3 sds of any mode."""
         below = np.cumsum(self.probability)[:-1]
-        margin = 1e-3 * np.minimum(self.probability[:-1], self.probability[1:])
+        margin = _BEYOND_3_SDS * np.minimum(self.probability[:-1], self.probability[1:])
         return (np.abs(levels[..., None] - below) < margin).any(axis=-1)
 
     def __str__(self) -> str:
-        """The likeliest, each to the first digit of its sd."""
+        """The likeliest modes, each to the first digit of its sd."""
         likeliest = np.sort(np.argsort(-self.probability)[:_MOST_NAMED])
         decimals = -np.floor(np.log10(self.sd.clip(1e-300))).astype(int)
         texts = [f"{round(float(self.mean[mode]), int(decimals[mode])):z.15g}" for mode in likeliest]
@@ -46,7 +55,7 @@ class Modes:
         return " or ".join(texts) + (f" or {unnamed:,} more" if unnamed else "")
 
 
-def rival_modes(panels: Panels, among: Array) -> dict[int, Modes]:
+def separate_modes(panels: Panels, among: Array) -> dict[int, Modes]:
     """The modes of those readings in the mask `among` that have several."""
     reading = np.repeat(panels.owner, len(NODES))
     x = nodes(panels.left, panels.right).ravel()
@@ -62,21 +71,20 @@ def rival_modes(panels: Panels, among: Array) -> dict[int, Modes]:
     highest_after = np.maximum.accumulate((-reading + 1j * density)[::-1]).imag[::-1]
     in_valley = density < _VALLEY * np.minimum(highest_before, highest_after)
 
-    rivals = {}
+    by_reading = {}
     for index in np.unique(reading[in_valley & among[reading]]):
         rows = slice(*np.searchsorted(reading, [index, index + 1]))
         modes = _modes(x[rows], density[rows], probability[rows])
-        if modes.are_rivals:
-            rivals[int(index)] = modes
-    return rivals
+        if modes.several_matter:
+            by_reading[int(index)] = modes
+    return by_reading
 
 
 def _modes(x: Array, density: Array, probability: Array) -> Modes:
-    """Of one density, from its nodes."""
+    """Cut one density at its valleys, and take the moments of each part from its nodes."""
     from scipy.signal import find_peaks
 
-    # A ripple far down a tail is no mode.
-    log_density = np.log(np.r_[0, density / density.max(), 0].clip(1e-12))
+    log_density = np.log(np.r_[0, density / density.max(), 0].clip(_RIPPLE))
     peaks = find_peaks(log_density, prominence=-np.log(_VALLEY))[0] - 1
     valleys = [
         first + density[first:second].argmin()

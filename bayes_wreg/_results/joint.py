@@ -100,13 +100,18 @@ def _require_rows(names: Any, rows: list[str]) -> None:
 
 
 def entries_named(fit: Fit, parts: list[Distribution], key: Any) -> Distribution:
-    """`parts` are the distributions that the summary lists, in its order."""
-    names = [key] if isinstance(key, str) else key.tolist() if hasattr(key, "tolist") else key
+    """The result of indexing a posterior by `key`, as the simplest kind of distribution that holds those rows.
+
+    `parts` are the distributions that the summary lists, in its order.
+    """
+    names: Any = [key] if isinstance(key, str) else key
+    if hasattr(names, "tolist"):
+        names = names.tolist()
     rows = row_names(fit)
     _require_rows(names, rows)
 
-    places = [(part, position) for part in parts for position in range(part._size)]
-    chosen = [places[rows.index(name)] for name in names]
+    entries = [(part, position) for part in parts for position in range(part._size)]
+    chosen = [entries[rows.index(name)] for name in names]
     first = chosen[0][0]
     result: Distribution
     if all(part is first for part, _ in chosen):

@@ -16,21 +16,23 @@ Labels = Sequence[Hashable] | None
 
 
 class NoEntryError(InputError, KeyError, IndexError):
-    """Also the errors that indexing raises elsewhere."""
+    """There is no such entry. It is also a KeyError and an IndexError, as indexing raises elsewhere."""
 
     __str__ = InputError.__str__
 
 
 def _named(name: Any, labels: Labels) -> int:
+    """The position of a label. An integer label is also found by its text, since an integer key is a position."""
     if labels is None:
         raise NoEntryError(f"These values have no names, so there is no {name!r}.", cure="Index them by position.")
-    if not isinstance(name, Hashable) or name not in labels:
-        numbers = (at for at, label in enumerate(labels) if isinstance(label, Integral) and str(label) == name)
-        if isinstance(name, str) and (at := next(numbers, None)) is not None:
-            return at
-        fault = f"There is no {name!r} among {listed(labels, 20)}."
-        raise NoEntryError(fault, cure=near_miss(name, labels).strip() or "Use one of those, or a position.")
-    return labels.index(name)
+    if isinstance(name, Hashable) and name in labels:
+        return labels.index(name)
+    if isinstance(name, str):
+        for position, label in enumerate(labels):
+            if isinstance(label, Integral) and str(label) == name:
+                return position
+    fault = f"There is no {name!r} among {listed(labels, 20)}."
+    raise NoEntryError(fault, cure=near_miss(name, labels).strip() or "Use one of those, or a position.")
 
 
 def _position(key: Any, size: int, labels: Labels) -> int:
@@ -45,7 +47,7 @@ def _position(key: Any, size: int, labels: Labels) -> int:
 
 
 def positions(key: Any, size: int, labels: Labels) -> Array:
-    """Along one axis: 0-d for one position or label, and 1-D for a slice, a mask or a list."""
+    """The positions that `key` picks along one axis: 0-d for a position or label, 1-D for a slice, mask or list."""
     if isinstance(key, slice):
         if not all(end is None or isinstance(end, Integral) for end in (key.start, key.stop, key.step)):
             raise NoEntryError("A slice takes positions, not names.", cure="Give the names as a list.")
@@ -63,12 +65,24 @@ def positions(key: Any, size: int, labels: Labels) -> Array:
 
 def matrix_over(A: Any, size: int, labels: Labels) -> Array:
     """The vector or matrix `A`, with a column for each of `size` values. Columns that are named go by their names."""
-    names = list(A) if isinstance(A, Mapping) else list(A.keys()) if hasattr(A, "iloc") else []
-    matrix = floats(list(A.values()) if isinstance(A, Mapping) else A, "A")
-    by_name = isinstance(A, Mapping) or (labels is not None and names != list(range(len(names))))
-    if by_name and matrix.ndim == (1 if isinstance(A, Mapping) else A.ndim):
-        given, matrix = matrix, np.zeros((*matrix.shape[:-1], size))
-        np.add.at(matrix.T, np.array([_named(name, labels) for name in names], dtype=np.intp), given.T)
+    names: list[Any] = []
+    if isinstance(A, Mapping):
+        names = list(A)
+        matrix = floats(list(A.values()), "A")
+        by_name = matrix.ndim == 1
+    else:
+        matrix = floats(A, "A")
+        if hasattr(A, "iloc"):
+            names = list(A.keys())
+        # The default labels of pandas, 0, 1, 2 and so on, are positions.
+        by_name = labels is not None and names != list(range(len(names))) and matrix.ndim == A.ndim
+
+    if by_name:
+        columns = np.array([_named(name, labels) for name in names], dtype=np.intp)
+        named_columns = matrix
+        matrix = np.zeros((*named_columns.shape[:-1], size))
+        np.add.at(matrix.T, columns, named_columns.T)
+
     if matrix.ndim not in (1, 2) or matrix.shape[-1] != size:
         raise InputError(
             Argument("A"),

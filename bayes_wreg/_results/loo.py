@@ -10,8 +10,9 @@ from bayes_wreg._errors import InputError, Rows, warn
 from bayes_wreg._likelihoods.likelihood import Augmented, log_normal
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import LeftOut, log_fitted
+from bayes_wreg._results.loo_components import solved_one_by_one
 from bayes_wreg._results.loo_draws import from_draws, good_k
-from bayes_wreg._results.loo_mixture import reweighted, solved_one_by_one
+from bayes_wreg._results.loo_mixture import reweighted
 
 
 @np.errstate(all="ignore")

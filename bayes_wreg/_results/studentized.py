@@ -15,12 +15,13 @@ from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import solver_without
 
 _MOST_REFITS = 5
+"""Each costs as much as the fit did, so only the most extreme rows get one."""
 _LEAST_SHARE = 0.05
 """A row that holds a smaller share of its group's χ² changes the learned scatter by under 3%."""
 
 
 def with_extremes_refitted(fit: Fit, z: Array) -> Array:
-    """The leave-one-out scores `z`, with the most extreme ones replaced."""
+    """The leave-one-out scores `z`, with the most extreme ones taken under variances optimised without them."""
     problem = fit.problem
     if not fit.learned.is_single or all(parameter.in_mean for parameter in problem.parameters):
         return z
@@ -37,7 +38,7 @@ def with_extremes_refitted(fit: Fit, z: Array) -> Array:
 
 
 def _score_without(fit: Fit, row: int, plugged_in: float) -> float:
-    """Where the other rows give no estimate of the variances, the score stays as it was `plugged_in`."""
+    """A row's score under the other rows' estimate of the variances. If they give none, it stays `plugged_in`."""
     try:
         with quietly() as notices:
             point = optimised(solver_without(fit, row)).centre

@@ -12,6 +12,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError, listed
 
 MIN_DRAWS = 8
+"""With fewer draws in a chain, no Monte Carlo error can be estimated."""
 
 
 def as_tree(trace: Any) -> Any:
@@ -32,6 +33,7 @@ def as_tree(trace: Any) -> Any:
 def draws_of(tree: Any, name: str, axes: Mapping[str, Sequence[Any]]) -> Array:
     """The (chain, draw, entry) draws of one variable, whose entries follow the labels on its `axes`."""
     posterior = tree["posterior"].to_dataset()
+    # `recover_coef` stores the coefficients of the marginal model as y_coef.
     stored = "y_coef" if name == "w" and name not in posterior else name
     if stored not in posterior:
         raise InputError(
@@ -39,6 +41,7 @@ def draws_of(tree: Any, name: str, axes: Mapping[str, Sequence[Any]]) -> Array:
             f" has no variable {name!r}; it has {listed(list(posterior))}.",
             cure="Sample model.to_pymc(...), or give your variables the same names.",
         )
+
     variable = posterior[stored].transpose("chain", "draw", ...)
     size = math.prod(map(len, axes.values()))
     if variable.ndim > 2 + max(1, len(axes)) or np.prod(variable.shape[2:]) != size:
@@ -47,9 +50,12 @@ def draws_of(tree: Any, name: str, axes: Mapping[str, Sequence[Any]]) -> Array:
             cure="Pass a trace of the same model and rows.",
             argument="trace",
         )
+
+    # An axis that has the fit's labels is put in the fit's order. Any other is taken by position.
     for dim, labels in zip(variable.dims[2:], axes.values(), strict=False):
         if set(variable[dim].values.tolist()) == set(labels):
             variable = variable.sel({dim: list(labels)})
+
     draws = np.asarray(variable.values, dtype=np.float64).reshape(*variable.shape[:2], size)
     if draws.shape[1] < MIN_DRAWS:
         raise InputError(
