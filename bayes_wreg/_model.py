@@ -196,7 +196,8 @@ class Model(Description):
                 rows = observe(source, model._noise, noise, missing, thorough=False)
                 return sound_posterior(*fit_data(model, rows, options, notices))
             except RangeError:
-                observe(source, model._noise, noise, missing)  # A large X is searched for NaN only now, to name rows.
+                # A large X was not searched for NaN. If that is the cause, a thorough reading raises with the rows.
+                observe(source, model._noise, noise, missing)
                 raise
 
     def summarize(
@@ -227,6 +228,14 @@ class Model(Description):
         ------
         InputError
             If the model needs the rows themselves, as a kernel or a learned `extra_sd` does.
+
+        Examples
+        --------
+        >>> model = bw.Model("y ~ x")
+        >>> first = model.summarize({"x": [0, 1, 2], "y": [1, 3, 2]}, noise_sd=1)
+        >>> second = model.summarize({"x": [3, 4], "y": [6, 7]}, noise_sd=1)
+        >>> model.fit(first + second).coef.mean
+        array([0.8, 1.5])
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         return Summarizer(self, missing)(X, y, noise)
@@ -286,6 +295,12 @@ class Model(Description):
         The marginal model has only the learned values and `y`, a `MarginalRegression` whose noise covariance includes
         any kernel. `recover_coef` adds the coefficients as `y_coef`. `fit(method="nuts")` samples this model.
         Student-t noise has no marginal form, and is refused.
+
+        Examples
+        --------
+        >>> joint = bw.Model("y ~ x").to_pymc({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> joint.coords["coef"], [variable.name for variable in joint.observed_RVs]
+        (('Intercept', 'x'), ['y'])
         """
         if isinstance(X, SufficientStats) or is_lazy(X):
             raise InputError("to_pymc needs the rows in memory.", cure="Pass arrays or a table.", argument="X")
@@ -318,6 +333,12 @@ def load(path: str | os.PathLike[str]) -> Posterior[Model]:
     ------
     InputError
         If the file is damaged, is not a saved fit, or is of a newer format.
+
+    Examples
+    --------
+    >>> bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1).save("line.nc")
+    >>> bw.load("line.nc").predict({"x": [2]}).mean
+    array([3.8])
     """
     from bayes_wreg._storage import read
 

@@ -205,10 +205,17 @@ class Posterior(Generic[Described]):
         Returns
         -------
         Distribution
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.predict_observed({"x": [2]}, noise_sd=1).interval().round(2)
+        array([[1.65, 5.95]])
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         data = self._fit.problem.data
-        return Predictive.at(self._fit, observe_at(data.design, X, effects, new_levels, noise, data.noise), True)
+        rows = observe_at(data.design, X, effects, new_levels, noise, data.noise)
+        return Predictive.at(self._fit, rows, observed=True)
 
     def derive(
         self, expression: str | Callable[[dict[str, Array]], ArrayLike], *, draws: int = 100_000, rng: Seed = None
@@ -226,7 +233,7 @@ class Posterior(Generic[Described]):
         Returns
         -------
         Distribution
-            A moment that the tails put in doubt is NaN, with a warning. Optimised values are taken as exact.
+            A moment that heavy tails rule out is NaN, with a warning. Optimised values are taken as exact.
 
         Notes
         -----
@@ -299,6 +306,12 @@ class Posterior(Generic[Described]):
         -------
         numpy.ndarray
             (N, N), averaged over the hyperparameters.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.hat_matrix().diagonal()
+        array([0.6, 0.3, 0.2, 0.3, 0.6])
         """
         require_memory(2.0 * self.n_rows**2, f"The hat matrix of {self.n_rows:,} rows", "Use leverage, its diagonal.")
         return self._fit.average("hat_matrix", lambda solution: solution.hat_matrix())
@@ -315,6 +328,14 @@ class Posterior(Generic[Described]):
         -------
         pandas.DataFrame
             The columns `mean`, `sd`, `lower` and `upper`. Its `attrs` hold `n_rows` and `n_dropped`.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.summary().round(2)
+                   mean    sd  lower  upper
+        Intercept   0.8  0.77  -0.72   2.32
+        x           1.5  0.32   0.88   2.12
         """
         return report.summary(self._fit, self._parts(), prob)
 
@@ -373,6 +394,15 @@ class Posterior(Generic[Described]):
 
         With a kernel, a draw of the predictions shares only its learned values with the same draw of the posterior. A
         saved file does not keep the table's index, so a loaded fit labels rows by position.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> tree = post.to_datatree(draws=500, rng=1, predictions={"x": [5, 6]})
+        >>> dict(tree["posterior"]["w"].sizes)
+        {'chain': 4, 'draw': 500, 'coef': 2}
+        >>> tree["predictions"]["mu"].mean(["chain", "draw"]).values.round()
+        array([ 8., 10.])
         """
         from bayes_wreg._results.export import to_datatree
 
@@ -410,7 +440,13 @@ class Posterior(Generic[Described]):
 
         The fresh run uses nutpie with a low-rank mass matrix. A run that diverges is repeated with smaller steps, at
         most twice. The joint model can still be too hard for NUTS, above all with a learned kernel and precise data.
-        The verdict is then `"inconclusive"`, which says nothing against the fit.
+        The status is then `"inconclusive"`, which says nothing against the fit.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.check(rng=1).status
+        'pass'
         """
         return check(self._fit, trace=trace, draws=draws, chains=chains, rng=rng)
 
@@ -433,6 +469,12 @@ class Posterior(Generic[Described]):
         ArviZ's Pareto-smoothed importance sampling. Either way, a row whose absence changes the posterior too much is
         fitted again, for up to 50 rows. A score that still cannot be had is NaN, with a warning, and so is the total.
         `loo` raises for a row that alone identifies a flat coefficient.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> round(post.loo().elpd, 1)
+        -8.8
         """
         return loo(self._fit) if by is None else loo_by(self._fit, by)
 
@@ -454,6 +496,13 @@ class Posterior(Generic[Described]):
         Learned noise is fitted to these same residuals, so χ² is near its degrees of freedom by construction and
         `p_value` is NaN. `z` can still show outliers, trends and groups whose scatter differs. With integrated
         values, χ² is taken at their mode, and `z` is the normal score of the row's leave-one-out tail probability.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> test = post.goodness_of_fit()
+        >>> print(f"{test.chi2:.1f} on {test.dof} degrees of freedom, p = {test.p_value:.2f}")
+        4.3 on 3 degrees of freedom, p = 0.23
         """
         return GoodnessOfFit._of(self._fit)
 
@@ -496,6 +545,12 @@ class Posterior(Generic[Described]):
 
         Several readings are inverted one by one, so they have no joint `cov` or `sample`. A fit with noise covariates
         is refused.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> print(post.invert(3.8, bounds=(-10, 14), noise_sd=1).quantile(0.5).round(2))
+        2.0
         """
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
         return invert(self._fit, y, bounds, noise, x, given)
@@ -534,8 +589,15 @@ class Posterior(Generic[Described]):
         Returns
         -------
         Posterior
+
+        Examples
+        --------
+        >>> first = bw.Model("y ~ x").fit({"x": [0, 1, 2], "y": [1, 3, 2]}, noise_sd=1)
+        >>> first.update({"x": [3, 4], "y": [6, 7]}, noise_sd=1).coef.mean
+        array([0.8, 1.5])
         """
-        method = method or ("optimize" if self._fit.learned.method == "optimize" else "auto")
+        if not method:
+            method = "optimize" if self._fit.learned.method == "optimize" else "auto"
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         noise |= imperfections(input_sd, below, above)
@@ -546,6 +608,7 @@ class Posterior(Generic[Described]):
         both: Observations | Summaries
         with recording() as notices:
             if not isinstance(old, Observations) or isinstance(X, SufficientStats) or is_lazy(X):
+                # Either side is known only by its summaries, so both are summed.
                 require_perfect(noise)
                 summarizer = Summarizer(self.model, missing, old.design)
                 both = summarizer.total(X, y, noise, progress, stats_of(self.model, old))
@@ -553,7 +616,7 @@ class Posterior(Generic[Described]):
                 source = old.design.source(X, y, response=True)
                 try:
                     both = concatenate(old, observe(source, model._noise, noise, missing))
-                except NoRowsError as empty:
+                except NoRowsError as empty:  # No new row counts, so only the tallies of rows left out change.
                     both = replace(old, n_given=old.n_given + source.n_rows, n_missing=old.n_missing + empty.n_missing)
             return sound_posterior(*fit_data(model, both, options, notices, self._fit.saw_data))
 
@@ -569,14 +632,22 @@ class Posterior(Generic[Described]):
         ------
         InputError
             If the model holds a callable of your own, since a file holds no code.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> post.save("line.nc")
+        >>> bw.load("line.nc").coef.mean
+        array([0.8, 1.5])
         """
         from bayes_wreg._storage import write
 
         write(self._fit, path)
 
     def _parts(self) -> list[Distribution]:
-        """What `summary` lists."""
-        return [*([self.coef] if self.coef_names else []), *self.hyper.values()]
+        """The distributions that `summary` lists, in its order."""
+        coefficients = [self.coef] if self.coef_names else []
+        return [*coefficients, *self.hyper.values()]
 
     def __repr__(self) -> str:
         return report.text(self._fit, self._parts())
@@ -623,7 +694,7 @@ def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:
     """
     from bayes_wreg._results import compare
 
-    if not isinstance(fits, Mapping) or len(fits) < 2 or not all(isinstance(each, Posterior) for each in fits.values()):
+    if not isinstance(fits, Mapping) or len(fits) < 2 or not all(isinstance(post, Posterior) for post in fits.values()):
         cure = "Write bw.compare({'line': first, 'curve': second}), with the results of Model.fit."
         raise InputError(Argument("fits"), " must be a dict of two or more posteriors.", cure=cure)
     return compare.compare({name: post._fit for name, post in fits.items()})
