@@ -14,7 +14,7 @@ from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.missing_codes import refuse_codes
 from bayes_wreg._cli.names import Exact, error_options, noise_options
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._model import Model

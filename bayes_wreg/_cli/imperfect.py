@@ -9,8 +9,8 @@ import pandas as pd
 
 from bayes_wreg._cli.cells import EMPTY, SIDES, numbers_in, typed
 from bayes_wreg._cli.names import column_key
-from bayes_wreg._data.formula_safety import column_uses
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.expression import column_uses
+from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError, Rows, listed
 
 _SIGNS = {"below": ("<", "<=", "≤"), "above": (">", ">=", "≥")}

@@ -9,8 +9,8 @@ from bayes_wreg._cli import predict
 from bayes_wreg._cli.cells import numbers_in
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.names import error_options, noise_options, stated_errors
-from bayes_wreg._data.formula_safety import column_uses
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.expression import column_uses
+from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._model import load
 from bayes_wreg._view import view

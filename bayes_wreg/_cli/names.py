@@ -12,8 +12,9 @@ import pandas as pd
 
 from bayes_wreg._cli.cells import Uses
 from bayes_wreg._common import Array
-from bayes_wreg._data.expressions import evaluate, names_in, parse_expression
-from bayes_wreg._data.formula_safety import Column
+from bayes_wreg._data.formula.evaluate import evaluate
+from bayes_wreg._data.formula.expression import Column, names_in
+from bayes_wreg._data.formula.translate import parse_expression
 from bayes_wreg._data.tables import as_floats
 from bayes_wreg._errors import InputError, listed, near_miss
 

@@ -19,8 +19,8 @@ import pyarrow.dataset
 from bayes_wreg._cli.cells import Uses, numbers_in
 from bayes_wreg._cli.names import locate, with_expressions
 from bayes_wreg._common import require_memory
-from bayes_wreg._data.formula import TableSource
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.first_fit import TableSource
+from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError
 
 PIECE = 2**18

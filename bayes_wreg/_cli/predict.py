@@ -13,7 +13,7 @@ from bayes_wreg._cli import parquet
 from bayes_wreg._cli.cells import harmless
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
-from bayes_wreg._data.formula import FormulaDesign
+from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._model import load
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._view import view

@@ -98,10 +98,11 @@ class GivenImperfections:
             limits[each] = _SIDES[name]
         if not limits.any():
             return None
-        if hasattr(data.design, "formula"):
-            from bayes_wreg._data.formula_roles import require_rising
+        design: Any = data.design
+        if hasattr(design, "formula"):
+            from bayes_wreg._data.formula.imperfect import require_rising
 
-            require_rising(data.design, self.source, data.rows[limits != 0], next(iter(flags)))
+            require_rising(design, self.source, data.rows[limits != 0], next(iter(flags)))
         return limits
 
     def _errors(self, data: Observations) -> InputErrors | None:
@@ -131,7 +132,7 @@ def plain_column(design: Any, name: str) -> int:
         fault = f" names {name!r}, which is not an input of the model. Its inputs are {listed(design.input_names)}."
         raise InputError(INPUT_SD, fault, cure=near_miss(name, design.input_names).strip() or "Name one of them.")
     if hasattr(design, "formula"):
-        from bayes_wreg._data.formula_roles import plain_term
+        from bayes_wreg._data.formula.imperfect import plain_term
 
         return plain_term(design, name)
     if design.basis is not None or not design.linear:

@@ -177,7 +177,7 @@ def concatenate(old: Observations, new: Observations) -> Observations:
         stated = replace(stated, covariates=np.concatenate([first.covariates, second.covariates]))
     inputs = old.design.stack(old.inputs, new.inputs)
     for name in new.undeclared:
-        from bayes_wreg._data.formula_labels import require_clear_labels
+        from bayes_wreg._data.formula.table_reader import require_clear_labels
 
         require_clear_labels(inputs[name].iloc[old.n_rows :], new.rows, known=old.inputs[name].unique().tolist())
     return Observations(

@@ -8,64 +8,59 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.expressions import evaluate, names_in
-from bayes_wreg._data.formula import FormulaDesign
-from bayes_wreg._data.formula_library import transform
-from bayes_wreg._data.formula_safety import TRANSFORMS, Call
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.design import FormulaDesign
+from bayes_wreg._data.formula.evaluate import evaluate
+from bayes_wreg._data.formula.expression import Call, names_in
+from bayes_wreg._data.formula.functions import FUNCTIONS, TRANSFORMS
+from bayes_wreg._data.formula.transforms import with_state
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import Rows
 
-_PAIRS = [("log", "exp"), ("log2", "exp2"), ("log1p", "expm1"), ("sqrt", "square")]
-_PAIRS += [(f"arc{name}", name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")]
-_INVERSES: dict[tuple[str, int], Callable[..., Any]] = {
-    **{(name, 0): getattr(np, inverse) for pair in _PAIRS for name, inverse in (pair, pair[::-1])},
-    ("log10", 0): lambda z: 10.0**z,
-    ("exp10", 0): np.log10,
-    ("cbrt", 0): lambda z: z**3,
-    ("radians", 0): lambda z: z * (180 / np.pi),
-    ("degrees", 0): lambda z: z * (np.pi / 180),
-    ("USub", 0): np.negative,
-    ("UAdd", 0): np.positive,
-    **dict.fromkeys([("Add", 0), ("Add", 1)], np.subtract),
-    **dict.fromkeys([("Mult", 0), ("Mult", 1)], np.divide),
-    ("Sub", 0): np.add,
-    ("Sub", 1): lambda z, other: other - z,
-    ("Div", 0): np.multiply,
-    ("Div", 1): lambda z, other: other / z,
-    **dict.fromkeys([("Pow", 0), ("power", 0)], lambda z, power: z ** (1 / power)),
-    **dict.fromkeys([("Pow", 1), ("power", 1)], lambda z, base: np.log(z) / np.log(base)),
-}
-"""By function, and by the place of the argument sought: that argument, from the result and any other argument."""
+_COMPLEX_STEP = 1e-20
+"""The imaginary part of f(x + ih) is h·f′(x) to rounding for so small an h, since nothing is subtracted."""
+_FAR_POINT = 2.0**60
+"""A line's slope is measured from zero to here, so that its shift costs no digits."""
 
 
 def untransformed(data: Observations, known: Mapping[str, Array]) -> tuple[Array, Array]:
-    """The response in its column's own units, and the log of |d response / d column| at each row.
+    """The response in its column's own units, and the log of the Jacobian |d response / d column| at each row.
 
     `known` holds other columns. Steps are undone from the outside in, for as long as each has an inverse and just one
     argument that is not known.
     """
+    value = data.response
+    log_jacobian = np.zeros(data.n_rows)
     if not isinstance(data.design, FormulaDesign):
-        return data.response, np.zeros(data.n_rows)
-    part = parse(data.design.formula).factors[data.design.response_name]
-    value, log_slope = data.response, np.zeros(data.n_rows)
-    while isinstance(part, Call):
-        sought = [place for place, each in enumerate(part.arguments) if not set(names_in(each)) <= known.keys()]
-        if len(sought) != 1:
+        return value, log_jacobian
+
+    step = data.design.parsed.factors[data.design.response_name]
+    while isinstance(step, Call):
+        unknown = [place for place, argument in enumerate(step.arguments) if set(names_in(argument)) - known.keys()]
+        if len(unknown) != 1:
             break
-        if part.function in TRANSFORMS:  # Of a response, one of those that only shift and scale.
-            ends = np.array([0.0, 2.0**60])
-            at_zero, far = transform(part, ends, data.design.state[part.text], Rows)[0]
-            slope = (far - at_zero) / ends[1]
-            value, log_slope = (value - at_zero) / slope, log_slope + np.log(abs(slope))
-        elif inverse := _INVERSES.get((part.function, sought[0])):
-            others = [evaluate(each, known) for place, each in enumerate(part.arguments) if place != sought[0]]
-            # A complex step gives the inverse's derivative to rounding.
-            step = 1e-20 * np.where(value == 0, 1.0, np.abs(value))
-            with np.errstate(all="ignore"):
-                undone = inverse(value + 1j * step, *others)
-                value, log_slope = undone.real, log_slope - np.log(np.abs(undone.imag) / step)
+        sought = unknown[0]
+
+        if step.function in TRANSFORMS:
+            value, log_slope = _undo_shift_and_scale(step, value, data.design.state[step.text])
+        elif FUNCTIONS[step.function].inverses:
+            others = [evaluate(argument, known) for place, argument in enumerate(step.arguments) if place != sought]
+            value, log_slope = _undo_function(FUNCTIONS[step.function].inverses[sought], value, others)
         else:
             break
-        part = part.arguments[sought[0]]
-    return value, log_slope
+        log_jacobian = log_jacobian + log_slope
+        step = step.arguments[sought]
+    return value, log_jacobian
+
+
+def _undo_shift_and_scale(call: Call, result: Array, state: Mapping[str, Any]) -> tuple[Array, Array]:
+    """The argument of `center`, `scale` or `standardize`, and the log of its slope. A response allows no others."""
+    at_zero, at_far_point = with_state(call, np.array([0.0, _FAR_POINT]), state)
+    slope = (at_far_point - at_zero) / _FAR_POINT
+    return (result - at_zero) / slope, np.log(abs(slope))
+
+
+def _undo_function(inverse: Callable[..., Any], result: Array, others: list[Array]) -> tuple[Array, Array]:
+    """The argument of a function, and the log of the function's absolute slope there."""
+    step = _COMPLEX_STEP * np.where(result == 0, 1.0, np.abs(result))
+    with np.errstate(all="ignore"):
+        argument = inverse(result + 1j * step, *others)
+        return argument.real, -np.log(np.abs(argument.imag) / step)

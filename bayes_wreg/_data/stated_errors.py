@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.expressions import evaluate, names_in, parse_expression
-from bayes_wreg._data.formula_safety import Expression
+from bayes_wreg._data.formula.evaluate import evaluate
+from bayes_wreg._data.formula.expression import Expression, names_in
+from bayes_wreg._data.formula.translate import parse_expression
 from bayes_wreg._data.tables import Table, _key, brief
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 

@@ -24,6 +24,8 @@ _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
 _OF_MODEL = ("formula", "kernel")
 
+MAX_COLUMNS_SHOWN = 20
+
 
 def _key(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name))

@@ -22,7 +22,7 @@ from bayes_wreg._problem.query import Latent, Query
 from bayes_wreg._terms.term import Term
 
 if TYPE_CHECKING:
-    from bayes_wreg._data.equation import EquationDesign
+    from bayes_wreg._data.formula.equation import EquationDesign
 
 
 class Columns:

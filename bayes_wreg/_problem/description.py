@@ -104,7 +104,7 @@ class Description:
     def _groupings(self) -> list[str]:
         if self.formula is None:
             return []
-        from bayes_wreg._data.formula_syntax import parse
+        from bayes_wreg._data.formula.parse import parse
 
         return list(parse(self.formula).groupings)
 
@@ -112,7 +112,7 @@ class Description:
     def _is_equation(self) -> bool:
         if not isinstance(self.formula, str):
             return False
-        from bayes_wreg._data.formula_syntax import parse
+        from bayes_wreg._data.formula.parse import parse
 
         return parse(self.formula).is_equation
 
@@ -123,7 +123,7 @@ class Description:
 
     def _check_parameters(self) -> None:
         if self._is_equation:
-            from bayes_wreg._data.equation import check_equation
+            from bayes_wreg._data.formula.equation_fit import check_equation
 
             check_equation(str(self.formula), self.parameters or ())
         elif self.parameters:
@@ -151,7 +151,7 @@ class Description:
                 " and basis were given together.",
                 cure="Write the basis in the formula, or use arrays.",
             )
-        from bayes_wreg._data.formula import check_formula
+        from bayes_wreg._data.formula.parse import check_formula
 
         check_formula(self.formula)
         self._kernel_columns()
@@ -191,10 +191,10 @@ class Description:
                 cure="Leave y out.",
             )
         if self._is_equation:
-            from bayes_wreg._data.equation import EquationSource
+            from bayes_wreg._data.formula.equation_fit import EquationSource
 
             return EquationSource(self.formula, X, self.parameters or {}, self._kernel_columns(), in_pieces)
-        from bayes_wreg._data.formula import TableSource
+        from bayes_wreg._data.formula.first_fit import TableSource
 
         by_name = self._prior if isinstance(self._prior, Mapping) else {}
         shared = frozenset(key for key, entry in by_name.items() if isinstance(entry, Prior))

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, Seed, count, generator, require_memory
-from bayes_wreg._data.expressions import evaluate, linear_form, names_in, parse_expression
-from bayes_wreg._data.formula_safety import Column
+from bayes_wreg._data.formula.evaluate import evaluate
+from bayes_wreg._data.formula.expression import Column, names_in
+from bayes_wreg._data.formula.linearity import linear_form
+from bayes_wreg._data.formula.translate import parse_expression
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._numbers import floats
 from bayes_wreg._results.distribution import Distribution, Estimate

@@ -96,9 +96,8 @@ def _transformed_columns(fit: Fit) -> list[str]:
     """The columns in the response, if it is more than a plain column."""
     if fit.model.formula is None:
         return []
-    from bayes_wreg._data.expressions import names_in
-    from bayes_wreg._data.formula_safety import Column
-    from bayes_wreg._data.formula_syntax import parse
+    from bayes_wreg._data.formula.expression import Column, names_in
+    from bayes_wreg._data.formula.parse import parse
 
     formula = parse(fit.model.formula)
     response = formula.factors[formula.response]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from bayes_wreg._data.formula_syntax import with_bars_as_logic
+from bayes_wreg._data.formula.parse import with_bars_as_logic
 
 _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("model", "group_sd"): None,

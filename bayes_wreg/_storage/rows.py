@@ -11,9 +11,9 @@ import pandas as pd
 from scipy import sparse
 
 from bayes_wreg._data.arrays import ArrayDesign
-from bayes_wreg._data.equation import EquationDesign
-from bayes_wreg._data.formula import FormulaDesign
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.design import FormulaDesign
+from bayes_wreg._data.formula.equation import EquationDesign
+from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._data.imperfect import plain_column
 from bayes_wreg._data.noise import SPELLINGS
 from bayes_wreg._data.records import Design, InputErrors, Observations, StatedNoise

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._view import view

@@ -8,7 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._data.formula_safety import ELEMENTWISE
+from bayes_wreg._data.formula.functions import ELEMENTWISE
 from bayes_wreg._data.records import Observations
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values, own_name

@@ -11,7 +11,9 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bayes_wreg._data.formula import TableSource, check_formula
+import bayes_wreg as bw
+from bayes_wreg._data.formula.first_fit import TableSource
+from bayes_wreg._data.formula.parse import check_formula
 from bayes_wreg._data.observe import observe, observe_new
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.noise import Noise
@@ -331,3 +333,11 @@ def test_pieces_refuse_what_depends_on_the_data(table, formula):
     for piece in (table, table.iloc[:0], pl.from_pandas(table).with_columns(pl.col("a").cast(pl.Categorical))):
         with pytest.raises(InputError, match=r"piece.*(Write|List them)"):
             TableSource(formula, piece, in_pieces=True).build(None)
+
+
+def test_raw_powers_take_a_prior_by_name():
+    x = np.arange(6.0)
+    table = {"x": x, "y": np.cos(x)}
+    by_name = bw.Model("y ~ 0 + poly(x, 2, raw=True)", prior_sd={"poly(x, 2, raw=True)": 0.1}).fit(table, noise_sd=1)
+    X = np.column_stack([x, x**2])
+    assert by_name.coef.mean == pytest.approx(np.linalg.solve(X.T @ X + 100 * np.eye(2), X.T @ table["y"]))

@@ -1,7 +1,8 @@
-"""A formula is fitted as it was meant, or the user is told what to write: doubts, offsets and limits."""
+"""A formula is fitted as it was meant, or the user is told what to write: operators, offsets and limits."""
 
 import ast
 import itertools
+import re
 from pathlib import Path
 
 import formulaic
@@ -13,8 +14,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_wreg as bw
-from bayes_wreg._data.formula import TableSource
-from bayes_wreg._data.formula_syntax import parse
+from bayes_wreg._data.formula.first_fit import TableSource
+from bayes_wreg._data.formula.parse import parse
 
 x, z, w = np.array([[1, 2, 3, 4, 5, 7, 8], [2, 1, 5, 3, 9, 4, 4], [3, 1, 1, 2, 6, 5, 7]], dtype=float)
 y = np.array([1.0, 3, 2, 6, 7, 5, 9])
@@ -100,7 +101,7 @@ def test_other_refusals_and_their_cures(terms, message, cured, columns):
         ("flag/x", [g == "a", x * (g == "a")]),
     ],
 )
-def test_ordinary_formulas_raise_no_doubt(terms, columns):
+def test_ordinary_formulas_are_not_refused(terms, columns):
     assert_allclose(fit(f"y ~ {terms}").coef.mean, least_squares(*columns))
 
 
@@ -267,6 +268,6 @@ def test_one_file_imports_formulaic():
         file.name
         for file in Path(bw.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Import | ast.ImportFrom) and "formulaic" in ast.unparse(node)
+        if isinstance(node, ast.Import | ast.ImportFrom) and re.search(r"\bformulaic\b", ast.unparse(node))
     }
-    assert importers == {"formula_library.py"}
+    assert importers == {"formulaic_calls.py"}

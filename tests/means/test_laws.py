@@ -5,8 +5,9 @@ import pytest
 from scipy import sparse, stats
 
 import bayes_wreg as bw
-from bayes_wreg._data.equation_algebra import Evaluation
-from bayes_wreg._data.formula_safety import ARITHMETIC, ELEMENTWISE, TESTS, Call, Column
+from bayes_wreg._data.formula.evaluate import Evaluation
+from bayes_wreg._data.formula.expression import Call, Column
+from bayes_wreg._data.formula.functions import ARITHMETIC, ELEMENTWISE, TESTS
 from bayes_wreg._data.observe import observe
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._solvers.plan import plan
@@ -18,7 +19,7 @@ FUNCTIONS = ELEMENTWISE | ARITHMETIC | TESTS
 def test_each_function_has_its_slopes_and_its_twin_in_pymc(name):
     from bayes_wreg.pymc._curve import FUNCTIONS as TENSORS
 
-    size = getattr(FUNCTIONS[name], "nin", 1 if name == "exp10" else 3)
+    size = FUNCTIONS[name].n_arguments
     values = np.random.default_rng(0).uniform(0.1, 0.9, (size, 12)) + (name == "arccosh")
     values[0, :4] *= name not in ("where", "BitAnd", "BitOr", "Invert")
     call = Call(name, tuple(map(Column, "abc"[:size])), {}, "")

@@ -1,4 +1,4 @@
-"""lme4's `(x | g)`: taking it out of a formula."""
+"""lme4's group terms, such as `(x | g)`: finding them in a formula, and among the summands of an equation."""
 
 from __future__ import annotations
 
@@ -6,19 +6,24 @@ import ast
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from bayes_wreg._data.formula_algebra import expand
-from bayes_wreg._data.formula_library import Term
-from bayes_wreg._data.formula_safety import Doubt, formula_error
+from bayes_wreg._data.formula.expression import Ambiguity, formula_error
+from bayes_wreg._data.formula.formulaic_calls import Term
+from bayes_wreg._data.formula.term_algebra import expand
 from bayes_wreg._data.tables import brief
 from bayes_wreg._errors import InputError
+
+_BAR = re.compile(r"(\|\|?)")
+_ENDS_IN_PLUS = re.compile(r"(^|[^-+*/:^])\+$")
+"""A + that adds, and is not a sign after another operator."""
 
 
 @dataclass(frozen=True)
 class GroupTerm:
-    """Effects that correlate with each other: the columns of `terms`, for each level of the crossed factors `by`.
+    """Random effects that correlate with each other: the columns of `terms`, for each level of the factors `by`.
 
-    `is_split` says that `||` made it.
+    `is_split` says that it is one of the independent parts into which `||` splits a term.
     """
 
     by: Term
@@ -26,43 +31,65 @@ class GroupTerm:
     is_split: bool = False
 
 
-def _brackets(text: str) -> list[tuple[int, int]]:
-    """Where each outermost pair of brackets starts and ends."""
-    found, depth, start = [], 0, 0
-    for position, sign in enumerate(text):
-        start = position if sign == "(" and not depth else start
-        depth += (sign == "(") - (sign == ")")
-        if sign == ")" and not depth:
-            found.append((start, position + 1))
-    return found
+class SeparatedTerms(NamedTuple):
+    """The right side of a formula, as the text of its fixed terms and its group terms."""
+
+    fixed: str
+    groups: list[GroupTerm]
+    ambiguities: list[Ambiguity]
 
 
-def take_groups(text: str, spell: Callable[[str], str]) -> tuple[str, list[GroupTerm], list[Doubt]]:
-    """The right side of a formula, made of stand-ins, without its group terms; those terms; and what is doubtful."""
+def separate_group_terms(text: str, spell: Callable[[str], str]) -> SeparatedTerms:
+    """Take the group terms out of the right side of a formula, which is made of stand-ins."""
     groups: list[GroupTerm] = []
-    doubts: list[Doubt] = []
-    for start, end in reversed(_brackets(text)):
-        before, after = text[:start].rstrip(), text[end:].lstrip()
-        left, *rest = re.split(r"(\|\|?)", text[start + 1 : end - 1])
-        is_added = (not before or re.search(r"(^|[^-+*/:^])\+$", before)) and after[:1] in ("", "+", "-")
-        if len(rest) != 2 or not is_added or left.count("(") != left.count(")"):
+    ambiguities: list[Ambiguity] = []
+    for start, end in reversed(_outer_brackets(text)):
+        before = text[:start].rstrip()
+        after = text[end:].lstrip()
+        effects, *bar_and_grouping = _BAR.split(text[start + 1 : end - 1])
+        has_one_bar = len(bar_and_grouping) == 2 and effects.count("(") == effects.count(")")
+        is_added = (not before or _ENDS_IN_PLUS.search(before)) and after[:1] in ("", "+", "-")
+        if not (has_one_bar and is_added):
             continue
-        written = spell(text[start:end].replace("( ", "(").replace(" )", ")"))
-        terms, more = expand(left, spell) if left.strip() else ([], [])
-        groupings = expand(f"0 + {rest[1]}", spell)[0] if rest[1].strip() else []
+
+        bar, grouping = bar_and_grouping
+        terms, in_effects = expand(effects, spell) if effects.strip() else ([], [])
+        groupings = expand(f"0 + {grouping}", spell)[0] if grouping.strip() else []
         if not terms or not groupings or not all(groupings):
+            written = spell(text[start:end].replace("( ", "(").replace(" )", ")"))
             fault = f"{written} needs at least one effect before the bar, and a column of labels after it."
             raise formula_error(fault, cure="Write it like (1 | lab) or (x | lab).")
-        parts = [(term,) for term in terms] if rest[0] == "||" else [tuple(terms)]
-        groups[:0] = [GroupTerm(by, part, rest[0] == "||") for by in groupings for part in parts]
-        doubts += more
-        text = f"{before[:-1] if before[:-1].strip() else '1'} {after}"
+
+        is_split = bar == "||"
+        correlated = [(term,) for term in terms] if is_split else [tuple(terms)]
+        groups = [GroupTerm(by, part, is_split) for by in groupings for part in correlated] + groups
+        ambiguities += in_effects
+        without_plus = before[:-1]
+        text = f"{without_plus if without_plus.strip() else '1'} {after}"
+
     if "|" in text:
         raise formula_error(
             "In a formula, '|' belongs in a group term, which has brackets of its own and is added with +.",
             cure="Write it like 'y ~ x + (1 | lab)'. For the logical or, write I((a > 0) | (b > 0)).",
         )
-    return text, groups, doubts
+    return SeparatedTerms(text, groups, ambiguities)
+
+
+def _outer_brackets(text: str) -> list[tuple[int, int]]:
+    """Where each outermost pair of brackets starts and ends."""
+    spans = []
+    depth = 0
+    start = 0
+    for position, sign in enumerate(text):
+        if sign == "(":
+            if depth == 0:
+                start = position
+            depth += 1
+        elif sign == ")":
+            depth -= 1
+            if depth == 0:
+                spans.append((start, position + 1))
+    return spans
 
 
 def misplaced_group_error(written: str) -> InputError:
@@ -106,9 +133,9 @@ def _group_brackets(text: str) -> list[tuple[int, int]]:
     return spans
 
 
-def _added_offsets(node: ast.expr) -> set[int]:
+def _summand_starts(node: ast.expr) -> set[int]:
     """Where each name starts that is added to the whole expression: not subtracted, multiplied or in a function."""
-    offsets = set()
+    starts = set()
     waiting = [node]
     while waiting:
         match waiting.pop():
@@ -117,8 +144,8 @@ def _added_offsets(node: ast.expr) -> set[int]:
             case ast.BinOp(added, ast.Sub(), _) | ast.UnaryOp(ast.UAdd(), added):
                 waiting.append(added)
             case ast.Name() as name:
-                offsets.add(name.col_offset)
-    return offsets
+                starts.add(name.col_offset)
+    return starts
 
 
 def added_group_terms(text: str, spell: Callable[[str], str]) -> list[tuple[int, int]]:
@@ -135,10 +162,10 @@ def added_group_terms(text: str, spell: Callable[[str], str]) -> list[tuple[int,
     with_names = text
     for start, end in spans:
         with_names = with_names[:start] + "g" * (end - start) + with_names[end:]
-    with_names = with_names.encode("ascii", "replace").decode()
-    offsets = _added_offsets(ast.parse(with_names, mode="eval").body)
+    with_names = with_names.encode("ascii", "replace").decode()  # Its positions count bytes.
+    summand_starts = _summand_starts(ast.parse(with_names, mode="eval").body)
 
     for start, end in spans:
-        if start not in offsets and re.search(r"\|\||:", text[start:end]):
+        if start not in summand_starts and re.search(r"\|\||:", text[start:end]):
             raise misplaced_group_error(spell(text[start:end]))
-    return [(start, end) for start, end in spans if start in offsets]
+    return [(start, end) for start, end in spans if start in summand_starts]

@@ -1,0 +1,148 @@
+"""Reading the columns that a formula needs from a user's table, each as numbers or as labels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_wreg._common import Array
+from bayes_wreg._data.formula.expression import as_written, names_in
+from bayes_wreg._data.formula.factors import finite_values
+from bayes_wreg._data.formula.inputs import Inputs
+from bayes_wreg._data.formula.parse import Formula
+from bayes_wreg._data.labels import DECLARE, require_unambiguous, respelled
+from bayes_wreg._data.stated_errors import TAKE_EXPRESSIONS, stated_error
+from bayes_wreg._data.tables import Table, as_labels, as_numbers, holds_labels
+
+_PLAIN_DTYPES = {"i": np.int64, "u": np.uint64, "b": np.bool_}
+"""Whole numbers and booleans stay so, since they may serve as labels. Other numbers become float64."""
+
+
+class TableReader(ABC):
+    """A table as given, with the columns that a formula and its kernel read. Each subclass is a `Source`."""
+
+    def __init__(self, parsed: Formula, table: Any, kernel_columns: Collection[str], response: bool) -> None:
+        self.parsed = parsed
+        self.kernel_columns = tuple(kernel_columns)
+        self.response = response
+        self.input_names = list(dict.fromkeys([*parsed.uses(response=False), *kernel_columns]))
+
+        uses = parsed.uses(response=response)
+        for name in kernel_columns:
+            uses.setdefault(name, set()).add("number")
+        self.table = Table(table, uses)
+        self.n_rows = self.table.n_rows
+        self.indexes = self.table.indexes
+
+        self.columns = {
+            name: self._typed(self.table.column(name, self._needed_by(name)), name, uses[name]) for name in uses
+        }
+        self.undeclared = tuple(name for name in self.input_names if self._is_undeclared(name, uses[name]))
+
+    @abstractmethod
+    def _typed(self, column: pd.Series, name: str, uses: set[str]) -> pd.Series:
+        """A column as numbers, or as a categorical. `uses` are those of `Formula.uses`."""
+
+    def _needed_by(self, name: str) -> str:
+        return "kernel" if name in self.kernel_columns else "formula"
+
+    def _is_undeclared(self, name: str, uses: set[str]) -> bool:
+        """Whether a column holds labels, and neither its type nor the formula says that they are meant as written."""
+        is_labels = "label" in uses or self.columns[name].dtype == "category"
+        return is_labels and not self.table.declares_labels(name) and name not in self.parsed.columns_with_listed_levels
+
+    def numbers(self, name: str, argument: str) -> Array:
+        if argument not in TAKE_EXPRESSIONS or self.table.has(name):
+            return self.table.floats(name, argument)
+
+        incomplete = np.zeros(self.n_rows, bool)
+        for column in self.columns.values():
+            incomplete |= column.isna().to_numpy()
+        return stated_error(self.table, name, argument, incomplete)
+
+    def labels(self, name: str, argument: str) -> Any:
+        return self.table.column(name, argument)
+
+    def faults(self, thorough: bool) -> tuple[dict[str, Array], dict[str, Array]]:
+        missing = {}
+        infinite = {}
+        for name, column in self.columns.items():
+            subject = f"Column {name!r}"
+            if column.dtype.kind != "f":
+                missing[subject] = column.isna().to_numpy()
+                continue
+            values = column.to_numpy(dtype=np.float64, na_value=np.nan)
+            if not np.isfinite(values).all():
+                missing[subject] = np.isnan(values)
+                infinite[subject] = np.isinf(values)
+        return missing, infinite
+
+    def _copy_of(self, rows: Array | None) -> pd.DataFrame:
+        """Some rows, none of which is missing a value, in columns that are categoricals or NumPy arrays."""
+        columns = {}
+        for name, column in self.columns.items():
+            values = column.array.copy() if rows is None else column.array.take(rows)
+            if column.dtype != "category":
+                values = np.asarray(values, dtype=_PLAIN_DTYPES.get(column.dtype.kind, np.float64))
+            columns[name] = values
+        return pd.DataFrame(columns, pd.RangeIndex(self.n_rows if rows is None else len(rows)), copy=False)
+
+    def _y(self, inputs: Inputs) -> Array:
+        name = self.parsed.response
+        return np.array(finite_values(name, self.parsed.factors[name], inputs))
+
+
+class NewTableSource(TableReader):
+    """A table for a prediction or an update. Each column is read as the fit of `design` read it."""
+
+    def __init__(self, design: Any, parsed: Formula, table: Any, response: bool) -> None:
+        self.design = design
+        super().__init__(parsed, table, design.kernel_names, response)
+
+    def _typed(self, column: pd.Series, name: str, uses: set[str]) -> pd.Series:
+        if not self.response and uses == {"label"} and self._only_names_levels(name):
+            is_labels = holds_labels(column)  # A new level may be called "new" among numbers.
+        else:
+            is_labels = self.design.kinds.get(name, "number") != "number"
+        # Each use of the labels matches them to those of the fit.
+        return as_labels(column, name) if is_labels else as_numbers(column, name)
+
+    def _only_names_levels(self, name: str) -> bool:
+        """Whether a column labels a grouping, and no term reads it."""
+        in_term = any(name in names_in(self.parsed.factors[factor]) for factor in self.parsed.predictors)
+        return name in self.design.grouping_columns and not in_term
+
+    def build(self, rows: Array | None) -> tuple[Any, pd.DataFrame, Array | None]:
+        table = self._copy_of(rows)
+        y = self._y(Inputs(table, rows, self.design.state)) if self.response else None
+        return self.design, table[self.input_names], y
+
+
+def with_one_spelling(column: pd.Series, known: Collection[Any] = ()) -> pd.Series:
+    """A categorical in which labels that are the same are one category, spelled as in `known` if it is there."""
+    categories = column.cat.categories.tolist()
+    spellings = respelled(categories, known)
+    if spellings == categories:
+        return column
+
+    new_codes, merged = pd.factorize(pd.Index(spellings))
+    codes = np.append(new_codes, -1)[column.cat.codes]  # A missing label has the code −1, and keeps it.
+    return pd.Series(pd.Categorical.from_codes(codes, merged), column.index)
+
+
+def require_clear_labels(column: pd.Series, rows: Array | None, known: Collection[Any] = ()) -> None:
+    """Refuse a column whose labels are ambiguous, by themselves or beside those `known`. Messages name `rows`."""
+    if column.dtype.kind in "iub":
+        return
+    name = str(column.name)
+
+    def rows_with(labels: list[Any]) -> Array:
+        mask = column.isin(labels).to_numpy()
+        return mask if rows is None else rows[mask]
+
+    declare = f"{DECLARE}, or write C({as_written(name)}, levels=[…])"
+    require_unambiguous(column.unique().tolist(), f"Column {name!r}", known=known, rows_with=rows_with, declare=declare)
