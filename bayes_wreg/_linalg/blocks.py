@@ -1,4 +1,8 @@
-"""A sparse covariance, as dense blocks of the rows that correlate. Blocks of one size go to LAPACK as one stack."""
+"""A sparse covariance of the noise, held as dense blocks of the rows that correlate with each other.
+
+Such a matrix is block diagonal once its rows are reordered, so each block is factored alone. Blocks of one size go to
+LAPACK together, as one stack (blocks, size, size).
+"""
 
 from __future__ import annotations
 
@@ -10,17 +14,22 @@ import numpy as np
 from scipy import sparse
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._linalg.covariance import ByCovariance, Covariance, Dense
+from bayes_wreg._linalg.covariance import ByCovariance, Covariance, Dense, stated_sd
 from bayes_wreg._linalg.precision import Precision
+
+_ARRAYS_PER_ENTRY = 16.0
+"""About how many numbers a fit holds for each entry of a block: its indices, factors, roots and derivatives."""
 
 
 class ByEntries(Protocol):
+    """The derivative of some function by chosen entries of C, which spares forming it for all N×N."""
+
     def by_entries(self, pairs: Array) -> Array:
-        """`by_covariance` at `pairs` (2, P) of rows."""
+        """The derivative by the entries whose rows and columns are `pairs`, (2, P)."""
 
 
 class Layout:
-    """The blocks of a sparse matrix's pattern.
+    """Which rows of a sparse matrix form blocks: those that a chain of nonzero entries connects.
 
     Attributes
     ----------
@@ -35,39 +44,53 @@ class Layout:
     def __init__(self, matrix: sparse.csr_array) -> None:
         from scipy.sparse.csgraph import connected_components
 
-        self.shape, self.labels = matrix.shape, connected_components(matrix != 0, directed=False)[1]
+        self.shape = matrix.shape
+        _, self.labels = connected_components(matrix != 0, directed=False)
         sizes = np.bincount(self.labels)
         require_memory(
-            16.0 * np.sum(sizes**2.0),
+            _ARRAYS_PER_ENTRY * np.sum(sizes**2.0),
             f"A sparse noise_cov that ties {sizes.max(initial=0):,} rows into one block",
             "Each block is solved densely. For a long series, use a Matern kernel instead.",
         )
-        order, firsts = np.argsort(self.labels, kind="stable"), np.cumsum(sizes) - sizes
-        self.members = [order[firsts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
-        grids = (np.broadcast_arrays(rows[:, :, None], rows[:, None]) for rows in self.members)
-        self.pairs = np.hstack([np.empty((2, 0), np.int64), *(np.reshape(grid, (2, -1)) for grid in grids)])
+
+        rows_by_block = np.argsort(self.labels, kind="stable")
+        block_starts = np.cumsum(sizes) - sizes
+        self.members = [rows_by_block[block_starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
+
+        pairs = [np.empty((2, 0), np.int64)]
+        for rows in self.members:
+            grid = np.broadcast_arrays(rows[:, :, None], rows[:, None])
+            pairs.append(np.reshape(grid, (2, -1)))
+        self.pairs = np.hstack(pairs)
+
+    def entries(self, matrix: sparse.csr_array) -> Array:
+        """The values of a matrix at `pairs`."""
+        return matrix[self.pairs[0], self.pairs[1]]
 
     def stacks(self, entries: Array) -> list[Array]:
-        """Values at `pairs`, as (blocks, size, size) for each size."""
+        """Arrange the values at `pairs` as one stack (blocks, size, size) for each size."""
         parts = np.split(entries, np.cumsum([rows.size * rows.shape[1] for rows in self.members]))
         return [part.reshape(*rows.shape, -1) for part, rows in zip(parts, self.members, strict=False)]
 
-    def entries(self, matrix: sparse.csr_array) -> Array:
-        return matrix[self.pairs[0], self.pairs[1]]
-
     def matrix(self, stacks: Sequence[Array]) -> sparse.csr_array:
-        return sparse.csr_array((np.concatenate([each.ravel() for each in stacks]), tuple(self.pairs)), self.shape)
+        """The sparse matrix whose blocks are these stacks."""
+        entries = np.concatenate([stack.ravel() for stack in stacks])
+        return sparse.csr_array((entries, tuple(self.pairs)), self.shape)
 
 
 class BlockDiagonal(Precision):
     """M = LLᵀ in each block, for the stacks `lower` of lower-triangular L; or the inverse of that if `inverted`."""
 
     def __init__(self, layout: Layout, lower: Sequence[Array], inverted: bool) -> None:
-        self.layout, self.lower, self.inverted = layout, lower, inverted
+        self.layout = layout
+        self.lower = lower
+        self.inverted = inverted
 
     @cached_property
     def _root(self) -> sparse.csr_array:
-        return self.layout.matrix([np.tril(np.linalg.inv(each)) if self.inverted else each.mT for each in self.lower])
+        if self.inverted:
+            return self.layout.matrix([np.tril(np.linalg.inv(stack)) for stack in self.lower])
+        return self.layout.matrix([stack.mT for stack in self.lower])
 
     def sparse_root(self) -> sparse.csr_array:
         return self._root
@@ -78,11 +101,12 @@ class BlockDiagonal(Precision):
 
     @cached_property
     def logdet(self) -> float:
-        pivots = sum(np.log(np.einsum("bii->bi", each)).sum() for each in self.lower)
-        return (-2.0 if self.inverted else 2.0) * float(pivots)
+        logdet = 2.0 * float(sum(np.log(np.einsum("bii->bi", stack)).sum() for stack in self.lower))
+        return -logdet if self.inverted else logdet
 
     def condition(self) -> float:
-        return max(np.linalg.cond(each / np.linalg.norm(each, axis=2, keepdims=True)).max() for each in self.lower) ** 2
+        scaled_factors = (stack / np.linalg.norm(stack, axis=2, keepdims=True) for stack in self.lower)
+        return max(np.linalg.cond(stack).max() for stack in scaled_factors) ** 2
 
     def inverse(self) -> BlockDiagonal:
         return BlockDiagonal(self.layout, self.lower, not self.inverted)
@@ -101,7 +125,7 @@ class BlockDiagonal(Precision):
 
 
 class Blocks(Covariance):
-    """`values` is a sparse N×N matrix."""
+    """S is block diagonal, and `values` is a sparse N×N matrix."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -124,10 +148,12 @@ class Blocks(Covariance):
         return np.bincount(self.labels)[self.labels] == 1
 
     def _scaled(self, factor: Any, extra_sd: Any = 0.0) -> Array:
-        """C at the layout's pairs."""
-        (rows, columns), ones = self.layout.pairs, np.ones(len(self.diagonal))
-        factor, extra_sd = factor * ones, extra_sd * ones
-        return factor[rows] * self._entries * factor[columns] + (rows == columns) * extra_sd[rows] ** 2
+        """The entries of C at the layout's pairs."""
+        rows, columns = self.layout.pairs
+        ones = np.ones(len(self.diagonal))
+        factor = factor * ones
+        extra_variance = np.where(rows == columns, (extra_sd * ones)[rows] ** 2, 0.0)
+        return factor[rows] * self._entries * factor[columns] + extra_variance
 
     def dense(self, factor: Any = 1.0, extra_sd: Any = 0.0, xp: Any = np) -> Any:
         count = len(self.diagonal)
@@ -136,16 +162,24 @@ class Blocks(Covariance):
 
     def precision(self, factor: Any, extra_sd: Any) -> BlockDiagonal:
         stacks = self.layout.stacks(self._scaled(factor, extra_sd))
-        return BlockDiagonal(self.layout, [np.linalg.cholesky(each) for each in stacks], inverted=True)
+        return BlockDiagonal(self.layout, [np.linalg.cholesky(stack) for stack in stacks], inverted=True)
 
     def draw(self, factor: Any, extra_sd: Any, size: int, rng: np.random.Generator) -> Array:
-        sd = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1.0))
-        spectra = map(np.linalg.eigh, self.layout.stacks(self._scaled(1 / sd)))
-        root = self.layout.matrix([axes * np.sqrt(values.clip(0))[:, None] for values, axes in spectra])
-        z = rng.standard_normal((2, size, len(sd)))
-        return factor * sd * (root @ z[0].T).T + extra_sd * z[1]
+        # A singular block has no Cholesky factor, so its root comes from the eigenvectors of its correlations.
+        sd = stated_sd(self.diagonal)
+        roots = []
+        for correlations in self.layout.stacks(self._scaled(1 / sd)):
+            eigenvalues, eigenvectors = np.linalg.eigh(correlations)
+            roots.append(eigenvectors * np.sqrt(eigenvalues.clip(0))[:, None])
+
+        z_stated, z_extra = rng.standard_normal((2, size, len(sd)))
+        return factor * sd * (self.layout.matrix(roots) @ z_stated.T).T + extra_sd * z_extra
 
     def pullback(self, factor: Any, extra_sd: Any, by: ByCovariance) -> tuple[Array, Array]:
-        (rows, columns), weights = self.layout.pairs, cast(ByEntries, by).by_entries(self.layout.pairs)
-        own = np.bincount(rows, weights * (rows == columns))
-        return 2 * np.bincount(rows, weights * self._scaled(factor)), 2 * extra_sd**2 * own
+        rows, columns = self.layout.pairs
+        by_entries = cast(ByEntries, by).by_entries(self.layout.pairs)
+        by_variance = np.bincount(rows, np.where(rows == columns, by_entries, 0.0))
+
+        by_log_factor = 2 * np.bincount(rows, by_entries * self._scaled(factor))
+        by_log_extra_sd = 2 * extra_sd**2 * by_variance
+        return by_log_factor, by_log_extra_sd

@@ -1,7 +1,8 @@
 """The covariance of some rows' noise: C = diag(factor) · S · diag(factor) + diag(extra_sd²), for a stated S.
 
-`factor` and `extra_sd` broadcast to (N,), or where a method says so to a batch (B, N). S may be singular. A new
-structure of S is one subclass here, with a `Precision` to match.
+S is what the user stated, and it may be singular. `factor` scales each row's sd and `extra_sd` adds scatter to it; both
+broadcast to (N,), or where a method says so to a batch (B, N). A new structure of S is one subclass of `Covariance`,
+with a `Precision` to match.
 """
 
 from __future__ import annotations
@@ -21,22 +22,33 @@ class ByCovariance(Protocol):
 
     @property
     def by_variance(self) -> Array:
-        """The diagonal, (…, N)."""
+        """The derivative by the diagonal of C, (…, N)."""
 
     @property
     def by_covariance(self) -> Array:
-        """(N, N)."""
+        """The derivative by every entry of C, (N, N)."""
 
 
-def _is(value: Any, number: float) -> bool:
+def _is_constant(value: Any, number: float) -> bool:
+    """Whether `value` is this one number for all rows, and no array."""
     return isinstance(value, float) and value == number
 
 
+def stated_sd(variances: Array) -> Array:
+    """The sds by which S is scaled to correlations. A row with no variance is left as it is."""
+    return np.sqrt(np.where(variances > 0, variances, 1.0))
+
+
 class Covariance(ABC):
-    """`values` holds S, or S⁻¹ if `inverted`. Stated precisions that nothing changes are used to the last bit."""
+    """The stated S, with the formulas that make C of it.
+
+    `values` holds S, or S⁻¹ if `inverted`. Precisions that the user stated, and that nothing scales, are thus used to
+    the last bit and never inverted twice.
+    """
 
     def __init__(self, values: Array, inverted: bool = False) -> None:
-        self.values, self.inverted = values, inverted
+        self.values = values
+        self.inverted = inverted
 
     @property
     @abstractmethod
@@ -51,7 +63,8 @@ class Covariance(ABC):
     @property
     def labels(self) -> Array:
         """For each row, the number of its block: rows of different blocks are known not to correlate."""
-        return np.cumsum(self.uncorrelated) * self.uncorrelated
+        # Each uncorrelated row has a number to itself, and all the others share 0.
+        return np.where(self.uncorrelated, np.cumsum(self.uncorrelated), 0)
 
     def variance(self, factor: Any, extra_sd: Any) -> Any:
         """C's diagonal, for a batch of arrays or for tensors."""
@@ -79,18 +92,26 @@ class Covariance(ABC):
         """One draw of N(0, C) for each of a batch of `size`."""
 
     def given_others(self, factor: Any, extra_sd: Any, residuals: Array) -> tuple[Array, Array]:
-        """For a batch of residuals, each less its mean given the other rows', and its variance given them."""
-        left, variance = np.empty((2, *residuals.shape))
-        scaling = np.hstack([np.broadcast_to(each, residuals.shape) for each in (factor, extra_sd)])
-        distinct, which = np.unique(scaling, axis=0, return_inverse=True)
-        for index, both in enumerate(distinct):
-            G, here = self.precision(*np.split(both, 2)), which.ravel() == index
-            left[here], variance[here] = G.times(residuals[here].T).T / G.diagonal, 1 / G.diagonal
-        return left, variance
+        """Each row's residual less its mean given the other rows', and its variance given them, for a batch (B, N).
+
+        With G = C⁻¹, these are (Gr)ᵢ / Gᵢᵢ and 1 / Gᵢᵢ.
+        """
+        conditional = np.empty(residuals.shape)
+        variance = np.empty(residuals.shape)
+
+        # C is factored once for all the members of the batch that share it.
+        settings = np.hstack([np.broadcast_to(factor, residuals.shape), np.broadcast_to(extra_sd, residuals.shape)])
+        distinct_settings, setting_of = np.unique(settings, axis=0, return_inverse=True)
+        for index, setting in enumerate(distinct_settings):
+            G = self.precision(*np.split(setting, 2))
+            members = setting_of.ravel() == index
+            conditional[members] = G.times(residuals[members].T).T / G.diagonal
+            variance[members] = 1 / G.diagonal
+        return conditional, variance
 
     @abstractmethod
     def pullback(self, factor: Any, extra_sd: Any, by: ByCovariance) -> tuple[Array, Array]:
-        """The derivatives by each row's log factor and log extra sd."""
+        """Turn a derivative by C into those by each row's log factor and log extra sd, by the chain rule."""
 
 
 class Independent(Covariance):
@@ -112,8 +133,8 @@ class Independent(Covariance):
 
     def precision(self, factor: Any, extra_sd: Any) -> Diagonal:
         with np.errstate(all="ignore"):
-            if self.inverted and _is(extra_sd, 0):
-                return Diagonal(self.values if _is(factor, 1) else self.values / factor**2)
+            if self.inverted and _is_constant(extra_sd, 0):
+                return Diagonal(self.values if _is_constant(factor, 1) else self.values / factor**2)
             return Diagonal(1 / self.variance(factor, extra_sd))
 
     def add_mean_to(self, total: Array, factor: Array, extra_sd: Array, weights: Array) -> None:
@@ -126,11 +147,13 @@ class Independent(Covariance):
         return residuals, self.variance(factor, extra_sd)
 
     def pullback(self, factor: Any, extra_sd: Any, by: ByCovariance) -> tuple[Array, Array]:
-        return 2 * factor**2 * self.diagonal * by.by_variance, 2 * extra_sd**2 * by.by_variance
+        by_log_factor = 2 * factor**2 * self.diagonal * by.by_variance
+        by_log_extra_sd = 2 * extra_sd**2 * by.by_variance
+        return by_log_factor, by_log_extra_sd
 
 
 class Dense(Covariance):
-    """`values` is N×N."""
+    """S is a full matrix, and `values` is N×N."""
 
     @cached_property
     def _matrix(self) -> Array:
@@ -150,16 +173,20 @@ class Dense(Covariance):
         return factor[:, None] * self._matrix * factor[None, :] + xp.diag(extra_sd**2 * ones)
 
     def precision(self, factor: Any, extra_sd: Any) -> Full:
-        if self.inverted and _is(factor, 1) and _is(extra_sd, 0):
+        if self.inverted and _is_constant(factor, 1) and _is_constant(extra_sd, 0):
             return Full.of(self.values)
         return Full(np.asfortranarray(np.linalg.cholesky(self.dense(factor, extra_sd))), inverted=True)
 
     def draw(self, factor: Any, extra_sd: Any, size: int, rng: np.random.Generator) -> Array:
-        sd = np.sqrt(np.where(self.diagonal > 0, self.diagonal, 1.0))
-        eigenvalues, axes = np.linalg.eigh(self._matrix / np.outer(sd, sd))
-        z = rng.standard_normal((2, size, len(sd)))
-        return factor * (sd * ((z[0] * np.sqrt(eigenvalues.clip(0))) @ axes.T)) + extra_sd * z[1]
+        # A singular S has no Cholesky factor, so its root comes from the eigenvectors of its correlations.
+        sd = stated_sd(self.diagonal)
+        eigenvalues, eigenvectors = np.linalg.eigh(self._matrix / np.outer(sd, sd))
+        z_stated, z_extra = rng.standard_normal((2, size, len(sd)))
+        stated = sd * ((z_stated * np.sqrt(eigenvalues.clip(0))) @ eigenvectors.T)
+        return factor * stated + extra_sd * z_extra
 
     def pullback(self, factor: Any, extra_sd: Any, by: ByCovariance) -> tuple[Array, Array]:
-        weights = by.by_covariance
-        return 2 * np.einsum("ij,ij->i", weights, self.dense(factor)), 2 * extra_sd**2 * weights.diagonal()
+        by_covariance = by.by_covariance
+        by_log_factor = 2 * np.einsum("ij,ij->i", by_covariance, self.dense(factor))
+        by_log_extra_sd = 2 * extra_sd**2 * by_covariance.diagonal()
+        return by_log_factor, by_log_extra_sd

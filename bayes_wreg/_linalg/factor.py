@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -20,10 +20,25 @@ from bayes_wreg._linalg.compensated import Double, product, times
 from bayes_wreg._threads import one_blas_thread
 
 EASY = 1e3
+"""The ν up to which Cholesky's factor is accepted as it is, with the loss of three digits."""
+
 DEPENDENT = 1e27
 """The ν at which columns are dependent to within the rounding of their own entries."""
 
-_ROUNDS = 8
+_HOPELESS = 1e14
+"""The ν beyond which Cholesky's factor has too few digits left even to serve as a preconditioner."""
+
+_UNDERFLOW = 1e-290
+"""A diagonal entry this small is zero, or a sum of squares that underflow has robbed of digits."""
+
+_NEGLIGIBLE_STEP = 1e-10
+"""Refinement ends with a step below this, both in posterior sds and relative to the solution."""
+
+_MOST_ROUNDS = 8
+"""Each round of correction or refinement gains several digits, so any that converges has done so by then."""
+
+_MIDDLING_SIZES = range(101, 1000)
+"""NumPy and SciPy each bring their own BLAS threads. At these sizes, waking both costs more than they save."""
 
 
 class NotFiniteError(ArithmeticError):
@@ -39,11 +54,16 @@ class SingularError(ArithmeticError):
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """T, upper triangular.
+    """The upper-triangular T with M⁻¹ = TTᵀ.
 
-    Attributes:
-        inflation: Mⱼⱼ·(M⁻¹)ⱼⱼ for each column: how much the others inflate its entry of the inverse.
-        polished: Whether M was hard, so that products with T cancel and need double-double.
+    Attributes
+    ----------
+    inverse
+        M⁻¹, rounded to float64.
+    inflation
+        Each column's variance inflation factor, Mⱼⱼ·(M⁻¹)ⱼⱼ.
+    polished
+        Whether T had to be corrected. Products with such a T cancel, so they need double-double.
     """
 
     T: Double
@@ -61,60 +81,74 @@ class Factor:
         return times(rows, self.T, self.polished).hi
 
     def whiten(self, v: Double) -> Array:
-        """Tᵀv."""
+        """Tᵀv, which has unit covariance if v has covariance M."""
         return product(self.T.T, v).hi if self.polished else self.T.hi.T @ v.hi
 
     def colour(self, u: Array) -> Double:
-        """Tu."""
+        """Tu, which has covariance M⁻¹ if u has unit covariance."""
         return product(self.T, u) if self.polished else Double(self.T.hi @ u)
 
     def refine(self, z: Double, gradient: Callable[[Double], Double], size: float) -> tuple[Double, float]:
-        """Newton steps on a quadratic with Hessian M, until they are negligible or stop shrinking.
+        """Move z to the minimum of a quadratic with Hessian M, by Newton steps until they vanish or stop shrinking.
 
-        `gradient` is the downhill one. Steps are measured in the norm of M, in which z is about `size`.
-        Returns z and the last step.
+        `gradient` gives the downhill gradient at a point. Steps are measured in the norm of M, in which z is about
+        `size`. Returns the refined z and the size of the last step, which estimates its error.
         """
-        previous = np.inf
-        for _ in range(_ROUNDS):
-            white = self.whiten(gradient(z))
-            step = float(np.abs(white).max(initial=0.0))
-            if step > previous / 2:
+        previous_step = np.inf
+        for _ in range(_MOST_ROUNDS):
+            whitened = self.whiten(gradient(z))
+            step = float(np.abs(whitened).max(initial=0.0))
+            if step > previous_step / 2:
                 break
-            z, previous = z + self.colour(white), step
-            if step <= 1e-10 * min(1.0, size):
+            z = z + self.colour(whitened)
+            previous_step = step
+            if step <= _NEGLIGIBLE_STEP * min(1.0, size):
                 break
         return z, step
 
 
-def plain_factor(matrix: Array) -> tuple[Array, Array, float] | None:
-    """T, TTᵀ and ν by Cholesky's method alone, or None if that fails."""
+class PlainFactor(NamedTuple):
+    """What Cholesky's method gives in float64, with no correction."""
+
+    T: Array
+    inverse: Array
+    condition: float
+    """ν, the 1-norm of the inverse once the matrix is scaled to a unit diagonal."""
+
+
+def plain_factor(matrix: Array) -> PlainFactor | None:
+    """The factor by Cholesky's method alone, or None if that fails."""
     if not len(matrix):
-        return matrix, matrix, 1.0
-    # NumPy and SciPy each bring their own BLAS threads. At middling sizes, waking both costs more than they save.
-    with one_blas_thread() if 100 < len(matrix) < 1000 else nullcontext(), np.errstate(all="ignore"):
+        return PlainFactor(matrix, matrix, 1.0)
+
+    threads = one_blas_thread() if len(matrix) in _MIDDLING_SIZES else nullcontext()
+    with threads, np.errstate(all="ignore"):
         upper, failed = lapack.dpotrf(matrix)
         if failed:
             return None
         T = lapack.dtrtri(upper, overwrite_c=True)[0]
-        size = np.sqrt(matrix.diagonal())
         inverse = T @ T.T
-        nu = float((size * (np.abs(inverse) @ size)).max())
-    return (T, inverse, nu) if nu < np.inf else None
+        scale = np.sqrt(matrix.diagonal())
+        condition = float((scale * (np.abs(inverse) @ scale)).max())
+    return PlainFactor(T, inverse, condition) if condition < np.inf else None
 
 
 def _preconditioner(matrix: Array) -> tuple[Array, bool]:
-    """An approximate T, and whether it is final.
+    """An approximate T, and whether it is accurate enough to be the last.
 
-    The shift changes no result: it only steers this round, and the next measures the true TᵀMT again.
+    Where Cholesky's method fails, ever more is added to the diagonal until it succeeds. That changes no result: it only
+    steers this round, and the next measures the true TᵀMT again.
     """
     plain = plain_factor(matrix)
-    if plain is not None and plain[2] < 1e14:
-        return plain[0], plain[2] <= EASY
-    size = np.abs(matrix.diagonal())
-    size = np.where(size > 0, size, 1e-30)
-    for shift in len(matrix) * 10.0 ** np.arange(-14, 3, 2):
-        if (plain := plain_factor(matrix + np.diag(shift * size))) is not None:
-            return plain[0], False
+    if plain is not None and plain.condition < _HOPELESS:
+        return plain.T, plain.condition <= EASY
+
+    diagonal = np.abs(matrix.diagonal())
+    diagonal = np.where(diagonal > 0, diagonal, 1e-30)  # A zero could not be raised by a multiple of itself.
+    for relative_shift in len(matrix) * 10.0 ** np.arange(-14, 3, 2):
+        plain = plain_factor(matrix + np.diag(relative_shift * diagonal))
+        if plain is not None:
+            return plain.T, False
     raise SingularError(np.ones(len(matrix)))
 
 
@@ -123,27 +157,31 @@ def factorize(
 ) -> Factor:
     """The factor of M, given M rounded and a function that computes TᵀMT accurately.
 
-    `on_dependent` is called once, with the inflation so far, if ν turns out to exceed `DEPENDENT`.
+    If the columns turn out to be dependent, `on_dependent` is called once with their inflation factors so far. It may
+    raise an error that names them; if it returns, the work goes on.
     """
-    diagonal = matrix.diagonal()
     if not np.isfinite(matrix).all():
         raise NotFiniteError
-    plain = plain_factor(matrix)
-    if plain is not None and plain[2] <= EASY and diagonal.min(initial=1.0) > 1e-290:
-        return Factor(Double(plain[0]), plain[1], diagonal * plain[1].diagonal(), polished=False)
-    if diagonal.min() <= 1e-290:
+
+    diagonal = matrix.diagonal()
+    has_underflowed = diagonal <= _UNDERFLOW
+    if has_underflowed.any():
         if on_dependent is not None:
-            on_dependent((diagonal <= 1e-290).astype(float))
+            on_dependent(has_underflowed.astype(float))
         raise NotFiniteError
 
+    plain = plain_factor(matrix)
+    if plain is not None and plain.condition <= EASY:
+        return Factor(Double(plain.T), plain.inverse, diagonal * plain.inverse.diagonal(), polished=False)
+
     T = Double(_preconditioner(matrix)[0])
-    for _ in range(_ROUNDS):
-        correction, final = _preconditioner(transformed(T))
+    for _ in range(_MOST_ROUNDS):
+        correction, is_last = _preconditioner(transformed(T))
         T = product(T, correction)
         inflation = diagonal * np.einsum("ij,ij->i", T.hi, T.hi)
         if on_dependent is not None and inflation.max() > DEPENDENT:
             on_dependent(inflation)
             on_dependent = None
-        if final:
+        if is_last:
             return Factor(T, T.hi @ T.hi.T, inflation, polished=True)
     raise SingularError(inflation)

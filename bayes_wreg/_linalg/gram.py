@@ -11,39 +11,59 @@ from bayes_wreg._linalg.compensated import Double, is_ready, product, rows_of
 from bayes_wreg._linalg.precision import Diagonal, Precision
 from bayes_wreg._threads import share
 
+_BLOCK_ENTRIES = 2**16
+"""A block with this many entries stays in one core's own cache."""
+
+_LEAST_BLOCK_ROWS = 2048
+"""A wide block needs this many rows to keep BLAS's rank-k update busy, even if it then leaves the cache."""
+
+_MOST_COLUMNS_TO_SHARE = 2000
+"""Beyond this width BLAS's own threads serve, which spares the memory of one total for each thread."""
+
+_PRECISE_BLOCK_ROWS = 1024
+"""Short sums leave more bits to each piece of a double-double product."""
+
 
 def weighted_gram(A: Any, W: Precision, last: Any = None) -> Array:
-    """BᵀWB for B = A, or B = [A last]. A is anything with a shape whose rows can be sliced.
+    """AᵀWA, or the same for [A last] if a last column is given. A is anything with a shape whose rows can be sliced.
 
-    For a diagonal W, `last` may be a function of a block of A and its slice, called while that block is in the cache.
+    For a diagonal W, `last` may also be a function `last(block, rows)` that computes its entries from a block of A and
+    that block's slice. It is called while the block is in the cache.
     """
-    n_rows, n_columns = A.shape
-    width = n_columns + (last is not None)
     if not isinstance(W, Diagonal):
         return W.gram(rows_of(A, slice(None)), last)
 
-    if last is None and is_ready(A) and n_rows and not np.ptp(W.diagonal):  # One weight for all needs no scaled copy.
+    weights = W.diagonal
+    if last is None and is_ready(A) and len(A) and np.ptp(weights) == 0:  # Equal weights need no scaled copy.
         with np.errstate(all="ignore"):
-            return W.diagonal[0] * (A.T @ A)
+            return weights[0] * (A.T @ A)
+    return _gram_in_blocks(A, weights, last)
 
-    # A narrow block stays in the core's own cache; a wide one needs rows enough to keep the rank-k update busy.
-    step = min(n_rows, max(2048, 2**16 // max(1, width)))
-    order: Any = "F" if isinstance(A, np.ndarray) and abs(A.strides[0]) < abs(A.strides[1]) else "C"
+
+def _gram_in_blocks(A: Any, weights: Array, last: Any) -> Array:
+    """Scale each block of rows by the roots of its weights, and add up the blocks' Gram matrices."""
+    n_rows, n_columns = A.shape
+    width = n_columns if last is None else n_columns + 1
+    block_rows = min(n_rows, max(_LEAST_BLOCK_ROWS, _BLOCK_ENTRIES // max(1, width)))
+    is_by_column = isinstance(A, np.ndarray) and abs(A.strides[0]) < abs(A.strides[1])
 
     def accumulate(blocks: list[slice]) -> Array:
-        buffer, total = np.empty((step, width), order=order), np.zeros((width, width))
+        buffer = np.empty((block_rows, width), order="F" if is_by_column else "C")
+        total = np.zeros((width, width))
         with np.errstate(all="ignore"):
             for rows in blocks:
-                root = np.sqrt(W.diagonal[rows])
-                white, block = buffer[: len(root)], A[rows]
-                np.multiply(block, root[:, None], out=white[:, :n_columns])
+                block = A[rows]
+                root_weights = np.sqrt(weights[rows])
+                scaled = buffer[: len(root_weights)]
+                np.multiply(block, root_weights[:, None], out=scaled[:, :n_columns])
                 if last is not None:
-                    np.multiply(last(block, rows) if callable(last) else last[rows], root, out=white[:, n_columns])
-                total += white.T @ white
+                    column = last(block, rows) if callable(last) else last[rows]
+                    np.multiply(column, root_weights, out=scaled[:, n_columns])
+                total += scaled.T @ scaled
         return total
 
-    blocks = list(slices(n_rows, step))
-    if width > 2000:  # BLAS's own threads serve here, without a total per thread.
+    blocks = list(slices(n_rows, block_rows))
+    if width > _MOST_COLUMNS_TO_SHARE:
         return accumulate(blocks)
     first, *others = share(accumulate, blocks)
     return sum(others, first)
@@ -51,7 +71,8 @@ def weighted_gram(A: Any, W: Precision, last: Any = None) -> Array:
 
 def precise_gram(A: Any, weights: Array, last: Array) -> Double:
     """[A last]ᵀ diag(weights) [A last] in double-double, with the weights applied exactly."""
-    zero = Double(np.zeros((A.shape[1] + 1,) * 2))
+    width = A.shape[1] + 1
+    zero = Double(np.zeros((width, width)))
 
     def accumulate(blocks: list[slice]) -> Double:
         total = zero
@@ -61,5 +82,6 @@ def precise_gram(A: Any, weights: Array, last: Array) -> Double:
                 total = total + product(block.T, Double(block) * weights[rows, None], depth=3)
         return total
 
+    blocks = list(slices(A.shape[0], _PRECISE_BLOCK_ROWS))
     with np.errstate(all="ignore"):
-        return sum(share(accumulate, list(slices(A.shape[0], 1024))), zero)
+        return sum(share(accumulate, blocks), zero)

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+"""Threads may run side by side; division by zero gives infinity or NaN; a·b + c may be fused, but no sum reordered."""
 
 
 def _cache_name(function: Callable[..., Any], numba_version: str) -> str:
@@ -26,11 +27,12 @@ def _cache_name(function: Callable[..., Any], numba_version: str) -> str:
 
 
 def compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Decorates a function that calls no other compiled one.
+    """Compile a function at its first call. It must call no other compiled function.
 
-    Numba reads and writes its cache before it runs anything. Where it cannot, each process compiles for itself.
+    The machine code is cached on disk. Where the cache cannot be used, each process compiles for itself. Numba reads
+    and writes it before it runs anything, so a call that fails there can safely be repeated.
     """
-    caches = True
+    use_cache = True
 
     @cache
     def dispatcher(with_cache: bool) -> Any:
@@ -44,15 +46,15 @@ def compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
-        nonlocal caches
+        nonlocal use_cache
         try:
             try:
-                return dispatcher(caches)(*arguments, **named)
+                return dispatcher(use_cache)(*arguments, **named)
             except (EOFError, pickle.UnpicklingError):  # A file of the cache is empty or cut short.
-                dispatcher(caches).recompile()  # This empties the index.
-                return dispatcher(caches)(*arguments, **named)
+                dispatcher(use_cache).recompile()  # This empties the index.
+                return dispatcher(use_cache)(*arguments, **named)
         except OSError:  # The disk is full, or the cache is another user's.
-            caches = False
-            return dispatcher(caches)(*arguments, **named)
+            use_cache = False
+            return dispatcher(use_cache)(*arguments, **named)
 
     return call

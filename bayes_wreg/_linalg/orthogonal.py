@@ -1,4 +1,8 @@
-"""Many small least-squares problems at once, by modified Gram–Schmidt, which is backward stable for them."""
+"""The QR factors of many small least-squares problems at once.
+
+The method is modified Gram–Schmidt, which is backward stable for least squares, and whose every step NumPy can take
+for the whole batch.
+"""
 
 from __future__ import annotations
 
@@ -7,37 +11,48 @@ import numpy as np
 from bayes_wreg._common import Array
 
 _DEPENDENT = 1e-11
-"""A column is lost in rounding once no more than this share of its length is left."""
+"""A column is lost in rounding if the earlier columns leave no more than this share of its length unexplained."""
+
+_LEAST_SQUARE = 1e-280
+_MOST_SQUARE = 1e280
+"""A sum of squares outside these bounds is too near the limits of float64 to trust."""
 
 
 def orthogonalize(table: Array, count: int) -> Array:
-    """Make the first `count` columns of each table (B, C, N) orthonormal, and take them out of the others, in place.
+    """Make the first `count` columns of each table orthonormal, and replace the others by their residuals, in place.
 
-    The result (B, count, C) is the top of the triangular factor. It is NaN where those columns are dependent, or their
-    squares leave float64.
+    `table` is (B, C, N): B tables of C columns and N rows. The result (B, count, C) is the top of the triangular factor
+    R. It is NaN where those columns are dependent, or their squares overflow or underflow.
     """
-    R = np.zeros((len(table), count, table.shape[1]))
+    n_tables, n_columns, _ = table.shape
+    R = np.zeros((n_tables, count, n_columns))
     for j in range(count):
         column = table[:, j]
-        left = np.vecdot(column, column)
-        sound = (left > _DEPENDENT**2 * np.vecdot(R[:, :j, j], R[:, :j, j])) & (left > 1e-280) & (left < 1e280)
-        R[:, j, j] = np.sqrt(np.where(sound, left, np.nan))
+        unexplained = np.vecdot(column, column)
+        explained = np.vecdot(R[:, :j, j], R[:, :j, j])
+        is_independent = unexplained > _DEPENDENT**2 * explained
+        is_in_range = (unexplained > _LEAST_SQUARE) & (unexplained < _MOST_SQUARE)
+        R[:, j, j] = np.sqrt(np.where(is_independent & is_in_range, unexplained, np.nan))
+
         column *= 1 / R[:, j, j, None]
-        for k in range(j + 1, table.shape[1]):
+        for k in range(j + 1, n_columns):
             R[:, j, k] = np.vecdot(column, table[:, k])
             table[:, k] -= R[:, j, k, None] * column
     return R
 
 
 def back_substitute(R: Array, right: Array) -> Array:
-    """R⁻¹ right, for upper triangles (B, D, D) and (B, D, M). Unlike LAPACK, it lets a NaN in one triangle pass."""
-    result = np.array(np.broadcast_to(right, (*R.shape[:2], right.shape[-1])))
+    """R⁻¹ right, for upper triangles (B, D, D) and right-hand sides (B, D, M).
+
+    A triangle of NaN gives NaN for its own problem alone, where LAPACK would refuse the whole batch.
+    """
+    solution = np.array(np.broadcast_to(right, (*R.shape[:2], right.shape[-1])))
     for j in reversed(range(R.shape[1])):
-        result[:, j] /= R[:, j, j, None]
-        result[:, :j] -= R[:, :j, j, None] * result[:, j, None]
-    return result
+        solution[:, j] /= R[:, j, j, None]
+        solution[:, :j] -= R[:, :j, j, None] * solution[:, j, None]
+    return solution
 
 
 def log_determinant(R: Array) -> Array:
-    """Of RᵀR, over the columns that were made orthonormal."""
+    """log det RᵀR for each factor, over the columns that were made orthonormal."""
     return 2 * np.log(R.diagonal(axis1=1, axis2=2)).sum(axis=1)

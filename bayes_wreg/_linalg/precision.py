@@ -1,4 +1,8 @@
-"""A factored symmetric matrix M = RᵀR, behind one interface. Arguments are vectors or stacks of columns."""
+"""A precision matrix M, of the noise or of a prior, held with a root R such that M = RᵀR.
+
+Multiplying by R whitens: it turns errors of covariance M⁻¹ into independent ones of unit variance. Each structure of M
+is a subclass that does so at its own cost. The argument A of a method is a vector, or a matrix of columns.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,20 @@ from scipy.linalg import block_diag, lapack, solve_triangular
 from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.compensated import Double
 
+_STIFF_RATIO = 1e4
+"""A row that is this many times as precise as another is fitted so closely that its residual needs extra digits."""
 
-def _down(values: Array, like: Array) -> Array:
+
+def _per_row(values: Array, like: Array) -> Array:
+    """One value for each row, shaped to multiply the vector or matrix `like`."""
     return values if like.ndim == 1 else values[:, None]
 
 
 class Precision(ABC):
-    """M, or after `inverse` a covariance. The defaults suit a matrix that ties all its rows together."""
+    """A factored matrix M = RᵀR. Its `inverse`, which is a covariance, has the same methods.
+
+    The methods that are written here suit any M. A subclass replaces those that its structure makes cheaper.
+    """
 
     is_stiff = False
     """Whether some rows are known to be far more precise than others."""
@@ -29,7 +40,8 @@ class Precision(ABC):
 
     @property
     @abstractmethod
-    def diagonal(self) -> Array: ...
+    def diagonal(self) -> Array:
+        """The diagonal of M."""
 
     @property
     @abstractmethod
@@ -41,10 +53,12 @@ class Precision(ABC):
         """An estimate of the condition number after scaling to a unit diagonal."""
 
     @abstractmethod
-    def inverse(self) -> Precision: ...
+    def inverse(self) -> Precision:
+        """M⁻¹, also factored."""
 
     @abstractmethod
-    def dense(self) -> Array: ...
+    def dense(self) -> Array:
+        """M as an array."""
 
     @abstractmethod
     def root(self, A: Array) -> Array:
@@ -56,7 +70,7 @@ class Precision(ABC):
 
     @abstractmethod
     def extended(self, count: int) -> Precision:
-        """M with an identity of size `count` after it."""
+        """The block-diagonal matrix of M and an identity of size `count`."""
 
     @property
     def uncorrelated(self) -> Array:
@@ -64,12 +78,13 @@ class Precision(ABC):
         return np.zeros(len(self.diagonal), bool)
 
     def times(self, A: Array) -> Array:
+        """M @ A."""
         return self.root_transposed(self.root(A))
 
     def gram(self, A: Array, last: Array | None = None) -> Array:
-        """BᵀMB for B = A, or B = [A last]."""
-        white = self.root(A if last is None else np.column_stack([A, last]))
-        return white.T @ white
+        """AᵀMA, or the same for [A last] if a last column is given."""
+        whitened = self.root(A if last is None else np.column_stack([A, last]))
+        return whitened.T @ whitened
 
     def sparse_root(self) -> Any:
         """R as a sparse matrix, triangular within each block."""
@@ -78,18 +93,23 @@ class Precision(ABC):
         return sparse.csr_array(self.root(np.eye(len(self.diagonal))))
 
     def times_double(self, A: Double, precise: bool = True) -> Double:
-        # The factor is itself rounded, so more digits in the product would add nothing.
+        """M @ A, in double-double if `precise` and if M is held exactly."""
+        # A factor is itself rounded, so more digits in the product would add nothing.
         return Double(self.times(A.hi))
 
     def add_to(self, matrix: Array) -> None:
+        """Add M to `matrix`, in place."""
         matrix += self.dense()
 
     def blocks(self, step: int) -> Iterator[tuple[slice, Precision]]:
-        """The blocks on M's diagonal, of about `step` rows where M can be cut so finely."""
+        """Cut M into blocks on its diagonal, of about `step` rows if it can be cut. Yields their rows and them."""
         yield slice(None), self
 
     def rows_of_product(self, read: Callable[[Any], Array], rows: Array, step: int) -> Iterator[tuple[slice, Array]]:
-        """(MA)[rows] in parts of about `step` rows, where `read` gives any rows of A."""
+        """Some rows of M @ A, in parts of about `step` rows, each with its place among `rows`.
+
+        `read` gives any rows of A, so that a diagonal M never needs all of A at once.
+        """
         if len(rows):
             yield slice(None), self.times(read(slice(None)))[rows]
 
@@ -106,7 +126,7 @@ class Diagonal(Precision):
 
     @property
     def is_stiff(self) -> bool:  # type: ignore[override]
-        return bool(self.diagonal.max() > 1e4 * self.least)
+        return bool(self.diagonal.max() > _STIFF_RATIO * self.least)
 
     @property
     def least(self) -> float:  # type: ignore[override]
@@ -130,15 +150,15 @@ class Diagonal(Precision):
         return np.diag(self.diagonal)
 
     def root(self, A: Array) -> Array:
-        return _down(np.sqrt(self.diagonal), A) * A
+        return _per_row(np.sqrt(self.diagonal), A) * A
 
     root_transposed = root
 
     def times(self, A: Array) -> Array:
-        return _down(self.diagonal, A) * A
+        return _per_row(self.diagonal, A) * A
 
     def times_double(self, A: Double, precise: bool = True) -> Double:
-        return A * _down(self.diagonal, A.hi) if precise else Double(self.times(A.hi))
+        return A * _per_row(self.diagonal, A.hi) if precise else Double(self.times(A.hi))
 
     def extended(self, count: int) -> Diagonal:
         return Diagonal(np.concatenate([self.diagonal, np.ones(count)]))
@@ -150,8 +170,9 @@ class Diagonal(Precision):
         return ((rows, Diagonal(self.diagonal[rows])) for rows in slices(len(self.diagonal), step))
 
     def rows_of_product(self, read: Callable[[Any], Array], rows: Array, step: int) -> Iterator[tuple[slice, Array]]:
+        wants_all = len(rows) == len(self.diagonal)
         for part in slices(len(rows), step):
-            chosen = part if len(rows) == len(self.diagonal) else rows[part]
+            chosen = part if wants_all else rows[part]  # A slice reads A without a copy.
             yield part, self.diagonal[chosen, None] * read(chosen)
 
 
@@ -159,44 +180,54 @@ class Full(Precision):
     """M = LLᵀ for a lower-triangular L, or the inverse of that if `inverted`."""
 
     def __init__(self, lower: Array, inverted: bool = False) -> None:
-        self.lower, self.inverted = lower, inverted
+        self.lower = lower
+        self.inverted = inverted
 
     @classmethod
     def of(cls, matrix: Array, inverted: bool = False) -> Full:
-        """From a matrix that is positive definite but for rows and columns of zeros."""
-        used = np.ix_(*[np.flatnonzero(np.diagonal(matrix))] * 2)
+        """Factor a matrix that is positive definite but for rows and columns of zeros, as flat priors give."""
+        nonzero = np.flatnonzero(np.diagonal(matrix))
+        block = np.ix_(nonzero, nonzero)
         lower = np.zeros(matrix.shape, order="F")
-        lower[used] = np.linalg.cholesky(matrix[used])
+        lower[block] = np.linalg.cholesky(matrix[block])
         return cls(lower, inverted)
 
     @cached_property
     def logdet(self) -> float:
         pivots = np.diagonal(self.lower)
-        return (-2.0 if self.inverted else 2.0) * float(np.log(pivots[pivots > 0]).sum())
+        logdet = 2.0 * float(np.log(pivots[pivots > 0]).sum())
+        return -logdet if self.inverted else logdet
 
     @cached_property
     def diagonal(self) -> Array:
-        factor = self._root_matrix()
-        return np.einsum("ij,ij->j", factor, factor)
+        R = self._root_matrix()
+        return np.einsum("ij,ij->j", R, R)
 
     def _root_matrix(self) -> Array:
+        """R, which is Lᵀ, or L⁻¹ if `inverted`."""
         return lapack.dtrtri(self.lower, lower=True)[0] if self.inverted else self.lower.T
 
     def condition(self) -> float:
-        sizes = np.sqrt(np.einsum("ij,ij->i", self.lower, self.lower))
-        used = np.flatnonzero(sizes)
-        scaled = self.lower[np.ix_(used, used)] if len(used) < len(sizes) else self.lower
-        return float(1 / max(lapack.dpocon(scaled / sizes[used, None], 1.0, uplo="L")[0], 1e-300)) if len(used) else 1.0
+        row_norms = np.sqrt(np.einsum("ij,ij->i", self.lower, self.lower))
+        nonzero = np.flatnonzero(row_norms)
+        if not len(nonzero):
+            return 1.0
+
+        lower = self.lower[np.ix_(nonzero, nonzero)] if len(nonzero) < len(row_norms) else self.lower
+        reciprocal = lapack.dpocon(lower / row_norms[nonzero, None], 1.0, uplo="L")[0]
+        return float(1 / max(reciprocal, 1e-300))  # LAPACK gives zero for a singular matrix.
 
     def inverse(self) -> Full:
         return Full(self.lower, not self.inverted)
 
     def dense(self) -> Array:
-        factor = self._root_matrix()
-        return factor.T @ factor
+        R = self._root_matrix()
+        return R.T @ R
 
     def root(self, A: Array) -> Array:
-        return solve_triangular(self.lower, A, lower=True, check_finite=False) if self.inverted else self.lower.T @ A
+        if self.inverted:
+            return solve_triangular(self.lower, A, lower=True, check_finite=False)
+        return self.lower.T @ A
 
     def root_transposed(self, A: Array) -> Array:
         if self.inverted:

@@ -10,40 +10,57 @@ import numpy as np
 
 from bayes_wreg._common import Array
 
+_LARGEST_SIZE = 64
+_FEWEST_MATRICES = 48
+"""LAPACK is the faster for matrices above that size, and for stacks shorter than this."""
+
 
 def _is_vectorised(count: int, size: float) -> bool:
-    return size <= 64 and count >= 48
+    return size <= _LARGEST_SIZE and count >= _FEWEST_MATRICES
 
 
 def combine(weights: Array, matrices: Array) -> Array:
-    """weights @ matrices for flattened matrices (C, n²), laid out as `cholesky_each` is fastest on."""
-    return (matrices.T @ weights.T).T if _is_vectorised(len(weights), matrices.shape[1] ** 0.5) else weights @ matrices
+    """B weighted sums of C flattened matrices: `weights` (B, C) times `matrices` (C, n²).
+
+    The result has the layout in memory on which `cholesky_each` is fastest.
+    """
+    if _is_vectorised(len(weights), matrices.shape[1] ** 0.5):
+        return (matrices.T @ weights.T).T
+    return weights @ matrices
 
 
 def cholesky_each(matrices: Array) -> Array:
-    """The lower factor of each matrix, with NaN in one that has none. It may overwrite the matrices."""
+    """The lower factor of each matrix, with NaN in one that is not positive definite. It may overwrite the matrices."""
     count, size = matrices.shape[:2]
     if _is_vectorised(count, size):
-        L = np.ascontiguousarray(matrices.transpose(1, 2, 0))
-        with np.errstate(all="ignore"):
-            for j in range(size):
-                column = L[j:, j]
-                if j:
-                    column -= np.einsum("ikb,kb->ib", L[j:, :j], L[j, :j])
-                column /= np.sqrt(column[0])
-                L[j, j + 1 :] = 0
-        return L.transpose(2, 0, 1)
+        return _cholesky_by_columns(matrices)
+
     try:
         return np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
+        # NumPy does not say which matrix failed, so the stack is split until that one is alone.
         if count == 1:
             return np.full(matrices.shape, np.nan)
         return np.concatenate([cholesky_each(part) for part in np.array_split(matrices, min(4, count))])
 
 
+def _cholesky_by_columns(matrices: Array) -> Array:
+    """Cholesky's method, with each column computed for the whole stack at once."""
+    L = np.ascontiguousarray(matrices.transpose(1, 2, 0))
+    with np.errstate(all="ignore"):
+        for j in range(len(L)):
+            column = L[j:, j]
+            if j > 0:
+                column -= np.einsum("ikb,kb->ib", L[j:, :j], L[j, :j])
+            column /= np.sqrt(column[0])
+            L[j, j + 1 :] = 0
+    return L.transpose(2, 0, 1)
+
+
 def back_substitute(lower: Array, rhs: Array, which: Array | None = None) -> Array:
-    """Solve Lᵀu = rhs for each of the factors, or for those at `which`."""
-    L, u = lower.transpose(1, 2, 0), rhs.T.copy()
+    """Solve Lᵀu = rhs for each row of `rhs`. Row i goes with factor i, or with factor `which[i]` if that is given."""
+    L = lower.transpose(1, 2, 0)
+    u = rhs.T.copy()
     for j in reversed(range(len(u))):
         row = L[j, : j + 1] if which is None else L[j, : j + 1].take(which, axis=1)
         u[j] /= row[j]

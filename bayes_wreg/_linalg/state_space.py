@@ -1,11 +1,18 @@
-"""A sum of stationary Gauss–Markov processes on a line, as the steps of one state from each time to the next."""
+"""A Gaussian process on one input, written as a state that moves from each time to the next.
+
+A Matérn or oscillator kernel is the covariance of the first entry of a state x that follows dx = Fx dt + noise. Over a
+gap in time, x becomes Ax + N(0, Q), with A = exp(F·gap). The pair [A, Q] is called a step. A sum of kernels has the
+states of its terms side by side.
+
+Derivatives are taken by the complex step: a drift or an amplitude with a tiny imaginary part stands for its real part
+together with a direction in which to differentiate.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,77 +22,99 @@ from bayes_wreg._linalg.kalman_loops import TERMS, discretise, expand
 
 
 class _Term:
-    """A complex drift or amplitude is a real one with a tiny imaginary step, which is carried as a derivative."""
+    """One kernel of the sum, whose states begin at position `start` in the joint state."""
 
     def __init__(self, drift: Array, amplitude: Any, start: int) -> None:
-        self.variance, self.states = amplitude * amplitude, slice(start, start + len(drift))
+        self.variance = amplitude * amplitude
+        self.size = len(drift)
+        self.states = slice(start, start + self.size)
+        self.has_complex_drift = np.iscomplexobj(drift)
+
+        # Taylor's series of a step is in rate · gap, so that its coefficients are of order 1 in any unit of time.
         self.rate = float(np.abs(drift.real).max())
-        F = np.array([drift.real, drift.imag] if np.iscomplexobj(drift) else [drift]) / self.rate
-        self.series = np.zeros((len(F), 2, *drift.shape, TERMS))
+        F = np.array([drift.real, drift.imag] if self.has_complex_drift else [drift]) / self.rate
+        self.series = np.zeros((len(F), 2, self.size, self.size, TERMS))
         expand(F, self.series)
 
     def _unit_steps(self, gaps: Array) -> Array:
-        """[A − I, Q] at amplitude 1; and after them, for a complex drift, their imaginary parts."""
-        steps, size = np.empty((*self.series.shape[:-1], len(gaps))), self.series.shape[2]
-        discretise((0,) * size, self.series, self.rate, gaps, steps)
-        if gaps[0] == np.inf:
-            steps[0, ..., 0] = -np.eye(size), np.eye(size)
+        """[A − I, Q] at amplitude 1, (P, 2, d, d, n). For a complex drift P is 2, and the second is their change."""
+        steps = np.empty((*self.series.shape[:-1], len(gaps)))
+        discretise((0,) * self.size, self.series, self.rate, gaps, steps)
+        if gaps[0] == np.inf:  # The first state is drawn from the stationary distribution: A = 0 and Q = I.
+            steps[0, 0, :, :, 0] = -np.eye(self.size)
+            steps[0, 1, :, :, 0] = np.eye(self.size)
         return steps
 
     def steps(self, gaps: Array) -> Array:
+        """[A − I, Q] over each gap, (2, d, d, n)."""
         steps = self._unit_steps(gaps)[0]
         steps[1] *= self.variance
         return steps
 
-    def change(self, gaps: Array, weights: Array) -> float:
-        """The imaginary part of Σ weights ∘ steps."""
-        if len(self.series) == 1 and not self.variance.imag:
+    def change(self, gaps: Array, by_terms: Array) -> float:
+        """This term's share of `StateSpace.change`."""
+        if not self.has_complex_drift and not self.variance.imag:
             return 0.0
-        (by_A, by_Q), ((_, Q), *moved) = weights[:, self.states, self.states], self._unit_steps(gaps)
-        by_drift = sum(np.vdot(by_A, dA) + self.variance.real * np.vdot(by_Q, dQ) for dA, dQ in moved)
-        return float(by_drift + self.variance.imag * np.vdot(by_Q, Q))
+
+        by_A, by_Q = by_terms[:, self.states, self.states]
+        unit_steps = self._unit_steps(gaps)
+        change = self.variance.imag * np.vdot(by_Q, unit_steps[0, 1])
+        if self.has_complex_drift:
+            A_change, Q_change = unit_steps[1]
+            change += np.vdot(by_A, A_change) + self.variance.real * np.vdot(by_Q, Q_change)
+        return float(change)
 
 
 class StateSpace:
-    """Each term is a drift F and an amplitude: dx = Fx dt + noise, whose stationary covariance is amplitude² I.
+    """A sum of processes, each given as a drift F and an amplitude. Each has the stationary covariance amplitude² I.
 
     A term's curve is the first entry of its state. The joint state holds the sum of the curves in place of the first.
     Precise rows pin that sum down but not its terms, so its variance would otherwise be a small difference of theirs.
     """
 
     def __init__(self, terms: Sequence[tuple[Array, Any]]) -> None:
-        *starts, self.size = accumulate((len(drift) for drift, _ in terms), initial=0)
-        self.terms, self._heads = [_Term(*each, start) for each, start in zip(terms, starts, strict=True)], starts[1:]
+        self.terms: list[_Term] = []
+        self.size = 0
+        for drift, amplitude in terms:
+            self.terms.append(_Term(drift, amplitude, start=self.size))
+            self.size += len(drift)
+        self._later_curves = [term.states.start for term in self.terms[1:]]
 
     def steps(self, gaps: Array) -> Array:
         """[A, Q], (2, d, d, n): over a gap, x becomes Ax + N(0, Q). An infinite first gap starts afresh."""
-        steps = np.zeros((2, self.size, self.size, len(gaps))) if self._heads else self.terms[0].steps(gaps)
-        for term in self.terms if self._heads else ():
-            steps[:, term.states, term.states] = term.steps(gaps)
-        for head in self._heads:
-            steps[:, 0] += steps[:, head]
-            steps[0, :, head] -= steps[0, :, 0]
-            steps[1, :, 0] += steps[1, :, head]
-        for index in range(self.size):
+        if len(self.terms) == 1:
+            steps = self.terms[0].steps(gaps)
+        else:
+            steps = np.zeros((2, self.size, self.size, len(gaps)))
+            for term in self.terms:
+                steps[:, term.states, term.states] = term.steps(gaps)
+
+        # With S the matrix that adds a later curve to the first entry, A becomes SAS⁻¹ and Q becomes SQSᵀ.
+        for curve in self._later_curves:
+            steps[:, 0] += steps[:, curve]
+            steps[0, :, curve] -= steps[0, :, 0]
+            steps[1, :, 0] += steps[1, :, curve]
+
+        for index in range(self.size):  # The terms gave A − I.
             steps[0, index, index] += 1
         return steps
 
     def by_terms(self, by_steps: Array) -> Array:
-        """Turn a derivative by `steps`, in place, into one by the terms' own steps."""
-        for head in self._heads:
-            by_steps[:, head] += by_steps[:, 0]
-            by_steps[0, :, 0] -= by_steps[0, :, head]
-            by_steps[1, :, head] += by_steps[1, :, 0]
+        """Turn a derivative by the joint `steps`, in place, into one by the steps of the separate terms."""
+        for curve in self._later_curves:
+            by_steps[:, curve] += by_steps[:, 0]
+            by_steps[0, :, 0] -= by_steps[0, :, curve]
+            by_steps[1, :, curve] += by_steps[1, :, 0]
         return by_steps
 
     def change(self, gaps: Array, by_terms: Array) -> float:
-        """The imaginary part that complex terms give to a function with that derivative."""
+        """How much a function changes along the imaginary parts of the terms, given its derivative `by_terms`."""
         return sum(term.change(gaps, by_terms) for term in self.terms)
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """Rising `times`. `order` holds the row at each, or is None where the rows are in order already."""
+    """The rows' times in rising order. `order` holds the row at each time, or is None if the rows came in order."""
 
     times: Array
     order: Array | None
@@ -100,6 +129,7 @@ class Timeline:
 
     @cached_property
     def rows(self) -> Array:
+        """The row at each time."""
         return np.arange(len(self.times)) if self.order is None else self.order
 
     def at(self, part: slice) -> Array | slice:
@@ -107,16 +137,20 @@ class Timeline:
         return part if self.order is None else self.order[part]
 
     def gaps(self, part: slice) -> Array:
-        """From the time before to each of these. Only differences are ever scaled, which keeps timestamps exact."""
+        """The gap before each of these times, which is infinite for the first of all.
+
+        Only gaps are ever divided by a lengthscale, never times, so large timestamps keep their digits.
+        """
         if part.start:
             return self.times[part] - self.times[part.start - 1 : part.stop - 1]
         return np.concatenate([[np.inf], self.times[1 : part.stop] - self.times[: part.stop - 1]])
 
     def extended(self, times: Array) -> Timeline:
-        """With further rows. At a tie they come after the present ones."""
+        """The timeline with further rows at `times`. At a tie they come after the present ones."""
         joined = Timeline.of(np.concatenate([self.times, times]))
         rows = np.concatenate([self.rows, len(self.times) + np.arange(len(times))])
         return Timeline(joined.times, rows[joined.rows])
 
     def reversed(self) -> Timeline:
+        """The same rows with time running backwards."""
         return Timeline(-self.times[::-1], self.rows[::-1])
