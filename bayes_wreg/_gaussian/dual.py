@@ -1,4 +1,9 @@
-"""The dual form: C = XH⁻¹Xᵀ + G⁻¹, a = C⁻¹(y − Xm₀) and μ = m₀ + H⁻¹Xᵀa, an N×N system."""
+"""The dual form: C = XH⁻¹Xᵀ + G⁻¹, a = C⁻¹(y − Xm₀) and μ = m₀ + H⁻¹Xᵀa, an N×N system.
+
+G is the precision of the noise, and the prior is N(m₀, H⁻¹). This form is the cheaper where coefficients outnumber
+rows. Its variances are the prior's less what the data explain, Σ = H⁻¹ − H⁻¹XᵀC⁻¹XH⁻¹. That cancels where the data say
+much, and such variances are computed again as sums of squares.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +13,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._errors import listed
+from bayes_wreg._gaussian.coefficients import NEAR_ZERO
 from bayes_wreg._gaussian.solution import (
     CANCELLED,
     MOST_ERROR,
@@ -26,84 +32,133 @@ from bayes_wreg._linalg.ridge import leftover, ridge_factor
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._solvers.solver import Solver
 
+_ROUNDING = 2e-16
+"""About the relative error of one operation in float64."""
+
+_INVOLVED = 1e-12
+"""A row takes part in a near dependence if its inflation factor is above this share of the largest."""
+
+# Each loop below works on blocks of about this many numbers, which bounds its memory for any N and D.
+_ROOT_ENTRIES = 2**19
+_RESIDUAL_ENTRIES = 2**20
+_QUERY_ENTRIES = 2**21
+_DRAW_ENTRIES = 2**22
+
+
+def _unit_vectors(size: int, positions: Array) -> Array:
+    """These columns of the identity matrix."""
+    return (np.arange(size)[:, None] == positions).astype(float)
+
 
 class Dual(RowSolution):
-    """X is N×D, of any real dtype. H must be invertible. Nothing D×D is built unless the covariance is asked for."""
+    """The posterior from the N×N system, where C⁻¹ = TTᵀ. X is N×D, of any real dtype, and H must be invertible.
+
+    Nothing D×D is built unless the covariance is asked for.
+    """
 
     def __init__(self, X: Array, y: Array, G: Precision, H: Precision, prior_mean: Array) -> None:
-        self.Xt, self.y, self.G, self.prior_mean = X.T, y, G, prior_mean
-        self.prior_cov, self.noise_cov = H.inverse(), G.inverse()
+        self.Xt = X.T
+        self.y = y
+        self.G = G
+        self.prior_mean = prior_mean
+        self.prior_cov = H.inverse()
+        self.noise_cov = G.inverse()
         self.matrices = {"prior": H, "noise": G}
+        self.rounding_faults = []
+
         with explained(None):
             K = weighted_gram(self.Xt, self.prior_cov)
             self.factor = ridge_factor(self.Xt, self.prior_cov, self.noise_cov, K)
             self._solve()
 
     def _coefficients(self, a: Double, precise: bool) -> Double:
+        """m₀ + H⁻¹Xᵀa."""
         return self.prior_cov.times_double(times(self.Xt, a, precise), precise) + self.prior_mean
 
     def _misfit(self, a: Double, mu: Double, precise: bool) -> Double:
-        """y − Xm₀ − Ca, without forming C."""
+        """y − Xm₀ − Ca, which is zero at the solution. It is computed as y − Xμ − G⁻¹a, without forming C."""
         return self.y - transposed_times(self.Xt, mu, precise) - self.noise_cov.times_double(a, precise)
 
     def _solve(self) -> None:
-        start, shifted = Double(self.prior_mean), self.prior_mean.any()
-        centred = self.y - transposed_times(self.Xt, start) if shifted else Double(self.y)
-        white = self.factor.whiten(centred)
-        if not np.isfinite(squares(white)):
+        """Find a and μ in float64, and refine them in double-double if that is not accurate enough."""
+        centred = Double(self.y)
+        if self.prior_mean.any():
+            centred = self.y - transposed_times(self.Xt, Double(self.prior_mean))
+        whitened = self.factor.whiten(centred)
+        chi2 = squares(whitened)
+        if not np.isfinite(chi2):
             raise NotFiniteError
-        self.a, self.rounding_faults, self.precise = self.factor.colour(white), [], self.factor.polished
-        if not self.precise:
-            self.mu = self._coefficients(self.a, False)
+        self.a = self.factor.colour(whitened)
+
+        self.precise = False
+        if not self.factor.polished:
+            self.mu = self._coefficients(self.a, precise=False)
             if self._is_accurate():
                 return
         self.precise = True
-        size = float(np.sqrt(squares(white)))
-        self.a, _ = self.factor.refine(self.a, lambda a: self._misfit(a, self._coefficients(a, True), True), size)
-        self.mu = self._coefficients(self.a, True)
+        self._refine(size=float(np.sqrt(chi2)))
+
+    def _refine(self, size: float) -> None:
+        """Correct a and μ by Newton steps, and record a fault if too few of their digits can be trusted even then."""
+
+        def misfit(a: Double) -> Double:
+            return self._misfit(a, self._coefficients(a, precise=True), precise=True)
+
+        self.a, _ = self.factor.refine(self.a, misfit, size)
+        self.mu = self._coefficients(self.a, precise=True)
+
         # Xᵀa can cancel beyond even a's 30 digits, so the last corrections go to μ itself.
         for _ in range(2):
-            step = self.factor.colour(self.factor.whiten(self._misfit(self.a, self.mu, True)))
-            change = self.prior_cov.times_double(times(self.Xt, step))
-            self.a, self.mu = self.a + step, self.mu + change
+            a_step = self.factor.colour(self.factor.whiten(self._misfit(self.a, self.mu, precise=True)))
+            mu_step = self.prior_cov.times_double(times(self.Xt, a_step))
+            self.a = self.a + a_step
+            self.mu = self.mu + mu_step
+
         inflation = self.factor.inflation
-        if PRODUCT_ERROR * np.sqrt(inflation.max()) > MOST_ERROR or not self._is_within(np.abs(change.hi), MOST_ERROR):
-            rows = np.flatnonzero(inflation > 1e-12 * inflation.max())
+        factor_error = PRODUCT_ERROR * np.sqrt(inflation.max())
+        if factor_error > MOST_ERROR or not self._is_within(np.abs(mu_step.hi), MOST_ERROR):
+            rows = np.flatnonzero(inflation > _INVOLVED * inflation.max())
             self.rounding_faults = [lost_digits(f"in the dual form, the rows {listed(rows)}")]
 
     def _is_accurate(self) -> bool:
-        """Take the size of one more Newton step as the error of μ."""
-        step = self.factor.inverse @ self._misfit(self.a, self.mu, False).hi
-        error = np.abs(self.prior_cov.times(times(self.Xt, Double(step), False).hi))
-        error += 2e-16 * (np.abs(self.prior_mean) + np.abs(self.mu.hi - self.prior_mean))
+        """Whether μ from float64 will do. Its error is taken as one more Newton step, plus the rounding of its sum."""
+        a_step = self.factor.inverse @ self._misfit(self.a, self.mu, precise=False).hi
+        error = np.abs(self.prior_cov.times(times(self.Xt, Double(a_step), precise=False).hi))
+        error += _ROUNDING * (np.abs(self.prior_mean) + np.abs(self.mu.hi - self.prior_mean))
         return self._is_within(error, TARGET)
 
     def _is_within(self, error: Array, tolerance: float) -> bool:
-        """Whether errors of μ are small beside μ or, for entries near zero, beside a thousandth of their sd."""
-        small = np.flatnonzero(error > tolerance * np.abs(self.mu.hi))
-        return bool((error[small] <= tolerance * 1e-3 * np.sqrt(self._coefficient_variance(small))).all())
+        """Whether the errors of μ are small beside μ or, for its entries near zero, beside their sds."""
+        failing = np.flatnonzero(error > tolerance * np.abs(self.mu.hi))
+        sd = np.sqrt(self._coefficient_variance(failing))
+        return bool((error[failing] <= tolerance * NEAR_ZERO * sd).all())
 
-    def _leftover(self, V: Array) -> Array:
+    def _posterior_root(self, V: Array) -> Array:
+        """A matrix whose Gram matrix is the posterior covariance of Vᵀw, with no subtraction. It is slow but exact."""
         return leftover(self.Xt, self.prior_cov, self.noise_cov, self.factor, V)
 
     def _explained_root(self, V: Array) -> Array:
-        """VᵀH⁻¹XᵀT, whose Gram matrix is what the data take off the prior covariance of Vᵀw."""
-        polished = self.factor.polished
-        return self.factor.whiten(
-            transposed_times(self.Xt, self.prior_cov.times_double(Double(V), polished), polished)
-        ).T
+        """VᵀH⁻¹XᵀT. Its product with its transpose is what the data take off the prior covariance of Vᵀw."""
+        precise = self.factor.polished
+        covariance_with_y = transposed_times(self.Xt, self.prior_cov.times_double(Double(V), precise), precise)
+        return self.factor.whiten(covariance_with_y).T
 
     def _coefficient_variance(self, columns: Array) -> Array:
-        size = len(self.prior_mean)
-        variance = self.prior_cov.diagonal[columns]
-        prior = variance.copy()
-        step = 2**19 // len(self.y)
-        for part, root in self.prior_cov.rows_of_product(lambda rows: self.factor.right(self.Xt[rows]), columns, step):
+        """The posterior variances of some coefficients."""
+        n_coefs = len(self.prior_mean)
+        prior = self.prior_cov.diagonal[columns]
+
+        def rows_of_XtT(rows: Array) -> Array:
+            return self.factor.right(self.Xt[rows])
+
+        variance = prior.copy()
+        for part, root in self.prior_cov.rows_of_product(rows_of_XtT, columns, _ROOT_ENTRIES // len(self.y)):
             variance[part] -= squares(root)
+
         cancelled = np.flatnonzero(variance < CANCELLED * prior)
-        for part in slices(len(cancelled), 2**20 // size):
-            unit = (np.arange(size)[:, None] == columns[cancelled[part]]).astype(float)
-            variance[cancelled[part]] = squares(self._leftover(unit).T)
+        for part in slices(len(cancelled), _RESIDUAL_ENTRIES // n_coefs):
+            V = _unit_vectors(n_coefs, columns[cancelled[part]])
+            variance[cancelled[part]] = squares(self._posterior_root(V).T)
         return variance
 
     def mean(self, query: Query) -> Array:
@@ -112,54 +167,64 @@ class Dual(RowSolution):
     def variance(self, query: Query) -> Array:
         if query.X is None:
             return self._coefficient_variance(np.arange(len(self.prior_mean)))
+
         variance = np.empty(len(query.X))
-        for rows in slices(len(variance), 2**21 // max(self.Xt.shape)):
+        for rows in slices(len(variance), _QUERY_ENTRIES // max(self.Xt.shape)):
             V = np.asarray(query.X[rows], dtype=np.float64).T
             prior = squares(self.prior_cov.root(V).T)
-            part = prior - squares(self._explained_root(V))
-            if (cancelled := part < CANCELLED * prior).any():
-                part[cancelled] = squares(self._leftover(V[:, cancelled]).T)
-            variance[rows] = part
+            posterior = prior - squares(self._explained_root(V))
+            is_cancelled = posterior < CANCELLED * prior
+            if is_cancelled.any():
+                posterior[is_cancelled] = squares(self._posterior_root(V[:, is_cancelled]).T)
+            variance[rows] = posterior
         return variance
 
     def covariance(self, query: Query) -> Array:
-        size = len(self.prior_mean)
+        n_coefs = len(self.prior_mean)
         if query.X is None:
-            covariance, root = self.prior_cov.dense(), self.prior_cov.times(self.factor.right(self.Xt))
+            covariance = self.prior_cov.dense()
+            explained_root = self.prior_cov.times(self.factor.right(self.Xt))
         else:
-            V = query.matrix(size).T
-            white = self.prior_cov.root(V)
-            covariance, root = white.T @ white, self._explained_root(V)
+            V = query.matrix(n_coefs).T
+            prior_root = self.prior_cov.root(V)
+            covariance = prior_root.T @ prior_root
+            explained_root = self._explained_root(V)
         prior = covariance.diagonal().copy()
-        covariance -= root @ root.T
+        covariance -= explained_root @ explained_root.T
+
+        # Where a variance has cancelled, its whole row and column are computed again.
         cancelled = np.flatnonzero(covariance.diagonal() < CANCELLED * prior)
         if len(cancelled):
-            left = self._leftover(
-                (np.arange(size)[:, None] == cancelled).astype(float) if query.X is None else V[:, cancelled]
-            )
-            cross = self.prior_cov.root_transposed(left[:size])
-            covariance[:, cancelled] = cross if query.X is None else V.T @ cross
+            root = self._posterior_root(_unit_vectors(n_coefs, cancelled) if query.X is None else V[:, cancelled])
+            with_coefficients = self.prior_cov.root_transposed(root[:n_coefs])
+            covariance[:, cancelled] = with_coefficients if query.X is None else V.T @ with_coefficients
             covariance[cancelled] = covariance[:, cancelled].T
-            covariance[np.ix_(cancelled, cancelled)] = left.T @ left
+            covariance[np.ix_(cancelled, cancelled)] = root.T @ root
         return covariance
 
     def draw(self, query: Query, size: int, rng: np.random.Generator) -> Array:
-        # A draw of the prior and the noise, less what the data would explain of it. Projecting twice removes rounding.
+        # Standard normals stand for the coefficients and the noise under their priors. The data fix N orthonormal
+        # combinations of them, `basis`, and what is left after projecting those out has the posterior's covariance.
         basis = np.vstack([self.prior_cov.root(self.factor.right(self.Xt)), self.noise_cov.root(self.factor.T.hi)])
-        mean, n_coefs = self.mean(query), len(self.prior_mean)
+        mean = self.mean(query)
+        n_coefs = len(self.prior_mean)
+
         draws = np.empty((size, len(mean)))
-        for part in slices(size, 2**22 // len(basis)):
+        for part in slices(size, _DRAW_ENTRIES // len(basis)):
             z = rng.standard_normal((part.stop - part.start, len(basis))).T
-            for _ in range(2):
+            for _ in range(2):  # The second projection removes the rounding of the first.
                 z -= basis @ (basis.T @ z)
-            change = self.prior_cov.root_transposed(z[:n_coefs])
-            draws[part] = mean + (change if query.X is None else times(query.X, Double(change), False).hi).T
+            deviations = self.prior_cov.root_transposed(z[:n_coefs])
+            if query.X is not None:
+                deviations = times(query.X, Double(deviations), precise=False).hi
+            draws[part] = mean + deviations.T
         return draws
 
     @cached_property
     def chi2(self) -> float:
-        pushed = times(self.Xt, self.a, self.precise).hi
-        return float(squares(self.prior_cov.root(pushed)) + squares(self.noise_cov.root(self.a.hi)))
+        # aᵀCa, as the prior's sum of squares and the noise's.
+        Xt_a = times(self.Xt, self.a, self.precise).hi
+        return float(squares(self.prior_cov.root(Xt_a)) + squares(self.noise_cov.root(self.a.hi)))
 
     @property
     def log_marginal(self) -> float:
@@ -174,8 +239,10 @@ class Dual(RowSolution):
 
     def hat_matrix(self) -> Array:
         hat = np.eye(len(self.y)) - self.noise_cov.times(self.factor.inverse)
-        if len(slight := np.flatnonzero(self.G.uncorrelated & (hat.diagonal() < CANCELLED))):
-            hat[slight, slight] = self.G.diagonal[slight] * self.variance(Query(self.Xt[:, slight].T))
+        # A leverage near 0 has cancelled. For a row with independent noise it is also Gᵢᵢ times its fitted variance.
+        cancelled = np.flatnonzero(self.G.uncorrelated & (hat.diagonal() < CANCELLED))
+        if len(cancelled):
+            hat[cancelled, cancelled] = self.G.diagonal[cancelled] * self.variance(Query(self.Xt[:, cancelled].T))
         return hat
 
     def leave_one_out(self) -> tuple[Array, Array]:
@@ -191,8 +258,9 @@ class Dual(RowSolution):
 
     @property
     def by_log_precision(self) -> Array:
-        prior, shift = self.prior_cov.diagonal, times(self.Xt, self.a, self.precise).hi
-        return 0.5 * (1 - self.variance(COEFFICIENTS) / prior - prior * shift**2)
+        prior_variance = self.prior_cov.diagonal
+        Xt_a = times(self.Xt, self.a, self.precise).hi  # This is H(μ − m₀).
+        return 0.5 * (1 - self.variance(COEFFICIENTS) / prior_variance - prior_variance * Xt_a**2)
 
 
 class DualSolver(Solver):

@@ -70,7 +70,13 @@ class Derivatives:
         return np.diag(self.by_variance)
 
 
+_SUMMARY_ERROR = 2.0**-104
+"""The relative rounding error of a Gram matrix in double-double. The inflation factors magnify it."""
+
+
 def _factor(gram: Double, H: Precision, on_dependent: Callable[[Array], None]) -> Factor:
+    """The factor of gram + H. There are no rows to correct it from, so the Gram matrix's extra digits serve."""
+
     def transformed(T: Double) -> Array:
         penalty = H.root(T.hi)
         return congruence(gram, T) + penalty.T @ penalty
@@ -79,18 +85,26 @@ def _factor(gram: Double, H: Precision, on_dependent: Callable[[Array], None]) -
 
 
 class Sufficient(CoefficientSolution):
-    """The posterior from a `Summary`."""
+    """The posterior from the sufficient statistics of the rows, [X y]ᵀG[X y]."""
 
     def __init__(self, summary: Summary, H: Precision, prior_mean: Array, names: Sequence[str]) -> None:
-        self.summary, self.H, self.prior_mean, self.names = summary, H, prior_mean, names
-        self._gram, self.n_rows, self.precise, self.matrices = summary.gram.hi, summary.n_rows, True, {"prior": H}
+        self.summary = summary
+        self.H = H
+        self.prior_mean = prior_mean
+        self.names = names
+        self._gram = summary.gram.hi
+        self.n_rows = summary.n_rows
+        self.precise = True
+        self.matrices = {"prior": H}
+
         with explained(names):
             self.factor = _factor(summary.gram[:-1, :-1], H, self._require_identified)
-            start = Double(np.zeros(len(names)))
+            start = Double(np.zeros(len(names)))  # The first Newton step from zero is the ordinary solution.
             self.mu, last_step = self.factor.refine(start, self._gradient, float(np.sqrt(self.gram[-1, -1])))
-        self.rounding_faults = self._accuracy_faults(2.0**-104 * self.factor.inflation.max(), last_step)
+        self.rounding_faults = self._accuracy_faults(_SUMMARY_ERROR * self.factor.inflation.max(), last_step)
 
     def _require_identified(self, _: Array) -> None:
+        """Refuse coefficients with a flat prior whose columns are dependent."""
         flat = np.flatnonzero(self.H.diagonal == 0)
 
         def refuse(inflation: Array) -> None:
@@ -99,6 +113,7 @@ class Sufficient(CoefficientSolution):
         _factor(self.summary.gram[np.ix_(flat, flat)], Diagonal(np.zeros(len(flat))), refuse)
 
     def _gradient(self, w: Double) -> Double:
+        """The gradient of the log posterior, XᵀGy − XᵀGXw − H(w − m₀)."""
         gram = self.summary.gram
         return gram[:-1, -1] - product(gram[:-1, :-1], w, depth=3) - self.H.times_double(w - self.prior_mean)
 
@@ -113,7 +128,8 @@ class Sufficient(CoefficientSolution):
 
     @cached_property
     def chi2(self) -> float:
-        return max(0.0, float(congruence(self.summary.gram, self.residual_map)[0, 0])) + self._prior_chi2
+        residual_squares = float(congruence(self.summary.gram, self.residual_map)[0, 0])
+        return max(0.0, residual_squares) + self._prior_chi2  # Rounding can take a perfect fit below zero.
 
 
 class SummariesSolver(PrimalSolver):
