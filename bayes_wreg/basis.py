@@ -22,6 +22,7 @@ __all__ = ["Fourier", "Gaussian", "KernelColumns", "Polynomial"]
 
 
 def _one_input(x: Any, basis: object) -> Array:
+    """The values (N,) of the single input that `basis` takes."""
     columns = as_columns(floats(x, "X"), "X")
     if columns.shape[1] != 1:
         raise InputError(
@@ -62,7 +63,7 @@ class Polynomial:
 
 @dataclass(frozen=True)
 class Gaussian:
-    """One bump exp(−r²/2·width²) per centre, where r is the distance to it. There is no constant column.
+    """One bump exp(−r²/(2 width²)) per centre, where r is the distance to it. There is no constant column.
 
     Parameters
     ----------
@@ -79,13 +80,15 @@ class Gaussian:
         centers = as_columns(floats(self.centers, "centers"), "centers")
         if centers.size == 0 or not np.isfinite(centers).all():
             raise InputError(Argument("centers"), " must hold at least one centre, and only finite numbers.")
+        # Tuples keep the basis immutable, and let two of them be compared.
         rows = centers[:, 0].tolist() if centers.shape[1] == 1 else map(tuple, centers.tolist())
         object.__setattr__(self, "centers", tuple(rows))
         object.__setattr__(self, "width", number(self.width, "width", above=0))
 
     def __call__(self, x: Inputs) -> Array:
         """The N×D design matrix at the inputs `x`."""
-        inputs, centers = as_columns(floats(x, "X"), "X"), as_columns(np.array(self.centers), "centers")
+        inputs = as_columns(floats(x, "X"), "X")
+        centers = as_columns(np.array(self.centers), "centers")
         if inputs.shape[1] != centers.shape[1]:
             raise InputError(
                 Argument("X"),
@@ -123,7 +126,8 @@ class Fourier:
         turns = np.fmod(_one_input(x, self), self.period) / self.period
         angles = 2 * np.pi * turns[:, None] * np.arange(1, self.order + 1)
         design = np.ones((len(turns), 2 * self.order + 1))
-        design[:, 1::2], design[:, 2::2] = np.sin(angles), np.cos(angles)
+        design[:, 1::2] = np.sin(angles)
+        design[:, 2::2] = np.cos(angles)
         return design
 
     def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
@@ -163,6 +167,7 @@ class KernelColumns:
         return centers
 
     def _against(self, inputs: Any, centers: Array, names: tuple[str, ...]) -> Array:
+        """The design matrix at `inputs`, whose columns are called `names`, for a fit with these centres."""
         require_memory(
             3.0 * len(inputs) * len(centers),
             f"KernelColumns on {len(inputs):,} × {len(centers):,} rows",
@@ -176,6 +181,7 @@ class _WithIntercept:
     """A column of ones, then the inputs. As in a formula, a single prior for all columns leaves that one flat."""
 
     _intercept = 0
+    """The position of the intercept's column."""
 
     def _coef_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         return ("Intercept", *inputs)

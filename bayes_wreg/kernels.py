@@ -2,6 +2,9 @@
 
 `amplitude` is an sd. `columns` picks the inputs that a kernel sees, by position or name. Each formula is written once,
 over an array namespace `xp`: NumPy (real, or complex for derivatives) or `pytensor.tensor`.
+
+A kernel is a tree of sums and products, whose leaves are the named kernels. A new leaf needs only `_matrix`. It is
+fitted faster if it also has `_features`, a finite basis, or `_drift`, a state-space form.
 """
 
 from __future__ import annotations
@@ -9,11 +12,12 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,6 +46,30 @@ __all__ = [
 KernelLike: TypeAlias = "Kernel | Callable[[Array, Array], ArrayLike]"
 Lengths: TypeAlias = float | Prior | Sequence[float | Prior]
 
+_CONTINUOUS_ARGUMENTS = ("period", "quality", "lengthscale", "offset", "amplitude")
+"""The arguments that can be learned, in the order in which they become hyperparameters."""
+
+_DIAGONAL_BLOCK_ROWS = 32
+"""The diagonal is read from blocks of about this many rows: few wasted entries, and not too many calls."""
+
+_MOST_ROWS_CHECKED = 1000
+"""A user's kernel is checked on at most this many rows, since the check costs N³."""
+
+_NEARLY_CRITICAL = 0.01
+_SERIES_TERMS = 6
+"""Where an oscillator's |Ωr|² is below that, this many terms of its Taylor series are exact to rounding."""
+
+
+class _KernelArgument(NamedTuple):
+    """One continuous argument of one leaf."""
+
+    name: str
+    """Its name among the hyperparameters, such as "kernel.0.lengthscale"."""
+    leaf_number: int
+    argument: str
+    """Its name in the leaf's own signature, such as "lengthscale"."""
+    value: Any
+
 
 class Kernel:
     """The base of all kernels: the prior covariance k(x, x′) of a Gaussian process.
@@ -69,7 +97,8 @@ class Kernel:
         ndarray
             The N×M matrix of k.
         """
-        if learned := self._learned():
+        learned = self._learned()
+        if learned:
             raise InputError(
                 f"This kernel has priors for {listed(learned)}.", cure="Give numbers to evaluate it.", argument="kernel"
             )
@@ -81,7 +110,8 @@ class Kernel:
                 f" has {left.shape[1]} columns and B has {right.shape[1]}.",
                 cure="They must be the same inputs.",
             )
-        return self._located(list(getattr(A, "columns", [None] * left.shape[1])))._matrix(left, right, np)
+        names = list(getattr(A, "columns", [None] * left.shape[1]))
+        return self._located(names)._matrix(left, right, np)
 
     def __add__(self, other: KernelLike) -> Kernel:
         return _Sum((self, _as_kernel(other)))
@@ -96,61 +126,62 @@ class Kernel:
         return _Product((_as_kernel(other), self))
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+        """k between each row of A and each row of B, computed with the array namespace `xp`."""
         raise NotImplementedError
 
     def _diagonal(self, A: Array) -> Array:
         """k(x, x) for each row."""
-        return np.concatenate([np.diagonal(self._matrix(B, B, np)) for B in np.array_split(A, len(A) // 32 + 1)])
+        blocks = np.array_split(A, len(A) // _DIAGONAL_BLOCK_ROWS + 1)
+        return np.concatenate([np.diagonal(self._matrix(block, block, np)) for block in blocks])
 
     def _n_features(self, n_inputs: int) -> float:
-        """The length of the feature map φ with k(x, x′) = φ(x)ᵀφ(x′); infinite for most kernels."""
+        """The length of the feature map φ with k(x, x′) = φ(x)ᵀφ(x′). It is infinite for most kernels."""
         return math.inf
 
     def _features(self, A: Array) -> Array:
+        """φ(x) for each row, where it is finite."""
         raise NotImplementedError
 
     def _series_input(self) -> int | None:
-        """If every summand has a state-space form, all on the same one input: its position."""
+        """The position of the input that serves as time, if every summand has a state-space form on that one input."""
         return None
 
     def _summands(self) -> list[Kernel]:
+        """The kernels that add up to this one."""
         return [self]
 
     def _leaves(self) -> list[_Leaf]:
+        """The named kernels in this one, from left to right."""
         raise NotImplementedError
 
     def _with_leaves(self, leaves: Iterator[_Leaf]) -> Kernel:
+        """The same sums and products of other leaves, which are taken in the order of `_leaves`."""
         raise NotImplementedError
 
-    def _arguments(self) -> Iterator[tuple[str, int, str, Any]]:
-        """(its name in `hyper`, the leaf's number, the argument, its value) for each continuous argument."""
+    def _arguments(self) -> Iterator[_KernelArgument]:
+        """Every continuous argument of every leaf, whether fixed or learned."""
         leaves = self._leaves()
-        for index, leaf in enumerate(leaves):
-            prefix = f"kernel.{index}" if len(leaves) > 1 else "kernel"
-            for argument in ("period", "quality", "lengthscale", "offset", "amplitude"):
+        for number, leaf in enumerate(leaves):
+            prefix = f"kernel.{number}" if len(leaves) > 1 else "kernel"
+            for argument in _CONTINUOUS_ARGUMENTS:
                 if hasattr(leaf, argument):
-                    yield f"{prefix}.{argument}", index, argument, getattr(leaf, argument)
+                    yield _KernelArgument(f"{prefix}.{argument}", number, argument, getattr(leaf, argument))
 
     def _require_valid(self, inputs: Array) -> None:
-        """Check each callable of the user's: on all rows, or on 1,000 spread evenly through them."""
+        """Refuse a user's callable that is no covariance function on these inputs."""
         for leaf in self._leaves():
-            if isinstance(leaf, _Custom):
-                spots = inputs[np.linspace(0, len(inputs) - 1, min(len(inputs), 1000)).astype(int)]
-                matrix = leaf._matrix(spots, spots, np)
-                require_semidefinite(matrix, "The kernel's matrix")
-                leaf._require_row_by_row(spots, matrix)
+            leaf._require_covariance(inputs)
 
     def _column_names(self) -> tuple[str, ...]:
-        """The inputs that it reads beside a formula, where each must be given by name."""
+        """The names of the inputs that it reads. Beside a formula there are no positions, so each must be named."""
         for leaf in self._leaves():
-            named = leaf.columns is not None and all(isinstance(column, str) for column in leaf._columns)
-            if not named and not (isinstance(leaf, Constant) and leaf.columns is None) and hasattr(leaf, "amplitude"):
+            if not leaf._suits_a_formula:
                 raise InputError(
                     f"With a formula, {leaf!r} needs its inputs by name,",
                     cure="such as columns=['x'].",
                     argument="kernel",
                 )
-        names = tuple(dict.fromkeys(column for leaf in self._leaves() for column in leaf._columns or ()))
+        names = tuple(dict.fromkeys(column for leaf in self._leaves() for column in leaf._columns))
         if not names and not isinstance(self, Constant):
             raise InputError(
                 "With a formula, a kernel needs its inputs by name:",
@@ -160,14 +191,15 @@ class Kernel:
         return names
 
     def _learned(self) -> list[str]:
-        return [name for name, _, _, value in self._arguments() if is_learned(value)]
+        """The names of the arguments that have priors."""
+        return [argument.name for argument in self._arguments() if is_learned(argument.value)]
 
     def _bound(self, values: Mapping[str, Any]) -> Kernel:
         """A copy with `values` put in by name. They are not checked, so that tensors may stand for numbers."""
         leaves = [copy.copy(leaf) for leaf in self._leaves()]
-        for name, index, argument, _ in self._arguments():
+        for name, leaf_number, argument, _ in self._arguments():
             if name in values:
-                object.__setattr__(leaves[index], argument, values[name])
+                object.__setattr__(leaves[leaf_number], argument, values[name])
         return self._with_leaves(iter(leaves))
 
     def _located(self, names: Sequence[Any]) -> Kernel:
@@ -175,33 +207,31 @@ class Kernel:
         leaves = [copy.copy(leaf) for leaf in self._leaves()]
         for leaf in leaves:
             positions = tuple(_position(column, names) for column in leaf._columns or range(len(names)))
-            lengthscale = getattr(leaf, "lengthscale", None)
-            if isinstance(lengthscale, tuple) and len(lengthscale) != len(positions):
-                raise InputError(
-                    Argument("lengthscale"),
-                    f" has {len(lengthscale)} entries, but the kernel sees {len(positions)} inputs.",
-                    cure="Give one entry per input, or a single value.",
-                )
-            if isinstance(leaf, Oscillator) and len(positions) != 1:
-                raise InputError(
-                    f"An Oscillator takes one input, but this one sees {len(positions)}.",
-                    cure="Pick one with columns=.",
-                    argument="kernel",
-                )
+            leaf._require_inputs(len(positions))
             object.__setattr__(leaf, "columns", positions)
         return self._with_leaves(iter(leaves))
 
 
 def _position(column: int | str, names: Sequence[Any]) -> int:
+    """Where a column, given by position or by name, is among the inputs. An input with no name has None."""
     if isinstance(column, int) and column < len(names):
         return column
     if isinstance(column, str) and column in names:
         return list(names).index(column)
+
     known = [name for name in names if name is not None]
-    raise InputError(
-        f"The kernel's columns include {column!r}, but the inputs are "
-        + (f"{listed(known)}.{near_miss(column, known)}" if known else f"{len(names)} columns without names.")
-    )
+    inputs = f"{listed(known)}.{near_miss(column, known)}" if known else f"{len(names)} columns without names."
+    raise InputError(f"The kernel's columns include {column!r}, but the inputs are {inputs}")
+
+
+def _checked_columns(columns: Any) -> tuple[int | str, ...]:
+    """The `columns` argument as a tuple of names and positions."""
+    entries = list(columns) if is_list(columns) or isinstance(columns, range) else [columns]
+    if not entries:
+        raise InputError(
+            Argument("columns"), " is empty.", cure="Name at least one input, or leave it out to use all of them."
+        )
+    return tuple(str(entry) if isinstance(entry, str) else count(entry, "columns", 0) for entry in entries)
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,20 +248,14 @@ class _Leaf(Kernel):
                 checked = positive_parameter(value, argument, zero=argument == "offset")
             object.__setattr__(self, argument, checked)
         if self.columns is not None:
-            given = self._value("columns")
-            given = list(given) if is_list(given) or isinstance(given, range) else [given]
-            if not given:
-                raise InputError(
-                    Argument("columns"),
-                    " is empty.",
-                    cure="Name at least one input, or leave it out to use all of them.",
-                )
-            columns = tuple(str(entry) if isinstance(entry, str) else count(entry, "columns", 0) for entry in given)
-            object.__setattr__(self, "columns", columns)
+            object.__setattr__(self, "columns", _checked_columns(self.columns))
 
     def __repr__(self) -> str:
-        shown = [f.name for f in fields(self) if f.name != "columns"] + ["columns"] * (self.columns is not None)
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+        names = [argument.name for argument in fields(self) if argument.name != "columns"]
+        if self.columns is not None:
+            names.append("columns")
+        arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__name__}({arguments})"
 
     def _leaves(self) -> list[_Leaf]:
         return [self]
@@ -245,10 +269,30 @@ class _Leaf(Kernel):
 
     @property
     def _columns(self) -> tuple[Any, ...]:
+        """The chosen columns. None are listed if it sees them all."""
         return self._value("columns") or ()
 
     def _seen(self, A: Array) -> Array:
+        """The columns of A that it sees."""
         return A if self.columns is None else A[:, list(self._columns)]
+
+    @property
+    def _suits_a_formula(self) -> bool:
+        """Whether it can find its inputs in a table, where they have names and no positions."""
+        return self.columns is not None and all(isinstance(column, str) for column in self._columns)
+
+    def _require_inputs(self, n_inputs: int) -> None:
+        """Refuse a number of inputs that does not suit its arguments."""
+        lengthscale = getattr(self, "lengthscale", None)
+        if isinstance(lengthscale, tuple) and len(lengthscale) != n_inputs:
+            raise InputError(
+                Argument("lengthscale"),
+                f" has {len(lengthscale)} entries, but the kernel sees {n_inputs} inputs.",
+                cure="Give one entry per input, or a single value.",
+            )
+
+    def _require_covariance(self, inputs: Array) -> None:
+        """Refuse a function that is no covariance on these inputs. The named kernels are covariances on any."""
 
 
 def _per_input(lengthscale: Any, n_inputs: int) -> list[Any]:
@@ -277,17 +321,19 @@ class _Stationary(_Leaf):
         from scipy.spatial.distance import cdist
 
         # Differences come before any scaling or squaring, which keeps the distances between timestamps exact.
-        A, B = self._seen(A), self._seen(B)
+        A = self._seen(A)
+        B = self._seen(B)
         if isinstance(self.lengthscale, tuple):
-            scaled = sum(
+            squared = sum(
                 cdist(A[:, [k]], B[:, [k]], "sqeuclidean") * length**-2
                 for k, length in enumerate(self._value("lengthscale"))
             )
         else:
-            scaled = cdist(A, B, "sqeuclidean") * self._value("lengthscale") ** -2
-        return self._value("amplitude") ** 2 * self._shape(scaled, xp)
+            squared = cdist(A, B, "sqeuclidean") * self._value("lengthscale") ** -2
+        return self._value("amplitude") ** 2 * self._shape(squared, xp)
 
     def _shape(self, squared: Any, xp: Any) -> Any:
+        """The correlation at (r/ℓ)² = `squared`."""
         raise NotImplementedError
 
 
@@ -360,7 +406,9 @@ class Matern52(_Stationary, _Markov):
         return (1 + t + t * t / 3) * xp.exp(-t)
 
     def _drift(self) -> Array:
-        a, b = math.sqrt(1 / 3), math.sqrt(8 / 3)  # These give the matrix the eigenvalue −1 three times.
+        # These entries give the matrix the eigenvalue −1 three times.
+        a = math.sqrt(1 / 3)
+        b = math.sqrt(8 / 3)
         return math.sqrt(5) * np.array([[0, a, 0], [-a, 0, b], [0, -b, -3]]) / self.lengthscale
 
 
@@ -393,19 +441,40 @@ class Oscillator(_Markov):
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         quality = self._value("quality")
-        phase = np.abs(self._seen(A) - self._seen(B).T) * (2 * np.pi / self._value("period"))
-        decay = phase / (2 * quality)
+        phase = np.abs(self._seen(A) - self._seen(B).T) * (2 * np.pi / self._value("period"))  # ωr
+        decay = phase / (2 * quality)  # γr
         z = decay * decay * ((2 * quality - 1) * (2 * quality + 1))  # (Ωr)², which is negative if overdamped.
-        # One function of z in three forms. Each gets a harmless argument where it is not used, for the gradient's sake.
-        swings, creeps = z > 0.01, z < -0.01
-        w, small = xp.sqrt(xp.where(swings, z, xp.where(creeps, -z, 1.0))), xp.where(swings | creeps, 0.0, z)
+
+        # The formula has three forms, by the sign of z. All are computed everywhere, so each gets a harmless argument
+        # where it is not used: a NaN there would spoil the gradient.
+        is_underdamped = z > _NEARLY_CRITICAL
+        is_overdamped = z < -_NEARLY_CRITICAL
+        root = xp.sqrt(xp.where(is_underdamped, z, xp.where(is_overdamped, -z, 1.0)))  # |Ωr|
+
+        angle = xp.where(is_underdamped, root, 1.0)
+        wave = xp.cos(angle) + decay * xp.sin(angle) / angle
+
+        # Near z = 0, Taylor's series of that wave avoids dividing by the angle.
+        small_z = xp.where(is_underdamped | is_overdamped, 0.0, z)
         series: Any = 0.0
-        for k in range(5, -1, -1):
-            series = (1 + decay / (2 * k + 1)) / np.float64(math.factorial(2 * k)) - small * series
-        angle = xp.where(swings, w, 1.0)
-        damped = xp.exp(-decay) * xp.where(swings, xp.cos(angle) + decay * xp.sin(angle) / angle, series)
-        slow, fast = xp.exp(-phase * phase / (decay + w)), xp.exp(-decay - w)
-        return self._value("amplitude") ** 2 * xp.where(creeps, (slow + fast + (slow - fast) * decay / w) / 2, damped)
+        for k in reversed(range(_SERIES_TERMS)):
+            series = (1 + decay / (2 * k + 1)) / np.float64(math.factorial(2 * k)) - small_z * series
+
+        # When overdamped it is two decays. The slow one's exponent γr − |Ωr| is written so that it does not cancel.
+        slow = xp.exp(-phase * phase / (decay + root))
+        fast = xp.exp(-decay - root)
+        overdamped = (slow + fast + (slow - fast) * decay / root) / 2
+
+        otherwise = xp.exp(-decay) * xp.where(is_underdamped, wave, series)
+        return self._value("amplitude") ** 2 * xp.where(is_overdamped, overdamped, otherwise)
+
+    def _require_inputs(self, n_inputs: int) -> None:
+        if n_inputs != 1:
+            raise InputError(
+                f"An Oscillator takes one input, but this one sees {n_inputs}.",
+                cure="Pick one with columns=.",
+                argument="kernel",
+            )
 
     def _drift(self) -> Array:
         return 2 * np.pi * np.array([[0, 1], [-1, -1 / self._value("quality")]]) / self._value("period")
@@ -432,9 +501,11 @@ class Periodic(_Leaf):
     amplitude: float | Prior = 1.0
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
-        A, B = self._seen(A), self._seen(B)
+        A = self._seen(A)
+        B = self._seen(B)
+        frequency = np.pi / self._value("period")
         exponent = sum(
-            (xp.sin((A[:, k, None] - B[None, :, k]) * (np.pi / self._value("period"))) / length) ** 2
+            (xp.sin((A[:, k, None] - B[None, :, k]) * frequency) / length) ** 2
             for k, length in enumerate(_per_input(self.lengthscale, A.shape[1]))
         )
         return self._value("amplitude") ** 2 * xp.exp(-2 * exponent)
@@ -493,6 +564,7 @@ class Polynomial(_Leaf):
         return math.comb(len(self._columns or range(n_inputs)) + self.degree, self.degree)
 
     def _features(self, A: Array) -> Array:
+        # By the multinomial theorem there is one feature for each monomial, weighted by the root of its coefficient.
         base = np.column_stack([np.sqrt(self._value("offset")) * np.ones(len(A)), self._seen(A)])
         columns = []
         for factors in itertools.combinations_with_replacement(range(base.shape[1]), self.degree):
@@ -513,6 +585,10 @@ class Constant(_Leaf):
 
     amplitude: float | Prior
 
+    @property
+    def _suits_a_formula(self) -> bool:
+        return self.columns is None or super()._suits_a_formula
+
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         return self._value("amplitude") ** 2 * np.ones((len(A), len(B)))
 
@@ -532,9 +608,18 @@ class _Custom(_Leaf):
     def __repr__(self) -> str:
         return repr(self.function)
 
-    def _require_row_by_row(self, inputs: Array, matrix: Array) -> None:
-        """A kernel is evaluated in blocks, and at new rows, so an entry may depend on its own two rows alone."""
-        if depends_on_other_rows(lambda rows: (self._matrix(rows, inputs, np), None), inputs, (matrix, None)):
+    @property
+    def _suits_a_formula(self) -> bool:
+        return True  # It receives the inputs that the other leaves name.
+
+    def _require_covariance(self, inputs: Array) -> None:
+        evenly_spread = np.linspace(0, len(inputs) - 1, min(len(inputs), _MOST_ROWS_CHECKED)).astype(int)
+        sample = inputs[evenly_spread]
+        matrix = self._matrix(sample, sample, np)
+        require_semidefinite(matrix, "The kernel's matrix")
+
+        # A kernel is evaluated in blocks, and at new rows, so an entry may depend on its own two rows alone.
+        if depends_on_other_rows(lambda rows: (self._matrix(rows, sample, np), None), sample, (matrix, None)):
             raise InputError(
                 Argument("kernel"),
                 " gives a pair of rows a result that depends on the other rows, as dividing by A.std() does.",
@@ -560,6 +645,8 @@ class _Custom(_Leaf):
 
 @dataclass(frozen=True, repr=False)
 class _Combination(Kernel):
+    """A sum or product of other kernels."""
+
     parts: tuple[Kernel, ...]
 
     def _leaves(self) -> list[_Leaf]:
@@ -574,7 +661,7 @@ class _Sum(_Combination):
         return " + ".join(map(repr, self.parts))
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
-        return reduce(lambda a, b: a + b, (part._matrix(A, B, xp) for part in self.parts))
+        return reduce(operator.add, (part._matrix(A, B, xp) for part in self.parts))
 
     def _n_features(self, n_inputs: int) -> float:
         return sum(part._n_features(n_inputs) for part in self.parts)
@@ -595,25 +682,28 @@ class _Product(_Combination):
         return " * ".join(f"({part!r})" if isinstance(part, _Sum) else repr(part) for part in self.parts)
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
-        return reduce(lambda a, b: a * b, (part._matrix(A, B, xp) for part in self.parts))
+        return reduce(operator.mul, (part._matrix(A, B, xp) for part in self.parts))
 
     def _n_features(self, n_inputs: int) -> float:
         return math.prod(part._n_features(n_inputs) for part in self.parts)
 
     def _features(self, A: Array) -> Array:
-        def pairs(left: Array, right: Array) -> Array:
+        def products(left: Array, right: Array) -> Array:
+            """Every feature of one factor times every feature of the other."""
             return (left[:, :, None] * right[:, None, :]).reshape(len(A), left.shape[1] * right.shape[1])
 
-        return reduce(pairs, (part._features(A) for part in self.parts))
+        return reduce(products, (part._features(A) for part in self.parts))
 
 
 def _as_kernel(kernel: Any) -> Kernel:
+    """A kernel as it is, or a user's callable wrapped as one."""
     if isinstance(kernel, Kernel):
         return kernel
     if isinstance(kernel, type) or not callable(kernel):
         raise InputError(
-            Argument("A"),
-            f" kernel must be one from bw.kernels, such as bw.kernels.RBF(1.0), or a callable k(A, B), not {kernel!r}.",
+            "A ",
+            Argument("kernel"),
+            f" must be one from bw.kernels, such as bw.kernels.RBF(1.0), or a callable k(A, B), not {kernel!r}.",
             cure="To scale a kernel, set its amplitude; to add a constant, add bw.kernels.Constant.",
         )
     return _Custom(kernel)

@@ -200,3 +200,9 @@ def test_noise_that_varies_with_time_wins_on_the_motorcycle_data(shared):
     )
     gain = (varying.loo().elpd_i - constant.loo().elpd_i).values
     assert gain.sum() > 3 * np.sqrt(len(gain)) * gain.std()
+
+
+def test_the_refusal_of_what_is_no_kernel_names_that_argument():
+    with pytest.raises(bw.InputError, match=r"^A kernel must be one from") as refusal:
+        bw.Model(kernel=2.0)
+    assert refusal.value.argument == "kernel"
