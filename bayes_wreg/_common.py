@@ -1,4 +1,4 @@
-"""Type names, and the checks of single arguments that every layer needs."""
+"""What every layer needs: type names, the checks of single arguments, and the check of a request's memory."""
 
 from __future__ import annotations
 
@@ -20,10 +20,18 @@ Seed: TypeAlias = int | np.random.Generator | None
 EPS = float(np.finfo(np.float64).eps)
 LOG_2PI = float(np.log(2 * np.pi))
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+"""Where Linux states a container's memory limit, in versions 2 and 1 of its control groups."""
+
+_BYTES_PER_FLOAT = 8.0
+_USABLE_SHARE = 0.8
+"""A request may take this share of the memory. The rest is left for the data, Python and the system."""
+
+_ALWAYS_FITS = 2**20
+"""So few numbers fit anywhere, which spares a small fit the wait for psutil to load."""
 
 
 def number(value: Any, argument: str, *, above: float | None = None, at_least: float | None = None) -> float:
-    """`value` as a finite float within the given bound."""
+    """Check that an argument is one finite number within the given bound, and return it as a float."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not np.isfinite(float(value)):
@@ -37,14 +45,14 @@ def number(value: Any, argument: str, *, above: float | None = None, at_least: f
 
 
 def count(value: Any, argument: str, at_least: int = 1) -> int:
-    """`value` as a whole number."""
+    """Check that an argument is a whole number of at least `at_least`, and return it as an int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < at_least:
         raise InputError(Argument(argument), f" must be a whole number of at least {at_least}, not {value!r}.")
     return int(value)
 
 
 def probability(value: Any) -> float:
-    """The `prob` of an interval."""
+    """Check the `prob` argument of an interval, which lies strictly between 0 and 1."""
     prob = number(value, "prob")
     if not 0 < prob < 1:
         raise InputError(Argument("prob"), f" must lie between 0 and 1, such as 0.95, not {prob:g}.")
@@ -52,7 +60,7 @@ def probability(value: Any) -> float:
 
 
 def choice(value: Any, argument: str, options: tuple[str, ...]) -> str:
-    """`value`, if it is one of `options`."""
+    """Check that an argument is one of `options`, and return it."""
     if not isinstance(value, str) or value not in options:
         raise InputError(Argument(argument), f" must be one of {', '.join(map(repr, options))}, not {value!r}.")
     return value
@@ -87,7 +95,7 @@ def for_stdout(text: str) -> str:
 
 
 def slices(length: int, step: int) -> Iterator[slice]:
-    """Consecutive slices that cover range(length)."""
+    """Consecutive slices that cover range(length), each `step` long but for the last. A step below 1 counts as 1."""
     step = max(1, step)
     for start in range(0, length, step):
         yield slice(start, min(start + step, length))
@@ -98,15 +106,23 @@ def memory_limit() -> float:
     """The bytes of memory that this process may use."""
     import psutil
 
-    container = (text for path in _CONTAINER_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit())
-    return float(min([psutil.virtual_memory().total, *map(int, container)]))
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        text = path.read_text().strip() if path.exists() else ""
+        if text.isdigit():  # With no limit, the file says "max".
+            limits.append(int(text))
+    return float(min(limits))
 
 
 def require_memory(floats: float, what: str, alternative: Pieces) -> None:
-    """Refuse at once a request whose working arrays hold `floats` numbers, if they cannot fit."""
-    if floats > 2**20 and 8.0 * floats > 0.8 * memory_limit():  # A small fit does not wait for psutil to load.
+    """Refuse a request whose working arrays would hold `floats` numbers, if they cannot fit, before any is allocated.
+
+    The message starts with `what`, and ends with `alternative` as its cure.
+    """
+    needed = _BYTES_PER_FLOAT * floats
+    if floats > _ALWAYS_FITS and needed > _USABLE_SHARE * memory_limit():
         raise InputError(
-            f"{what} needs about {8.0 * floats / 1e9:,.1f} GB of memory, and this machine has "
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and this machine has "
             f"{memory_limit() / 1e9:,.1f} GB.",
             cure=alternative,
         )

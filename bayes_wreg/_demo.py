@@ -14,7 +14,10 @@ from matplotlib.figure import Figure
 import bayes_wreg as bw
 
 _SEED = 1
+"""Every run of the demo prints the same numbers."""
+
 _WIDTH = 110
+"""Paragraphs are wrapped to about the width of the tables between them."""
 
 
 def run(folder: Path) -> bool:
@@ -32,6 +35,7 @@ def run(folder: Path) -> bool:
 
 
 def _two_crews(folder: Path) -> str:
+    """Print the example with known noise, and return the status of its check."""
     _heading("1. Two crews measure one curve (simulated)")
     _say(
         "An expert takes 10 readings with sd 0.01, and an apprentice 30 with sd 2. "
@@ -51,13 +55,18 @@ def _two_crews(folder: Path) -> str:
         "the closed form, in Monte Carlo standard errors."
     )
     status = _report(post, folder, "two-crews")
-    last = data.loc[data["crew"] == "expert", "x"].max()
-    near, far = post.predict([0.0, 1.0]).sd
-    _say(f"The curve's sd is {near:.2g} at x = 0, but {far:.2g} at x = 1: the expert's readings end at x = {last:.2f}.")
+
+    last_expert_x = data.loc[data["crew"] == "expert", "x"].max()
+    sd_at_0, sd_at_1 = post.predict([0.0, 1.0]).sd
+    _say(
+        f"The curve's sd is {sd_at_0:.2g} at x = 0, but {sd_at_1:.2g} at x = 1: "
+        f"the expert's readings end at x = {last_expert_x:.2f}."
+    )
     return status
 
 
 def _bcg(folder: Path) -> str:
+    """Print the meta-analysis, which learns extra scatter, and return the status of its check."""
     _heading("2. Thirteen trials of the BCG vaccine (Colditz et al., 1994)")
     _say(
         "y is each trial's log risk ratio for tuberculosis, sd its standard error, and ablat its distance from the "
@@ -73,6 +82,7 @@ def _bcg(folder: Path) -> str:
     post = model.fit(bw.datasets.bcg(), noise_sd="sd")
     _say("post.check() again. The closed form is now averaged over extra_sd, which PyMC samples with the rest.")
     status = _report(post, folder, "bcg")
+
     latitudes = [15, 50]
     curve = post.predict({"ablat": latitudes})
     ratios = [

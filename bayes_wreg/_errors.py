@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 _SHOWN = 8
+"""A message lists this many rows or names, and counts the rest."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Rows:
         object.__setattr__(self, "positions", np.flatnonzero(rows) if rows.dtype == bool else rows)
 
     def __str__(self) -> str:
-        return f"{'row' if len(self.positions) == 1 else 'rows'} {listed(self.positions)} (counting from 0)"
+        noun = "row" if len(self.positions) == 1 else "rows"
+        return f"{noun} {listed(self.positions)} (counting from 0)"
 
 
 Piece: TypeAlias = str | Argument | Rows
@@ -51,17 +53,22 @@ class _Message(Exception):
     """A fault and its cure, kept in pieces so that each front end can spell arguments and rows in its own way."""
 
     def __init__(self, *fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
-        self._fault, self._cure = fault, cure if isinstance(cure, tuple) else (cure,)
+        self._fault = fault
+        self._cure = cure if isinstance(cure, tuple) else (cure,)
         self._argument = argument
         super().__init__(self._worded(str))
 
     def _worded(self, spell: Callable[[Piece], str]) -> str:
-        return " ".join(filter(None, ("".join(map(spell, part)) for part in (self._fault, self._cure))))
+        """The whole message, with each piece turned into text by `spell`."""
+        fault = "".join(map(spell, self._fault))
+        cure = "".join(map(spell, self._cure))
+        return f"{fault} {cure}" if fault and cure else fault or cure
 
     @property
     def argument(self) -> str | None:
         """The name of the argument at fault, or None if no one argument is."""
-        return self._argument or next((piece.name for piece in self._fault if isinstance(piece, Argument)), None)
+        mentioned = (piece.name for piece in self._fault if isinstance(piece, Argument))
+        return self._argument or next(mentioned, None)
 
     @property
     def rows(self) -> list[int]:
@@ -147,19 +154,26 @@ def quietly() -> AbstractContextManager[Notices]:
 def warn(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
     """Issue a FitWarning that points at the caller's own line."""
     warning = FitWarning(*fault, cure=cure, argument=argument)
-    if (notices := _NOTICES.get()) is not None:
+    notices = _NOTICES.get()
+    if notices is not None:
         if str(warning) not in notices.warnings:
             notices.warnings.append(str(warning))
         if notices.is_quiet:
             return
+    warnings.warn(warning, stacklevel=_level_of_users_code())
 
-    inside = (os.path.dirname(__file__) + os.sep, os.path.join(os.path.dirname(os.__file__), "functools.py"))
-    frame: FrameType | None = sys._getframe()
+
+def _level_of_users_code() -> int:
+    """The `stacklevel` that takes a warning from this function's caller out to the first frame outside the package."""
+    package = os.path.dirname(__file__) + os.sep
+    functools_file = os.path.join(os.path.dirname(os.__file__), "functools.py")  # A cached property passes through it.
+
+    frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(inside):
+    while frame is not None and frame.f_code.co_filename.startswith((package, functools_file)):
         frame = frame.f_back
         level += 1
-    warnings.warn(warning, stacklevel=level)
+    return level
 
 
 def mark_unsound(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
@@ -169,7 +183,8 @@ def mark_unsound(*fault: Piece, cure: Pieces = (), argument: str | None = None) 
     error is raised at once.
     """
     error = FitError(*fault, cure=cure, argument=argument)
-    if (notices := _NOTICES.get()) is None:
+    notices = _NOTICES.get()
+    if notices is None:
         raise error
     notices.failures.append(error)
 
@@ -183,6 +198,6 @@ def listed(items: Iterable[Any], limit: int = _SHOWN) -> str:
 
 def near_miss(name: Any, known: Iterable[Any]) -> str:
     """A sentence that suggests the known name closest to `name`, or nothing."""
-    folded = {str(option).strip().casefold(): option for option in known}
-    close = difflib.get_close_matches(str(name).strip().casefold(), folded, n=1)
-    return f" Did you mean {folded[close[0]]!r}?" if close else ""
+    by_spelling = {str(option).strip().casefold(): option for option in known}
+    closest = difflib.get_close_matches(str(name).strip().casefold(), by_spelling, n=1)
+    return f" Did you mean {by_spelling[closest[0]]!r}?" if closest else ""

@@ -13,12 +13,17 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError, Rows, listed
 
 _PLAIN = (np.ndarray, np.generic, numbers.Number, Sequence, dict)
+"""Types that are surely no data frame, and so need no import of narwhals."""
+
+_REAL_KINDS = "fiub"
+_TIME_KINDS = "mM"
+"""NumPy's codes for floats, integers and booleans; and for durations and dates."""
 
 
 def is_missing(value: Any) -> bool:
-    """Whether one cell is None, NaN, masked, or one of pandas' missing values."""
+    """Whether one value is None, NaN, masked, or one of pandas' missing values."""
     if isinstance(value, float | np.floating):
-        return bool(value != value)
+        return bool(np.isnan(value))
     return value is None or value is np.ma.masked or type(value).__name__ in ("NAType", "NaTType")
 
 
@@ -27,7 +32,7 @@ def _named(argument: str | Argument) -> Argument:
 
 
 def foreign(value: Any, argument: str | Argument) -> Any:
-    """narwhals' view of a frame or column of polars, Arrow or the like. None for all else, pandas included."""
+    """A narwhals view of a frame or column from polars, Arrow or the like. It is None for all else, and for pandas."""
     if isinstance(value, _PLAIN) or hasattr(value, "iloc"):
         return None
     import narwhals as nw
@@ -53,13 +58,50 @@ def native_order(values: Any) -> Any:
     return values.astype(dtype.newbyteorder("=")) if isinstance(dtype, np.dtype) and not dtype.isnative else values
 
 
-def _stacked(rows: Sequence[Any], name: Argument) -> Any:
-    """A list whose entries have masks or labels, which NumPy would drop."""
+def _has_masks_or_labels(rows: Sequence[Any]) -> bool:
+    """Whether a list holds masked arrays or pandas Series, whose masks and labels NumPy would drop."""
+    return any(issubclass(kind, np.ma.MaskedArray) or hasattr(kind, "iloc") for kind in set(map(type, rows)))
+
+
+def _plain_rows(rows: Sequence[Any], name: Argument) -> list[Any]:
+    """Such a list made safe for NumPy: masked entries become NaN, and the labels must agree."""
     labels = [row.index for row in rows if hasattr(row, "iloc")]
     if not all(labels[0].equals(other) for other in labels):
         fault = " is a list of pandas Series whose labels differ, or are in another order."
         raise InputError(name, fault, cure="Make one pandas.DataFrame of them, which matches the labels.")
     return [real_array(row, name) if isinstance(row, np.ma.MaskedArray) else row for row in rows]
+
+
+def _holds_dates(name: Argument) -> InputError:
+    cure = "Make them numbers first, such as (t - t.min()) / numpy.timedelta64(1, 'D') for days."
+    return InputError(name, " holds dates or durations.", cure=cure)
+
+
+def _from_narwhals(view: Any, name: Argument) -> Any:
+    """The values of a frame or column, in a form that NumPy reads without changing their meaning."""
+    dtypes = view.schema.dtypes() if hasattr(view, "schema") else [view.dtype]
+    if any(dtype.is_temporal() for dtype in dtypes):  # Beside a column of numbers, polars would make numbers of them.
+        raise _holds_dates(name)
+    if not dtypes or "Categorical" in map(str, dtypes):  # Arrow's to_numpy would fill in the missing categories.
+        return view.to_native().to_pandas()
+    return view.to_numpy()
+
+
+def _from_objects(objects: Array, name: Argument) -> Array:
+    """An array of Python objects as float64. Each must be a real number or a missing value."""
+    is_absent = np.vectorize(is_missing, otypes=[bool])(objects)
+    is_real = np.vectorize(lambda entry: isinstance(entry, numbers.Real | Decimal | np.bool_), otypes=[bool])(objects)
+    is_other = ~(is_absent | is_real)
+    if is_other.any():
+        where = (" in ", Rows(is_other.reshape(len(is_other), -1).any(axis=1))) if is_other.ndim else ()
+        raise InputError(
+            name,
+            " must hold real numbers, but has text or other values",
+            *where,
+            f": {listed(objects[is_other], 3)}.",
+            cure="Convert them to numbers, or use a formula for categories.",
+        )
+    return np.where(is_absent, np.nan, objects).astype(np.float64)
 
 
 def real_array(value: Any, argument: str | Argument) -> Array:
@@ -69,40 +111,27 @@ def real_array(value: Any, argument: str | Argument) -> Array:
         raise InputError(name, " is a sparse matrix.", cure=f"Pass {name}.toarray().")
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.nan, real_array(value.data, argument))
-    dated = False
-    if isinstance(value, list | tuple):
-        if any(issubclass(kind, np.ma.MaskedArray) or hasattr(kind, "iloc") for kind in set(map(type, value))):
-            value = _stacked(value, name)
-    elif (view := foreign(value, name)) is not None:
-        # Beside a column of numbers, polars would turn dates into numbers; Arrow's to_numpy fills a dictionary's gaps.
-        dtypes = view.schema.dtypes() if hasattr(view, "schema") else [view.dtype]
-        dated = any(dtype.is_temporal() for dtype in dtypes)
-        direct = dtypes and "Categorical" not in map(str, dtypes)
-        value = () if dated else view.to_numpy() if direct else view.to_native().to_pandas()
+
+    if isinstance(value, list | tuple) and _has_masks_or_labels(value):
+        value = _plain_rows(value, name)
+    view = foreign(value, name)
+    if view is not None:
+        value = _from_narwhals(view, name)
+
     try:
         array = np.asarray(value)
     except ValueError as error:
         fault = " must be a rectangular array of numbers: its rows differ in length."
         raise InputError(name, fault, cure="Give every row the same columns.") from error
-    kind = array.dtype.kind
-    if kind in "fiub" and not dated:
+
+    if array.dtype.kind in _REAL_KINDS:
         return array
-    if kind == "c":
-        raise InputError(
-            name, " holds complex numbers.", cure="Fit the real and imaginary parts as real columns or rows."
-        )
-    if kind in "mM" or dated:
-        cure = "Make them numbers first, such as (t - t.min()) / numpy.timedelta64(1, 'D') for days."
-        raise InputError(name, " holds dates or durations.", cure=cure)
-    cells = np.asarray(value, dtype=object)
-    missing = np.vectorize(is_missing, otypes=[bool])(cells)
-    real = np.vectorize(lambda cell: isinstance(cell, numbers.Real | Decimal | np.bool_), otypes=[bool])(cells)
-    stray = ~(missing | real)
-    if stray.any():
-        where = (" in ", Rows(stray.reshape(len(stray), -1).any(axis=1))) if stray.ndim else ()
-        found = (" must hold real numbers, but has text or other values", *where, f": {listed(cells[stray], 3)}.")
-        raise InputError(name, *found, cure="Convert them to numbers, or use a formula for categories.")
-    return np.where(missing, np.nan, cells).astype(np.float64)
+    if array.dtype.kind in _TIME_KINDS:
+        raise _holds_dates(name)
+    if array.dtype.kind == "c":
+        cure = "Fit the real and imaginary parts as real columns or rows."
+        raise InputError(name, " holds complex numbers.", cure=cure)
+    return _from_objects(np.asarray(value, dtype=object), name)
 
 
 def floats(value: Any, argument: str | Argument) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from operator import add
 from typing import Any, Literal
 
 from bayes_wreg._data.arrays import ArrayDesign
@@ -42,9 +43,9 @@ class SufficientStats:
 
     _model: Description
     _summaries: Summaries | None
-    """None if no row counted."""
+    """The sums over the rows, or None if no row counted."""
     _n_unused: tuple[int, int] = (0, 0)
-    """Of pieces in which no row counted: how many rows they had, and how many of those were missing a value."""
+    """A piece in which no row counted has no summary. This counts such pieces' rows, and their missing ones."""
 
     @property
     def n_rows(self) -> int:
@@ -53,21 +54,28 @@ class SufficientStats:
 
     @property
     def _n_given(self) -> int:
-        return self._n_unused[0] + (0 if self._summaries is None else self._summaries.n_given)
+        """How many rows were passed in, whether or not they counted."""
+        n_unused_rows, _ = self._n_unused
+        return n_unused_rows + (0 if self._summaries is None else self._summaries.n_given)
 
     def __add__(self, other: SufficientStats | Literal[0]) -> SufficientStats:
-        if isinstance(other, int) and other == 0:
+        if isinstance(other, int) and other == 0:  # `sum` starts from 0.
             return self
         if not isinstance(other, SufficientStats):
             return NotImplemented
         self._require_model(other._model)
-        first, second = self._summaries, other._summaries
-        unused = (self._n_unused[0] + other._n_unused[0], self._n_unused[1] + other._n_unused[1])
-        return SufficientStats(self._model, first + second if first and second else first or second, unused)
+
+        if self._summaries is None or other._summaries is None:
+            summaries = self._summaries or other._summaries
+        else:
+            summaries = self._summaries + other._summaries
+        n_rows, n_missing = map(add, self._n_unused, other._n_unused)
+        return SufficientStats(self._model, summaries, (n_rows, n_missing))
 
     __radd__ = __add__
 
     def _require_model(self, model: Description) -> None:
+        """Refuse another model than this one's. A pickled copy has the same identity, even if it compares unequal."""
         if vars(model)["_identity"] != vars(self._model)["_identity"] and model != self._model:
             raise InputError(
                 "Summaries belong to the model that made them, and these models differ: "
@@ -80,7 +88,7 @@ class SufficientStats:
 
 
 def stats_of(model: Description, data: Observations | Summaries) -> SufficientStats:
-    """Of checked data."""
+    """The statistics of data that have been read and checked, as rows or as summaries."""
     require_summable(model)
     if isinstance(data, Observations):
         if not data.noise.at_face_value.all():
@@ -102,24 +110,28 @@ class Summarizer:
     design: Design | None = None
 
     def source(self, X: Any, y: Any) -> Source:
-        return (
-            self.model._source(X, y, in_pieces=True) if self.design is None else self.design.source(X, y, response=True)
-        )
+        """What turns this piece's columns into a design matrix and a response."""
+        if self.design is None:
+            return self.model._source(X, y, in_pieces=True)
+        return self.design.source(X, y, response=True)
 
     def __call__(self, X: Any, y: Any, noise: dict[str, Any], progress: bool | None = None) -> SufficientStats:
+        """Summarise one piece, in memory or in Dask. `noise` holds the arguments that state its errors."""
         require_summable(self.model)
         noise_model = self.model._for_errors(states_errors(noise))._noise
         if is_lazy(X):
             from bayes_wreg._dask import summarize_partitions
 
             stats = summarize_partitions(self, X, y, noise, progress)
-            return replace(stats, _model=self.model)
+            return replace(stats, _model=self.model)  # A worker in another process returns a copy of the model.
+
         source = self.source(X, y)
         try:
             return stats_of(self.model, observe(source, noise_model, noise, self.missing, thorough=False))
         except NoRowsError as empty:
             return SufficientStats(self.model, None, (source.n_rows, empty.n_missing))
         except RangeError:
+            # Some sum is not finite. The thorough check, which was skipped for speed, can name the rows at fault.
             observe(source, noise_model, noise, self.missing)
             raise
 
@@ -134,9 +146,12 @@ class Summarizer:
                 "Summaries already hold y and the noise.", cure="Give those to summarize, and only stats to fit."
             )
         X._require_model(self.model)
+
         stats = X if before is None else before + X
-        if (total := stats._summaries) is None:
+        total = stats._summaries
+        if total is None:
             raise InputError("There are no rows to fit: every piece was empty, or had only rows that do not count.")
         if hasattr(total.design, "require_compared_labels"):
             total.design.require_compared_labels()
-        return replace(total, n_given=stats._n_given, n_missing=total.n_missing + stats._n_unused[1])
+        _, n_unused_missing = stats._n_unused
+        return replace(total, n_given=stats._n_given, n_missing=total.n_missing + n_unused_missing)

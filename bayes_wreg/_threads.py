@@ -12,13 +12,26 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 _LIMITS = ("VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+"""The environment variables by which a user limits the threads of BLAS."""
+
+_FEWEST_BLOCKS = 6
+"""Fewer blocks than this are too little work to pay for starting threads."""
+
+
+def _limits_in_environment() -> list[int]:
+    settings = [os.environ.get(name, "") for name in _LIMITS]
+    outermost = [setting.partition(",")[0] for setting in settings]  # OpenMP takes a list, for nested regions.
+    return [int(text) for text in outermost if text.isdecimal()]
 
 
 def _workers(blas_threads: list[int]) -> int:
-    """One per core, within the user's limits: BLAS's own, or the environment's where it cannot be asked (Apple's)."""
+    """How many threads to use: one per core, within the user's limit on BLAS.
+
+    `blas_threads` is what each BLAS library says of that limit. Apple's cannot be asked, so the environment is read.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    stated = [int(text) for name in _LIMITS if (text := os.environ.get(name, "").partition(",")[0]).isdecimal()]
-    return min([cores, *filter(None, blas_threads or stated)])
+    limits = blas_threads or _limits_in_environment()
+    return min([cores, *(limit for limit in limits if limit > 0)])
 
 
 class _BlasLimit:
@@ -34,7 +47,7 @@ class _BlasLimit:
 
     @contextmanager
     def __call__(self) -> Iterator[int]:
-        """Yields how many threads the user's own limits allow."""
+        """Hold BLAS to one thread, and yield how many threads the user's own limits allow."""
         held = ExitStack()
         try:
             with self._lock:
@@ -59,10 +72,11 @@ one_blas_thread = _BlasLimit()
 
 def share(work: Callable[[list[slice]], Result], blocks: list[slice]) -> list[Result]:
     """Deal `blocks` out to the threads in a fixed order, and return what `work` makes of each share."""
-    if len(blocks) < 6:  # Too little work to pay for starting threads.
+    if len(blocks) < _FEWEST_BLOCKS:
         return [work(blocks)]
     with one_blas_thread() as allowed:
         workers = min(allowed, len(blocks) // 2)
         with ThreadPoolExecutor(workers) as pool:
             others = [pool.submit(work, blocks[index::workers]) for index in range(1, workers)]
-            return [work(blocks[::workers]), *(future.result() for future in others)]
+            first = work(blocks[::workers])  # This thread takes a share too.
+            return [first, *(future.result() for future in others)]

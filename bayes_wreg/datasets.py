@@ -11,6 +11,8 @@ __all__ = ["bcg", "two_crews"]
 
 _TRUE_CURVE = np.polynomial.Polynomial([0.1, 1, 2.5, -2, -3.5, 2])
 _CREWS = (("expert", 10, 0.01), ("apprentice", 30, 2.0))
+"""Each crew's name, its number of readings, and their sd."""
+
 _BCG = (
     (44, -0.889311333920205, 0.570600354892951),
     (55, -1.58538865720143, 0.441113501718258),
@@ -26,6 +28,7 @@ _BCG = (
     (33, 0.445913400571379, 0.729729981020482),
     (33, -0.0173139482168798, 0.267216503390016),
 )
+"""Each trial's latitude, its log risk ratio, and the standard error of that."""
 
 
 def two_crews(seed: int = 1) -> pd.DataFrame:

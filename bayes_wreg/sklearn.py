@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,14 @@ except ImportError as error:
 __all__ = ["BayesianWeightedRegressor"]
 
 _WEIGHT = Argument("sample_weight")
+
+
+class _Batch(NamedTuple):
+    """Rows that scikit-learn has validated, with each one's noise precision."""
+
+    X: Any
+    y: Array
+    precision: Array
 
 
 class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
@@ -108,12 +116,14 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         """
         if self.__sklearn_is_fitted__():
             del self.posterior_  # If this fit fails, the old one no longer matches the features.
-        data, precision = self._rows(X, y, sample_weight, reset=True)
-        if not precision.any():
+        batch = self._validated(X, y, sample_weight, reset=True)
+        if not batch.precision.any():
             raise InputError(_WEIGHT, " is zero in every row.", cure="Give at least one row a positive weight.")
-        with testing_errors(sample_weight is not None):
-            posterior = self._model().fit(*data, noise_precision=precision, rng=self._rng())
-        return self._keep(posterior, weighted=sample_weight is not None)
+
+        weighted = sample_weight is not None
+        with testing_errors(weighted):  # Unit weights are no claim about the noise, so they are not tested against it.
+            posterior = self._model().fit(batch.X, batch.y, noise_precision=batch.precision, rng=self._rng())
+        return self._keep(posterior, weighted)
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Add rows to those already seen. The priors stay those of the first call.
@@ -134,18 +144,22 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         The first batch must be enough for a fit on its own, and it sets the scale of any `Auto()`.
         """
         is_first = not self.__sklearn_is_fitted__()
-        data, precision = (clone(self) if is_first else self)._rows(X, y, sample_weight, reset=is_first)
-        if not precision.any():
+        # Validating a first batch records its features. A copy does that, in case the batch must change nothing.
+        validator = clone(self) if is_first else self
+        batch = validator._validated(X, y, sample_weight, reset=is_first)
+        if not batch.precision.any():
             return self
         if is_first:
             return self.fit(X, y, sample_weight)
+
         old = self.posterior_
         weighted = self._weighted and sample_weight is not None
         with testing_errors(weighted):
             if view(old).is_summable:
-                posterior = old.update(old.model.summarize(*data, noise_precision=precision), rng=self._rng())
+                stats = old.model.summarize(batch.X, batch.y, noise_precision=batch.precision)
+                posterior = old.update(stats, rng=self._rng())
             else:
-                posterior = old.update(*data, noise_precision=precision, rng=self._rng())
+                posterior = old.update(batch.X, batch.y, noise_precision=batch.precision, rng=self._rng())
         return self._keep(posterior, weighted)
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
@@ -180,20 +194,27 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "posterior_")
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[tuple[Any, Array], Array]:
-        """(X, y) and the precisions. X keeps its feature names, unless one of them is the intercept's."""
+    def _validated(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> _Batch:
+        """Check the rows by scikit-learn's rules. With `reset`, their features become the estimator's."""
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, reset=reset)
+
         weight = 1.0 if sample_weight is None else sample_weight
-        weight = np.full(len(y), weight) if np.isscalar(weight) else weight
+        if np.isscalar(weight):
+            weight = np.full(len(y), weight)
         precision = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
         if precision.shape != y.shape:
             raise InputError(_WEIGHT, f" must have shape {y.shape}, one weight per row, not {precision.shape}.")
         if (precision < 0).any():
             raise InputError(_WEIGHT, " is negative in ", Rows(precision < 0), ".", cure="Give each row's 1/sd².")
+
+        # The coefficients take the features' names, unless one of those would clash with the intercept's.
         names = list(getattr(self, "feature_names_in_", ()))
-        return (pd.DataFrame(X, columns=names, copy=False) if names and "Intercept" not in names else X, y), precision
+        if names and "Intercept" not in names:
+            X = pd.DataFrame(X, columns=names, copy=False)
+        return _Batch(X, y, precision)
 
     def _model(self) -> Model:
+        """The model that the parameters describe, for the features that were last validated."""
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise InputError(Argument("fit_intercept"), f" must be True or False, not {self.fit_intercept!r}.")
         prior = Model(prior_precision=self.prior_precision).prior_precision
@@ -207,16 +228,20 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
                     f" is for {len(prior)} coefficients, but X has {self.n_features_in_} features.",
                     cure="Give an entry for each feature, and none for the intercept.",
                 )
-            prior = np.pad(prior, (int(self.fit_intercept), 0))
+            if self.fit_intercept:
+                prior = np.pad(prior, (1, 0))  # The intercept comes first, and a precision of 0 is a flat prior.
         return Model(basis=_WithIntercept() if self.fit_intercept else None, prior_precision=prior, noise=self.noise)
 
     def _rng(self) -> Any:
+        """`random_state` as an `rng` argument. A legacy RandomState gives a seed, and so advances as usual."""
         state = self.random_state
         return state.randint(2**31) if isinstance(state, np.random.RandomState) else state
 
     def _keep(self, posterior: Posterior, weighted: bool) -> Self:
+        """Set the fitted attributes. `weighted` says whether every row so far came with its own weight."""
         mean = np.array(posterior.coef.mean)
-        self.posterior_, self._weighted = posterior, weighted
+        self.posterior_ = posterior
+        self._weighted = weighted
         self.coef_ = mean[-self.n_features_in_ :]
         self.intercept_ = float(mean[0]) if len(mean) > len(self.coef_) else 0.0
         return self

@@ -28,7 +28,7 @@ def assert_matches_samples(post: Posterior[Any], trace: xr.DataTree | None = Non
     AssertionError
         With the check's table and reasons.
     """
-    __tracebackhide__ = True
+    __tracebackhide__ = True  # pytest then shows the caller's line, and not this function.
     result = post.check(trace=trace, rng=0)
     if result.status != "pass":
         raise AssertionError(repr(result))

@@ -1,4 +1,8 @@
-"""Models, their arguments and labels as JSON. Reading builds only the types that are listed here."""
+"""A model's arguments, and the labels in its data, as JSON.
+
+A value that JSON cannot hold becomes a record whose "type" says how to read it. Reading builds only the types that are
+listed here, so a file can never run code. A new prior, basis or kernel needs one line in `_CLASSES`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,6 @@ from bayes_wreg._priors.correlations import LKJ
 from bayes_wreg._storage.netcdf import Arrays
 
 _STATIONARY = ("columns", "lengthscale", "amplitude")
-# Each type in a file, with the class that it makes and its keys, which are that class's arguments.
 _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Noise": (Noise, ("scale", "extra_sd", "scale_slope", "dof")),
     "labelled": (Labelled, ("values", "names")),
@@ -56,6 +59,8 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "kernels.sum": (kernels._Sum, ("parts",)),
     "kernels.product": (kernels._Product, ("parts",)),
 }
+"""For each "type" in a file, the class that it stands for and the names of the arguments that are saved."""
+
 _WRITTEN_AS_TEXT: dict[str, tuple[type, Any]] = {
     "float": (float, float),
     "decimal": (Decimal, Decimal),
@@ -63,10 +68,14 @@ _WRITTEN_AS_TEXT: dict[str, tuple[type, Any]] = {
     "date": (datetime.date, datetime.date.fromisoformat),
     "duration": (datetime.timedelta, pd.Timedelta),
 }
+"""For each "type" that is saved as text, its class and the function that parses the text.
+
+A float is among them because JSON has no infinity or NaN. A timestamp is also a date, so it must come first.
+"""
 
 
 def encode(value: Any, name: str, arrays: Arrays) -> Any:
-    """`value`, which the user knows as `name`, in JSON's types. An array in it is stored under that name."""
+    """Convert a value to JSON's types. `name` is the user's name for it, under which any array goes into `arrays`."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, NotGiven):
@@ -80,6 +89,7 @@ def encode(value: Any, name: str, arrays: Arrays) -> Any:
     if isinstance(value, ByName):
         entries = {key: encode(value[key], f"{name}_{index}", arrays) for index, key in enumerate(value)}
         return {"type": "by_name", "entries": entries}
+
     for label, (kind, _) in _WRITTEN_AS_TEXT.items():
         if isinstance(value, kind):
             return {"type": label, "text": str(value)}
@@ -87,6 +97,7 @@ def encode(value: Any, name: str, arrays: Arrays) -> Any:
         if type(value) is kind:
             arguments = {key: encode(getattr(value, key), name, arrays) for key in keys}
             return {"type": label, "arguments": arguments}
+
     if callable(value):
         raise InputError(
             f"This fit cannot be saved: its {name} is your own callable, {value!r}, and a file holds no code.",
@@ -101,13 +112,15 @@ def decode(stored: Any, arrays: Arrays) -> Any:
         return tuple(decode(entry, arrays) for entry in stored)
     if not isinstance(stored, dict):
         return stored
+
     kind = stored["type"]
     if kind == "array":
         return arrays[stored["variable"]]
     if kind == "by_name":
         return {key: decode(entry, arrays) for key, entry in stored["entries"].items()}
     if kind in _WRITTEN_AS_TEXT:
-        return _WRITTEN_AS_TEXT[kind][1](stored["text"])
+        _, parse = _WRITTEN_AS_TEXT[kind]
+        return parse(stored["text"])
     if kind not in _CLASSES:
         raise ValueError(f"it has the unknown type {kind!r}")
     make, keys = _CLASSES[kind]
