@@ -166,7 +166,7 @@ def _dry_run(summarize: Summarize, X: Any, y: Any, **noise: Any) -> list[Any] | 
         return None
 
     from bayes_wreg._data.stated_errors import columns_read
-    from bayes_wreg._data.tables import _key
+    from bayes_wreg._data.tables import column_key
 
     source.build(None)
     names = list(source.columns)
@@ -174,8 +174,8 @@ def _dry_run(summarize: Summarize, X: Any, y: Any, **noise: Any) -> list[Any] | 
         for entry in value if isinstance(value, list | tuple) else [value]:
             if isinstance(entry, str):
                 names += columns_read(entry, X.columns)
-    wanted = {_key(name) for name in names}
-    return [column for column in X.columns if _key(column) in wanted]
+    wanted = {column_key(name) for name in names}
+    return [column for column in X.columns if column_key(column) in wanted]
 
 
 def _row_chunks(value: Any) -> tuple[int, ...] | None:

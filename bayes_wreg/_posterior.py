@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, Seed, frozen, require_memory
+from bayes_wreg._data.concatenate import concatenate
 from bayes_wreg._data.imperfect import imperfections, require_perfect
 from bayes_wreg._data.noise import noise_arguments
-from bayes_wreg._data.observe import NoRowsError, concatenate, observe, observe_at
+from bayes_wreg._data.observe import NoRowsError, observe, observe_at
 from bayes_wreg._data.records import Observations, is_lazy
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, recording

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
@@ -12,25 +12,37 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array, slices
+from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._data.records import RowSubset, is_large
 from bayes_wreg._data.row_by_row import Columns, depends_on_other_rows
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats, foreign, real_array
 
-_X, _BASIS, _RESULT = Argument("X"), Argument("basis"), Argument("basis", "The basis's result")
+_X = Argument("X")
+_BASIS = Argument("basis")
+_RESULT = Argument("basis", "The basis's result")
+_ENTRIES_AT_ONCE = 2**18
+"""A large X is searched in blocks of this many entries, so that no mask is as large as X."""
 
 
 def pandas_index(value: Any) -> Any:
     """The labels of the rows of a pandas Series or DataFrame, or of a DataArray that is no square matrix; else None."""
     if hasattr(value, "iloc"):
         return value.index
-    labelled = hasattr(value, "indexes") and hasattr(value, "shape") and value.shape[:1] != value.shape[1:]
-    return value.indexes.get(value.dims[0]) if labelled else None
+    is_data_array = hasattr(value, "indexes") and hasattr(value, "shape")
+    if is_data_array and value.shape[:1] != value.shape[1:]:
+        return value.indexes.get(value.dims[0])
+    return None
+
+
+def _as_frame(value: Any, argument: str | Argument) -> Any:
+    """A pandas object as it is, another library's through narwhals, and None for all else."""
+    return value if hasattr(value, "iloc") else foreign(value, argument)
 
 
 def column_labels(value: Any, argument: str | Argument) -> list[Any] | None:
     """The labels of a frame's columns, of whatever library; None for all else."""
-    labels = getattr(value if hasattr(value, "iloc") else foreign(value, argument), "columns", None)
+    labels = getattr(_as_frame(value, argument), "columns", None)
     return None if labels is None else list(labels)
 
 
@@ -41,28 +53,37 @@ def label_names(labels: list[Any] | None) -> tuple[str, ...] | None:
 
 def _by_label(frame: Any, labels: list[Any], wanted: tuple[str, ...], argument: Argument) -> Any:
     """The columns of `frame` that the fit had, in its order."""
-    found = {str(label): label for label in labels}
-    if absent := [name for name in wanted if name not in found]:
-        fault = f" lacks the columns {listed(absent)}, which the fit had. It has {listed(found)}."
-        raise InputError(argument, fault, cure=near_miss(absent[0], found).strip() or "Add or rename them.")
-    if tuple(found) == wanted:
+    by_name = {str(label): label for label in labels}
+    absent = [name for name in wanted if name not in by_name]
+    if absent:
+        fault = f" lacks the columns {listed(absent)}, which the fit had. It has {listed(by_name)}."
+        raise InputError(argument, fault, cure=near_miss(absent[0], by_name).strip() or "Add or rename them.")
+    if tuple(by_name) == wanted:
         return frame
-    return (frame if hasattr(frame, "iloc") else foreign(frame, argument))[[found[name] for name in wanted]]
+    return _as_frame(frame, argument)[[by_name[name] for name in wanted]]
 
 
 @lru_cache(maxsize=4)
 def _numbered(count: int) -> tuple[str, ...]:
+    """The names of columns that have none."""
     return tuple(f"x{index}" for index in range(count))
 
 
-def _rows_where(test: Any, matrix: Any) -> Array:
-    blocks = slices(len(matrix), 2**18 // max(1, matrix.shape[1]))
+def _name_of(vector: Any, default: str) -> str:
+    """The name of a Series, if it has one."""
+    name = getattr(vector, "name", None)
+    return name if isinstance(name, str) and name else default
+
+
+def _rows_where(test: Callable[[Array], Array], matrix: Any) -> Array:
+    """The mask of rows in which any entry passes the test."""
+    blocks = slices(len(matrix), _ENTRIES_AT_ONCE // max(1, matrix.shape[1]))
     return np.concatenate([np.zeros(0, bool), *(test(matrix[block]).any(axis=1) for block in blocks)])
 
 
 @dataclass(frozen=True, eq=False)
 class ArrayDesign:
-    """The design of a model without a formula.
+    """The `Design` of a model without a formula.
 
     Attributes:
         linear: False for a kernel with no linear part.
@@ -122,11 +143,12 @@ class ArrayDesign:
         """What the basis returns, unchecked."""
         if self.centers is not None:
             return self.basis._against(inputs, self.centers, self.input_names)
-        given = np.array(inputs, dtype=np.float64)
+        copy = np.array(inputs, dtype=np.float64)  # A user's function may write to its argument.
         with np.errstate(all="ignore"):
-            return self.basis(given[:, 0] if self.flat_input else given)
+            return self.basis(copy[:, 0] if self.flat_input else copy)
 
     def columns(self, inputs: Any) -> Columns:
+        """What the basis returns, as a matrix and any names of its columns."""
         result = self.expand(inputs)
         return as_columns(real_array(result, _RESULT), _RESULT), label_names(column_labels(result, _RESULT))
 
@@ -146,11 +168,14 @@ class ArrayDesign:
             return inputs if self.linear else np.empty((len(inputs), 0))
         if self.tied_inputs is not None and not np.array_equal(inputs, self.tied_inputs):
             self.require_row_by_row()
+
         result = self.expand(inputs)
         labels = column_labels(result, _RESULT) or []
-        if len(labels) == len(self.coef_names) and (label_names(labels) or _numbered(len(labels))) != self.coef_names:
+        names = label_names(labels) or _numbered(len(labels))
+        if len(names) == len(self.coef_names) and names != self.coef_names:
             result = _by_label(result, labels, self.coef_names, _RESULT)
         matrix = as_columns(floats(result, _RESULT), _RESULT)
+
         if matrix.shape != (len(inputs), len(self.coef_names)):
             raise InputError(
                 _BASIS,
@@ -167,15 +192,27 @@ class ArrayDesign:
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
         return 0.0
 
+    def groupings(self, inputs: Any, rows: Array | None = None) -> tuple[Grouping, ...]:
+        return ()
+
     def kernel_inputs(self, inputs: Any) -> Array:
         return np.asarray(inputs, dtype=np.float64)
 
     def stack(self, old: Any, new: Any) -> Array:
         return np.concatenate([np.asarray(old), np.asarray(new)])
 
+    def with_labels_of(self, other: Any) -> ArrayDesign:
+        return self
+
 
 class ArraySource:
-    """X and y as given."""
+    """X and y as given: the `Source` of a model without a formula.
+
+    Args:
+        linear: False for a kernel with no linear part.
+        design: The design of an earlier fit, whose columns X must have.
+        response: False for a prediction, which has no y.
+    """
 
     undeclared: tuple[str, ...] = ()
 
@@ -188,41 +225,53 @@ class ArraySource:
                 cure="To fit a table, give Model a formula.",
                 argument="X" if X is None else "y",
             )
-        self.basis, self.linear, self.design, self.given = basis, linear, design, X
-        self.indexes = {
-            name: index for name, value in (("X", X), ("y", y)) if (index := pandas_index(value)) is not None
-        }
-        self.labels_of_X = column_labels(X, _X)
-        self.names = label_names(self.labels_of_X)
-        if repeated := [name for name, times in Counter(self.names or ()).items() if times > 1]:
-            raise InputError(
-                _X, f" has more than one column called {listed(repeated)}.", cure="Give each its own name."
-            )
+        self.basis = basis
+        self.linear = linear
+        self.design = design
+        self._frame = X
+        indexes = {"X": pandas_index(X), "y": pandas_index(y)}
+        self.indexes = {name: index for name, index in indexes.items() if index is not None}
+
+        self._labels = column_labels(X, _X)
+        self.names = label_names(self._labels)
+        repeated = [name for name, times in Counter(self.names or ()).items() if times > 1]
+        if repeated:
+            fault = f" has more than one column called {listed(repeated)}."
+            raise InputError(_X, fault, cure="Give each its own name.")
+
         array = real_array(X if design is None else self._training_columns(X, design), "X")
         self.flat_input = array.ndim < 2
         self.X = as_columns(array, "X")
         if not is_large(self.X):
             self.X = np.array(self.X, dtype=np.float64)
         self.n_rows = len(self.X)
-        if self.X.shape[1] == 0:
-            raise InputError(_X, " has no columns.", cure="For a plain average, give one column of ones.")
-        if design is not None and self.X.shape[1] != len(design.input_names):
-            cure = "A 1-D X is one input; write one row as [[...]]." if self.flat_input else "Give the same columns."
-            raise InputError(
-                _X, f" has {self.X.shape[1]} columns, but the fit had {len(design.input_names)}.", cure=cure
-            )
+        self._require_width()
+
         self.y = self._response(y) if response else None
-        self.y_name, self.x_name = getattr(y, "name", None), getattr(X, "name", None)
+        self._x_name = _name_of(X, "x")
+        self._y_name = _name_of(y, "y")
 
     def _training_columns(self, X: Any, design: ArrayDesign) -> Any:
-        labels, wanted = self.labels_of_X, design.input_names
+        """X with its columns in the order of the fit, where the labels of both allow that."""
+        labels = self._labels
+        wanted = design.input_names
         if labels is None:
             return X
         if design.named is None and self.names and all(isinstance(label, Real) for label in labels):
             numbers = [f"{label:g}" for label in labels]  # False and 0.0 are pandas' column 0 too.
             return _by_label(X.set_axis(numbers, axis=1), numbers, tuple(map(str, range(len(wanted)))), _X)
-        by_label = design.named and (self.names or set(wanted) <= set(map(str, labels)))
-        return _by_label(X, labels, wanted, _X) if by_label else X
+        if design.named and (self.names or set(wanted) <= set(map(str, labels))):
+            return _by_label(X, labels, wanted, _X)
+        return X
+
+    def _require_width(self) -> None:
+        n_columns = self.X.shape[1]
+        if n_columns == 0:
+            raise InputError(_X, " has no columns.", cure="For a plain average, give one column of ones.")
+        if self.design is not None and n_columns != len(self.design.input_names):
+            fault = f" has {n_columns} columns, but the fit had {len(self.design.input_names)}."
+            cure = "A 1-D X is one input; write one row as [[...]]." if self.flat_input else "Give the same columns."
+            raise InputError(_X, fault, cure=cure)
 
     def _response(self, y: Any) -> Array:
         values = floats(y, "y")
@@ -236,12 +285,15 @@ class ArraySource:
             )
         return values
 
+    def is_expression(self, text: str) -> bool:
+        return False
+
     def numbers(self, name: str, argument: str) -> Array:
         return floats(self.labels(name, argument), argument)
 
     def labels(self, name: str, argument: str) -> Any:
         if argument == "noise_covariates" and name in (self.names or ()):
-            return self.given[name]
+            return self._frame[name]
         raise InputError(
             Argument(argument, f"{argument}={name!r}"),
             " names a column, which needs a model with a formula: without one, every column of X is an input.",
@@ -249,12 +301,20 @@ class ArraySource:
         )
 
     def faults(self, thorough: bool) -> tuple[dict[str, Array], dict[str, Array]]:
-        missing, infinite = {}, {}
-        unread = not thorough and is_large(self.X) and self.basis is None and self.linear
-        if not unread and (is_large(self.X) or not np.isfinite(self.X).all()):
-            missing["X"], infinite["X"] = _rows_where(np.isnan, self.X), _rows_where(np.isinf, self.X)
+        missing = {}
+        infinite = {}
+        if is_large(self.X):
+            is_design_matrix = self.basis is None and self.linear
+            must_search = thorough or not is_design_matrix
+        else:
+            must_search = not np.isfinite(self.X).all()
+        if must_search:
+            missing["X"] = _rows_where(np.isnan, self.X)
+            infinite["X"] = _rows_where(np.isinf, self.X)
+
         if self.y is not None and not np.isfinite(self.y).all():
-            missing["y"], infinite["y"] = np.isnan(self.y), np.isinf(self.y)
+            missing["y"] = np.isnan(self.y)
+            infinite["y"] = np.isinf(self.y)
         return missing, infinite
 
     def build(self, rows: Array | None) -> tuple[ArrayDesign, Any, Array | None]:
@@ -266,19 +326,21 @@ class ArraySource:
         return self.design or self._learn(inputs), inputs, y
 
     def _learn(self, inputs: Any) -> ArrayDesign:
+        """The design of a first fit."""
         numbered = _numbered(inputs.shape[1])
-        single = (self.x_name if isinstance(self.x_name, str) and self.x_name else "x",)
         design = ArrayDesign(
             self.basis,
             self.linear,
-            input_names=self.names or (single if self.flat_input else numbered),
-            named=None if self.labels_of_X and not self.names else self.names is not None,
+            input_names=self.names or ((self._x_name,) if self.flat_input else numbered),
+            named=None if self._labels and not self.names else self.names is not None,
             flat_input=self.flat_input,
-            response_name=self.y_name if isinstance(self.y_name, str) and self.y_name else "y",
+            response_name=self._y_name,
             coef_names=(self.names or numbered) if self.linear else (),
         )
         if self.basis is None:
             return design
+
+        # The package's own bases name their columns. A user's function must be run to see what it gives.
         if hasattr(self.basis, "_centers"):
             centers = self.basis._centers(inputs, design.input_names)
             return replace(design, centers=centers, coef_names=tuple(f"u{index}" for index in range(len(centers))))

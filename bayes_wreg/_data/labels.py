@@ -97,7 +97,8 @@ def require_unambiguous(
     def where(culprits: list[Any]) -> tuple[Piece, ...]:
         return () if rows_with is None else (" in ", Rows(rows_with(culprits)))
 
-    if marks := [label for label in new_labels if label in MISSING_MARKS]:
+    marks = [label for label in new_labels if label in MISSING_MARKS]
+    if marks:
         fault = (f" has the label {listed(marks)}", *where(marks), ", which usually marks a missing value.")
         cure = f"If it is missing, put None in its place. If it is meant, {declare}."
         raise InputError(subject, *fault, cure=cure, argument=argument)

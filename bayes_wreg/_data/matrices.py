@@ -8,13 +8,20 @@ from scipy.linalg import lapack
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._errors import Argument, InputError, Rows
 
+ASYMMETRY = 1e-8
+"""Two correlations on opposite sides of the diagonal that differ by less than this differ only by rounding."""
+NEGATIVITY = 1e-10
+"""A negative eigenvalue below this share of the largest is only rounding too."""
+_PIVOT_ROUNDINGS = 4
+"""A squared Cholesky pivot within this many roundings of its diagonal entry, for each row, may really be zero."""
+
 
 def symmetric(matrix: Array, argument: str) -> Array:
     """The matrix with its rounding asymmetry averaged away. Any more than that is an error."""
     size = np.sqrt(np.abs(np.diagonal(matrix)))
-    uneven = np.abs(matrix - matrix.T) > 1e-8 * np.outer(size, size)
-    if uneven.any():
-        i, j = np.argwhere(uneven)[0]
+    is_asymmetric = np.abs(matrix - matrix.T) > ASYMMETRY * np.outer(size, size)
+    if is_asymmetric.any():
+        i, j = np.argwhere(is_asymmetric)[0]
         raise InputError(
             Argument(argument),
             f" is not symmetric: entry [{i}, {j}] is {matrix[i, j]:.10g} but [{j}, {i}] is {matrix[j, i]:.10g}.",
@@ -24,20 +31,26 @@ def symmetric(matrix: Array, argument: str) -> Array:
 
 
 def require_positive_definite(matrix: Array, argument: str, rows: Array | None = None) -> None:
-    """Raise unless the symmetric `matrix` is positive definite beyond rounding."""
-    factor, failed = lapack.dpotrf(matrix, lower=True)
-    if not failed:
-        lost = np.flatnonzero(np.diagonal(factor) ** 2 <= 4 * len(matrix) * EPS * np.diagonal(matrix))
-        failed = lost[0] + 1 if len(lost) else 0
-    if failed:
+    """Raise unless the symmetric `matrix` is positive definite beyond rounding. A message calls its rows `rows`."""
+    failed = _first_failed_pivot(matrix)
+    if failed is not None:
         raise InputError(
             f"{argument} is not positive definite: its smallest eigenvalue is {np.linalg.eigvalsh(matrix)[0]:.4g}, "
             "and it first fails at ",
-            Rows(failed - 1 if rows is None else rows[failed - 1]),
+            Rows(failed if rows is None else rows[failed]),
             ".",
             argument=argument,
             cure="Check for a diagonal entry that is not positive, or a correlation of 1 or more in size.",
         )
+
+
+def _first_failed_pivot(matrix: Array) -> int | None:
+    """The first row at which Cholesky's factorisation fails, or leaves a pivot that is only rounding."""
+    factor, failed_from_one = lapack.dpotrf(matrix, lower=True)
+    if failed_from_one:
+        return failed_from_one - 1
+    lost = np.flatnonzero(np.diagonal(factor) ** 2 <= _PIVOT_ROUNDINGS * len(matrix) * EPS * np.diagonal(matrix))
+    return lost[0] if len(lost) else None
 
 
 def require_semidefinite(matrix: Array, argument: str) -> None:
@@ -47,7 +60,7 @@ def require_semidefinite(matrix: Array, argument: str) -> None:
         symmetric(matrix, argument)
     except InputError as error:
         raise InputError(f"{error} The lowest eigenvalue of its symmetric part is {eigenvalues[0]:.4g}.") from None
-    if eigenvalues[0] < -1e-10 * np.abs(eigenvalues).max():
+    if eigenvalues[0] < -NEGATIVITY * np.abs(eigenvalues).max():
         raise InputError(
             Argument(argument),
             f" is not positive semi-definite: its most negative eigenvalue is {eigenvalues[0]:.4g}, beside a "

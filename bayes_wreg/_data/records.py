@@ -1,4 +1,4 @@
-"""What the input layer hands to the rest of the package."""
+"""What the input layer hands to the rest of the package: `Observations`, with their `Design` and `StatedNoise`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,15 @@ from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._linalg.blocks import Blocks
 from bayes_wreg._linalg.covariance import Covariance, Dense, Independent
+
+LARGE_BYTES = 64e6
+"""Inputs above this size are referred to, not copied."""
+LARGEST_SD = 1e150
+"""Beyond this, an sd's square comes near the limit of float64."""
+
+# A spot check of large inputs reads about this many entries, in at least this many rows.
+_SPOT_CHECK_ENTRIES = 2**16
+_SPOT_CHECK_ROWS = 8
 
 
 class RangeError(InputError):
@@ -86,11 +95,17 @@ class Design(Protocol):
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
         """The known part of each row's mean, (N,), or 0.0 where there is none."""
 
+    def groupings(self, inputs: Any, rows: Array | None = None) -> tuple[Grouping, ...]:
+        """The levels and columns of the random effects at these rows."""
+
     def kernel_inputs(self, inputs: Any) -> Array:
         """The N×P float64 inputs of the kernel."""
 
     def stack(self, old: Any, new: Any) -> Any:
         """Two sets of inputs, one below the other."""
+
+    def with_labels_of(self, other: Any) -> Design:
+        """The design of two pieces of the data together, which have the same `signature`."""
 
 
 class Source(Protocol):
@@ -106,6 +121,9 @@ class Source(Protocol):
     @property
     def undeclared(self) -> tuple[str, ...]:
         """The columns of labels that nothing declares to be meant as written."""
+
+    def is_expression(self, text: str) -> bool:
+        """Whether a stated error that is given as text would be read as an expression, and not as a column's name."""
 
     def numbers(self, name: str, argument: str) -> Array:
         """The column `name`, which `argument` asked for, as float64 with NaN where missing.
@@ -131,7 +149,13 @@ class Source(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class InputErrors:
-    """The sds (N, P) of the inputs `names`, which are `columns` of X. `spread` is each input's own sd."""
+    """The stated errors of P inputs.
+
+    Attributes:
+        names, columns: Those inputs, and their columns in X.
+        sd: (N, P) the error of each row in each.
+        spread: (P,) the sd of each input's measured values over the rows.
+    """
 
     names: tuple[str, ...]
     columns: tuple[int, ...]
@@ -150,6 +174,7 @@ class StatedNoise:
         covariates: (N, Z), with `covariate_names`.
         columns: For each argument that was given as column names or as an expression of columns, that text.
         limits: (N,): −1 where the measurement lies below y, 1 where above, and otherwise 0. None if no row is a limit.
+        input_errors: The errors in x, if any were stated.
         labels_declared: Whether `labels` came in a type that says that they are meant. A file does not keep it.
     """
 
@@ -166,10 +191,12 @@ class StatedNoise:
 
     @cached_property
     def covariance(self) -> Covariance:
+        """The stated errors as a covariance, in whichever form keeps them as they were given."""
         if sparse.issparse(self.values):
             return Blocks(self.values)
         values = self.values**2 if self.argument == "noise_sd" else self.values
-        return (Dense if values.ndim == 2 else Independent)(values, inverted=self.argument == "noise_precision")
+        form = Dense if values.ndim == 2 else Independent
+        return form(values, inverted=self.argument == "noise_precision")
 
     @property
     def row_variance(self) -> Array:
@@ -226,11 +253,13 @@ class RowSubset:
     ndim = 2
 
     def __init__(self, matrix: Array, rows: Array) -> None:
-        self.matrix, self.rows = matrix, rows
+        self.matrix = matrix
+        self.rows = rows
         self.shape = (len(rows), matrix.shape[1])
 
     @classmethod
     def of(cls, matrix: Any, rows: Array) -> RowSubset:
+        """Some rows of an array, or of another subset."""
         return cls(matrix.matrix, matrix.rows[rows]) if isinstance(matrix, RowSubset) else cls(matrix, rows)
 
     def __len__(self) -> int:
@@ -244,11 +273,8 @@ class RowSubset:
         return np.asarray(self[:], dtype=dtype)
 
 
-LARGE_BYTES = 64e6
-"""Inputs above this size are referred to, not copied."""
-
-
 def is_large(matrix: Any) -> bool:
+    """Whether a matrix is too large to copy, so that it may be the caller's own."""
     return isinstance(matrix, RowSubset) or (isinstance(matrix, np.ndarray) and matrix.nbytes > LARGE_BYTES)
 
 
@@ -302,10 +328,12 @@ class Observations:
 
     @cached_property
     def offset(self) -> Array | float:
+        """The known part of each row's mean, or 0.0 where there is none."""
         return self.design.offset(self.inputs, self.rows)
 
     @property
     def response(self) -> Array:
+        """The left side of the formula: y with the offset put back."""
         return self.y + self.offset
 
     @cached_property
@@ -314,8 +342,8 @@ class Observations:
 
     @cached_property
     def groupings(self) -> tuple[Grouping, ...]:
-        """Only a formula has any."""
-        return self.design.groupings(self.inputs, self.rows) if hasattr(self.design, "groupings") else ()
+        """The levels and columns of the random effects."""
+        return self.design.groupings(self.inputs, self.rows)
 
     def with_groupings(self, groupings: Sequence[Grouping]) -> Observations:
         """The same rows, with other columns for their random effects."""
@@ -333,8 +361,10 @@ class Observations:
         return replace(self, inputs=inputs, X=self.X[rows], y=self.y[rows], noise=noise, rows=self.rows[rows])
 
     def _read_spots(self) -> Array:
+        """A copy of some evenly spaced rows of the inputs."""
         n_rows, n_columns = self.inputs.shape
-        return np.array(self.inputs[np.linspace(0, n_rows - 1, min(n_rows, max(8, 2**16 // n_columns))).astype(int)])
+        n_spots = min(n_rows, max(_SPOT_CHECK_ROWS, _SPOT_CHECK_ENTRIES // n_columns))
+        return np.array(self.inputs[np.linspace(0, n_rows - 1, n_spots).astype(int)])
 
     def verify(self) -> None:
         """Raise if a spot check shows that the caller has changed a large X since the fit."""

@@ -63,6 +63,7 @@ def _probes(inputs: Any) -> Iterator[tuple[Array, Array]]:
         yield rows[extreme], sample[extreme]
 
     # No choice of rows varies an input that is constant, as it may be in one piece of the data.
-    if (is_constant := np.ptp(sample, axis=0) == 0).any():
+    is_constant = np.ptp(sample, axis=0) == 0
+    if is_constant.any():
         moved = np.where(is_constant, np.where(sample == 0, 1.0, sample / 2), sample)
         yield rows, np.vstack([sample, moved])

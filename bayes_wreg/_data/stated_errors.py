@@ -11,7 +11,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.formula.evaluate import evaluate
 from bayes_wreg._data.formula.expression import Expression, names_in
 from bayes_wreg._data.formula.translate import parse_expression
-from bayes_wreg._data.tables import Table, _key, brief
+from bayes_wreg._data.tables import Table, brief, column_key
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 
 TAKE_EXPRESSIONS = ("noise_sd", "noise_var", "noise_precision", "input_sd")
@@ -22,7 +22,7 @@ def columns_read(text: str, present: Collection[str] = ()) -> list[str]:
 
     Text that is a column's name, or that is no valid expression, reads the column of that name.
     """
-    if _key(text) in map(_key, present):
+    if column_key(text) in map(column_key, present):
         return [text]
     try:
         return names_in(parse_expression(text))
@@ -54,7 +54,8 @@ def stated_error(table: Table, text: str, argument: str, incomplete: Array) -> A
 
     # An infinite error in the table says that a row counts for nothing. A division by zero says no such thing.
     undefined = np.isnan(values) | (np.isinf(values) & ~infinite_input)
-    if (refused := undefined & ~missing & ~incomplete).any():
+    refused = undefined & ~missing & ~incomplete
+    if refused.any():
         raise InputError(
             Argument(argument),
             f" is {brief(text)!r}, which is NaN or infinite in ",
@@ -67,16 +68,16 @@ def stated_error(table: Table, text: str, argument: str, incomplete: Array) -> A
 
 def _parsed(table: Table, text: str, argument: str) -> Expression:
     """Text that fails as an expression may be a mistyped name, so the message allows for both."""
-    lacks = f" needs the column {brief(text)!r}, which the table lacks. It has {listed(table.names, 20) or 'none'}."
+    no_column = f" needs the column {brief(text)!r}, which the table lacks. It has {table.listing}."
     suggestion = near_miss(text, table.names).strip()
     try:
         expression = parse_expression(text)
     except InputError as error:
-        raise InputError(Argument(argument), lacks, " ", *error._fault, cure=suggestion or error._cure) from None
+        raise InputError(Argument(argument), no_column, " ", *error._fault, cure=suggestion or error._cure) from None
 
     absent = [name for name in names_in(expression) if not table.has(name)]
     if absent and absent != [text]:
-        fault = f"{lacks} As an expression, it needs {listed(absent)}."
+        fault = f"{no_column} As an expression, it needs {listed(absent)}."
         suggestion = near_miss(absent[0], table.names).strip() or suggestion
         raise InputError(Argument(argument), fault, cure=suggestion or "Add what is lacking, or correct the name.")
     return expression

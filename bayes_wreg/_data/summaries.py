@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.noise import joined_labels
+from bayes_wreg._data.noise_groups import joined_labels
 from bayes_wreg._data.records import Design, Observations, RangeError, RowSubset, StatedNoise
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._linalg.factor import NotFiniteError
@@ -37,6 +37,7 @@ class Summaries:
         """Summaries refer to nothing of the caller's."""
 
     def __add__(self, other: Summaries) -> Summaries:
+        """The summaries of both sets of rows. Gram matrices add, within each noise group."""
         self._require_alike(other)
         labels, other_labels = joined_labels(self.noise, other.noise)
         merged = dict(zip(self.noise.labels or [None], self.groups, strict=True))
@@ -44,9 +45,8 @@ class Summaries:
             merged[label] = merged[label] + group if label in merged else group
 
         declared = self.noise.labels_declared or other.noise.labels_declared
-        design = self.design.with_labels_of(other.design) if hasattr(self.design, "with_labels_of") else self.design
         return Summaries(
-            design,
+            self.design.with_labels_of(other.design),
             replace(self.noise, labels=labels, labels_declared=declared),
             tuple(merged[label] for label in labels or [None]),
             self.n_given + other.n_given,
@@ -61,41 +61,43 @@ class Summaries:
                 f"{listed(other.design.coef_names)}.",
                 cure="Give every piece the same columns and category levels, in one order.",
             )
-        for what, one, two in (
-            ("X", self.design.input_names, other.design.input_names),
-            ("noise_covariates", self.noise.covariate_names, other.noise.covariate_names),
-        ):
-            if len(one) != len(two) or (one != two and set(one) == set(two)):
-                raise InputError(
-                    f"In these summaries {what} has different columns: {listed(one)} and {listed(two)}.",
-                    cure="Give every piece the same columns, in one order.",
-                    argument=what,
-                )
-        for what, absent in (
-            ("a stated noise", {self.noise.argument is None, other.noise.argument is None}),
-            ("noise_group", {self.noise.groups is None, other.noise.groups is None}),
-        ):
-            if len(absent) > 1:
-                raise InputError(
-                    f"One of these summaries has {what} and the other has not.", cure="Give it for all or none."
-                )
+        _require_same_columns("X", self.design.input_names, other.design.input_names)
+        _require_same_columns("noise_covariates", self.noise.covariate_names, other.noise.covariate_names)
+        _require_in_both_or_neither("a stated noise", self.noise.argument, other.noise.argument)
+        _require_in_both_or_neither("noise_group", self.noise.groups, other.noise.groups)
 
     @classmethod
     def of(cls, data: Observations, g: Array) -> Summaries:
         """The summary of each noise group's rows, whose precisions are g."""
         stated = data.noise
-        empty = replace(stated.rows_alone(np.empty(0, np.intp)), argument=stated.argument)
+        without_rows = replace(stated.rows_alone(np.empty(0, np.intp)), argument=stated.argument)
         groups = by_cell(data, g, stated.groups, len(stated.labels))
-        return cls(data.design, empty, groups, data.n_given, data.n_missing)
+        return cls(data.design, without_rows, groups, data.n_given, data.n_missing)
 
 
-def by_cell(data: Observations, g: Array, cells: Array | None, n_cells: int) -> tuple[Summary, ...]:
-    """One summary for the rows of each cell."""
+def _require_same_columns(argument: str, first: tuple[str, ...], second: tuple[str, ...]) -> None:
+    """Columns with other names are matched by position, but the same names in another order are a mistake."""
+    if len(first) != len(second) or (first != second and set(first) == set(second)):
+        raise InputError(
+            f"In these summaries {argument} has different columns: {listed(first)} and {listed(second)}.",
+            cure="Give every piece the same columns, in one order.",
+            argument=argument,
+        )
+
+
+def _require_in_both_or_neither(what: str, first: object, second: object) -> None:
+    if (first is None) != (second is None):
+        raise InputError(f"One of these summaries has {what} and the other has not.", cure="Give it for all or none.")
+
+
+def by_cell(data: Observations, g: Array, groups: Array | None, n_groups: int) -> tuple[Summary, ...]:
+    """One summary for each group of rows, whose precisions are g. `groups` numbers each row's group from 0."""
     try:
-        if cells is None or n_cells == 1:
+        if groups is None or n_groups == 1:
             return (summarize(data.X, data.y, g),)
-        order = np.argsort(cells.astype(np.min_scalar_type(n_cells)), kind="stable")
-        members = np.split(order, np.cumsum(np.bincount(cells, minlength=n_cells))[:-1])
+        # NumPy sorts small integers by radix, in linear time.
+        order = np.argsort(groups.astype(np.min_scalar_type(n_groups)), kind="stable")
+        members = np.split(order, np.cumsum(np.bincount(groups, minlength=n_groups))[:-1])
         return tuple(summarize(RowSubset.of(data.X, rows), data.y[rows], g[rows]) for rows in members)
     except NotFiniteError:
         raise RangeError.of_products() from None

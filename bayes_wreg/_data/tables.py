@@ -19,21 +19,29 @@ from bayes_wreg._errors import Argument, InputError, Piece, Rows, listed, near_m
 from bayes_wreg._numbers import foreign, native_order, real_array
 
 _NUMERAL = re.compile(r"[-+−–(<>≤≥=~≈$€£'\s]*[.,]?\d[\d.,'’\s]*([eEdD][-+−]?\d+)?[-%$€£*)\s]*")
+"""A number as people write one in a spreadsheet, such as "<0.5", "1,200", "(3)" or "12 %"."""
 _DATE = re.compile(r"\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d\d?:\d\d)([T :].*)?")
+
+# What pandas' `infer_dtype` calls such columns.
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
-_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty")
+_NUMBERS = ("floating", "integer", "integer-na", "mixed-integer-float", "decimal", "complex", "boolean", "empty")
+
 _OF_MODEL = ("formula", "kernel")
+"""A column is `needed_by` one of these, or else by an argument such as "noise_sd"."""
 
 MAX_COLUMNS_SHOWN = 20
+_FEW_ROWS = 10
+"""In so few rows, labels that all differ are no sign that they are readings."""
 
 
-def _key(name: Any) -> str:
+def column_key(name: Any) -> str:
+    """What is equal for two spellings of a column's name, such as an accent from macOS and one from Windows."""
     return unicodedata.normalize("NFC", str(name))
 
 
-def column_error(name: str, asker: str, *fault: Piece, cure: str) -> InputError:
+def column_error(name: str, needed_by: str, *fault: Piece, cure: str) -> InputError:
     """A fault of the column `name`. It lies with the table, X, unless a noise argument asked for the column."""
-    return InputError(f"Column {name!r} ", *fault, cure=cure, argument="X" if asker in _OF_MODEL else asker)
+    return InputError(f"Column {name!r} ", *fault, cure=cure, argument="X" if needed_by in _OF_MODEL else needed_by)
 
 
 def brief(text: str, limit: int = 80) -> str:
@@ -46,22 +54,29 @@ def _with_gaps(present: Array, gaps: Array) -> pd.Series:
     return pd.Series(pd.array(present), np.flatnonzero(~gaps)).reindex(range(len(gaps)))
 
 
-def as_series(given: Any, argument: str) -> pd.Series:
+def as_series(values: Any, argument: str) -> pd.Series:
     """A column of any library as a pandas Series. Whole numbers and booleans stay so where some are missing."""
-    if (view := foreign(given, argument)) is not None:
-        if (view.dtype.is_integer() or view.dtype.is_boolean()) and view.null_count():
-            return _with_gaps(view.drop_nulls().to_numpy(), view.is_null().to_numpy())
-        column = view.to_native().to_pandas()  # narwhals' own conversion fills the gaps of an Arrow dictionary.
-        if view.implementation.is_polars() and view.dtype == nw.Categorical:  # Its order is that of first use.
-            return column.cat.reorder_categories(sorted(column.cat.categories))
-        return column
-    given = native_order(given)
-    if isinstance(given, np.ndarray) and given.dtype.kind == "S":  # pandas has no such dtype.
-        return pd.Series(np.char.decode(given, "utf-8"))
-    if isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "iub":
-        return _with_gaps(given.compressed(), np.ma.getmaskarray(given))
-    whole = isinstance(given, list | tuple) and pd.api.types.infer_dtype(given) == "integer" and None in given
-    return pd.Series(given, dtype=object if whole else None, copy=False)
+    view = foreign(values, argument)
+    if view is not None:
+        return _from_narwhals(view)
+
+    values = native_order(values)
+    if isinstance(values, np.ndarray) and values.dtype.kind == "S":  # pandas has no such dtype.
+        return pd.Series(np.char.decode(values, "utf-8"))
+    if isinstance(values, np.ma.MaskedArray) and values.dtype.kind in "iub":
+        return _with_gaps(values.compressed(), np.ma.getmaskarray(values))
+    if isinstance(values, list | tuple) and pd.api.types.infer_dtype(values) == "integer" and None in values:
+        return pd.Series(values, dtype=object)
+    return pd.Series(values, copy=False)
+
+
+def _from_narwhals(view: Any) -> pd.Series:
+    if (view.dtype.is_integer() or view.dtype.is_boolean()) and view.null_count():
+        return _with_gaps(view.drop_nulls().to_numpy(), view.is_null().to_numpy())
+    column = view.to_native().to_pandas()  # narwhals' own conversion fills the gaps of an Arrow dictionary.
+    if view.implementation.is_polars() and view.dtype == nw.Categorical:  # Its order is that of first use.
+        return column.cat.reorder_categories(sorted(column.cat.categories))
+    return column
 
 
 class Table:
@@ -78,70 +93,80 @@ class Table:
                 cure=f"Pass a pandas or polars DataFrame, an Arrow table, or a dict of columns such as {{{example}}}.",
                 argument="X",
             )
+
         self._table = table
         self._names: dict[str, list[Any]] = defaultdict(list)
         for name in table.columns if is_frame else table:
-            self._names[_key(name)].append(name)
+            self._names[column_key(name)].append(name)
+
         self.indexes: dict[str, Any] = {"the table": table.index} if isinstance(table, pd.DataFrame) else {}
         if is_frame:
             self.n_rows = len(table)
         else:
-            columns = [self._given(name, "formula") for name in wanted] or table.values()
+            columns = [self._original(name, "formula") for name in wanted] or table.values()
             self.n_rows = next((len(column) for column in columns if _is_column(column)), 1)
 
     @property
     def names(self) -> list[str]:
         return list(self._names)
 
-    def has(self, name: str) -> bool:
-        return _key(name) in self._names
+    @property
+    def listing(self) -> str:
+        """The names of the columns, for a message."""
+        return listed(self.names, MAX_COLUMNS_SHOWN) or "none"
 
-    def _given(self, name: str, asker: str) -> Any:
-        found = self._names.get(_key(name), [])
-        if len(found) > 1:
+    def has(self, name: str) -> bool:
+        return column_key(name) in self._names
+
+    def _original(self, name: str, needed_by: str) -> Any:
+        """The column as the user's own object."""
+        matches = self._names.get(column_key(name), [])
+        if len(matches) > 1:
             fault = f"The table has more than one column called {name!r}."
             raise InputError(fault, cure="Give each its own name.", argument="X")
-        if not found:
+        if not matches:
             hint = "For the constant, write np.pi." if name == "pi" else near_miss(name, self._names).strip()
             raise InputError(
-                f"The {asker}" if asker in _OF_MODEL else Argument(asker),
+                f"The {needed_by}" if needed_by in _OF_MODEL else Argument(needed_by),
                 f" needs the column {brief(name)!r}, which the table lacks.",
-                f" It has {listed(self._names, 20) or 'none'}.",
+                f" It has {self.listing}.",
                 cure=hint or "Add it, or correct the name. In a formula, spaces and signs need `backticks`.",
-                argument=asker,
+                argument=needed_by,
             )
-        return self._table[found[0]]
+        return self._table[matches[0]]
 
     def has_levels(self, name: str) -> bool:
         """Whether the column's type lists its categories, whichever rows are present."""
-        given = self._given(name, "formula")
-        dtype = getattr(foreign(given, "X"), "dtype", getattr(given, "dtype", None))
+        values = self._original(name, "formula")
+        dtype = getattr(foreign(values, "X"), "dtype", getattr(values, "dtype", None))
         if isinstance(dtype, pd.CategoricalDtype):
             return "__UNKNOWN_CATEGORIES__" not in dtype.categories  # Dask's mark
         return isinstance(dtype, nw.Enum)
 
     def declares_labels(self, name: str) -> bool:
         """Whether the column's type says that its labels are meant as they are written."""
-        return is_declared(self._given(name, "formula"))
+        return is_declared(self._original(name, "formula"))
 
-    def floats(self, name: str, asker: str) -> Array:
+    def floats(self, name: str, needed_by: str) -> Array:
         """One column as float64, with NaN where it is missing."""
-        return as_floats(as_numbers(self.column(name, asker), name, asker))
+        return as_floats(as_numbers(self.column(name, needed_by), name, needed_by))
 
-    def column(self, name: str, asker: str) -> pd.Series:
+    def column(self, name: str, needed_by: str) -> pd.Series:
         """One column, as it is. It may share the caller's memory. A single value in a dict stands for every row."""
-        given = self._given(name, asker)
-        if isinstance(self._table, Mapping) and (index := pandas_index(given)) is not None:
+        values = self._original(name, needed_by)
+        index = pandas_index(values) if isinstance(self._table, Mapping) else None
+        if index is not None:
             self.indexes[f"column {name!r}"] = index
-        if not _is_column(given):
-            column = pd.Series([given.item() if isinstance(given, np.ndarray) else given] * self.n_rows)
-        elif isinstance(given, Mapping | set | frozenset) or len(getattr(given, "shape", ())) > 1:
-            raise column_error(name, asker, "must be a list or 1-D array.", cure="Give one value for each row.")
+
+        if not _is_column(values):
+            column = pd.Series([values.item() if isinstance(values, np.ndarray) else values] * self.n_rows)
+        elif isinstance(values, Mapping | set | frozenset) or len(getattr(values, "shape", ())) > 1:
+            raise column_error(name, needed_by, "must be a list or 1-D array.", cure="Give one value for each row.")
         else:
-            column = as_series(given, "X")
+            column = as_series(values, "X")
         if len(column) != self.n_rows:
             fault = f"has {len(column)} values, but the table has {self.n_rows} rows."
-            raise column_error(name, asker, fault, cure="Give every column one value for each row.")
+            raise column_error(name, needed_by, fault, cure="Give every column one value for each row.")
         return column.reset_index(drop=True)
 
 
@@ -151,36 +176,50 @@ def _is_column(value: Any) -> bool:
 
 def holds_labels(column: pd.Series) -> bool:
     """Whether a column holds anything but numbers and missing values."""
-    return pd.api.types.infer_dtype(column) not in (*_NUMBERS, "complex", "integer-na")
+    return pd.api.types.infer_dtype(column) not in _NUMBERS
 
 
-def as_numbers(column: pd.Series, name: str, asker: str = "formula", cure: str = "") -> pd.Series:
-    """The column in a numeric dtype. Integers and booleans stay so, since they may serve as labels."""
+def as_numbers(column: pd.Series, name: str, needed_by: str = "formula", cure: str = "") -> pd.Series:
+    """The column in a numeric dtype. Integers and booleans stay so, since they may serve as labels.
+
+    `cure` is added to the advice for a column that holds text.
+    """
     if column.dtype.kind in "iubf":
         return column
-    what = pd.api.types.infer_dtype(column)
-    if what in ("integer", "boolean") and (whole := np.array(column.dropna().tolist())).dtype.kind in "iub":
-        return _with_gaps(whole, column.isna().to_numpy())
-    if what in _TIMES:
-        origin = "" if what.startswith("timedelta") else " - pandas.Timestamp('2020-01-01')"
+
+    kind = pd.api.types.infer_dtype(column)
+    if kind in ("integer", "boolean"):
+        present = np.array(column.dropna().tolist())
+        if present.dtype.kind in "iub":  # Otherwise they are too large for 64 bits.
+            return _with_gaps(present, column.isna().to_numpy())
+    if kind in _TIMES:
+        origin = "" if kind.startswith("timedelta") else " - pandas.Timestamp('2020-01-01')"
         days = f"(table[{name!r}]{origin}) / pandas.Timedelta(days=1)"
         advice = f"Make it a number first, such as {days} for days, and do the same for predictions."
-        raise column_error(name, asker, "holds dates, times or durations.", cure=advice)
-    cells = column.to_numpy(dtype=None if column.dtype.kind == "c" else object)
-    is_text = np.array([isinstance(cell, str) for cell in cells], dtype=bool)
-    if not is_text.any():
-        return pd.Series(real_array(cells, Argument("X", f"Column {name!r}")))
-    stray = is_text & pd.to_numeric(pd.Series(np.where(is_text, cells, 0)), errors="coerce").isna().to_numpy()
-    if not stray.any():
-        fault = ("holds numbers as text in ", Rows(is_text), f", such as {cells[is_text][0]!r}.")
-        raise column_error(name, asker, *fault, cure=f"Convert it with pandas.to_numeric.{cure}")
-    examples = pd.unique(cells[stray])
+        raise column_error(name, needed_by, "holds dates, times or durations.", cure=advice)
+
+    entries = column.to_numpy(dtype=None if column.dtype.kind == "c" else object)
+    is_text = np.array([isinstance(entry, str) for entry in entries], dtype=bool)
+    if is_text.any():
+        raise _text_error(entries, is_text, name, needed_by, cure)
+    return pd.Series(real_array(entries, Argument("X", f"Column {name!r}")))
+
+
+def _text_error(entries: Array, is_text: Array, name: str, needed_by: str, cure: str) -> InputError:
+    """The fault of a column that should hold numbers. It names the text that is no number, if there is any."""
+    as_number = pd.to_numeric(pd.Series(np.where(is_text, entries, 0)), errors="coerce")
+    is_no_number = is_text & as_number.isna().to_numpy()
+    if not is_no_number.any():
+        fault = ("holds numbers as text in ", Rows(is_text), f", such as {entries[is_text][0]!r}.")
+        return column_error(name, needed_by, *fault, cure=f"Convert it with pandas.to_numeric.{cure}")
+
+    examples = pd.unique(entries[is_no_number])
     if _DATE.fullmatch(examples[0]):
         advice = "Make dates and times a number first, such as the days since a fixed date."
     else:
         advice = "Correct those cells to plain numbers with a decimal point, or leave them empty if they are missing."
-    fault = ("should hold numbers, but has text in ", Rows(stray), f": {listed(examples, 4)}.")
-    raise column_error(name, asker, *fault, cure=advice + cure)
+    fault = ("should hold numbers, but has text in ", Rows(is_no_number), f": {listed(examples, 4)}.")
+    return column_error(name, needed_by, *fault, cure=advice + cure)
 
 
 def as_floats(column: pd.Series) -> Array:
@@ -195,13 +234,14 @@ def as_labels(column: pd.Series, name: str) -> pd.Series:
     except TypeError:
         fault = "must hold one number or one label in each row."
         raise column_error(name, "formula", fault, cure="Give each part its own column.") from None
-    found = labels.cat.categories.tolist()
-    plain = [label if isinstance(label, str | int | float) else str(label) for label in found]
+
+    categories = labels.cat.categories.tolist()
+    plain = [label if isinstance(label, str | int | float) else str(label) for label in categories]
     if len({isinstance(label, str) for label in plain}) > 1:
         examples = {isinstance(label, str): label for label in plain}.values()
         fault = f"mixes text and numbers, such as {listed(examples)}."
         raise column_error(name, "formula", fault, cure="Make them all one kind.")
-    return labels if plain == found else labels.cat.rename_categories(plain)
+    return labels if plain == categories else labels.cat.rename_categories(plain)
 
 
 def looks_numeric(column: pd.Series) -> bool:
@@ -214,10 +254,14 @@ def looks_numeric(column: pd.Series) -> bool:
         counts = column.value_counts()
     except TypeError:
         return True
+
     labels = [str(label) for label in counts.index]
     if all(label.isdecimal() for label in labels) and any(re.match(r"0\d", label) for label in labels):
         return False  # Codes such as "01": no number is written so.
+
     # Where most rows differ, a label that starts with a number is a reading with a unit or a remark.
-    pattern = _NUMERAL.match if 2 * len(counts) > counts.sum() > 10 else _NUMERAL.fullmatch
-    numeric = np.array([bool(pattern(label) or _DATE.fullmatch(label)) for label in labels], dtype=bool)
-    return bool(2 * numeric.sum() > len(numeric) or 2 * counts.to_numpy()[numeric].sum() > counts.sum())
+    n_rows = counts.sum()
+    most_rows_differ = n_rows > _FEW_ROWS and len(labels) > n_rows / 2
+    matches = _NUMERAL.match if most_rows_differ else _NUMERAL.fullmatch
+    is_numeral = np.array([bool(matches(label) or _DATE.fullmatch(label)) for label in labels], dtype=bool)
+    return bool(is_numeral.sum() > len(labels) / 2 or counts.to_numpy()[is_numeral].sum() > n_rows / 2)

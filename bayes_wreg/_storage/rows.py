@@ -49,18 +49,28 @@ def store_design(design: Design, arrays: Arrays) -> dict[str, Any]:
 def restore_design(
     stored: Mapping[str, Any], arrays: Arrays, formula: str | None, basis: Any, parameters: Any
 ) -> Design:
-    inputs, coefficients = tuple(stored["inputs"]), tuple(stored["coefficients"])
+    """The design that `store_design` stored, for a model with this formula and parameters, or this basis."""
+    inputs = tuple(stored["inputs"])
+    coefficients = tuple(stored["coefficients"])
     if formula is None:
-        flags = (stored["named_inputs"], stored["one_dimensional"])
-        centers = decode(stored["centers"], arrays)
-        return ArrayDesign(basis, stored["linear"], inputs, *flags, stored["response"], coefficients, centers)
-    kinds = dict(zip(inputs, stored["input_kinds"], strict=True))
-    design = FormulaDesign(
-        formula, tuple(stored["every_level"]), tuple(stored["kernel_inputs"]), kinds, stored["state"]
-    )
+        return ArrayDesign(
+            basis=basis,
+            linear=stored["linear"],
+            input_names=inputs,
+            named=stored["named_inputs"],
+            flat_input=stored["one_dimensional"],
+            response_name=stored["response"],
+            coef_names=coefficients,
+            centers=decode(stored["centers"], arrays),
+        )
+
+    design: FormulaDesign
     if parse(formula).is_equation:
         design = EquationDesign.of(formula, parameters or {}, inputs)
-        design = replace(design, kernel_names=tuple(stored["kernel_inputs"]), kinds=kinds, state=stored["state"])
+    else:
+        design = FormulaDesign(formula, tuple(stored["every_level"]), (), {}, {})
+    kinds = dict(zip(inputs, stored["input_kinds"], strict=True))
+    design = replace(design, kernel_names=tuple(stored["kernel_inputs"]), kinds=kinds, state=stored["state"])
     if design.coef_names != coefficients:
         raise ValueError("its formula does not make its coefficients")
     return design
@@ -68,29 +78,33 @@ def restore_design(
 
 def with_priors_as_fitted(model: Described, design: Design) -> Described:
     """The model without prior labels that match no coefficient. A fit saved before 0.3 read those by position."""
-    by_position: dict[str, Any] = {
-        name: prior.values
-        for name in ("prior_mean", "prior_sd", "prior_precision", "prior_cov")
-        if isinstance(prior := getattr(model, name), Labelled) and set(prior.names).isdisjoint(design.coef_names)
-    }
+    by_position: dict[str, Any] = {}
+    for name in ("prior_mean", "prior_sd", "prior_precision", "prior_cov"):
+        prior = getattr(model, name)
+        if isinstance(prior, Labelled) and set(prior.names).isdisjoint(design.coef_names):
+            by_position[name] = prior.values
     return replace(model, **by_position) if by_position else model
 
 
 def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
-    if is_sparse := sparse.issparse(noise.values):
+    is_sparse = sparse.issparse(noise.values)
+    if is_sparse:
         entries = sparse.coo_array(noise.values)
         arrays.put("noise", entries.data, "entry")
         arrays.put("noise_pairs", np.column_stack(entries.coords).astype(np.int64), "entry")
     else:
         arrays.put("noise", noise.values, "row")
+
     if noise.groups is not None:
         arrays.put("noise_group", noise.groups.astype(np.int64), "row")
     if noise.covariates is not None:
         arrays.put("noise_covariates", noise.covariates, "row")
     if noise.limits is not None:
         arrays.put("limit", noise.limits.astype(np.int32), "row")
-    if (errors := noise.input_errors) is not None:
+    errors = noise.input_errors
+    if errors is not None:
         arrays.put("input_sd", errors.sd, "row")
+
     return {
         "argument": noise.argument,
         "noisy_inputs": errors and dict(zip(errors.names, errors.spread.tolist(), strict=True)),
@@ -104,23 +118,28 @@ def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
 def _restore_noise(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> StatedNoise:
     if stored["argument"] not in (None, *SPELLINGS):
         raise ValueError(f"it states its noise as {stored['argument']!r}")
+
     values = arrays["noise"]
     if stored["sparse"]:
-        values = sparse.csr_array((values, tuple(arrays["noise_pairs"].T)), (len(arrays["y"]),) * 2)
-    errors = None
-    if spreads := stored["noisy_inputs"]:
+        n_rows = len(arrays["y"])
+        values = sparse.csr_array((values, tuple(arrays["noise_pairs"].T)), (n_rows, n_rows))
+
+    input_errors = None
+    spreads = stored["noisy_inputs"]
+    if spreads:
         columns = tuple(plain_column(design, name) for name in spreads)
-        errors = InputErrors(tuple(spreads), columns, arrays["input_sd"], np.array([*spreads.values()], float))
+        input_errors = InputErrors(tuple(spreads), columns, arrays["input_sd"], np.array([*spreads.values()], float))
+
     return StatedNoise(
-        stored["argument"],
-        values,
-        arrays.get("noise_group"),
-        decode(stored["groups"], arrays),
-        arrays.get("noise_covariates"),
-        tuple(stored["covariates"]),
-        stored["columns"],
-        arrays.get("limit"),
-        errors,
+        argument=stored["argument"],
+        values=values,
+        groups=arrays.get("noise_group"),
+        labels=decode(stored["groups"], arrays),
+        covariates=arrays.get("noise_covariates"),
+        covariate_names=tuple(stored["covariates"]),
+        columns=stored["columns"],
+        limits=arrays.get("limit"),
+        input_errors=input_errors,
     )
 
 
@@ -129,22 +148,28 @@ def store_rows(data: Observations, arrays: Arrays) -> dict[str, Any]:
     data.verify()
     arrays.put("position", data.rows.astype(np.int64), "row")
     arrays.put("y", data.y, "row")
+
     labels = {}
     if isinstance(data.design, FormulaDesign):
         for index, (name, column) in enumerate(data.inputs.items()):
             if column.dtype == "category":
                 used = column.cat.remove_unused_categories().cat
-                labels[name], column = encode(used.categories.tolist(), name, arrays), used.codes.astype(np.int32)
+                labels[name] = encode(used.categories.tolist(), name, arrays)
+                column = used.codes.astype(np.int32)
             arrays.put(f"input_{index}", column, "row")
     else:
         inputs = np.asarray(data.inputs)
         arrays.put("inputs", inputs if inputs.dtype == np.float32 else inputs.astype(np.float64, copy=False), "row")
+
     noise = _store_noise(data.noise, arrays)
     return {"n_given": int(data.n_given), "n_missing": int(data.n_missing), "labels": labels, "noise": noise}
 
 
 def restore_rows(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> Observations:
-    y, rows = arrays["y"], arrays["position"]
+    """The rows that `store_rows` stored, with their design matrix made again."""
+    y = arrays["y"]
+    rows = arrays["position"]
+
     inputs: Any
     if isinstance(design, FormulaDesign):
         columns = {name: arrays[f"input_{index}"] for index, name in enumerate(design.input_names)}
@@ -153,6 +178,7 @@ def restore_rows(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> O
         inputs = pd.DataFrame(columns, index=pd.RangeIndex(len(y)))
     else:
         inputs = arrays["inputs"]
+
     noise = _restore_noise(stored["noise"], arrays, design)
     return Observations(
         design, inputs, design.matrix(inputs, rows), y, noise, rows, stored["n_given"], stored["n_missing"]
@@ -169,9 +195,11 @@ def store_summaries(data: Summaries, arrays: Arrays) -> dict[str, Any]:
 
 
 def restore_summaries(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> Summaries:
+    """The summaries that `store_summaries` stored."""
     parts = zip(*(arrays[name] for name in ("gram_high", "gram_low", "group_rows", "group_logdet")), strict=True)
     groups = tuple(Summary(Double(high, low), int(count), float(logdet)) for high, low, count, logdet in parts)
-    if {group.gram.hi.shape for group in groups} != {(len(design.coef_names) + 1,) * 2}:
+    size = len(design.coef_names) + 1  # The Gram matrix is that of [X y].
+    if {group.gram.hi.shape for group in groups} != {(size, size)}:
         raise ValueError("its summaries are not those of its coefficients")
     return Summaries(
         design, _restore_noise(stored["noise"], arrays, design), groups, stored["n_given"], stored["n_missing"]

@@ -55,6 +55,9 @@ class TableReader(ABC):
         is_labels = "label" in uses or self.columns[name].dtype == "category"
         return is_labels and not self.table.declares_labels(name) and name not in self.parsed.columns_with_listed_levels
 
+    def is_expression(self, text: str) -> bool:
+        return not self.table.has(text)
+
     def numbers(self, name: str, argument: str) -> Array:
         if argument not in TAKE_EXPRESSIONS or self.table.has(name):
             return self.table.floats(name, argument)
