@@ -1,7 +1,11 @@
-"""The loops over levels of `_linalg/levels.py`, which describes the storage.
+"""The loops over levels of the sparse Cholesky factor in `levels`. `level_pattern` describes how a matrix is stored.
 
-`values` is a batch of stored matrices (B, size). `where` is (pointers, columns, the number of dense columns).
-In the innermost loops, an `unsigned` index spares the test for a negative one, as does `max(·, 0)` on a start.
+`values` is a batch of stored matrices, (B, size). A level has k random effects b, with the prior b = Λu for standard
+normal u. Its k stored rows are [A B]: the k×k block of its own columns, and then its entries in the later columns,
+whose unknowns are z. They lie one after another, each `width` long, from position `start`.
+
+`effects` is any tuple of length k: its length is part of its type, so the compiler unrolls the loops over effects. In
+the innermost loops, an `unsigned` index spares the test for a negative one, as does `max(·, 0)` on a start.
 """
 
 from __future__ import annotations
@@ -13,221 +17,289 @@ from bayes_wreg._common import Array
 from bayes_wreg._linalg.jit import compiled
 
 Where = tuple[Array, Array, int]
+"""Where entries are stored: the start of each sparse row, the column of each entry, and the number of dense columns.
+
+Entry (i, j) of a sparse row is found by searching that row for j. That of a dense row is at
+`pointers[n_sparse] + (i - n_sparse) * n_dense + (j - n_sparse)`.
+"""
 
 
 @compiled
 def add_rows(
-    values: Array, where: Where, full: int, starts: Array, index: Array, entries: Array, weights: Array
+    values: Array, where: Where, full_length: int, starts: Array, index: Array, entries: Array, weights: Array
 ) -> None:
-    """Add the Gram matrix of CSR rows under B sets of weights. A row of `full` entries has all that its levels meet."""
-    pointers, columns, dense = where
-    sparse = len(pointers) - 1
+    """Add the Gram matrix of some rows to each stored matrix, under its own `weights` (B, N).
+
+    The rows are in CSR form: `starts`, `index` and `entries`. One with `full_length` entries is known to have every
+    column that its levels' stored rows have, so that no search is needed.
+    """
+    pointers, columns, n_dense = where
+    n_sparse = len(pointers) - 1
     for b in range(len(values)):
         for row in range(len(starts) - 1):
             end = starts[row + 1]
             for i in range(starts[row], end):
                 weighted = weights[b, row] * entries[i]
-                if index[i] < sparse and end - starts[row] == full:  # A search would wait on memory at each row.
-                    at = pointers[index[i] + 1] - end
+                if index[i] < n_sparse and end - starts[row] == full_length:
+                    # The two rows end alike. A search would wait on memory at each row.
+                    offset = pointers[index[i] + 1] - end
                     for j in range(i, end):
-                        values[b, unsigned(at + j)] += weighted * entries[unsigned(j)]
-                elif index[i] < sparse:
-                    at = pointers[index[i]]
+                        values[b, unsigned(offset + j)] += weighted * entries[unsigned(j)]
+                elif index[i] < n_sparse:
+                    position = pointers[index[i]]
                     for j in range(i, end):
-                        while columns[at] != index[j]:
-                            at += 1
-                        values[b, at] += weighted * entries[j]
+                        while columns[position] != index[j]:
+                            position += 1
+                        values[b, position] += weighted * entries[j]
                 else:
-                    at = pointers[sparse] + (index[i] - sparse) * dense - sparse
+                    offset = pointers[n_sparse] + (index[i] - n_sparse) * n_dense - n_sparse
                     for j in range(i, end):
-                        values[b, unsigned(at + index[unsigned(j)])] += weighted * entries[unsigned(j)]
+                        values[b, unsigned(offset + index[unsigned(j)])] += weighted * entries[unsigned(j)]
 
 
 @compiled
-def eliminate(values: Array, where: Where, first: int, own: tuple[int, ...], roots: Array, inverses: Array) -> Array:
-    """Integrate out one grouping's levels, and give Σ log det(I + ΛᵀAΛ).
+def eliminate(
+    values: Array, where: Where, first: int, effects: tuple[int, ...], roots: Array, inverses: Array
+) -> Array:
+    """Integrate out the levels of the grouping whose columns start at `first`, and give Σ log det(I + ΛᵀAΛ), (B,).
 
-    A level's rows [A B] become [F W], where JJᵀ = (I + ΛᵀAΛ)⁻¹, F = ΛJ and W = FᵀB, and WᵀW is taken from the later
-    columns. `inverses` (B, levels, k, k) receives J. `own` has k entries, so that the compiler knows k.
+    A level's rows [A B] become [F W], where JJᵀ = (I + ΛᵀAΛ)⁻¹, F = ΛJ and W = FᵀB. Given the later unknowns, its
+    effects are then b = F(ε − Wz) for standard normal ε. `roots` (B, k, k) holds Λ, and `inverses` (B, levels, k, k)
+    receives J.
     """
-    pointers, columns, dense = where
-    sparse, k = len(pointers) - 1, len(own)
-    F, M, held, logdet = np.empty((k, k)), np.empty((k, k)), np.empty(k), np.zeros(len(values))
+    pointers, columns, n_dense = where
+    n_sparse = len(pointers) - 1
+    k = len(effects)
+    F = np.empty((k, k))
+    upper = np.empty((k, k))
+    B_column = np.empty(k)
+    logdet = np.zeros(len(values))
+
     for b in range(len(values)):
-        v, root, lost = values[b], roots[b], 0.0
+        stored = values[b]
+        root = roots[b]
+        rounding = 0.0
         for level in range(inverses.shape[1]):
             start = max(pointers[first + level * k], 0)
             width = max(pointers[first + level * k + 1] - start, 0)
+
+            # AΛ, from the upper triangle of A. It is held in F until F itself is known.
             for i in range(k):
                 for j in range(k):
                     total = 0.0
                     for m in range(k):
-                        total += v[start + min(i, m) * width + max(i, m)] * root[m, j]
+                        total += stored[start + min(i, m) * width + max(i, m)] * root[m, j]
                     F[i, j] = total
+
+            # Column j of the upper Cholesky factor of I + ΛᵀAΛ, and then column j of its inverse J.
             determinant = 1.0
-            for j in range(k):  # Column j of the upper Cholesky factor M, and then of its inverse J.
+            for j in range(k):
                 for i in range(j + 1):
                     total = 1.0 if i == j else 0.0
                     for m in range(k):
                         total += root[m, i] * F[m, j]
                     for m in range(i):
-                        total -= M[m, i] * M[m, j]
+                        total -= upper[m, i] * upper[m, j]
                     if i < j:
-                        M[i, j] = total * inverses[b, level, i, i]
+                        upper[i, j] = total * inverses[b, level, i, i]
                     else:
                         determinant *= total
                         inverses[b, level, j, j] = 1 / np.sqrt(total)
                 for i in range(j):
                     total = 0.0
                     for m in range(i, j):
-                        total -= inverses[b, level, i, m] * M[m, j]
+                        total -= inverses[b, level, i, m] * upper[m, j]
                     inverses[b, level, i, j] = total * inverses[b, level, j, j]
-            term = np.log(determinant) - lost  # Kahan's sum: the optimiser compares totals over 10⁵ levels.
-            lost = (logdet[b] + term - logdet[b]) - term
+
+            # Kahan's compensated sum, since the optimiser compares totals over as many as 10⁵ levels.
+            term = np.log(determinant) - rounding
+            rounding = (logdet[b] + term - logdet[b]) - term
             logdet[b] += term
+
+            # F = ΛJ replaces A, and W = FᵀB replaces B.
             for i in range(k):
                 for j in range(k):
                     total = 0.0
                     for m in range(j + 1):
                         total += root[i, m] * inverses[b, level, m, j]
-                    F[i, j] = v[start + i * width + j] = total
+                    F[i, j] = stored[start + i * width + j] = total
             for j in range(start + k, start + width):
                 for m in range(k):
-                    held[m] = v[j + m * width]
+                    B_column[m] = stored[j + m * width]
                 for i in range(k):
                     total = 0.0
                     for m in range(k):
-                        total += F[m, i] * held[m]
-                    v[j + i * width] = total
+                        total += F[m, i] * B_column[m]
+                    stored[j + i * width] = total
+
+            # Subtract WᵀW from the later rows, which leaves the Schur complement there.
             for i in range(start + k, start + width):
-                is_sparse = columns[i] < sparse
-                at = pointers[columns[i]] if is_sparse else pointers[sparse] + (columns[i] - sparse) * dense - sparse
+                is_sparse = columns[i] < n_sparse
+                if is_sparse:
+                    position = pointers[columns[i]]
+                else:
+                    position = pointers[n_sparse] + (columns[i] - n_sparse) * n_dense - n_sparse
                 for j in range(i, start + width):
                     total = 0.0
                     for m in range(k):
-                        total += v[unsigned(i + m * width)] * v[unsigned(j + m * width)]
-                    while is_sparse and columns[at] != columns[j]:
-                        at += 1
-                    v[unsigned(at if is_sparse else at + columns[unsigned(j)])] -= total
+                        total += stored[unsigned(i + m * width)] * stored[unsigned(j + m * width)]
+                    while is_sparse and columns[position] != columns[j]:
+                        position += 1
+                    stored[unsigned(position if is_sparse else position + columns[unsigned(j)])] -= total
     return logdet
 
 
 @compiled
 def second_moments(
-    values: Array, where: Where, first: int, own: tuple[int, ...], inverses: Array, widest: int
+    values: Array, where: Where, first: int, effects: tuple[int, ...], inverses: Array, widest: int
 ) -> Array:
-    """Takahashi's recursion: replace each level's [F W] by E[b zᵀ], given the moments of the later columns.
+    """Replace each level's [F W] by its posterior moments [E bbᵀ, E bzᵀ], given that the later rows hold E zzᵀ.
 
-    Gives Σ E[uuᵀ] over the levels, (B, k, k), where b = Λu.
+    This is Takahashi's recursion. From b = F(ε − Wz), with Y = E[zzᵀ]Wᵀ and V = I + WY, they are FVFᵀ and −FYᵀ.
+    Returns the sum over the levels of E uuᵀ = JVJᵀ, (B, k, k).
     """
-    pointers, columns, dense = where
-    sparse, k = len(pointers) - 1, len(own)
-    Y, V, F, totals = np.empty((widest, k)), np.empty((k, k)), np.empty((k, k)), np.zeros((len(values), k, k))
+    pointers, columns, n_dense = where
+    n_sparse = len(pointers) - 1
+    k = len(effects)
+    Y = np.empty((widest, k))
+    V = np.empty((k, k))
+    F = np.empty((k, k))
+    totals = np.zeros((len(values), k, k))
+
     for b in range(len(values)):
-        v = values[b]
+        stored = values[b]
         for level in range(inverses.shape[1]):
             start = max(pointers[first + level * k], 0)
             width = max(pointers[first + level * k + 1] - start, 0)
+
+            # Y = E[zzᵀ]Wᵀ, from the upper triangle of those moments.
             for i in range(k, width):
                 for m in range(k):
                     Y[i, m] = 0.0
-            for i in range(k, width):  # Y = E[zzᵀ]Wᵀ
+            for i in range(k, width):
                 column = columns[start + i]
-                is_sparse = column < sparse
-                at = pointers[column] if is_sparse else pointers[sparse] + (column - sparse) * dense - sparse
+                is_sparse = column < n_sparse
+                if is_sparse:
+                    position = pointers[column]
+                else:
+                    position = pointers[n_sparse] + (column - n_sparse) * n_dense - n_sparse
                 for j in range(i, width):
-                    while is_sparse and columns[at] != columns[start + j]:
-                        at += 1
-                    moment = v[unsigned(at if is_sparse else at + columns[unsigned(start + j)])]
+                    while is_sparse and columns[position] != columns[start + j]:
+                        position += 1
+                    moment = stored[unsigned(position if is_sparse else position + columns[unsigned(start + j)])]
                     for m in range(k):
-                        Y[unsigned(i), m] += moment * v[unsigned(start + m * width + j)]
+                        Y[unsigned(i), m] += moment * stored[unsigned(start + m * width + j)]
                         if j > i:
-                            Y[unsigned(j), m] += moment * v[unsigned(start + m * width + i)]
+                            Y[unsigned(j), m] += moment * stored[unsigned(start + m * width + i)]
+
+            # V = I + WY. F is copied, since its place is about to be overwritten.
             for i in range(k):
                 for j in range(k):
                     total = 1.0 if i == j else 0.0
                     for m in range(k, width):
-                        total += v[start + i * width + m] * Y[m, j]
-                    V[i, j], F[i, j] = total, v[start + i * width + j]
+                        total += stored[start + i * width + m] * Y[m, j]
+                    V[i, j] = total
+                    F[i, j] = stored[start + i * width + j]
+
+            # Row i of FVFᵀ, of JVJᵀ and of −FYᵀ.
             for i in range(k):
                 for j in range(k):
-                    v[start + i * width + j] = 0.0
+                    stored[start + i * width + j] = 0.0
                 for m in range(k):
-                    of_b = of_u = 0.0
+                    FV = 0.0
+                    JV = 0.0
                     for n in range(k):
-                        of_b += F[i, n] * V[n, m]
-                        of_u += inverses[b, level, i, n] * V[n, m]
+                        FV += F[i, n] * V[n, m]
+                        JV += inverses[b, level, i, n] * V[n, m]
                     for j in range(k):
-                        v[start + i * width + j] += of_b * F[j, m]
-                        totals[b, i, j] += of_u * inverses[b, level, j, m]
+                        stored[start + i * width + j] += FV * F[j, m]
+                        totals[b, i, j] += JV * inverses[b, level, j, m]
                 for j in range(k, width):
                     total = 0.0
                     for m in range(k):
                         total -= F[i, m] * Y[j, m]
-                    v[start + i * width + j] = total
+                    stored[start + i * width + j] = total
     return totals
 
 
 @compiled
 def substitute(values: Array, where: Where, which: Array, z: Array) -> None:
-    """b = F(ε − Wz), last level first. Each row of `z` holds ε in the sparse columns, and goes with matrix `which`."""
+    """Solve for the sparse effects by b = F(ε − Wz), from the last level to the first.
+
+    Each row of `z` is one draw, from the matrix that `which` names. It comes with ε in its sparse columns and the
+    solved unknowns in its dense ones, and each ε is replaced by its b.
+    """
     pointers, columns, _ = where
-    held = np.empty(len(pointers))
+    shifted = np.empty(len(pointers))  # ε − Wz for one level.
     for draw in range(len(z)):
-        v, end = values[which[draw]], len(pointers) - 1
+        stored = values[which[draw]]
+        end = len(pointers) - 1
         while end:
-            first = columns[pointers[end - 1]]
+            first = columns[pointers[end - 1]]  # The level's columns are those from `first` to `end`.
             for i in range(first, end):
                 total = z[draw, i]
-                for at in range(pointers[i] + end - first, pointers[i + 1]):
-                    total -= v[at] * z[draw, columns[at]]
-                held[i - first] = total
+                for position in range(pointers[i] + end - first, pointers[i + 1]):
+                    total -= stored[position] * z[draw, columns[position]]
+                shifted[i - first] = total
             for i in range(first, end):
                 total = 0.0
                 for m in range(end - first):
-                    total += v[pointers[i] + m] * held[m]
+                    total += stored[pointers[i] + m] * shifted[m]
                 z[draw, i] = total
             end = first
 
 
 @compiled
 def propagate(values: Array, where: Where, sizes: Array, starts: Array, index: Array, entries: Array) -> None:
-    """Rewrite CSR rows over the effects as rows over each level's ε and the dense columns. `entries` is (B, ·)."""
+    """Rewrite linear combinations of the unknowns as combinations of each level's ε and of the dense unknowns.
+
+    Substituting b = F(ε − Wz) turns a weight x on a level's effects into xF on its ε, and −xFW on the later columns.
+    The combinations are CSR rows whose `entries` (B, ·) are changed in place. They must already have a place for
+    every column that they gain. `sizes` holds k for each column.
+    """
     pointers, columns, _ = where
-    sparse = len(pointers) - 1
-    held = np.empty(sparse + 1)
+    n_sparse = len(pointers) - 1
+    xF = np.empty(n_sparse + 1)
     for b in range(len(values)):
         for row in range(len(starts) - 1):
-            here = starts[row]
-            while here < starts[row + 1] and index[here] < sparse:
-                first, k = index[here], sizes[index[here]]
+            source = starts[row]
+            while source < starts[row + 1] and index[source] < n_sparse:
+                first = index[source]
+                k = sizes[first]
                 for j in range(k):
-                    held[j] = 0.0
+                    xF[j] = 0.0
                     for m in range(k):
-                        held[j] += entries[b, here + m] * values[b, pointers[first + m] + j]
+                        xF[j] += entries[b, source + m] * values[b, pointers[first + m] + j]
                 for j in range(k):
-                    entries[b, here + j], to = held[j], here + k
-                    for at in range(pointers[first + j] + k, pointers[first + j + 1] - 1):
-                        while index[to] != columns[at]:
-                            to += 1
-                        entries[b, to] -= held[j] * values[b, at]
-                here += k
+                    entries[b, source + j] = xF[j]
+                    target = source + k
+                    for position in range(pointers[first + j] + k, pointers[first + j + 1] - 1):  # The last is y's.
+                        while index[target] != columns[position]:
+                            target += 1
+                        entries[b, target] -= xF[j] * values[b, position]
+                source += k
 
 
 @compiled
 def products(starts: Array, index: Array, entries: Array, covariance: Array, offset: int, pairs: Array) -> Array:
-    """The covariances (B, P) of `pairs` (2, P) of propagated rows. `covariance` is of the columns from `offset` on."""
+    """The covariances (B, P) of `pairs` (2, P) of the rows that `propagate` gave.
+
+    The columns before `offset` are independent standard normals, and `covariance` is that of the rest.
+    """
     result = np.zeros((len(entries), pairs.shape[1]))
     for b in range(len(entries)):
         for pair in range(pairs.shape[1]):
-            at, end, total = starts[pairs[1, pair]], starts[pairs[1, pair] + 1], 0.0
+            # While i runs through the first row, `other` keeps pace with it in the second.
+            other = starts[pairs[1, pair]]
+            end = starts[pairs[1, pair] + 1]
+            total = 0.0
             for i in range(starts[pairs[0, pair]], starts[pairs[0, pair] + 1]):
-                while at < end and index[at] < min(index[i], offset):
-                    at += 1
+                while other < end and index[other] < min(index[i], offset):
+                    other += 1
                 if index[i] >= offset:
-                    for j in range(at, end):
+                    for j in range(other, end):
                         total += entries[b, i] * entries[b, j] * covariance[b, index[i] - offset, index[j] - offset]
-                elif at < end and index[at] == index[i]:
-                    total += entries[b, i] * entries[b, at]
+                elif other < end and index[other] == index[i]:
+                    total += entries[b, i] * entries[b, other]
             result[b, pair] = total
     return result

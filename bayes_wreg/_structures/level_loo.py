@@ -21,7 +21,7 @@ from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._gaussian.solution import Solution, squares
 from bayes_wreg._likelihoods.likelihood import log_gaussian
-from bayes_wreg._linalg.levels import is_nested
+from bayes_wreg._linalg.level_pattern import is_nested
 from bayes_wreg._structures.level_system import GroupSystem
 from bayes_wreg._structures.levels import GroupSolution
 
@@ -92,7 +92,7 @@ class LevelsLeftOut:
         grids = [np.broadcast_arrays(places[:, :, None], places[:, None]) for _, places in self.batches]
         self.copy_pairs = np.hstack([np.reshape(grid, (2, -1)) for grid in grids])
         self.column_pairs = np.ascontiguousarray(copy_columns[self.copy_pairs])
-        self.reach = fitted.structure.reach(sparse.eye_array(width, format="csr"))
+        self.filled_rows = fitted.structure.with_fill_in(sparse.eye_array(width, format="csr"))
 
         self.is_private = np.bincount(copy_columns, minlength=width) == 1
         self.is_private[fitted.structure.n_effects :] = False
@@ -109,7 +109,7 @@ class LevelsLeftOut:
         n_rows = np.bincount(self.codes)
 
         is_private = self.is_private[self.column_pairs]
-        covariances = solution.factors.products(self.reach, self.column_pairs)[0]
+        covariances = solution.factors.products(self.filled_rows, self.column_pairs)[0]
         by_pair = np.array(
             [
                 (rows.T @ rows)[self.copy_pairs[0], self.copy_pairs[1]],

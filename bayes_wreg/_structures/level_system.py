@@ -18,7 +18,8 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._gaussian.primal import Primal
 from bayes_wreg._gaussian.solution import log_marginal
 from bayes_wreg._linalg.covariance import Independent
-from bayes_wreg._linalg.levels import Factors, Structure
+from bayes_wreg._linalg.level_pattern import LevelPattern, SparseRows
+from bayes_wreg._linalg.levels import Factors
 from bayes_wreg._linalg.precision import Diagonal
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
@@ -33,14 +34,14 @@ MOST_LOSS = 1e14
 class Located:
     """A query's values: origin + rows @ z, plus unseen levels' effects, by grouping and column as (M, levels)."""
 
-    structure: Structure
+    structure: LevelPattern
     origin: Array
     rows: sparse.csr_array
     unseen: dict[int, list[sparse.csr_array]]
 
     @cached_property
-    def reach(self) -> tuple[Array, Array, Array]:
-        return self.structure.reach(self.rows)
+    def filled_rows(self) -> SparseRows:
+        return self.structure.with_fill_in(self.rows)
 
     @cached_property
     def overlaps(self) -> dict[int, list[sparse.csr_array]]:
@@ -69,14 +70,14 @@ class GroupGaussians:
         return self._values(np.arange(count), np.zeros((count, self.located.rows.shape[1])))
 
     def variance(self) -> Array:
-        variance = np.maximum(self.factors.products(self.located.reach), 0)
+        variance = np.maximum(self.factors.products(self.located.filled_rows), 0)
         for columns, roots in self._unseen():
             products = np.array([[(one * other).sum(axis=1) for one in columns] for other in columns])
             variance += np.tensordot(roots @ roots.mT, products).clip(0)
         return variance
 
     def covariance(self, weights: Array) -> Array:
-        total = self.factors.covariance(self.located.reach, weights)
+        total = self.factors.covariance(self.located.filled_rows, weights)
         live = np.flatnonzero(weights)
         for which, overlaps in self.located.overlaps.items():
             roots = self.factors.roots[which][live]
@@ -108,7 +109,7 @@ class GroupSystem:
         self.problem, self.effects, data, prior = problem, groups.effects, problem.rows, problem.coefficients
         groupings = [each.grouping for each in self.effects]
         self.is_independent = isinstance(data.noise.covariance, Independent)
-        self.structure = Structure(
+        self.structure = LevelPattern(
             [each.codes for each in groupings],
             [len(each.names) for each in groupings],
             len(prior.mean),

@@ -126,10 +126,10 @@ class GroupSolution(RowSolution):
         """Of AΣAᵀG and of GAΣAᵀG."""
         fitted = self.system.fitted
         if self.system.is_independent:
-            leverage = self.G.diagonal * self.factors.products(fitted.reach)[0]
+            leverage = self.G.diagonal * self.factors.products(fitted.filled_rows)[0]
             return np.array([leverage, self.G.diagonal * leverage])
         root, count = self.G.sparse_root(), len(fitted.origin)
-        both = fitted.structure.reach(sparse.vstack([fitted.rows, root.T @ (root @ fitted.rows)], format="csr"))
+        both = fitted.structure.with_fill_in(sparse.vstack([fitted.rows, root.T @ (root @ fitted.rows)], format="csr"))
         pairs = np.array([np.arange(2 * count), count + np.arange(2 * count) % count])
         return self.factors.products(both, pairs).reshape(2, count)
 
@@ -139,14 +139,14 @@ class GroupSolution(RowSolution):
     def hat_matrix(self) -> Array:
         count = len(self.residual)
         require_memory(5.0 * count**2, f"An N×N matrix for {count:,} rows", "Use leverage, or a sparse noise_cov.")
-        return self.G.times(self.factors.covariance(self.system.fitted.reach, np.ones(1))).T
+        return self.G.times(self.factors.covariance(self.system.fitted.filled_rows, np.ones(1))).T
 
     def residual_precision(self) -> Array:
         return self.G.dense() - self.G.times(self.hat_matrix())
 
     def _explained(self, pairs: Array, own: Array) -> Array:
         root, fitted = self.G.sparse_root(), self.system.fitted
-        return self.factors.products(fitted.structure.reach((root.T @ (root @ fitted.rows)).tocsr()), pairs)[0]
+        return self.factors.products(fitted.structure.with_fill_in((root.T @ (root @ fitted.rows)).tocsr()), pairs)[0]
 
     def leave_one_out(self) -> tuple[Array, Array]:
         precision = self.G.diagonal - self._diagonals[1]
@@ -280,7 +280,7 @@ class GroupSolver(Solver):
 
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
         located = self.system.locate(query)
-        for part in self._batches(len(which), len(located.reach[1])):
+        for part in self._batches(len(which), len(located.filled_rows.columns)):
             yield np.arange(len(which))[part], GroupGaussians(_solved(*self._factors(learned, which[part]))[0], located)
 
 

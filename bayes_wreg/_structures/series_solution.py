@@ -10,7 +10,8 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, Rows
 from bayes_wreg._gaussian.solution import CANCELLED, squares
-from bayes_wreg._linalg.kalman import Interpolation, Kalman, NotDefiniteError
+from bayes_wreg._linalg.interpolation import Interpolation
+from bayes_wreg._linalg.kalman import Kalman, NotDefiniteError
 from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._linalg.state_space import StateSpace, Timeline
 from bayes_wreg._problem.query import Query
