@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Notices, mark_unsound
 from bayes_wreg._infer import Options, infer
+from bayes_wreg._inference.learned import Learned
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.bind import bind
-from bayes_wreg._problem.description import Described
+from bayes_wreg._problem.description import Described, Description
 from bayes_wreg._problem.reml import with_flat_priors
+from bayes_wreg._results.conflicts import refuse_outgrown_priors
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import warn_of_misfit
 from bayes_wreg._results.model_checks import check_model
 from bayes_wreg._solvers.plan import plan
+from bayes_wreg._solvers.solver import Solver
 
 
 def under_method(model: Described, options: Options) -> Described:
@@ -22,23 +27,54 @@ def under_method(model: Described, options: Options) -> Described:
 
 
 def fit_data(
-    model: Described, data: Observations | Summaries, options: Options, notices: Notices, saw_data: bool = False
+    model: Described, data: Observations | Summaries, options: Options, notices: Notices
 ) -> tuple[Described, Fit]:
-    """The model with `Auto()` resolved, and its fit.
-
-    `notices` are being recorded for this fit. `saw_data` says that the priors came from an earlier `Auto()`.
-    """
+    """The model with `Auto()` resolved, and its fit. `notices` are being recorded for this fit."""
     resolved = auto.resolved(model, data)
-    problem = bind(resolved, data)
+    as_written = model if auto.has_auto(model) else None
+    fit = Fit(resolved, *_solve(resolved, data, options), as_written is not None, notices, as_written)
+    _review(fit)
+    return resolved, fit
+
+
+def refit(earlier: Fit, data: Observations | Summaries, options: Options, notices: Notices) -> Fit:
+    """The fit of an earlier fit's model to more `data`, from all of which each `Auto()` is sized again.
+
+    Summaries cannot size the prior on the coefficients, and a file before format 3 does not say which of its priors
+    were `Auto()`. Those priors are kept, and the fit is refused if one of them holds it back.
+    """
+    written = under_method(earlier.as_written or earlier.model, options)
+    keeps_all_priors = earlier.saw_data and earlier.as_written is None
+    keeps_coefficient_prior = isinstance(data, Summaries) and auto.has_auto(written._prior)
+
+    model = written
+    if keeps_coefficient_prior:
+        model = replace(written, **{str(written._spelling): earlier.model._prior})
+    resolved = auto.resolved(model, data)
+
+    as_written = written if auto.has_auto(written) else None
+    saw_data = keeps_all_priors or as_written is not None
+    fit = Fit(resolved, *_solve(resolved, data, options), saw_data, notices, as_written)
+    if keeps_all_priors or keeps_coefficient_prior:
+        refuse_outgrown_priors(fit, include_noise=keeps_all_priors)
+    _review(fit)
+    return fit
+
+
+def _solve(model: Description, data: Observations | Summaries, options: Options) -> tuple[Solver, Learned]:
+    """The solver for a model without `Auto()`, and the outcome of inference."""
+    problem = bind(model, data)
     solver = plan(problem, options.form)
     for term in problem.terms:
         term.require_learnable(problem.rows, problem.coefficients.flat, not options.is_optimised)
+    return solver, infer(solver, options)
 
-    fit = Fit(resolved, solver, infer(solver, options), saw_data or resolved is not model, notices)
-    for message in solver.rounding_faults(fit.central):
+
+def _review(fit: Fit) -> None:
+    """Mark a fit whose numbers are unsound, or else warn if its model may not suit the data."""
+    for message in fit.solver.rounding_faults(fit.central):
         mark_unsound(message)
 
-    if not notices.failures:  # A verdict on the model would rest on numbers that are unsound.
+    if not fit.notices.failures:  # A verdict on the model would rest on numbers that are unsound.
         check_model(fit)
         warn_of_misfit(fit)
-    return resolved, fit

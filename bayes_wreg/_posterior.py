@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +20,7 @@ from bayes_wreg._data.observe import NoRowsError, observe, observe_at
 from bayes_wreg._data.records import Observations, is_lazy
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, recording
-from bayes_wreg._fitting import fit_data, under_method
+from bayes_wreg._fitting import refit
 from bayes_wreg._infer import Options
 from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._problem.description import Described
@@ -578,7 +578,9 @@ class Posterior(Generic[Described]):
         chains: int = 4,
         progress: bool | None = None,
     ) -> Posterior[Described]:
-        """The posterior of the old and new rows together, with this fit's priors, knots and levels.
+        """The posterior of the old and new rows together, with this fit's knots and levels.
+
+        Each `Auto()` is sized again from all the rows.
 
         Parameters
         ----------
@@ -602,7 +604,6 @@ class Posterior(Generic[Described]):
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         noise |= imperfections(input_sd, below, above)
-        model = under_method(self.model, options)
         old = self._fit.problem.data
         old.verify()
 
@@ -611,15 +612,18 @@ class Posterior(Generic[Described]):
             if not isinstance(old, Observations) or isinstance(X, SufficientStats) or is_lazy(X):
                 # Either side is known only by its summaries, so both are summed.
                 require_perfect(noise)
+                if isinstance(X, SufficientStats) and self._fit.as_written is not None:
+                    X = X._for_resized(self.model, self._fit.as_written)
                 summarizer = Summarizer(self.model, missing, old.design)
                 both = summarizer.total(X, y, noise, progress, stats_of(self.model, old))
             else:
                 source = old.design.source(X, y, response=True)
                 try:
-                    both = concatenate(old, observe(source, model._noise, noise, missing))
+                    both = concatenate(old, observe(source, self.model._noise, noise, missing))
                 except NoRowsError as empty:  # No new row counts, so only the tallies of rows left out change.
                     both = replace(old, n_given=old.n_given + source.n_rows, n_missing=old.n_missing + empty.n_missing)
-            return sound_posterior(*fit_data(model, both, options, notices, self._fit.saw_data))
+            fit = refit(self._fit, both, options, notices)
+            return sound_posterior(cast(Described, fit.model), fit)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the posterior to one NetCDF file, which `load` reads back.

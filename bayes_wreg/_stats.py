@@ -13,6 +13,8 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.likelihood import Gaussian
 from bayes_wreg._likelihoods.noise import states_errors
+from bayes_wreg._priors.families import is_learned
+from bayes_wreg._problem.auto import has_auto
 from bayes_wreg._problem.bind import require_summable
 from bayes_wreg._problem.description import Description
 
@@ -73,6 +75,19 @@ class SufficientStats:
         return SufficientStats(self._model, summaries, (n_rows, n_missing))
 
     __radd__ = __add__
+
+    def _for_resized(self, model: Description, as_written: Description) -> SufficientStats:
+        """These summaries as those of `model`, if their own model differs from it only in what each `Auto()` became.
+
+        A summary does not depend on the prior of a learned value. `as_written` is `model` with its `Auto()` in place.
+        """
+        are_stated = self._summaries is not None and self._summaries.noise.argument is not None
+        maker = self._model._for_errors(are_stated)
+        if has_auto(as_written._noise.scale) and is_learned(maker._noise.scale):
+            maker = replace(maker, noise=replace(maker._noise, scale=model._noise.scale))
+        if has_auto(as_written._prior) and maker._spelling == model._spelling:
+            maker = replace(maker, **{str(model._spelling): model._prior})
+        return replace(self, _model=model) if maker == model else self
 
     def _require_model(self, model: Description) -> None:
         """Refuse another model than this one's. A pickled copy has the same identity, even if it compares unequal."""

@@ -126,7 +126,7 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
         return self._keep(posterior, weighted)
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Add rows to those already seen. The priors stay those of the first call.
+        """Add rows to those already seen.
 
         Only a summary of the rows is kept, unless the noise needs them: a learned `extra_sd`, or `dof`.
 
@@ -141,7 +141,7 @@ class BayesianWeightedRegressor(RegressorMixin, BaseEstimator):
 
         Notes
         -----
-        The first batch must be enough for a fit on its own, and it sets the scale of any `Auto()`.
+        The first batch must be enough for a fit on its own. `Auto()` is sized as in `Posterior.update`.
         """
         is_first = not self.__sklearn_is_fitted__()
         # Validating a first batch records its features. A copy does that, in case the batch must change nothing.

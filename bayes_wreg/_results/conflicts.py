@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import chdtr, stdtrit
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import listed, warn
+from bayes_wreg._errors import InputError, listed, warn
 from bayes_wreg._inference.space import Space
 from bayes_wreg._likelihoods.likelihood import Gaussian
 from bayes_wreg._likelihoods.noise import far_covariates
@@ -32,6 +32,8 @@ _LEAST_PULL_ON_NOISE = 3.0
 """A prior on the noise whose log density has a smaller slope at the mode is in no conflict, however few the rows."""
 _IMPOSSIBLY_SMALL_CHI2 = 1e-6
 """A χ² this improbably small shows that the prior holds the scale far above the scatter."""
+_OUTGROWN_DROP = 2.0
+"""A prior from earlier rows is outgrown where its log density has dropped by this, as a normal's has at two sds."""
 
 
 @dataclass(frozen=True)
@@ -143,9 +145,8 @@ def warn_of_scalar_prior(fit: Fit) -> None:
         )
 
 
-def warn_of_hyperprior_conflicts(fit: Fit, space: Space) -> None:
-    """Warn of a hyperparameter that the data drag far into its prior's tail, or a scale that its prior holds up."""
-    problem = fit.problem
+def _priors_at_mode(fit: Fit, space: Space) -> tuple[Array, Array]:
+    """For each hyperparameter, how far its log prior at the mode is below that in its bulk, and its slope there."""
     mode = space.coordinates(fit.learned.centre)
 
     def log_prior(coordinates: Array) -> Array:
@@ -155,6 +156,35 @@ def warn_of_hyperprior_conflicts(fit: Fit, space: Space) -> None:
     at_mode = log_prior(mode)
     drop_from_bulk = log_prior(mode + np.diag(space.typical() - mode)) - at_mode
     slope = (log_prior(mode + _STEP * np.eye(space.size)) - at_mode) / _STEP
+    return drop_from_bulk, slope
+
+
+def refuse_outgrown_priors(fit: Fit, *, include_noise: bool) -> None:
+    """Refuse an update in which a prior on an sd, which `Auto()` sized from the earlier rows, holds that sd back."""
+    space = Space(fit.problem)
+    if not space.size:
+        return
+    with np.errstate(all="ignore"):
+        drop_from_bulk, slope = _priors_at_mode(fit, space)
+
+    # A log sd with ν degrees of freedom has the variance 1/2ν, so a slope of √(ν/2) moves it by half of its sd.
+    dof = np.where(space.of_noise, max(1, fit.problem.dof), 1)
+    is_outgrown = (drop_from_bulk > _OUTGROWN_DROP) & (np.abs(slope * space.sd_power) > np.sqrt(dof / 2))
+    if not include_noise:
+        is_outgrown &= ~space.of_noise
+
+    for index in np.flatnonzero(is_outgrown):
+        raise InputError(
+            f"The prior on {space.names[index]}, {space.priors[index]!r}, does not suit the old and new rows together. "
+            "Auto() cannot size it again from summaries, or after a fit that was saved before release 0.3.0.",
+            cure="Fit all the rows at once, or state a wider prior in the first fit.",
+        )
+
+
+def warn_of_hyperprior_conflicts(fit: Fit, space: Space) -> None:
+    """Warn of a hyperparameter that the data drag far into its prior's tail, or a scale that its prior holds up."""
+    problem = fit.problem
+    drop_from_bulk, slope = _priors_at_mode(fit, space)
 
     # A prior that is merely vague also lies far from the mode, but hardly pulls on it.
     # The noise's must move it by half an sd; any other must leave what it governs several of its sds out.

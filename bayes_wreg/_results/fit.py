@@ -30,13 +30,18 @@ _AVERAGING = "Averaging over the hyperparameters"
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """All that a posterior consists of. `saw_data` says that the priors came from `Auto()`."""
+    """All that a posterior consists of.
+
+    `saw_data` says that the priors came from `Auto()`. `as_written` is then the model with its `Auto()` still in place,
+    unless it was loaded from a file before format 3.
+    """
 
     model: Description
     solver: Solver
     learned: Learned
     saw_data: bool = False
     notices: Notices = field(default_factory=Notices)
+    as_written: Description | None = None
 
     @property
     def problem(self) -> Problem:

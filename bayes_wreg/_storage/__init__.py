@@ -8,6 +8,7 @@ folder, so renaming a field elsewhere cannot change a file. docs/files.md lays t
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +68,21 @@ def _path(path: Any) -> Path:
     return Path(path).expanduser()
 
 
+def _store_auto_arguments(fit: Fit, arrays: netcdf.Arrays) -> dict[str, Any]:
+    """The model's arguments that held `Auto()`, as they were written. A grouping that `group_sd` omits has it too."""
+    if fit.as_written is None:
+        return {}
+    keys = [key for key in _MODEL if key == "group_sd" or auto.has_auto(getattr(fit.as_written, key))]
+    return {key: encode(getattr(fit.as_written, key), f"auto_{key}", arrays) for key in keys}
+
+
 def write(fit: Fit, path: str | os.PathLike[str]) -> None:
     """Write `fit` to `path`, replacing any file there only once the new one is whole."""
     arrays, data = netcdf.Arrays(), fit.problem.data
     description = {
         "written_by": f"bayes-wreg {__version__}",
         "model": {key: encode(getattr(fit.model, key), key, arrays) for key in _MODEL},
+        "auto_arguments": _store_auto_arguments(fit, arrays),
         "priors_saw_data": fit.saw_data,
         "warnings": fit.notices.warnings,
         "failures": [str(failure) for failure in fit.notices.failures],
@@ -125,4 +135,7 @@ def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Desc
     warnings = [str(message) for message in description["warnings"]]
     failures = [FitError(str(message)) for message in description["failures"]]
     solver = plan(problem, description["form"])
-    return model, Fit(model, solver, learned, bool(description["priors_saw_data"]), Notices(warnings, failures))
+    auto_arguments = {key: decode(value, arrays) for key, value in description["auto_arguments"].items()}
+    as_written = replace(model, **auto_arguments) if auto_arguments else None
+    saw_data = bool(description["priors_saw_data"])
+    return model, Fit(model, solver, learned, saw_data, Notices(warnings, failures), as_written)

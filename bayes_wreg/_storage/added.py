@@ -17,6 +17,7 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("learned", "population_mean"): None,
     # Format 3.
     ("learned", "coefficient_order"): {"type": "float", "text": "inf"},
+    ("auto_arguments",): {},
     ("warnings",): [],
     ("failures",): [],
 }
