@@ -1,6 +1,8 @@
-"""Residuals that follow one another along the input. The rows then say less than the model counts on."""
+"""Residuals that follow one another along an input. The rows then say less than the model counts on."""
 
 from __future__ import annotations
+
+from itertools import islice
 
 import numpy as np
 from scipy.special import ndtri
@@ -15,7 +17,14 @@ _FEWEST_POINTS = 12
 _ENOUGH_ROWS = 5000
 """So many neighbouring rows measure the correlation to about 0.015."""
 _FALSE_ALARMS = 0.003
-"""The share of sound fits that are warned."""
+_FALSE_ALARMS_IN_ALL = 0.01
+"""The share of sound fits that are warned of any one input, and of all their inputs together."""
+_MOST_INPUTS = 10
+"""Of more inputs than this, only those that the table is sorted by are tested, which keeps the test cheap."""
+_ROWS_FOR_ORDER = 1000
+"""About so many rows show whether an input is sorted, and whether it has enough distinct values."""
+_FITTED_AWAY = 0.3
+"""Points that scatter by under this share of what their rows do have been fitted one by one, as in `C(month)`."""
 _LEAST_CORRELATION = 0.2
 """Below this, the sds are too small by under a fifth."""
 _ROWS_FOR_QUANTILES = 100_000
@@ -24,24 +33,38 @@ _PERFECT_FIT = 1e-6
 """Residuals that are all under this many sds are rounding errors."""
 
 
-def _only_input(data: Observations) -> tuple[str, Array] | None:
-    """The name and the values of the one numerical input that varies, if there is just one."""
+def _middle_rows(n_rows: int) -> Array:
+    """The positions of all rows, or of `_ENOUGH_ROWS` consecutive ones from the middle of a long table."""
+    if n_rows <= 2 * _ENOUGH_ROWS:
+        return np.arange(n_rows)
+    start = (n_rows - _ENOUGH_ROWS) // 2
+    return np.arange(start, start + _ENOUGH_ROWS)
+
+
+def _numerical_inputs(data: Observations) -> dict[str, Array]:
+    """The values of each numerical input that has enough of them to be tested, by its name."""
     design = data.design
     names = [name for name in design.input_names if design.kinds.get(name, "number") == "number"]
-    if len(names) > 2:  # On arrays, one of two may be a column of ones.
-        return None
     if hasattr(data.inputs, "iloc"):
-        columns = [data.inputs[name].to_numpy() for name in names]
+        inputs = {name: data.inputs[name].to_numpy() for name in names}
     else:
-        columns = list(np.asarray(data.inputs).reshape(data.n_rows, -1).T)
+        inputs = dict(zip(names, np.asarray(data.inputs).reshape(data.n_rows, -1).T, strict=True))
 
-    # An indicator is a category, whatever its type.
-    varying = [
-        (name, column)
-        for name, column in zip(names, columns, strict=True)
-        if ((column != column.min()) & (column != column.max())).any()
-    ]
-    return varying[0] if len(varying) == 1 else None
+    step = 1 + data.n_rows // _ROWS_FOR_ORDER
+    if len(inputs) > _MOST_INPUTS:
+        inputs = dict(islice(((name, x) for name, x in inputs.items() if _is_sorted(x[::step])), _MOST_INPUTS))
+
+    # Evenly spaced rows may fall in step with a cycle, and consecutive rows may share one value, so both are counted.
+    return {
+        name: x for name, x in inputs.items() if len(np.unique(np.r_[x[::step], x[:_ROWS_FOR_ORDER]])) >= _FEWEST_POINTS
+    }
+
+
+def _is_sorted(x: Array) -> bool:
+    """Whether the values rise all along the table, or fall."""
+    if x[0] < x[-1]:
+        return bool((x[:-1] <= x[1:]).all())
+    return bool(x[0] > x[-1] and (x[:-1] >= x[1:]).all())
 
 
 def _neighbouring_rows(x: Array) -> Array:
@@ -77,32 +100,54 @@ def _lag_one_correlation(series: Array) -> float:
     return scores[1:] @ scores[:-1] / (scores @ scores)
 
 
+def _correlation_beyond_chance(x: Array, residuals: Array, dof: int, false_alarms: float) -> float:
+    """The correlation of neighbours along x, or 0 if chance could explain it. The fit has `dof` rows to spare."""
+    _, point_of_row, replicates = np.unique(x, return_inverse=True, return_counts=True)
+    n_points = len(replicates)
+    if n_points < _FEWEST_POINTS or np.abs(residuals).max() < _PERFECT_FIT:
+        return 0.0
+
+    # Replicates count as one point.
+    series = np.bincount(point_of_row, residuals) / np.sqrt(replicates)
+    if np.std(series) < _FITTED_AWAY * np.std(residuals) and n_points < len(x):
+        return 0.0
+
+    # By chance it is about −(1 + D) / n for D smooth columns, with an sd of 1 / √n. Two columns are counted.
+    # Many more columns leave fewer independent residuals than there are points.
+    n_independent = min(n_points, max(dof, 0) + 2)
+    by_chance = -ndtri(false_alarms) / np.sqrt(n_independent) - 2 / n_points
+    correlation = _lag_one_correlation(series)
+    return correlation if correlation > max(by_chance, _LEAST_CORRELATION) else 0.0
+
+
+def _correlations(fit: Fit, inputs: dict[str, Array]) -> dict[str, float]:
+    """`_correlation_beyond_chance` along each of the inputs."""
+    dof = fit.problem.dof
+    false_alarms = min(_FALSE_ALARMS, _FALSE_ALARMS_IN_ALL / len(inputs))
+
+    # A long table is searched for the neighbours along a single input. To do that for each of several would slow the
+    # fit, so consecutive rows are taken, which are neighbours along whatever the table is ordered by.
+    if len(inputs) == 1:
+        rows = _neighbouring_rows(*inputs.values())
+    else:
+        rows = _middle_rows(fit.problem.data.n_rows)
+    residuals = _standardised_residuals(fit, rows)
+    return {name: _correlation_beyond_chance(x[rows], residuals, dof, false_alarms) for name, x in inputs.items()}
+
+
 def warn_of_autocorrelation(fit: Fit) -> None:
-    """Warn if the rows lie along one input and their residuals correlate, while the model says that they do not."""
+    """Warn if the residuals correlate along a numerical input, while the model says that they do not."""
     data = fit.problem.data
     if not isinstance(data, Observations) or data.n_rows < _FEWEST_POINTS:
         return
-    only_input = _only_input(data)
-    if only_input is None or not _takes_rows_for_independent(fit):
+    inputs = _numerical_inputs(data)
+    if not inputs or not _takes_rows_for_independent(fit):
         return
 
-    name, x = only_input
-    rows = _neighbouring_rows(x)
-    _, point_of_row, replicates = np.unique(x[rows], return_inverse=True, return_counts=True)
-    n_points = len(replicates)
-    if n_points < _FEWEST_POINTS:
-        return
-
-    residuals = _standardised_residuals(fit, rows)
-    if np.abs(residuals).max() < _PERFECT_FIT:
-        return
-
-    # Replicates count as one point.
-    correlation = _lag_one_correlation(np.bincount(point_of_row, residuals) / np.sqrt(replicates))
-
-    # By chance it is about −(1 + D) / n for D smooth columns, with an sd of 1 / √n. Two columns are counted.
-    by_chance = -ndtri(_FALSE_ALARMS) / np.sqrt(n_points) - 2 / n_points
-    if correlation > max(by_chance, _LEAST_CORRELATION):
+    correlations = _correlations(fit, inputs)
+    name = max(correlations, key=correlations.__getitem__)
+    correlation = correlations[name]
+    if correlation:
         too_small = np.sqrt((1 + correlation) / (1 - correlation))
         warn(
             f"Neighbouring residuals along {name!r} correlate by {correlation:.2f}, but the model takes the rows for "

@@ -192,3 +192,25 @@ def test_serial_correlation_is_seldom_missed_and_seldom_imagined():
     # Replicates that were entered in rising order follow one another, but not along x.
     in_order = share_warned(np.repeat(np.arange(15.0), 8), lambda: np.sort(rng.normal(size=(15, 8))).ravel())
     assert in_order <= stats.binom.ppf(0.999, 200, 0.003) / 200
+
+
+@pytest.mark.parametrize("others", ["C(month)", "month", "z0", " + ".join(f"z{k}" for k in range(12))])
+@pytest.mark.parametrize("n_rows", [120, 12_000])
+def test_other_inputs_do_not_hide_serial_correlation(others, n_rows):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(n_rows, 12))).add_prefix("z").assign(t=np.arange(n_rows))
+    table["month"] = table["t"] % 12
+    table["y"] = 0.05 * table["t"] + serial_noise(rng, n_rows, 0.7)
+    with pytest.warns(bw.FitWarning, match=r"residuals along 't' correlate by 0\.[5-7]"):
+        bw.Model(f"y ~ {others} + t").fit(table)
+
+
+@pytest.mark.parametrize(("n_rows", "n_inputs", "seasons"), [(60, 10, 1), (24, 1, 12), (120, 2, 12)])
+def test_many_inputs_and_seasons_raise_few_false_alarms(n_rows, n_inputs, seasons):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(n_rows, n_inputs))).add_prefix("z").assign(z0=np.arange(n_rows))
+    model = bw.Model("y ~ " + " + ".join(table) + " + C(month)" * (seasons > 1))
+    table["month"] = table["z0"] % seasons
+    with warnings.catch_warnings(action="ignore"):
+        fits = [model.fit(table.assign(y=rng.normal(size=n_rows)), noise_sd=10) for _ in range(100)]
+    assert sum(bool(post.warnings) for post in fits) <= stats.binom.ppf(0.999, 100, 0.01)
