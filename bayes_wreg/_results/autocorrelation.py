@@ -16,6 +16,8 @@ _FEWEST_POINTS = 12
 """With fewer distinct inputs, no correlation that the residuals can show is beyond chance."""
 _ENOUGH_ROWS = 5000
 """So many neighbouring rows measure the correlation to about 0.015."""
+_FEWEST_TESTED = 1000
+"""Several inputs share those rows, but each gets this many, which measure it to about 0.03."""
 _FALSE_ALARMS = 0.003
 _FALSE_ALARMS_IN_ALL = 0.01
 """The share of sound fits that are warned of any one input, and of all their inputs together."""
@@ -33,18 +35,19 @@ _PERFECT_FIT = 1e-6
 """Residuals that are all under this many sds are rounding errors."""
 
 
-def _middle_rows(n_rows: int) -> Array:
-    """The positions of all rows, or of `_ENOUGH_ROWS` consecutive ones from the middle of a long table."""
-    if n_rows <= 2 * _ENOUGH_ROWS:
-        return np.arange(n_rows)
-    start = (n_rows - _ENOUGH_ROWS) // 2
-    return np.arange(start, start + _ENOUGH_ROWS)
+def _middle(length: int, enough: int) -> Array:
+    """All the positions in a sequence, or `enough` consecutive ones from the middle of a much longer one."""
+    if length <= 2 * enough:
+        return np.arange(length)
+    return (length - enough) // 2 + np.arange(enough)
 
 
 def _numerical_inputs(data: Observations) -> dict[str, Array]:
     """The values of each numerical input that has enough of them to be tested, by its name."""
     design = data.design
     names = [name for name in design.input_names if design.kinds.get(name, "number") == "number"]
+    if len(names) >= data.n_rows:  # So wide a table is no series.
+        return {}
     if hasattr(data.inputs, "iloc"):
         inputs = {name: data.inputs[name].to_numpy() for name in names}
     else:
@@ -100,7 +103,7 @@ def _lag_one_correlation(series: Array) -> float:
     return scores[1:] @ scores[:-1] / (scores @ scores)
 
 
-def _correlation_beyond_chance(x: Array, residuals: Array, dof: int, false_alarms: float) -> float:
+def _correlation_beyond_chance(x: Array, residuals: Array, dof: int, n_inputs: int) -> float:
     """The correlation of neighbours along x, or 0 if chance could explain it. The fit has `dof` rows to spare."""
     _, point_of_row, replicates = np.unique(x, return_inverse=True, return_counts=True)
     n_points = len(replicates)
@@ -111,6 +114,11 @@ def _correlation_beyond_chance(x: Array, residuals: Array, dof: int, false_alarm
     series = np.bincount(point_of_row, residuals) / np.sqrt(replicates)
     if np.std(series) < _FITTED_AWAY * np.std(residuals) and n_points < len(x):
         return 0.0
+
+    # The inputs share the work, and the false alarms.
+    series = series[_middle(n_points, max(_FEWEST_TESTED, _ENOUGH_ROWS // n_inputs))]
+    n_points = len(series)
+    false_alarms = min(_FALSE_ALARMS, _FALSE_ALARMS_IN_ALL / n_inputs)
 
     # By chance it is about −(1 + D) / n for D smooth columns, with an sd of 1 / √n. Two columns are counted.
     # Many more columns leave fewer independent residuals than there are points.
@@ -123,16 +131,12 @@ def _correlation_beyond_chance(x: Array, residuals: Array, dof: int, false_alarm
 def _correlations(fit: Fit, inputs: dict[str, Array]) -> dict[str, float]:
     """`_correlation_beyond_chance` along each of the inputs."""
     dof = fit.problem.dof
-    false_alarms = min(_FALSE_ALARMS, _FALSE_ALARMS_IN_ALL / len(inputs))
 
     # A long table is searched for the neighbours along a single input. To do that for each of several would slow the
     # fit, so consecutive rows are taken, which are neighbours along whatever the table is ordered by.
-    if len(inputs) == 1:
-        rows = _neighbouring_rows(*inputs.values())
-    else:
-        rows = _middle_rows(fit.problem.data.n_rows)
+    rows = _neighbouring_rows(*inputs.values()) if len(inputs) == 1 else _middle(fit.problem.data.n_rows, _ENOUGH_ROWS)
     residuals = _standardised_residuals(fit, rows)
-    return {name: _correlation_beyond_chance(x[rows], residuals, dof, false_alarms) for name, x in inputs.items()}
+    return {name: _correlation_beyond_chance(x[rows], residuals, dof, len(inputs)) for name, x in inputs.items()}
 
 
 def warn_of_autocorrelation(fit: Fit) -> None:

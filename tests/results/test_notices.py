@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, signal, stats
 
 import bayes_wreg as bw
 from bayes_wreg._cli import main
@@ -200,7 +200,7 @@ def test_other_inputs_do_not_hide_serial_correlation(others, n_rows):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(n_rows, 12))).add_prefix("z").assign(t=np.arange(n_rows))
     table["month"] = table["t"] % 12
-    table["y"] = 0.05 * table["t"] + serial_noise(rng, n_rows, 0.7)
+    table["y"] = 0.05 * table["t"] + signal.lfilter([1], [1, -0.7], rng.normal(size=n_rows))
     with pytest.warns(bw.FitWarning, match=r"residuals along 't' correlate by 0\.[5-7]"):
         bw.Model(f"y ~ {others} + t").fit(table)
 
