@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import Notices, mark_unsound
+from bayes_wreg._errors import Notices, mark_unsound, quietly
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.search.least_squares import least_squares_residuals
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Described, Description
 from bayes_wreg._problem.reml import with_flat_priors
+from bayes_wreg._problem.scatter import FittedCurve
+from bayes_wreg._progress import Progress
 from bayes_wreg._results.conflicts import refuse_outgrown_priors
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import warn_of_misfit
 from bayes_wreg._results.model_checks import check_model
+from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solver import Solver
+
+_FEW_SPARE_ROWS = 30
+"""With more rows to spare than this, even a far too wide prior on the noise widens an interval by under 2%."""
 
 
 def under_method(model: Described, options: Options) -> Described:
@@ -26,11 +34,29 @@ def under_method(model: Described, options: Options) -> Described:
     return with_flat_priors(model) if options.method == "reml" else model
 
 
+def without_auto(model: Described, data: Observations | Summaries) -> Described:
+    """The model with each `Auto()` resolved. With few rows to spare, an equation is first fitted by least squares."""
+    rough = auto.resolved(model, data)
+    sizes_noise = auto.has_auto((model._noise.scale, model._noise.extra_sd))
+    if not (model._learned and sizes_noise and isinstance(data, Observations)):
+        return rough
+
+    n_unknowns = len(data.design.coef_names) + len(model._learned)
+    n_noise_groups = max(1, len(data.noise.labels))
+    if not 0 < data.n_rows - n_unknowns <= _FEW_SPARE_ROWS * n_noise_groups:
+        return rough
+
+    solver = cast(EquationSolver, plan(bind(rough, data), "auto"))
+    with quietly(), Progress("Sizing the priors", show=False) as progress:  # The fit itself will report any fault.
+        residuals = least_squares_residuals(solver, progress)
+    return auto.resolved(model, data, FittedCurve(data.rows, residuals, n_unknowns))
+
+
 def fit_data(
     model: Described, data: Observations | Summaries, options: Options, notices: Notices
 ) -> tuple[Described, Fit]:
     """The model with `Auto()` resolved, and its fit. `notices` are being recorded for this fit."""
-    resolved = auto.resolved(model, data)
+    resolved = without_auto(model, data)
     as_written = model if auto.has_auto(model) else None
     fit = Fit(resolved, *_solve(resolved, data, options), as_written is not None, notices, as_written)
     _review(fit)
@@ -50,7 +76,7 @@ def refit(earlier: Fit, data: Observations | Summaries, options: Options, notice
     model = written
     if keeps_coefficient_prior:
         model = replace(written, **{str(written._spelling): earlier.model._prior})
-    resolved = auto.resolved(model, data)
+    resolved = without_auto(model, data)
 
     as_written = written if auto.has_auto(written) else None
     saw_data = keeps_all_priors or as_written is not None

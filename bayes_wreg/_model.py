@@ -15,11 +15,10 @@ from bayes_wreg._data.noise import noise_arguments
 from bayes_wreg._data.observe import observe
 from bayes_wreg._data.records import RangeError, is_lazy
 from bayes_wreg._errors import InputError, recording
-from bayes_wreg._fitting import fit_data, under_method
+from bayes_wreg._fitting import fit_data, under_method, without_auto
 from bayes_wreg._infer import Options
 from bayes_wreg._likelihoods.noise import states_errors
 from bayes_wreg._posterior import Posterior, sound_posterior
-from bayes_wreg._problem import auto
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Description
 from bayes_wreg._stats import SufficientStats, Summarizer
@@ -311,7 +310,7 @@ class Model(Description):
         noise |= imperfections(input_sd, below, above)
         model = self._for_errors(states_errors(noise))
         data = observe(model._source(X, y), model._noise, noise, missing)
-        problem = bind(auto.resolved(model, data), data)
+        problem = bind(without_auto(model, data), data)
         for term in problem.terms:
             term.require_learnable(data, problem.coefficients.flat, integrated=True)
         return marginal_model(problem) if marginalize else joint_model(problem)

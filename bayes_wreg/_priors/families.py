@@ -274,8 +274,9 @@ class Auto(Prior):
     Notes
     -----
     Let r be the sd of y about the fixed terms, or the median stated error s if that is larger. Limits count through
-    their probabilities. For an equation, r is the sd of y itself. Let "the upper limit" of an sd be its one-sided 90%
-    confidence limit, which is near the sd unless few rows are left to spare. Then `Auto()` becomes:
+    their probabilities. For an equation, r is the sd about its least-squares curve, or that of y itself if over 30 rows
+    are left to spare. Let "the upper limit" of an sd be its one-sided 90% confidence limit, which is near the sd unless
+    few rows are left to spare. Then `Auto()` becomes:
 
     - `scale`: `HalfNormal` of the upper limit of the residuals' sd, in units of the stated errors, and of at least 1
       where errors are stated. Of several noise groups, the noisiest counts. It is 4.5 times wider where `scale_slope`

@@ -22,7 +22,7 @@ from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.families import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior, is_learned
 from bayes_wreg._priors.group_arguments import entry_for, sds_for
 from bayes_wreg._problem.description import Described, Description
-from bayes_wreg._problem.scatter import Scatter, scatter_of_rows, scatter_of_summaries, useful_rows
+from bayes_wreg._problem.scatter import FittedCurve, Scatter, scatter_of_rows, scatter_of_summaries, useful_rows
 from bayes_wreg._terms.gaussian_process import input_spread, unit_sd
 from bayes_wreg.kernels import Kernel, Periodic, _as_kernel, _Combination, _Product
 
@@ -54,8 +54,11 @@ def _group_sds(model: Description) -> tuple[Any, ...]:
     return tuple(entry_for(model.group_sd, "group_sd", name) for name in model._groupings)
 
 
-def resolved(model: Described, data: Observations | Summaries) -> Described:
-    """The model with each `Auto()` replaced by the prior that it stands for on these data."""
+def resolved(model: Described, data: Observations | Summaries, curve: FittedCurve | None = None) -> Described:
+    """The model with each `Auto()` replaced by the prior that it stands for on these data.
+
+    For an equation, the scatter is that about its fitted `curve`, or without one about a constant.
+    """
     if not has_auto(model):
         return model
     prior = model._layout(data.design)
@@ -63,7 +66,7 @@ def resolved(model: Described, data: Observations | Summaries) -> Described:
         scale = _scale_prior(scatter_of_summaries(data, prior).upper_limit, data.noise.argument is not None)
         return replace(model, noise=replace(model._noise, scale=scale))
 
-    sizes = _Sizes(data, prior, model._noise)
+    sizes = _Sizes(data, prior, model._noise, curve)
     changes: dict[str, Any] = {}
     if model._spelling and has_auto(model._prior):
         changes[model._spelling] = _resolve_prior(model._prior, sizes)
@@ -79,10 +82,11 @@ def resolved(model: Described, data: Observations | Summaries) -> Described:
 class _Sizes:
     """The sizes that some rows suggest, each measured once."""
 
-    def __init__(self, data: Observations, prior: Coefficients, noise: Noise) -> None:
+    def __init__(self, data: Observations, prior: Coefficients, noise: Noise, curve: FittedCurve | None) -> None:
         self.data = data
         self.prior = prior
         self.noise = noise
+        self.curve = curve
 
     @cached_property
     def useful(self) -> Observations:
@@ -91,8 +95,10 @@ class _Sizes:
     @cached_property
     def scatter(self) -> Scatter:
         """The scatter about the fixed terms, in the units of y. If the useful rows have none, all the rows count."""
-        scatter = scatter_of_rows(self.useful, self.prior)
-        return scatter if scatter.sd or self.useful is self.data else scatter_of_rows(self.data, self.prior)
+        scatter = scatter_of_rows(self.useful, self.prior, curve=self.curve)
+        if scatter.sd or self.useful is self.data:
+            return scatter
+        return scatter_of_rows(self.data, self.prior, curve=self.curve)
 
     @cached_property
     def stated_sd(self) -> float:
@@ -175,7 +181,7 @@ def _largest_scale(noise: Noise, sizes: _Sizes) -> float:
         rms = _usable(math.sqrt(np.mean(sizes.useful.noise.row_variance)), "scale", "the rms of the stated sds")
         largest = sizes.scatter.upper_limit / rms
     else:
-        largest = scatter_of_rows(data, sizes.prior, np.sqrt(data.noise.row_variance)).upper_limit
+        largest = scatter_of_rows(data, sizes.prior, np.sqrt(data.noise.row_variance), sizes.curve).upper_limit
     if data.noise.covariates is None:
         return largest
 

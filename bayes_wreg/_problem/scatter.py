@@ -51,6 +51,15 @@ class Scatter:
 NO_SCATTER = Scatter(0.0, 1.0)
 
 
+@dataclass(frozen=True)
+class FittedCurve:
+    """An equation's least-squares fit: the `residuals` of the rows at the positions `rows`, and how much it fitted."""
+
+    rows: Array
+    residuals: Array
+    n_unknowns: int
+
+
 def useful_rows(data: Observations) -> Observations:
     """The data without the rows whose errors are so large that they must not size a prior."""
     variance = data.noise.row_variance
@@ -62,20 +71,28 @@ def useful_rows(data: Observations) -> Observations:
     return data.take(np.flatnonzero(variance <= largest))
 
 
-def scatter_of_rows(data: Observations, prior: Coefficients, row_sd: Array | None = None) -> Scatter:
+def scatter_of_rows(
+    data: Observations, prior: Coefficients, row_sd: Array | None = None, curve: FittedCurve | None = None
+) -> Scatter:
     """The scatter about the fixed terms, in the units of y or as a factor on `row_sd`.
 
-    Of several noise groups, it is that of the noisiest.
-    Where the fixed terms leave no row to spare, or fit perfectly, it is the scatter about a constant.
+    An equation has no fixed columns, so its `curve` takes their place. Of several noise groups, it is that of the
+    noisiest. Where the fixed terms leave no row to spare, or fit perfectly, it is the scatter about a constant.
     """
     sd = np.ones(data.n_rows) if row_sd is None else row_sd
     y = data.y - times(data.X, Double(prior.mean), precise=False).hi if prior.mean.any() else data.y
+    rounding = _ROUNDING * np.abs(y / sd).max()
 
     if _has_columns(data):
         for columns in _choices_of_fixed(prior):
             scatter = _scatter_about(data, y, sd, columns, prior)
-            if scatter is not None and scatter.sd > _ROUNDING * np.abs(y / sd).max():
+            if scatter is not None and scatter.sd > rounding:
                 return scatter
+    elif curve is not None and curve.n_unknowns < data.n_rows:
+        residuals = curve.residuals[np.isin(curve.rows, data.rows)]
+        scatter = _scatter_of_residuals(data, residuals / sd, curve.n_unknowns)
+        if scatter.sd > rounding:
+            return scatter
 
     about_constant = _scatter_about(data, y, sd, None, prior)
     if about_constant is None or not np.ptp(y):
@@ -170,6 +187,11 @@ def _scatter_about(
 
     if data.noise.limits is not None:
         return _censored_scatter(basis, residuals[sample], data.noise.limits[sample])
+    return _scatter_of_residuals(data, residuals, rank)
+
+
+def _scatter_of_residuals(data: Observations, residuals: Array, rank: int) -> Scatter:
+    """The scatter of the noisiest group, from the residuals of a fit that used up `rank` degrees of freedom."""
     groups = np.zeros(data.n_rows, int) if data.noise.groups is None else data.noise.groups
     with np.errstate(over="ignore"):
         return _noisiest(np.bincount(groups, residuals**2), np.bincount(groups), rank)

@@ -18,7 +18,7 @@ from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_starts import find_minima
 from bayes_wreg._inference.search.equation_warnings import require_computable, review_estimate
 from bayes_wreg._inference.search.mode_search import ModeSearch
-from bayes_wreg._inference.search.variable_projection import ProjectedCost, descend, polished
+from bayes_wreg._inference.search.variable_projection import ProjectedCost, Quadratics, descend, polished
 from bayes_wreg._problem.query import Query
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
@@ -29,17 +29,14 @@ _SETTLED = 1e-10
 """θ has settled when an alternation moves it by a squared distance below this, in standard errors."""
 _ABOUT_AS_GOOD = 2.0
 """Another minimum whose cost is within this of the least is worth a warning."""
+_OPEN_SHARE = 0.99
+"""The solutions that the rows leave open are the best ones that together hold this share of the likelihood."""
 
 
 def least_squares_estimate(solver: EquationSolver, progress: Progress) -> Learned:
     """θ at the least χ², with the other hyperparameters at their optimum for the tangent model there."""
     density = EquationMarginal(solver, False, progress)
-    cost = density.projected_cost(density.values_of_others(density.first_guess_at_others()))
-
-    minima = find_minima(density, cost.others)
-    if density.theta_depends_on_others:
-        cost = density.projected_cost(_reestimated_others(cost, minima.u[0], progress))
-        minima = find_minima(density, cost.others)
+    cost, minima = _least_squares_minima(density)
     require_computable(density)
 
     cost, u = _alternate(density, cost.others, minima.u[0])
@@ -53,6 +50,31 @@ def least_squares_estimate(solver: EquationSolver, progress: Progress) -> Learne
 
     estimate = point if tangent_fit.estimate is None else np.r_[tangent_fit.estimate, theta]
     return replace(tangent_fit, method="optimize", points=point[None], centre=point, estimate=estimate)
+
+
+def least_squares_residuals(solver: EquationSolver, progress: Progress) -> Array:
+    """The residuals from the least-squares curve, or from the worst of several solutions that the rows leave open.
+
+    The best of many solutions, such as the frequencies of a wave through a few rows, fits too well by chance.
+    """
+    cost, minima = _least_squares_minima(EquationMarginal(solver, False, progress))
+    likelihoods = np.exp(minima.cost[0] - minima.cost)
+    worst = np.searchsorted(np.cumsum(likelihoods), _OPEN_SHARE * likelihoods.sum())
+
+    data = solver.problem.rows
+    query = solver.problem.query(data)
+    solution = solver.solve(cost.points(minima.u[[worst]])[0])
+    return data.response - solution.mean(query) - query.offset
+
+
+def _least_squares_minima(density: EquationMarginal) -> tuple[ProjectedCost, Quadratics]:
+    """The cost at a first estimate of the other hyperparameters, and its minima, best first."""
+    cost = density.projected_cost(density.values_of_others(density.first_guess_at_others()))
+    minima = find_minima(density, cost.others)
+    if density.theta_depends_on_others:
+        cost = density.projected_cost(_reestimated_others(cost, minima.u[0], density.progress))
+        minima = find_minima(density, cost.others)
+    return cost, minima
 
 
 def _alternate(density: EquationMarginal, others: Array, u: Array) -> tuple[ProjectedCost, Array]:
