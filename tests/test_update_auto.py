@@ -39,10 +39,10 @@ def test_rows_that_agreed_by_chance_do_not_narrow_the_update():
     ],
 )
 def test_every_auto_is_sized_again_also_after_loading(model, noise_sd, tmp_path):
-    first = model.fit(TABLE[:6], noise_sd=noise_sd, rng=0)
-    second = reloaded(first, tmp_path).update(TABLE[6:9], noise_sd=noise_sd, rng=0)
-    post = reloaded(second, tmp_path).update(TABLE[9:], noise_sd=noise_sd, rng=0)
-    at_once = model.fit(TABLE, noise_sd=noise_sd, rng=0)
+    first = model.fit(TABLE[:6], noise_sd=noise_sd, method="optimize")
+    second = reloaded(first, tmp_path).update(TABLE[6:9], noise_sd=noise_sd)
+    post = reloaded(second, tmp_path).update(TABLE[9:], noise_sd=noise_sd)
+    at_once = model.fit(TABLE, noise_sd=noise_sd, method="optimize")
     assert post.model == at_once.model != first.model
     assert_allclose(post.summary(), at_once.summary(), rtol=1e-6)
 
