@@ -49,7 +49,7 @@ def is_number(cells: pd.Series, decimal: str) -> pd.Series:
 
 
 def _has_thousands(cells: pd.Series, separators: str, decimal: str) -> pd.Series:
-    """Whether separator cell is a number with any one of `separators` between its thousands."""
+    """Whether each cell is a number with any one of `separators` between its thousands."""
     thousands = "|".join(f"({re.escape(separator)}[0-9]{{3}})+" for separator in separators)
     return cells.str.fullmatch(rf"[-+−]?[1-9][0-9]{{0,2}}({thousands})({re.escape(decimal)}[0-9]+)?")
 
@@ -82,6 +82,31 @@ def has_decimal_commas(cells: pd.DataFrame) -> bool:
     needs_point = reads_with_point & ~reads_with_comma
     needs_comma = reads_with_comma & ~reads_with_point & ~could_be_thousands
     return not needs_point.any() and needs_comma.any()
+
+
+def refuse_points_for_thousands(cells: pd.DataFrame, separator: str) -> None:
+    """Raise if every point in these columns of numbers could separate thousands, in a file that may be written so.
+
+    Semicolons come from countries that write 1.250 for 1250. With another separator, it takes a column that also has
+    a whole number such as 950, which a program that writes three decimals would have written as 950.000.
+    """
+    suspects = []
+    for name, column in cells.items():
+        numbers = column.str.replace(_LIMIT_SIGN, "", regex=True)
+        with_point = numbers[numbers.str.contains(".", regex=False)]
+        with_point = with_point[is_number(with_point, ".")]
+        if not _has_thousands(with_point, ".", ",").all():
+            return  # That point is a decimal mark, and so are the others.
+        if len(with_point) and (separator == ";" or numbers.str.fullmatch(r"[-+−]?[1-9][0-9]{2}").any()):
+            suspects.append((name, with_point))
+
+    for name, with_point in suspects:
+        raise InputError(
+            f"Column {name!r} has a point that may separate thousands in ",
+            Rows(cells.index.isin(with_point.index)),
+            f": {listed(list(with_point.unique()), 4)}.",
+            cure="If that is a decimal point, pass --decimal '.'. If it separates thousands, remove it.",
+        )
 
 
 def _standard(numbers: pd.Series, decimal: str) -> pd.Series:

@@ -17,10 +17,11 @@ import pandas as pd
 
 from bayes_wreg._cli import text_file, workbook
 from bayes_wreg._cli.arguments import WORKBOOKS
-from bayes_wreg._cli.cells import EMPTY, NON_DETECT, Uses, has_decimal_commas, typed
+from bayes_wreg._cli.cells import EMPTY, NON_DETECT, Uses, has_decimal_commas, refuse_points_for_thousands, typed
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.missing_codes import refuse_codes
 from bayes_wreg._cli.names import column_key, locate, matches, possible_names, with_expressions
+from bayes_wreg._cli.totals import refuse_total_above, refuse_total_at_end
 from bayes_wreg._errors import InputError, Rows, listed
 
 Lines: TypeAlias = dict[int, list[str]]
@@ -28,13 +29,7 @@ Lines: TypeAlias = dict[int, list[str]]
 
 _SEARCHED_LINES = 1000
 """How far down the header is sought."""
-_LAST_ROWS = 5
-"""How far up from the end a total is sought. Only notes of a single cell may follow it."""
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas", " ": "spaces"}
-_TOTAL = r"(grand |sub-?)?totals?|totale|totaal|totaux|sum|summe|suma|somme|gesamt(summe)?|insgesamt|итого|合计|合計|σ"
-_AVERAGE = r"mean|average|avg|overall"
-_STATISTIC = re.compile(r"\W*(s\.?d|std?\.? ?dev|std|se|sem|cv|rsd|n|count|median|min|max)\W*", re.IGNORECASE)
-"""The label of a row that may follow a total or a mean. Alone it proves nothing: SD is also a state."""
 _READING = re.compile(r"\W*\d(?!/[^\W\d]|0\^)")
 """The start of a number or a limit, however badly written. 1/s and 10^3 kg are units."""
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
@@ -81,10 +76,15 @@ def read_table(
         sheet.require_true_values(cells.index, columns, uses)
     if not options.as_written:
         _refuse_rows_switched_off(cells[0])
-    _refuse_totals(cells, averages=options.command == "fit")
+    refuse_total_at_end(cells, averages=options.command == "fit")
+    if not options.as_written:
+        refuse_total_above(cells, averages=options.command == "fit")
 
     if options.sep != "," and has_decimal_commas(cells[numeric]):
         options.decimal = ","
+    is_mark_stated = "decimal" in getattr(options, "first_values", ())
+    if not sheet and options.sep != "," and options.decimal == "." and not is_mark_stated:
+        refuse_points_for_thousands(cells[numeric].rename(columns=header.__getitem__), options.sep)
     table = typed(cells[list(columns.values())].set_axis(list(columns), axis=1), uses, options)
     refuse_codes(table, uses, options)
 
@@ -289,18 +289,3 @@ def _refuse_rows_switched_off(first_cells: pd.Series) -> None:
             " does not switch a row off.",
             cure="To leave a row out, remove it. If the '#' is part of a label, pass --as-written.",
         )
-
-
-def _refuse_totals(cells: pd.DataFrame, *, averages: bool) -> None:
-    """Raise if the table ends in a total, or with `averages` in a mean, which would be taken for a measurement."""
-    words = f"{_TOTAL}|{_AVERAGE}" if averages else _TOTAL
-    label = re.compile(rf"\W*({words})(\W*|\s*[(:=].*|\s+(of|for|all)\b.*)", re.IGNORECASE)
-    for row in reversed(range(len(cells))[-_LAST_ROWS:]):
-        for position, cell in enumerate(cells.iloc[row]):
-            # A label that other rows share is a category, such as "total" beside "free".
-            if label.fullmatch(cell) and (cells[position] == cell).sum() == 1:
-                fault = f"The table ends in a total or summary, labelled {cell!r}, in "
-                raise InputError(fault, Rows(row), ".", cure="Remove that row, or relabel it if it is a measurement.")
-        is_note = (cells.iloc[row] != "").sum() <= 1
-        if not is_note and not any(map(_STATISTIC.fullmatch, cells.iloc[row])):
-            return

@@ -17,6 +17,16 @@ _NINES = [float("9" * whole + "." + "9" * decimals) for whole in range(2, 11) fo
 _CODES = [*_NINES, *(-nines for nines in _NINES), -999.25, -8888, -7777, -32768, -32767, -(2**31), 2**31 - 1]
 _CODES_OF_ERRORS = [*_CODES, 9.99, 9.999, 9.9999]
 """Catalogues give these as the error of a limit. In other columns they are too often real."""
+_RARER_SPELLINGS = [
+    *(f"{digit}{'9' * count}" for digit in "12345678" for count in range(3, 7)),  # 6999
+    *(f"{'9' * count}{digit}" for digit in "05678" for count in range(2, 9)),  # 9998
+    *(digit * count for digit in "678" for count in range(3, 10)),  # 888
+    *(str(2**bits - below) for bits in (15, 16, 32) for below in (1, 2)),  # 65535
+]
+_RARER_CODES = sorted({sign * float(text) for text in _RARER_SPELLINGS for sign in (1, -1)} - set(_CODES))
+"""The codes of surveys and data loggers. They are real values more often than the others are."""
+_MOST_RARER_CODES = 2
+"""A column with more of them than this that are positive, such as 1999, 2999 and 3999, holds prices."""
 _OVERFLOW = 1e20
 """Meters and file formats mark an overload or a gap with a number at least this large."""
 _OVERFLOW_RATIO = 1e10
@@ -34,12 +44,17 @@ def refuse_codes(table: pd.DataFrame, uses: Uses, options: argparse.Namespace) -
     if options.as_written:
         return
     is_complete = table.notna().all(axis=1).to_numpy()
-    for name, values, is_suspect in _numeric_columns(table, uses):
+    columns = list(_numeric_columns(table, uses))
+    measured = [(values, is_suspect) for name, values, is_suspect in columns if "error" not in uses[name]]
+    for name, values, is_suspect in columns:
         others = values[~is_suspect & np.isfinite(values)]
         if len(others) <= 2:  # Too few to say what is far from them.
             continue
         for code in np.unique(values[is_suspect & is_complete]):
-            if _is_far(float(code), others.astype(float)):
+            size = float(code)
+            if 0 < size < _OVERFLOW and "error" not in uses[name]:
+                size = max(size / _remoteness(measured, values == code), min(size, float(others.max())))
+            if _is_far(size, others.astype(float)):
                 written = str(code).removesuffix(".0")
                 raise InputError(
                     f"Column {name!r} has {written} in ",
@@ -72,7 +87,29 @@ def _numeric_columns(table: pd.DataFrame, uses: Uses) -> Iterator[tuple[str, Arr
             values = column.to_numpy(precision, na_value=np.nan)
             codes = np.array(_CODES_OF_ERRORS if "error" in uses[name] else _CODES, precision)
             is_huge = np.isfinite(values) & (np.abs(values) >= _OVERFLOW)
-            yield name, values, is_huge | pd.Series(values).isin(codes).to_numpy()
+            yield name, values, is_huge | pd.Series(values).isin(codes).to_numpy() | _is_rarer_code(values)
+
+
+def _is_rarer_code(values: Array) -> Array:
+    """Whether each value is spelled as one of the rarer codes."""
+    is_code = pd.Series(values).isin(np.array(_RARER_CODES, values.dtype)).to_numpy()
+    are_prices = len(np.unique(values[is_code & (values > 0)])) > _MOST_RARER_CODES
+    return is_code & (values < 0) if are_prices else is_code
+
+
+def _remoteness(columns: list[tuple[Array, Array]], rows: Array) -> float:
+    """How many times these `rows` widen the range of another of the columns, if they lie far out in one. Otherwise 1.
+
+    A row that is far out in x may rightly be far out in y. `columns` has the values and the suspects of each.
+    """
+    widening = 1.0
+    for values, is_suspect in columns:
+        rest = values[~rows & ~is_suspect & np.isfinite(values)].astype(float)
+        if not is_suspect[rows].any() and len(np.unique(rest)) > 2:
+            gap = np.maximum(values[rows] - rest.max(), rest.min() - values[rows]).min()
+            if gap > np.ptp(rest):
+                widening = max(widening, 1 + gap / np.ptp(rest))
+    return widening
 
 
 def _is_far(code: float, others: Array) -> bool:
@@ -84,7 +121,7 @@ def _is_far(code: float, others: Array) -> bool:
     gap = np.abs(others - code).min()
     is_outside = bool(gap > _FAR * np.ptp(others))
     if code < 0 <= others.min():
-        return is_outside or code <= _CLEARLY_NEGATIVE
+        return is_outside or (code <= _CLEARLY_NEGATIVE and code not in _RARER_CODES)
 
     # Values that span decades, as 1, 10, 100, 999 do, are judged by their ratios.
     sizes = np.abs(others[others != 0])

@@ -214,3 +214,66 @@ def test_a_code_as_the_error_of_a_limit(fit, code):
     table = FIVE.assign(y=["<1", "3", "2", "6", "7"], sd=[code, 1, 1.1, 0.9, 1])
     result = fit(table, "y ~ x", "--sd", "sd", "--limits")
     assert_refused(result, f"'sd' has {code} in data row 1 ", "the error that a measurement near the limit")
+
+
+@pytest.mark.parametrize("code", [-9998, -7999, 6999, -888, 65535, 9998, -997, 88888, 32767])
+def test_a_rarer_code(fit, code):
+    table = pd.concat([FIVE, pd.DataFrame({"x": [2.5], "y": [code]})])
+    assert_refused(fit(table, "y ~ x", "--sd", 1), f"--na {code} --drop-missing", "row 6 ")
+    assert_allclose(means(fit(table, "y ~ x", "--sd", 1, "--na", code, "--drop-missing")), [0.8, 1.5])
+
+
+@pytest.mark.parametrize(
+    "values", [[20, 25, 30, 1999, 2999, 3999], [-1999, 0, 800, 2500, 9000], [700, 650, 888, 720], [1, 10, 100, 888]]
+)
+def test_real_values_that_are_spelled_as_rarer_codes(fit, values):
+    assert_allclose(means(fit(pd.DataFrame({"y": values}), "y ~ 1", "--sd", 1)), np.mean(values))
+
+
+def test_a_row_that_is_far_out_in_x_may_be_far_out_in_y(fit):
+    table = pd.DataFrame({"x": [1, 2, 3, 10], "y": [1, 4, 9, 99]})
+    assert_allclose(means(fit(table, "y ~ x", "--sd", 10)), line(table))
+    assert_refused(fit(table.assign(y=[1, 4, 9, 9999]), "y ~ x", "--sd", 10), "has 9999")
+    assert_refused(fit(table.assign(x=[1, 3, 4, 2]), "y ~ x", "--sd", 10), "has 99")
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_points_that_may_separate_thousands(run, tmp_path, separator):
+    def fit(cells, *flags):
+        lines = [f"x{separator}y", *(f"{x}{separator}{y}" for x, y in enumerate(cells))]
+        (tmp_path / "a.csv").write_text("\n".join(lines))
+        return run("fit", tmp_path / "a.csv", "y ~ 1", "--sd", 1000, "--json", *flags)
+
+    cells = ["950", "1.250", "2.100", "2.900"]
+    assert_refused(fit(cells), "'1.250'", "thousands", "--decimal '.'")
+    assert_allclose(means(fit(cells, "--decimal", ".")), 956.25 / 4)
+    assert_allclose(means(fit([cell.replace(".", "") for cell in cells])), 1800)
+    assert_allclose(means(fit(["0.950", *cells[1:]])), 1.8)
+    assert fit(cells[1:]).status == (2 if separator == ";" else 0)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+@pytest.mark.parametrize(
+    ("label", "rows"),
+    [
+        ("Total", [0]),
+        ("Mean", [0]),
+        ("Total", [2]),
+        ("Subtotal", [1, 3]),
+        ("Sub-total A", [2]),
+        ("All", [4]),
+        ("Median", [4]),
+    ],
+)
+def test_a_summary_row_anywhere(fit, suffix, label, rows):
+    table = FIVE.assign(site=[label if row in rows else f"site {row}" for row in range(5)])
+    assert_refused(fit(table, "y ~ x", "--sd", 1, suffix=suffix), f"labelled {label!r}")
+    assert_allclose(means(fit(table.drop(rows), "y ~ x", "--sd", 1, suffix=suffix)), line(table.drop(rows)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags"),
+    [("total free total free free", []), ("Win Spr Sum Aut ALL", []), ("Total a b c d", ["--as-written"])],
+)
+def test_labels_that_are_no_summaries(fit, labels, flags):
+    assert_allclose(means(fit(FIVE.assign(kind=labels.split()), "y ~ x", "--sd", 1, *flags)), [0.8, 1.5])
