@@ -91,8 +91,7 @@ def _solve(model: Description, data: Observations | Summaries, options: Options)
     """The solver for a model without `Auto()`, and the outcome of inference."""
     problem = bind(model, data)
     solver = plan(problem, options.form)
-    for term in problem.terms:
-        term.require_learnable(problem.rows, problem.coefficients.flat, not options.is_optimised)
+    problem.require_learnable(integrated=not options.is_optimised)
     return solver, infer(solver, options)
 
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from bayes_wreg._common import Array, Seed, choice, count, generator
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._inference.ladder import Run, learn
+from bayes_wreg._inference.ladder import NutsDraws, Run, learn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._solvers.solver import Solver
@@ -44,30 +42,39 @@ class Options:
 def chain_start(solver: Solver, mode: Array | None) -> dict[str, Array]:
     """Where NUTS begins, by a trace's names. From a random start it would not find an equation's mode."""
     problem = solver.problem
-    if mode is None or not any(each.in_mean for each in problem.parameters):
+    if mode is None or problem.mean.has_fixed_columns:
         return {}
     values = problem.split(mode)
     w = solver.solve(mode).mean(COEFFICIENTS)
-    return {problem.w_name: w} | {each.trace_name: values[each.name] for each in problem.parameters}
+    return {problem.w_name: w} | {parameter.trace_name: values[parameter.name] for parameter in problem.parameters}
 
 
-def _nuts(solver: Solver, run: Run, with_w: bool) -> tuple[Array, Array | None, int]:
+def _nuts(solver: Solver, run: Run) -> NutsDraws:
     from bayes_wreg.pymc._explicit import joint_model
     from bayes_wreg.pymc._marginal import marginal_model
     from bayes_wreg.pymc._sampling import sample
 
-    problem, start = solver.problem, chain_start(solver, run.mode)
-    grouped = bool(problem.rows.groupings)
+    problem = solver.problem
+    start = chain_start(solver, run.mode)
+    has_groups = bool(problem.rows.groupings)
     # With its effects integrated out, a model with groups would be N×N in PyMC.
-    model = joint_model(problem) if with_w or grouped or start else marginal_model(problem)
+    is_marginal = problem.is_gaussian and problem.mean.has_fixed_columns and not has_groups
+    model = marginal_model(problem) if is_marginal else joint_model(problem)
     trace = sample(
-        model, draws=run.draws, chains=run.chains, rng=run.rng, progress=bool(run.progress), curved=grouped, start=start
+        model,
+        draws=run.draws,
+        chains=run.chains,
+        rng=run.rng,
+        progress=bool(run.progress),
+        curved=has_groups,
+        start=start,
     )
-    drawn, total = trace["posterior"], run.draws * run.chains
-    points = problem.join({each.name: drawn[each.trace_name].values for each in problem.parameters}, (total,))
-    names = [each.name for each in problem.latents] + ["input_mean"] * ("input_mean" in drawn)
-    w = np.hstack([drawn[name].values.reshape(total, -1) for name in names]) if with_w else None
-    return points, w, int(trace["sample_stats"]["diverging"].values.sum())
+
+    posterior = trace["posterior"]
+    total = run.draws * run.chains
+    values = {parameter.name: posterior[parameter.trace_name].values for parameter in problem.parameters}
+    drawn = {str(name): variable.values.reshape(total, -1) for name, variable in posterior.data_vars.items()}
+    return NutsDraws(problem.join(values, (total,)), drawn, int(trace["sample_stats"]["diverging"].values.sum()))
 
 
 def infer(solver: Solver, options: Options) -> Learned:

@@ -311,8 +311,7 @@ class Model(Description):
         model = self._for_errors(states_errors(noise))
         data = observe(model._source(X, y), model._noise, noise, missing)
         problem = bind(without_auto(model, data), data)
-        for term in problem.terms:
-            term.require_learnable(data, problem.coefficients.flat, integrated=True)
+        problem.require_learnable(integrated=True)
         return marginal_model(problem) if marginalize else joint_model(problem)
 
 

@@ -11,8 +11,8 @@ from bayes_wreg._data.observe import NoRowsError, observe
 from bayes_wreg._data.records import Design, Observations, RangeError, Source, is_lazy
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
-from bayes_wreg._likelihoods.likelihood import Gaussian
 from bayes_wreg._likelihoods.noise import states_errors
+from bayes_wreg._likelihoods.normal import Normal
 from bayes_wreg._priors.families import is_learned
 from bayes_wreg._problem.auto import has_auto
 from bayes_wreg._problem.bind import require_summable
@@ -112,7 +112,7 @@ def stats_of(model: Description, data: Observations | Summaries) -> SufficientSt
         if isinstance(data.design, ArrayDesign):
             data.design.require_row_by_row()
         model._layout(data.design)  # A prior that does not suit the columns is refused with the first piece.
-        data = Gaussian(model._noise, data.noise, ()).summarize(data)
+        data = Normal(model._noise, data.noise, ()).summarize(data)
     return SufficientStats(model, data)
 
 

@@ -11,7 +11,6 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, InputError
-from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._problem.bind import require_summable
 from bayes_wreg._results import report
@@ -57,13 +56,13 @@ class View:
         self.heading = report.heading(fit)
         self.roles = report.roles(fit)
         self.linearised = fit.linearised
-        self.is_linear = not problem.terms
+        self.is_linear = problem.is_linear
 
         self.noise_is_learned = likelihood.is_learned
         self.spread = likelihood.spread
         self.states_noise = problem.data.noise.argument is not None
         self.has_extra_sd = likelihood.noise._has_extra
-        self.is_gaussian = not isinstance(likelihood, Augmented)
+        self.is_gaussian = problem.is_gaussian
 
         has_levels = any(term.has_levels for term in problem.terms)
         self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else has_levels)
@@ -95,7 +94,8 @@ class View:
         """As `predict_observed`, in an unseen level of each grouping."""
         problem = self._fit.problem
         rows = observe_at(self.design, X, True, True, noise, problem.data.noise)
-        query = replace(problem.query(rows), inputs={term.name: term.in_new_levels(rows) for term in problem.terms})
+        inputs = problem.mean.inputs(rows) | {term.name: term.in_new_levels(rows) for term in problem.terms}
+        query = replace(problem.query(rows), inputs=inputs)
         return Predictive(self._fit, query, rows, True)
 
     def residual_scores(self) -> Array:

@@ -82,7 +82,7 @@ def test_only_a_part_and_the_plan_ask_what_kind_of_part_there_is():
         "_problem.bind",
         "_problem.description",
         "_likelihoods.noise",
-        "_structures.dense",
+        "_structures.",
         "_solvers.plan",
     )
     others = [module for module in FILES if not module.removeprefix("bayes_wreg.").startswith(own)]

@@ -23,7 +23,7 @@ _OUTLYING_RATIO = 1.5
 
 def show(post: Posterior, derived: dict[str, Distribution], check: Any, warnings: list[str], *, as_json: bool) -> None:
     """Print the result, and warn of what else χ² shows. `warnings` are those so far, in the command line's words."""
-    goodness = post.goodness_of_fit() if view(post).is_gaussian else None
+    goodness = post.goodness_of_fit()
     table = post.summary()
     derived_rows = {text: [float(value.mean), float(value.sd), *value.interval()] for text, value in derived.items()}
 

@@ -30,7 +30,6 @@ from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
 from bayes_wreg._problem.query import COEFFICIENTS, Query
-from bayes_wreg._solvers.solver import Solver
 
 _ROUNDING = 2e-16
 """About the relative error of one operation in float64."""
@@ -261,13 +260,3 @@ class Dual(RowSolution):
         prior_variance = self.prior_cov.diagonal
         Xt_a = times(self.Xt, self.a, self.precise).hi  # This is H(μ − m₀).
         return 0.5 * (1 - self.variance(COEFFICIENTS) / prior_variance - prior_variance * Xt_a**2)
-
-
-class DualSolver(Solver):
-    form = "dual"
-    reads_rows = True
-
-    def solve_rows(self, point: Array) -> RowSolution:
-        data, values, prior = self.problem.rows, self.problem.split(point), self.problem.coefficients
-        G, H = self.problem.likelihood.precision(values), prior.precision(values)
-        return Dual(np.asarray(data.X), data.y, G, H, prior.mean)

@@ -30,7 +30,6 @@ from bayes_wreg._linalg.gram import weighted_gram
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
 from bayes_wreg._problem.query import Query
-from bayes_wreg._solvers.solver import Solver
 
 _CANCELLING = 300
 """Where the terms of y − Xμ are this many times a row's sd, the residuals are computed in double-double."""
@@ -184,6 +183,11 @@ class Primal(CoefficientSolution, RowSolution):
         weighted = self.G.times(self.factor.right(self.X))
         return sum((column[first] * column[second] for column in weighted.T), np.zeros(len(noise_precision)))
 
+    @property
+    def by_columns(self) -> Array:
+        weighted = self.G.times(self.factor.right(self.X))
+        return np.outer(self.mu.hi, self.dual_coef) - self.factor.T.hi @ weighted.T
+
     def leave_one_out(self) -> tuple[Array, Array]:
         # With P = G − GXΣXᵀG and a = G(y − Xμ), row i's residual from the others is aᵢ/Pᵢᵢ, with variance 1/Pᵢᵢ.
         noise_precision = self.G.diagonal
@@ -227,10 +231,3 @@ class Primal(CoefficientSolution, RowSolution):
         except InputError:  # The other rows do not identify the coefficients, so they say nothing of this one.
             return np.nan, np.inf
         return (np.nan, np.nan) if refit.rounding_faults else (residual, variance)
-
-
-class PrimalSolver(Solver):
-    def solve_rows(self, point: Array) -> RowSolution:
-        data, values, prior = self.problem.rows, self.problem.split(point), self.problem.coefficients
-        G, H = self.problem.likelihood.precision(values), prior.precision(values)
-        return Primal(data.X, data.y, G, H, prior.mean, data.design.coef_names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -93,6 +94,35 @@ def explained(names: Sequence[str] | None) -> Iterator[None]:
         ) from None
 
 
+@dataclass(frozen=True)
+class Derivatives:
+    """The `Sensitivity` of a batch of points with independent noise."""
+
+    by_variance: Array
+    by_log_precision: Array
+
+    @classmethod
+    def of(cls, precisions: Array, expected_squares: Array, counts: Any, by_log_precision: Array) -> Derivatives:
+        """For sets of `counts` rows with a precision g, and the posterior mean of their summed squared residuals.
+
+        By log g, the derivative is ½(the count − g · that mean).
+        """
+        return Derivatives(0.5 * precisions * (precisions * expected_squares - counts), by_log_precision)
+
+    @property
+    def by_covariance(self) -> Array:
+        return np.diag(self.by_variance)
+
+
+def _logdet_and_form(matrix: Array, vector: Array) -> tuple[float, float]:
+    """log det M and vᵀM⁻¹v, or NaN if M is not positive definite."""
+    try:
+        lower = np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return np.nan, np.nan
+    return 2 * np.log(lower.diagonal()).sum(), float(squares(np.linalg.solve(lower, vector)))
+
+
 class Solution(ABC):
     """The posterior for one G and one H.
 
@@ -171,6 +201,32 @@ class RowSolution(Solution):
     def residual_precision(self) -> Array:
         """P = G − GXΣXᵀG, N×N. Under a proper prior it is the inverse of y's covariance."""
 
+    def leave_levels_out(self, codes: Array, name: str) -> Array:
+        """(2, levels): the log density of each level's rows, given the other levels' and given all rows.
+
+        Given the others, a level's residuals are Pₗₗ⁻¹aₗ, with the covariance Pₗₗ⁻¹. Given all, a repeat of the rows
+        has the residuals Sa and the covariance 2S − SPS, where S is the noise's. The first is NaN where it is lost in
+        rounding. `name` is that of the grouping.
+        """
+        noise = self.matrices["noise"].inverse()
+        P = self.residual_precision()
+        residuals = noise.times(self.dual_coef)
+        repeat_covariance = 2 * noise.dense() - noise.times(noise.times(P).T)
+
+        result = np.empty((2, codes.max() + 1))
+        for level in range(result.shape[1]):
+            rows = np.flatnonzero(codes == level)
+            block = np.ix_(rows, rows)
+            logdet, chi2 = _logdet_and_form(P[block], self.dual_coef[rows])
+            result[0, level] = log_gaussian(-logdet, chi2, len(rows))
+            result[1, level] = log_gaussian(*_logdet_and_form(repeat_covariance[block], residuals[rows]), len(rows))
+        return result
+
+    @property
+    def by_columns(self) -> Array:
+        """The derivative of `log_marginal` by X, transposed to (D, N): μaᵀ − ΣXᵀC⁻¹. An equation needs it."""
+        raise NotImplementedError
+
     @cached_property
     def by_covariance(self) -> Array:
         """The derivative of `log_marginal` by the covariance of y: ½(aaᵀ − P)."""
@@ -178,13 +234,14 @@ class RowSolution(Solution):
 
     def by_entries(self, pairs: Array) -> Array:
         """Its entries at `pairs` (2, P) of rows."""
-        root, (first, second) = self.matrices["noise"].sparse_root(), pairs
-        own = (root.T @ root).tocsr()[first, second]
-        return 0.5 * (self.dual_coef[first] * self.dual_coef[second] - own + self._explained(pairs, own))
+        first, second = pairs
+        root = self.matrices["noise"].sparse_root()
+        entries = (root.T @ root).tocsr()[first, second]
+        return 0.5 * (self.dual_coef[first] * self.dual_coef[second] - entries + self._explained(pairs, entries))
 
-    def _explained(self, pairs: Array, own: Array) -> Array:
-        """G − P at `pairs`, where G is `own`. A solver that can should spare the N×N matrix."""
-        return own - self.residual_precision()[pairs[0], pairs[1]]
+    def _explained(self, pairs: Array, entries: Array) -> Array:
+        """G − P at `pairs`, where G has these `entries`. A solver that can should spare the N×N matrix."""
+        return entries - self.residual_precision()[pairs[0], pairs[1]]
 
     @cached_property
     def by_variance(self) -> Array:

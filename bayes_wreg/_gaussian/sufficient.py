@@ -3,72 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import add
+from functools import cached_property
 
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.summaries import Summaries, by_cell
 from bayes_wreg._gaussian.coefficients import CoefficientSolution
-from bayes_wreg._gaussian.primal import PrimalSolver
-from bayes_wreg._gaussian.solution import Solution, explained, involved, unidentified
-from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._gaussian.solution import explained, involved, unidentified
 from bayes_wreg._linalg.compensated import Double, product
 from bayes_wreg._linalg.factor import Factor, factorize
 from bayes_wreg._linalg.precision import Diagonal, Precision
 from bayes_wreg._linalg.summary import Summary, congruence
-from bayes_wreg._problem.problem import Problem
-
-_MOST_CELLS = 64
-
-
-@dataclass(frozen=True)
-class Cells:
-    """Sets of rows whose precisions change by one common factor. `likelihood` has a row of that precision for each."""
-
-    summaries: tuple[Summary, ...]
-    likelihood: Likelihood
-
-    @classmethod
-    def of_groups(cls, problem: Problem) -> Cells:
-        """The noise groups, where at most a scale is learned."""
-        data = problem.data if isinstance(problem.data, Summaries) else problem.likelihood.summarize(problem.data)
-        return cls(data.groups, problem.likelihood.over_summaries())
-
-    @classmethod
-    def of_equals(cls, problem: Problem) -> Cells | None:
-        """The rows whose noise is stated alike, if they are many and their kinds few."""
-        stated = problem.rows.noise
-        traits = [trait for trait in (stated.row_variance, stated.groups, stated.covariates) if trait is not None]
-        if (
-            len(stated.values) < 1000
-            or len(np.unique(np.column_stack([t[:1000] for t in traits]), axis=0)) > _MOST_CELLS
-        ):
-            return None
-        _, first, cells = np.unique(np.column_stack(traits), axis=0, return_index=True, return_inverse=True)
-        if len(first) > _MOST_CELLS:
-            return None
-        summaries = by_cell(problem.rows, np.ones(len(cells)), cells.ravel(), len(first))
-        return cls(summaries, problem.likelihood.of(stated.rows_alone(first)))
-
-    @property
-    def counts(self) -> Array:
-        return np.array([cell.n_rows for cell in self.summaries], dtype=float)
-
-
-@dataclass(frozen=True)
-class Derivatives:
-    """The `Sensitivity` of a linear model with independent noise."""
-
-    by_variance: Array
-    by_log_precision: Array
-
-    @property
-    def by_covariance(self) -> Array:
-        return np.diag(self.by_variance)
-
 
 _SUMMARY_ERROR = 2.0**-104
 """The relative rounding error of a Gram matrix in double-double. The inflation factors magnify it."""
@@ -130,30 +75,3 @@ class Sufficient(CoefficientSolution):
     def chi2(self) -> float:
         residual_squares = float(congruence(self.summary.gram, self.residual_map)[0, 0])
         return max(0.0, residual_squares) + self._prior_chi2  # Rounding can take a perfect fit below zero.
-
-
-class SummariesSolver(PrimalSolver):
-    def __init__(self, problem: Problem, cells: Cells) -> None:
-        super().__init__(problem)
-        self.cells = cells
-
-    def _factors(self, point: Array) -> Array:
-        return 1 / self.cells.likelihood.variance(self.problem.split(point))
-
-    def solve(self, point: Array) -> Solution:
-        prior, both = self.problem.coefficients, zip(self.cells.summaries, self._factors(point), strict=True)
-        total = reduce(add, (cell.scaled(float(factor)) for cell, factor in both))
-        H = prior.precision(self.problem.split(point))
-        return Sufficient(total, H, prior.mean, self.problem.data.design.coef_names)
-
-    def _gradient(self, point: Array, solution: Solution) -> Array:
-        assert isinstance(solution, Sufficient)
-        g, T = self._factors(point), solution.factor.T
-        expected = np.array(  # The posterior mean of each cell's sum of squared residuals.
-            [
-                congruence(cell.gram, solution.residual_map)[0, 0] + congruence(cell.gram[:-1, :-1], T).trace()
-                for cell in self.cells.summaries
-            ]
-        )
-        by = Derivatives(0.5 * g * (g * expected - self.cells.counts), solution.by_log_precision)
-        return self.problem.gradient(point, by, self.cells.likelihood)

@@ -1,18 +1,21 @@
-"""Errors in x: sample the slopes with the hyperparameters, then draw the true inputs, given which w is Gaussian."""
+"""Errors in x: the slopes are sampled with the hyperparameters, since all else is Gaussian given them."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
+from bayes_wreg._inference.gibbs.sampler import Gibbs
 from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, find_modes
-from bayes_wreg._solvers.given_slopes import GivenSlopes, TrueInputs
+from bayes_wreg._means.noisy_inputs import NoisyInputs
+from bayes_wreg._solvers.given_slopes import GivenSlopes
 
 _STEP = 1e-4
 
@@ -21,42 +24,63 @@ class _Differenced(Marginal):
     """With a gradient by central differences, which is enough for a mode that only centres a proposal."""
 
     def with_gradient(self, u: Array) -> tuple[Array, Array]:
-        axes = _STEP * np.eye(self.space.size)
-        around = u[:, None] + np.vstack([0 * axes[0], axes, -axes])
-        found = self(around.reshape(-1, self.space.size)).reshape(len(u), -1)
-        up, down = np.hsplit(found[:, 1:], 2)
-        return found[:, 0], (up - down) / (2 * _STEP)
+        steps = _STEP * np.eye(self.space.size)
+        around = u[:, None] + np.vstack([0 * steps[0], steps, -steps])
+        heights = self(around.reshape(-1, self.space.size)).reshape(len(u), -1)
+        up, down = np.hsplit(heights[:, 1:], 2)
+        return heights[:, 0], (up - down) / (2 * _STEP)
 
 
-class SlopeSampler:
-    """As `Gibbs`. `mode` is that of the fit that takes the inputs for exact."""
+class WithSlopes:
+    """The ladder, over the hyperparameters and the slopes. `modes` are those of the fit that takes x for exact."""
 
-    def __init__(self, density: Marginal, mode: Mode, count: int) -> None:
-        assert isinstance(density.solver, TrueInputs)
-        size = len(density.solver.problem.coefficients.mean)
-        require_memory(4.0 * count * (size + 1) ** 2, f"Errors in x with {size:,} coefficients", "Use fewer draws.")
-        self.space, self.solver = density.space, GivenSlopes(density.solver, density.space.natural(mode.u))
+    def __init__(self, density: Marginal, modes: list[Mode], count: int) -> None:
+        problem = density.solver.problem
+        n_coefs = len(problem.coefficients.mean)
+        require_memory(
+            4.0 * count * (n_coefs + 1) ** 2, f"Errors in x with {n_coefs:,} coefficients", "Use fewer draws."
+        )
+        self.space = density.space
+        self.solver = GivenSlopes(density.solver, self.space.natural(modes[0].u), cast(NoisyInputs, problem.mean))
         self.density = _Differenced(self.solver, True, density.progress)
 
-    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, None] | None:
-        """Draws; or None, which leaves them to NUTS, if they cannot be trusted or some rows are limits."""
-        if len(self.solver.likelihood.limited):
-            return None
-        learned, fault = sample(self.density, find_modes(self.density), draws, chains, rng)
-        if fault is not None:
-            return None
-        u = self.space.coordinates(learned.points[:, : self.space.size])
-        learned = self.from_draws(u, self.solver.draw(learned.points, rng), chains, rng)[0]
-        return replace(learned, method="sampler"), None
+    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
+        """Draws, and why they cannot be trusted. Gaussian noise needs Gibbs only if the quicker sampler fails."""
+        modes = find_modes(self.density)
+        if self.solver.problem.likelihood.is_gaussian:
+            drawn, fault = sample(self.density, modes, draws, chains, rng)
+            if fault is None:
+                fields = self.solver.kept(drawn.points, self.solver.draw(drawn.points, rng), None, rng)
+                learned = Learned("sampler", drawn.points, drawn.weights, drawn.centre, chains)
+                return self._finished(replace(learned, **fields)), None
+        learned, fault = Gibbs(self.density, modes, draws * chains).sample(draws, chains, rng)
+        return self._finished(learned), fault
 
-    def from_draws(self, u: Array, drawn: Array, chains: int, rng: np.random.Generator) -> tuple[Learned, None]:
-        """Components for draws of the hyperparameters, and of w beside the coefficients of the population's mean."""
-        frame, points, uniform = self.solver.model.frame, self.space.natural(u), np.full(len(u), 1 / len(u))
-        w, mean = np.hsplit(drawn, [len(frame.origin)])
-        mean = mean.reshape(len(u), *self.solver.mean_shape)
-        if not np.isfinite(factors := self.solver.factors(points, w, mean, rng)).all():
+    def from_draws(
+        self, points: Array, drawn: dict[str, Array], chains: int, rng: np.random.Generator
+    ) -> tuple[Learned, None]:
+        """As `Gibbs.from_draws`."""
+        problem = self.solver.plain.problem
+        population = self.solver.population
+        values = problem.split(points)
+        w = drawn[problem.w_name]
+        errors = drawn["input_error"].reshape(len(w), *population.variance.shape) * np.sqrt(population.variance)
+        residuals = (
+            problem.rows.y - w @ problem.rows.dense_X.T + np.einsum("bp,bpn->bn", w[:, population.columns], errors)
+        )
+
+        coordinates = np.hstack([self.solver.plain.frame.coordinates(w), drawn["input_mean"]])
+        fields = self.solver.kept(points, coordinates, problem.likelihood.complete(values, residuals, rng), rng)
+        learned = Learned("nuts", points, np.full(len(w), 1 / len(w)), points[0], chains)
+        row_weight = problem.likelihood.row_weights(values, residuals).mean(axis=0)
+        return self._finished(replace(learned, row_weight=row_weight, **fields)), None
+
+    def _finished(self, learned: Learned) -> Learned:
+        """Without the slopes, which the triangles now hold, and centred on the medians."""
+        if learned.factors is None or not np.isfinite(learned.factors).all():
             fault = "In sampling the true inputs, the rows' precisions became too unequal for float64."
             raise InputError(fault, cure="State a larger error in y, or add extra_sd.", argument="input_sd")
-        centre = self.space.natural(np.median(u, axis=0))
-        learned = Learned("nuts", points, uniform, centre, chains, frame=frame.matrix, factors=factors)
-        return replace(learned, population_mean=mean), None
+        points = learned.points[:, : self.space.size]
+        centre = self.space.natural(np.median(self.space.coordinates(points), axis=0))
+        row_weight = learned.row_weight if self.solver.problem.likelihood.allows_outliers else None
+        return replace(learned, points=points, centre=centre, row_weight=row_weight)

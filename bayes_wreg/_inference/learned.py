@@ -26,10 +26,12 @@ class Learned:
         probes, probe_orders: (P, 2, K) and (P,): for each tail too heavy for a third moment, two points far out in
             it, and the order below which moments exist for whatever grows along it.
         coefficient_order: The draws give the coefficients' moments only below this order.
-        frame, factors, row_weight: Where rows have unknowns, so that a point does not fix its Gaussian: the `Frame`
-            matrix (D, D + 1), each draw's factor (B, D + 1, D + 1), and the mean weight of each row (N,).
+        row_weight: (N,), where rows have unknowns: how far each is trusted. A point then does not fix its Gaussian, so
+            each draw also has one of the next two.
+        frame, factors: The `Frame` matrix (D, D + 1), and each draw's triangle (B, D + 1, D + 1).
+        multipliers, shifts: Beside a random term, the fields of each draw's `Completed` rows: (B, N) under heavy tails,
+            and (B, limits) for the limits.
         population_mean: (B, P, Q) with errors in x: each draw's coefficients of the mean of the true inputs.
-            With groups there is no frame, and the factors (B, N) are those on the rows' precisions.
     """
 
     method: str = "fixed"
@@ -47,6 +49,8 @@ class Learned:
     probe_orders: Array | None = None
     frame: Array | None = None
     factors: Array | None = None
+    multipliers: Array | None = None
+    shifts: Array | None = None
     row_weight: Array | None = None
     population_mean: Array | None = None
     coefficient_order: float = np.inf

@@ -9,6 +9,8 @@ from bayes_wreg._inference.space import Space
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.solver import Solver
 
+_COMPLEX_STEP = 1e-20
+
 
 class Marginal:
     """Call it on coordinates (B, K) for the log density. It gives NaN where float64 cannot compute that.
@@ -20,7 +22,9 @@ class Marginal:
     """Whether it has no kink or edge, which a few points could miss."""
 
     def __init__(self, solver: Solver, jacobian: bool, progress: Progress) -> None:
-        self.solver, self.jacobian, self.progress = solver, jacobian, progress
+        self.solver = solver
+        self.jacobian = jacobian
+        self.progress = progress
         self.space = Space(solver.problem)
         self.centre_on(np.zeros(self.space.size))
 
@@ -40,11 +44,23 @@ class Marginal:
             live[part] for part in slices(len(live), len(live) if self.solver.batched else self.solver.points_at_once)
         ]
 
+    def _for_limits(self, points: Array) -> Array:
+        """The solver takes each limit for a measurement, and this takes out that measurement's factor 1/sd.
+
+        As the noise grows, a limit's likelihood levels off. With this, the density has the tails of the true one.
+        """
+        problem = self.solver.problem
+        limited = problem.likelihood.limited
+        if not len(limited):
+            return np.zeros(points.shape[:-1])
+        variance = problem.likelihood.variance(problem.split(points))[..., limited]
+        return np.zeros(points.shape[:-1]) + np.log(variance).sum(axis=-1) / 2
+
     def __call__(self, u: Array) -> Array:
         points, density = self.space.with_prior(u, self.jacobian)
         with np.errstate(all="ignore"):
             for batch in self._batches(u, density):
-                density[batch] += self.solver.log_marginal(points[batch])
+                density[batch] += self.solver.log_marginal(points[batch]) + self._for_limits(points[batch])
                 self.progress.advance(len(batch))
         return density
 
@@ -54,6 +70,10 @@ class Marginal:
             points, density, derivatives, gradient = self.space.with_derivatives(u, self.jacobian)
             for batch in self._batches(u, density):
                 log_marginal, by_point = self.solver.gradient(points[batch])
+                if len(self.solver.problem.likelihood.limited):
+                    moved = self._for_limits(points[batch, None] * (1 + 1j * _COMPLEX_STEP * np.eye(self.space.size)))
+                    log_marginal = log_marginal + self._for_limits(points[batch])
+                    by_point = by_point + moved.imag / (_COMPLEX_STEP * np.where(points[batch], points[batch], 1.0))
                 density[batch] += log_marginal
                 gradient[batch] += (derivatives[batch] @ by_point[..., None])[..., 0]
                 self.progress.advance(len(batch))

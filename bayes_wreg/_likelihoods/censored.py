@@ -1,169 +1,173 @@
-"""Limits: rows whose measurement is only known to lie below or above y. That measurement is the row's unknown."""
+"""Limits: rows whose measurement is only known to lie below or above y. That measurement is the row's unknown.
+
+A limit's margin is how far the curve lies on its allowed side. Its likelihood is F(margin), for the noise's cdf F.
+"""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri_exp, stdtr, stdtrit
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError, Rows, listed
-from bayes_wreg._likelihoods.likelihood import Augmented, Gaussian, log_normal
-from bayes_wreg._likelihoods.noise import Noise
-from bayes_wreg._likelihoods.student_t import StudentT
+from bayes_wreg._likelihoods.likelihood import ADDED_VARIANCE, Completed, Likelihood, require_independent
 from bayes_wreg._priors.parameter import Values
 
 _LEAST_CURVATURE = 1e-6
 """Of a limit that is easily met, so that Newton's method has a step where nothing else holds a coefficient."""
+_UNMEASURED = 1e-9
+"""A unit direction of the coefficients that moves the measured rows by less than this moves them only by rounding."""
+_LEAST_GAIN = 1e-5
+"""A smaller gain in the limits' margins, along a unit direction, is within the tolerance of the linear program."""
 
 
-class _GaussianRows(Augmented):
-    """Independent Gaussian noise, for a likelihood whose rows have some other unknown."""
+@dataclass(frozen=True, eq=False)
+class Censored(Likelihood):
+    """The noise of `inner`, on rows of which some are limits."""
 
-    def log_density(self, values: Values, residuals: Array) -> Array:
-        return log_normal(residuals, self.variance(values))
-
-    def log_cdf(self, values: Values, residuals: Array) -> Array:
-        return log_ndtr(residuals / np.sqrt(self.variance(values)))
-
-    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        return np.sqrt(self.variance(values)) * rng.standard_normal((size, len(self.stated.values)))
-
-    def impute(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        ones = np.ones(residuals.shape)
-        return ones / self.variance(values), ones
-
-
-class Limits(Augmented):
-    """Adds limits to the symmetric noise of the next base class.
-
-    A limit's margin z is how far the curve lies on its allowed side, over the noise's scale. Its likelihood is F(z).
-    """
-
-    instead = "loo() scores such a fit, and bw.plots.residuals shows how each row agrees with the others."
+    inner: Likelihood
 
     @classmethod
-    def on(cls, noise: Noise, data: Observations | Summaries, alone: bool) -> Self:
-        if not data.noise.covariance.uncorrelated.all():
-            raise InputError(
-                f"{cls.title} treats rows as independent, so it cannot take a full matrix as {data.noise.argument}.",
-                cure="Give one error per row.",
-                argument=data.noise.argument,
-            )
-        # Only rows at face value, and more than can be fitted exactly, take the likelihood to zero with the noise.
-        groups = np.zeros(data.n_rows, int) if data.noise.groups is None else data.noise.groups
-        fewest = np.bincount(groups, data.noise.at_face_value).min()
-        return super().on(noise, data, alone and bool(fewest > len(data.design.coef_names)))
+    def wrapping(cls, inner: Likelihood) -> Likelihood:
+        """`inner` itself, if none of its rows is a limit."""
+        if not len(inner.limited):
+            return inner
+        censored = cls(inner.noise, inner.stated, inner.parameters, inner)
+        require_independent(censored.title, inner.stated)
+        return censored
 
-    @abstractmethod
-    def _log_standard_cdf(self, values: Values, z: Array) -> Array:
-        """log F(z)."""
+    def of(self, stated: StatedNoise) -> Likelihood:
+        return Censored.wrapping(self.inner.of(stated))
 
-    @abstractmethod
-    def _standard_quantile(self, values: Values, log_p: Array) -> Array:
-        """Its inverse."""
-
-    @cached_property
-    def limited(self) -> Array:
-        """The positions of the limits."""
-        return np.flatnonzero(0 if self.stated.limits is None else self.stated.limits)
+    @property
+    def title(self) -> str:
+        return f"{self.inner.title} with limits (below, above)"
 
     def describe(self) -> str:
         count = len(self.limited)
-        return f"{count:,} limit{'s' * (count > 1)}, " * bool(count) + super().describe()
+        return f"{count:,} {'limit' if count == 1 else 'limits'}, {self.inner.describe()}"
 
-    def _margins(self, values: Values, residuals: Array) -> tuple[Array, Array]:
-        """Each limit's z, and the change in its residual that adds 1 to z."""
+    @cached_property
+    def _at_limits(self) -> Likelihood:
+        """The inner noise, over the limits alone."""
+        return self.inner.of(self.stated.rows_alone(self.limited))
+
+    @cached_property
+    def _sides(self) -> Array:
+        """A limit's residual times this is its margin: 1 where the measurement lies below y, and −1 where above."""
         assert self.stated.limits is not None
-        unit = -self.stated.limits[self.limited] * np.sqrt(self.variance(values)[..., self.limited])
-        return residuals[..., self.limited] / unit, unit
+        return -1.0 * self.stated.limits[self.limited]
+
+    def _values_at_limits(self, values: Values) -> Values:
+        if ADDED_VARIANCE not in values:
+            return values
+        return {**values, ADDED_VARIANCE: values[ADDED_VARIANCE][..., self.limited]}
 
     def log_density(self, values: Values, residuals: Array) -> Array:
-        found = super().log_density(values, residuals)  # type: ignore[safe-super]
-        if len(self.limited):
-            found[..., self.limited] = self._log_standard_cdf(values, self._margins(values, residuals)[0])
-        return found
+        log_density = self.inner.log_density(values, residuals)
+        values = self._values_at_limits(values)
+        log_density[..., self.limited] = self._at_limits.log_cdf(values, self._sides * residuals[..., self.limited])
+        return log_density
 
-    def impute(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        return self.complete(values, residuals, rng)[:2]
+    def complete(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> Completed:
+        """Draw a measurement behind each limit, by inverting the cdf, and then the inner noise's own unknowns."""
+        margins = self._sides * residuals[..., self.limited]
+        log_chance = self._at_limits.log_cdf(self._values_at_limits(values), margins)
+        if rng is None:
+            return self._newton_step(values, residuals, margins, log_chance)
 
-    def complete(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> tuple[Array, Array, Array]:
-        """As `impute`, and the residuals with a drawn measurement in place of each limit.
+        noise = self._at_limits.quantile(values, log_chance - rng.standard_exponential(margins.shape))
+        shifts = np.zeros(residuals.shape)
+        shifts[..., self.limited] = self._sides * (noise - margins)
+        return Completed(self.inner.complete(values, residuals + shifts, rng).multipliers, shifts)
 
-        Without `rng`, the limits get the working precisions and residuals of Newton's method.
-        """
-        impute, rows = super().impute, self.limited  # type: ignore[safe-super]
-        if not len(rows):
-            return *impute(values, residuals, rng), residuals
-        (z, unit), filled = self._margins(values, residuals), residuals.copy()
-        log_chance = self._log_standard_cdf(values, z)
-        if rng is not None:
-            filled[..., rows] = unit * self._standard_quantile(values, log_chance - rng.standard_exponential(z.shape))
-            return *impute(values, filled, rng), filled
-        precisions, weights = impute(values, residuals, None)
-        log_density = super().log_density(values, residuals)[..., rows]  # type: ignore[safe-super]
-        slope = np.abs(unit) * np.exp(log_density - log_chance)
-        # −(log F)″, which under heavy tails is negative for a limit that is badly broken.
-        curvature = np.maximum(slope * (slope + z * weights[..., rows]), slope / (1 + np.abs(z)))
+    def _newton_step(self, values: Values, residuals: Array, margins: Array, log_chance: Array) -> Completed:
+        """The measurement and precision whose Gaussian has the slope and curvature of each limit's log F."""
+        multipliers = self.inner.complete(values, residuals, None).multipliers
+        values = self._values_at_limits(values)
+        scale = np.sqrt(self._at_limits.variance(values))
+        z = margins / scale
+        slope = scale * np.exp(self._at_limits.log_density(values, margins) - log_chance)
+
+        # −(log F)″ is negative for a limit that is badly broken under heavy tails, and so has a floor.
+        curvature = np.maximum(slope * (slope + z * multipliers[..., self.limited]), slope / (1 + np.abs(z)))
         curvature = curvature.clip(_LEAST_CURVATURE, 1)
-        precisions[..., rows], filled[..., rows] = curvature / unit**2, -unit * slope / curvature
-        return precisions, weights, filled
+        multipliers[..., self.limited] = curvature
+
+        shifts = np.zeros(residuals.shape)
+        shifts[..., self.limited] = -self._sides * (scale * slope / curvature + margins)
+        return Completed(multipliers, shifts)
 
     def require_bounded(self, data: Observations, flat: Array) -> None:
         """Refuse flat coefficients that can run off in a direction that moves no measurement and breaks no limit."""
-        if not (len(self.limited) and flat.any()):
+        if not flat.any():
             return
-        assert self.stated.limits is not None
         X = data.dense_X[:, flat]
-        # In an orthonormal basis, the units and offsets of the columns drop out.
-        basis, triangle = np.linalg.qr(X)
+        basis, triangle = np.linalg.qr(X)  # In an orthonormal basis, the units and offsets of the columns drop out.
         measured = np.vstack([np.delete(basis, self.limited, axis=0), np.zeros((basis.shape[1],) * 2)])
-        _, sizes, axes = np.linalg.svd(measured, full_matrices=False)
-        if not (free := axes[sizes < 1e-9].T).size:
+        _, singular_values, axes = np.linalg.svd(measured, full_matrices=False)
+        unmeasured = axes[singular_values < _UNMEASURED].T
+        if not unmeasured.size:
             return
+
         from scipy.optimize import linprog
 
-        gains = self.stated.limits[self.limited, None] * basis[self.limited] @ free
-        step = linprog(-gains.sum(axis=0), A_ub=-gains, b_ub=np.zeros(len(gains)), bounds=(-1, 1)).x
-        if step is None or (gain := gains @ step).max() < 1e-5:
+        gain_by_direction = -self._sides[:, None] * basis[self.limited] @ unmeasured
+        no_loss = np.zeros(len(self.limited))
+        step = linprog(-gain_by_direction.sum(axis=0), A_ub=-gain_by_direction, b_ub=no_loss, bounds=(-1, 1)).x
+        if step is None:
             return
-        moves = np.abs(np.linalg.lstsq(triangle, free @ step)[0]) * np.linalg.norm(X, axis=0)
+        gains = gain_by_direction @ step
+        if gains.max() < _LEAST_GAIN:
+            return
+
+        moves = np.abs(np.linalg.lstsq(triangle, unmeasured @ step)[0]) * np.linalg.norm(X, axis=0)
         names = np.array(data.design.coef_names)[flat][moves > 1e-6 * moves.max()]
         raise InputError(
             f"The posterior is improper: nothing bounds {listed(names)} but the limits in ",
-            Rows(data.rows[self.limited[gain > 1e-6 * gain.max()]]),
+            Rows(data.rows[self.limited[gains > 1e-6 * gains.max()]]),
             ", which hold on one side only.",
             cure="Give a prior, such as prior_sd={name: 10}; merge that category with another; or add a measured row.",
-            argument="below" if (self.stated.limits < 0).any() else "above",
+            argument="below" if (self._sides > 0).any() else "above",
         )
 
+    # A limit changes what is known of a measurement, and not its noise.
 
-class Censored(Limits, _GaussianRows):
-    title = "Gaussian noise with limits (below, above)"
+    @property
+    def spread(self) -> str:
+        return self.inner.spread
 
-    def of(self, stated: StatedNoise) -> Any:
-        """New rows have no unknowns."""
-        if stated.limits is None and stated.input_errors is None:
-            return Gaussian(self.noise, stated, self.parameters)
-        return super().of(stated)
+    @property
+    def allows_outliers(self) -> bool:
+        return self.inner.allows_outliers
 
-    def _log_standard_cdf(self, values: Values, z: Array) -> Array:
-        return log_ndtr(z)
+    def log_cdf(self, values: Values, residuals: Array) -> Array:
+        return self.inner.log_cdf(values, residuals)
 
-    def _standard_quantile(self, values: Values, log_p: Array) -> Array:
-        return ndtri_exp(log_p)
+    def quantile(self, values: Values, log_p: Array) -> Array:
+        return self.inner.quantile(values, log_p)
 
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        return self.inner.draw(values, size, rng)
 
-class CensoredT(Limits, StudentT):
-    title = "Student-t noise (dof) with limits"
+    def row_weights(self, values: Values, residuals: Array) -> Array:
+        return self.inner.row_weights(values, residuals)
 
-    def _log_standard_cdf(self, values: Values, z: Array) -> Array:
-        return np.log(stdtr(self._per_row(values), z))
+    def coefficient_order(self, data: Observations | Summaries, flat: Array) -> float:
+        return self.inner.coefficient_order(data, flat)
 
-    def _standard_quantile(self, values: Values, log_p: Array) -> Array:
-        return stdtrit(self._per_row(values), np.exp(log_p))
+    def variance_ratio(self, values: Values) -> Array | float:
+        return self.inner.variance_ratio(values)
+
+    def moment_order(self, values: Values) -> float:
+        return self.inner.moment_order(values)
+
+    def multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
+        return self.inner.multipliers(values, size)
+
+    def several_multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
+        return self.inner.several_multipliers(values, size)

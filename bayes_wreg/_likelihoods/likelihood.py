@@ -1,9 +1,15 @@
-"""The likelihood: how the hyperparameters turn stated errors into the noise, and each row's density."""
+"""The row likelihood: the size of each row's noise, and the shape of its distribution.
+
+The size is the same for every kind: the stated error times `scale`, with `extra_sd` added in quadrature. A kind gives
+the shape, by a row's density and cdf, and says how to `complete` the rows so that they are Gaussian. A new kind is one
+subclass, one line in `_problem/bind.py`, and one distribution in `pymc/_likelihoods.py`.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +22,10 @@ from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._linalg.covariance import ByCovariance
 from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._priors.families import Prior, is_learned
-from bayes_wreg._priors.parameter import Parameter, Values, filled, or_one
+from bayes_wreg._priors.parameter import Parameter, Values, filled
+
+ADDED_VARIANCE = "variance from the mean"
+"""The key, among the values, of a Gaussian variance that the mean adds to each row, as errors in x do."""
 
 
 def log_gaussian(logdet: Any, chi2: Any, dof: Any) -> Any:
@@ -25,55 +34,54 @@ def log_gaussian(logdet: Any, chi2: Any, dof: Any) -> Any:
 
 
 def log_normal(residual: Array, variance: Array) -> Array:
+    """The log density of a normal with mean zero."""
     return log_gaussian(np.log(variance), residual**2 / variance, 1)
 
 
-def _noise_parameters(noise: Noise, data: Observations | Summaries, alone: bool) -> tuple[Parameter, ...]:
-    stated, found = data.noise, []
-    slopes = noise._slopes(stated)
-    # A slope on a covariate far from zero, such as a year, is offset by an extreme scale.
-    traits = {"sd_power": 1, "of_noise": True, "farthest": 650.0 if noise._has_slope else Parameter.farthest}
-    for name in ("scale", "extra_sd"):
-        if not is_learned(prior := getattr(noise, name)):
-            continue
-        unit: Any
-        if isinstance(data, Summaries):
-            unit = [or_one(np.sqrt(group.gram.hi[-1, -1] / group.n_rows)) for group in data.groups]
-        else:
-            unit = or_one(data.y.std() or abs(data.y[0]))
-            unit /= or_one(np.sqrt(stated.row_variance.mean())) if name == "scale" else 1
-        given = (prior,) * len(stated.labels) or prior
-        vanishes = name == "scale" and alone and not noise._has_extra
-        found.append(
-            Parameter.of(name, given, unit, "noise_group", stated.labels, levels_off_at_zero=not vanishes, **traits)
-        )
-    if stated.covariates is not None and is_learned(slopes):
-        unit = [1 / or_one(column.std() or abs(column[0])) for column in stated.covariates.T]
-        found.append(Parameter.of("scale_slope", slopes, unit, "noise_covariate", stated.covariate_names, signed=True))
-    return tuple(found)
+@dataclass(frozen=True)
+class Completed:
+    """The rows' unknowns, given which the noise is Gaussian, for a batch of B points.
+
+    Attributes
+    ----------
+    multipliers
+        (B, N): the factor λ on each row's precision.
+    shifts
+        (B, N): how far each row's measurement lies above its y. It is None where no row is a limit.
+    """
+
+    multipliers: Array
+    shifts: Array | None = None
+
+    def __getitem__(self, points: Any) -> Completed:
+        return Completed(self.multipliers[points], None if self.shifts is None else self.shifts[points])
+
+    def unshifted(self, residuals: Array) -> Array:
+        """The residuals of y as it was stated, from those of the completed measurements."""
+        return residuals if self.shifts is None else residuals - self.shifts
 
 
 @dataclass(frozen=True, eq=False)
 class Likelihood(ABC):
-    """A noise model over the `stated` errors of some rows. `of` moves it to other rows."""
+    """A noise model over the `stated` errors of some rows. `of` moves it to other rows.
 
-    title: ClassVar[str]
-    spread: ClassVar[str] = "sd"
-    """What the root of `variance` is called."""
+    The noise is symmetric about zero. `values` hold the hyperparameters by name, for one point or for a batch of B.
+    """
+
+    is_gaussian: ClassVar[bool] = False
+    """Whether the rows are Gaussian as they stand, so that nothing needs completing."""
 
     noise: Noise
     stated: StatedNoise
     parameters: tuple[Parameter, ...]
 
-    @classmethod
-    def on(cls, noise: Noise, data: Observations | Summaries, alone: bool) -> Self:
-        """`alone` says that no term keeps the rows' covariance invertible as the noise goes to zero."""
-        return cls(noise, data.noise, _noise_parameters(noise, data, alone))
-
-    def of(self, stated: StatedNoise) -> Self:
+    def of(self, stated: StatedNoise) -> Likelihood:
+        """The same noise model, over other rows."""
         if stated.argument is None:
             stated = replace(stated, values=np.full(len(stated.values), self.noise._unstated_sd))
         return replace(self, stated=stated)
+
+    # The size of the noise.
 
     @property
     def is_learned(self) -> bool:
@@ -92,16 +100,18 @@ class Likelihood(ABC):
         factor = per_row("scale")
         if stated.covariates is not None:
             slopes = filled(self.noise._slopes(stated), values.get("scale_slope"))
-            slope = xp.stack([entry + 0 * sum(slopes) for entry in slopes], axis=-1)
-            factor = factor * xp.exp(slope @ stated.covariates.T)
+            zero = 0 * sum(slopes)  # It gives a fixed slope the batch's shape.
+            slope_vector = xp.stack([slope + zero for slope in slopes], axis=-1)
+            factor = factor * xp.exp(slope_vector @ stated.covariates.T)
         return factor, per_row("extra_sd")
 
     def variance(self, values: Values) -> Array:
         """Each row's variance, or with heavier tails its squared scale. It broadcasts to (…, N)."""
-        return self.stated.covariance.variance(*self.scaling(values))
+        variance = self.stated.covariance.variance(*self.scaling(values))
+        return variance + values[ADDED_VARIANCE] if ADDED_VARIANCE in values else variance
 
     def precision(self, values: Values) -> Precision:
-        """G at one point, with any per-row unknowns left out."""
+        """G at one point, with every multiplier at 1."""
         try:
             return self.stated.covariance.precision(*self.scaling(values))
         except np.linalg.LinAlgError:
@@ -112,18 +122,21 @@ class Likelihood(ABC):
             ) from None
 
     def pullback(self, values: Values, by: ByCovariance) -> dict[str, Array]:
-        """The derivative of the log marginal by each parameter of the noise's size."""
-        stated, gradient = self.stated, {}
-        by_factor, by_extra = stated.covariance.pullback(*self.scaling(values), by)
-        for name, by_row in (("scale", by_factor), ("extra_sd", by_extra)):
+        """The derivative of the log marginal likelihood by each parameter of the noise's size."""
+        stated = self.stated
+        by_log_factor, by_log_extra = stated.covariance.pullback(*self.scaling(values), by)
+
+        gradient = {}
+        for name, by_row in (("scale", by_log_factor), ("extra_sd", by_log_extra)):
             if name in values and stated.groups is not None:
-                sums = [np.bincount(stated.groups, row, len(stated.labels)) for row in np.atleast_2d(by_row)]
-                gradient[name] = np.reshape(sums, values[name].shape) / values[name]
+                by_group = [np.bincount(stated.groups, row, len(stated.labels)) for row in np.atleast_2d(by_row)]
+                gradient[name] = np.reshape(by_group, values[name].shape) / values[name]
             elif name in values:
                 gradient[name] = by_row.sum(axis=-1) / values[name]
+
         if "scale_slope" in values:
-            learned = [isinstance(slope, Prior) for slope in self.noise._slopes(stated)]
-            gradient["scale_slope"] = (by_factor @ stated.covariates)[..., learned]
+            is_free = [isinstance(slope, Prior) for slope in self.noise._slopes(stated)]
+            gradient["scale_slope"] = (by_log_factor @ stated.covariates)[..., is_free]
         return gradient
 
     def summarize(self, data: Observations) -> Summaries:
@@ -134,37 +147,77 @@ class Likelihood(ABC):
 
     def over_summaries(self) -> Self:
         """The likelihood of one row per summary, whose precision is the factor on all the precisions in it."""
-        count, labels = len(self.stated.labels) or 1, self.stated.labels
+        labels = self.stated.labels
+        count = len(labels) or 1
         stated = StatedNoise(None, np.ones(count), np.arange(count) if labels else None, labels)
         return replace(self, noise=Noise(scale=self.noise.scale if is_learned(self.noise.scale) else 1), stated=stated)
 
+    # The shape of the noise, which each kind must give.
+
+    @property
     @abstractmethod
-    def require_gaussian(self, what: str, cure: str = "") -> None:
-        """Refuse something called `what`, which has a closed form only under Gaussian noise."""
+    def title(self) -> str:
+        """How a sentence that starts with it names it."""
 
     @abstractmethod
     def log_density(self, values: Values, residuals: Array) -> Array:
         """(B, N): each row's, given the mean. Where rows correlate it is conditional on the others."""
 
     @abstractmethod
+    def log_cdf(self, values: Values, residuals: Array) -> Array:
+        """(B, N): the log of the chance of a lower residual."""
+
+    @abstractmethod
+    def quantile(self, values: Values, log_p: Array) -> Array:
+        """(B, N): the inverse of `log_cdf`."""
+
+    @abstractmethod
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         """(size, N): the noise of new measurements, for a batch of `size` points."""
+
+    @abstractmethod
+    def complete(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> Completed:
+        """Draw the rows' unknowns given the residuals. Without `rng`, give the working values of least squares."""
+
+    def working_precisions(self, values: Values, residuals: Array) -> Array:
+        """(B, N): the curvature with which each row holds the curve, at these residuals."""
+        return self.complete(values, residuals, None).multipliers / self.variance(values)
+
+    # What follows suits Gaussian tails.
+
+    def row_weights(self, values: Values, residuals: Array) -> Array:
+        """(B, N): how far each row is trusted, as the mean of its multiplier."""
+        return np.ones(residuals.shape)
 
     def describe(self) -> str:
         """What the heading of a fit puts before its method."""
         return ""
 
-    def given_inputs(
-        self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None)
-    ) -> tuple[Values, Array | float]:
-        """For draws at some fitted rows: `values`, and the shift of y's mean, given the inputs as measured."""
-        return values, 0.0
+    @property
+    def spread(self) -> str:
+        """What the root of `variance` is called."""
+        return "sd"
+
+    @property
+    def instead(self) -> str:
+        """What to use where there is no closed form."""
+        return "loo() scores such a fit, and bw.plots.residuals shows how each row agrees with the others."
+
+    @property
+    def allows_outliers(self) -> bool:
+        """Whether a row can be discounted, so that each choice of rows to trust may be a mode of the posterior."""
+        return False
+
+    @cached_property
+    def limited(self) -> Array:
+        """The positions of the rows that are limits."""
+        return np.flatnonzero(0 if self.stated.limits is None else self.stated.limits)
 
     def require_bounded(self, data: Observations, flat: Array) -> None:
         """Refuse rows that identify the `flat` coefficients only if taken at face value."""
         return
 
-    def coefficient_order(self, data: Any, flat: Array) -> float:
+    def coefficient_order(self, data: Observations | Summaries, flat: Array) -> float:
         """The order below which the coefficients have moments, whatever the noise's tails."""
         return np.inf
 
@@ -186,32 +239,8 @@ class Likelihood(ABC):
         return shares[None], multipliers[None]
 
 
-class Gaussian(Likelihood):
-    title = "Gaussian noise"
-
-    def require_gaussian(self, what: str, cure: str = "") -> None:
-        return
-
-    def log_density(self, values: Values, residuals: Array) -> Array:
-        return log_normal(*self.stated.covariance.given_others(*self.scaling(values), residuals))
-
-    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        return self.stated.covariance.draw(*self.scaling(values), size, rng)
-
-
-class Augmented(Likelihood):
-    """A likelihood that is Gaussian only given an unknown for each row, which must then be sampled."""
-
-    def require_gaussian(self, what: str, cure: str = "") -> None:
-        raise InputError(f"{what} has no closed form under {self.title}.", cure=cure or self.instead)
-
-    instead: ClassVar[str]
-    """What to use where there is no closed form."""
-
-    @abstractmethod
-    def log_cdf(self, values: Values, residuals: Array) -> Array:
-        """(B, N): the log of the chance of a lower residual. The noise is symmetric."""
-
-    @abstractmethod
-    def impute(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        """The rows' precisions (B, N) under drawn unknowns (expected ones without `rng`), and their mean weights."""
+def require_independent(title: str, stated: StatedNoise, cure: str = "Give one error per row.") -> None:
+    """Refuse a noise matrix, for the part called `title`, which gives each row an unknown of its own."""
+    if not stated.covariance.uncorrelated.all():
+        fault = f"{title} treats rows as independent, so it cannot take a full matrix as {stated.argument}."
+        raise InputError(fault, cure=cure, argument=stated.argument)

@@ -66,6 +66,10 @@ class Covariance(ABC):
         # Each uncorrelated row has a number to itself, and all the others share 0.
         return np.where(self.uncorrelated, np.cumsum(self.uncorrelated), 0)
 
+    def lies_within(self, codes: Array) -> bool:
+        """Whether rows correlate only with rows of the same code."""
+        return len(np.unique(np.column_stack([self.labels, codes]), axis=0)) == len(np.unique(self.labels))
+
     def variance(self, factor: Any, extra_sd: Any) -> Any:
         """C's diagonal, for a batch of arrays or for tensors."""
         return factor**2 * self.diagonal + extra_sd**2

@@ -2,118 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import EPS, Array, slices
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import Argument, InputError, Rows, listed
+from bayes_wreg._errors import Argument, InputError, listed
+from bayes_wreg._linalg.orthogonal import log_determinant, orthogonalize
 from bayes_wreg._linalg.precision import Diagonal, Precision
+from bayes_wreg._means.columns import IN_CACHE, Columns, times_root
+from bayes_wreg._means.mean import Mean
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.families import is_learned
-from bayes_wreg._priors.parameter import Values, own_name
+from bayes_wreg._priors.parameter import Values
 from bayes_wreg._priors.ranges import Shape
 from bayes_wreg._problem.description import Description
-from bayes_wreg._problem.query import Latent, Query
-from bayes_wreg._terms.term import Term
+from bayes_wreg._problem.query import Query
 
 if TYPE_CHECKING:
     from bayes_wreg._data.formula.equation import EquationDesign
 
 
-class Columns:
-    """The equation at M rows, for values of θ with any leading axes (…). Each result is NaN where it is undefined."""
-
-    def __init__(self, design: EquationDesign, known: Array, values: Values) -> None:
-        self._design, self._rows = design, known[:, 0]
-        own = {name: np.asarray(values[name])[..., None] for name in design.learned}
-        self._at, self._shape = design.at(known, own), (*own[design.learned[0]].shape[:-1], len(known))
-
-    @np.errstate(all="ignore")
-    def table(self) -> Array:
-        """(…, D + 1, M): each column, and then the rest."""
-        table = np.moveaxis(np.empty((len(self._design.parts), *self._shape)), 0, -2)
-        for at, part in enumerate(self._design.parts):
-            table[..., at, :] = self._at.value(part)
-        return table
-
-    @np.errstate(all="ignore")
-    def slopes(self, weights: Array) -> Array:
-        """(…, K, M): the derivative by each parameter of a sum over `table`, with `weights` that broadcast to it."""
-        slopes = np.zeros((*self._shape[:-1], len(self._design.learned), self._shape[-1]))
-        for index, name in enumerate(self._design.learned):
-            for at, part in enumerate(self._design.parts):
-                if (slope := self._at.slope(part, name)) is not None:
-                    slopes[..., index, :] += weights[..., at, :] * slope
-        return slopes
-
-    def mean(self, w: Array) -> Array:
-        """(…, M), at the coefficients w (…, D)."""
-        table = self.table()
-        return self.finite((w[..., None, :] @ table[..., :-1, :])[..., 0, :] + table[..., -1, :])
-
-    def mean_slopes(self, w: Array) -> Array:
-        """Those of the mean, at the coefficients w (…, D)."""
-        return self.slopes(np.concatenate([w, np.ones((*w.shape[:-1], 1))], axis=-1)[..., None])
-
-    def finite(self, values: Array) -> Array:
-        """`values` (…, M), if they are."""
-        if not np.isfinite(np.sum(values)) and (bad := ~np.isfinite(values).reshape(-1, len(self._rows))).any():
-            raise InputError(
-                "The equation is NaN or infinite in ",
-                Rows(self._rows[bad.any(axis=0)].astype(int)),
-                f" at values of {listed(self._design.learned)} that the fit allows.",
-                cure="Remove those rows, or narrow the ranges.",
-                argument="X",
-            )
-        return values
-
-
 @dataclass(frozen=True, eq=False)
-class Equation(Term):
-    """The whole mean of such a model. `fitted` is its `inputs` at the rows `data`, and `prior` that of w."""
+class Equation(Mean):
+    """`data` are the fitted rows, and `prior` is that of w. A design matrix of such a model holds zeros.
 
-    name = "curve"
+    The flat coefficients have Jeffreys' prior, whose density is det(XᵀG₀X)^½ over their columns. Under a constant
+    density, values of θ that make a column small would win by that alone.
+    """
+
+    name = "equation"
     title = "An equation with learned parameters"
-    latents_predict = True
-    is_random = False
+    has_fixed_columns = False
 
     design: EquationDesign
     data: Observations
     prior: Coefficients
-    has_extra: bool
+    has_extra_sd: bool
     parameters: tuple[Shape, ...]
 
     @classmethod
     def on(cls, model: Description, data: Observations) -> Equation:
+        """The equation of this model, on these rows."""
         design: Any = data.design
-        parameters = tuple(Shape.under(name, model._learned[name]) for name in design.learned)
         prior = model._layout(design)
+
         taken = [name for name, value in vars(model._noise).items() if is_learned(value)]
-        if both := [name for name in (*taken, *(term.name for term in prior.learned)) if name in design.learned]:
-            fault = f" has {listed(both)}, which is also a learned value of the noise or the prior."
+        taken += [term.name for term in prior.learned]
+        clashes = [name for name in taken if name in design.learned]
+        if clashes:
+            fault = f" has {listed(clashes)}, which is also a learned value of the noise or the prior."
             raise InputError(Argument("parameters"), fault, cure="Rename the parameter.")
+
+        parameters = tuple(Shape.under(name, model._learned[name]) for name in design.learned)
         return cls(design, data, prior, model._noise._has_extra, parameters)
 
     @cached_property
     def fitted(self) -> Array:
+        """What the equation reads of the fitted rows."""
         return self.design.known(self.data.inputs, self.data.rows)
 
-    def inputs(self, data: Observations) -> Array:
-        return self.fitted if data is self.data else self.design.known(data.inputs, data.rows)
+    def inputs(self, data: Observations) -> dict[str, Any]:
+        return {self.name: self.fitted if data is self.data else self.design.known(data.inputs, data.rows)}
 
     def columns(self, values: Values, inputs: Array | None = None) -> Columns:
+        """The equation at some `inputs`, or else at the fitted rows."""
         return Columns(self.design, self.fitted if inputs is None else inputs, values)
+
+    def table(self, values: Values, data: Observations) -> tuple[Array, Array]:
+        columns = self.columns(values)
+        table = columns.finite(columns.table())
+        return table[:-1].T, data.y - table[-1]
+
+    def typical_columns(self, data: Observations) -> Array:
+        middle = {parameter.name: parameter.values(np.zeros(1))[0] for parameter in self.parameters}
+        return np.nan_to_num(self.columns(middle).table()[:-1].T, posinf=0.0, neginf=0.0)
+
+    def locate(self, query: Query, values: Values) -> tuple[Array, Array]:
+        """A query's columns (…, M, D) and its offset (…, M), at values of θ with any leading axes."""
+        X = query.matrix(len(self.prior.mean))
+        if self.name not in query.inputs:
+            return X, np.zeros(len(X))
+        columns = self.columns(values, query.inputs[self.name])
+        table = columns.finite(columns.table())
+        if table.shape[-1] < len(X):
+            table = np.pad(table, [(0, 0)] * (table.ndim - 1) + [(len(X) - table.shape[-1], 0)])
+            return X + table[..., :-1, :].mT, table[..., -1, :]
+        return table[..., :-1, :].mT, table[..., -1, :]
+
+    def query_columns(self, query: Query, values: Values, n_coefs: int) -> Array:
+        return self.locate(query, values)[0]
+
+    def at(self, values: Values, w: Array, data: Observations) -> Array:
+        return self.columns(values, self.inputs(data)[self.name]).mean(w)
+
+    def tangent(self, centre: Values, values: Values, w: Array, mean_w: Array, data: Observations) -> Array:
+        columns = self.columns(centre, self.inputs(data)[self.name])
+        steps = np.column_stack([values[name] - centre[name] for name in self.design.learned])
+        return columns.mean(w) + steps @ columns.mean_slopes(mean_w)
+
+    # Jeffreys' prior.
 
     @cached_property
     def reference(self) -> Precision:
-        """G₀ of Jeffreys' prior on the flat coefficients, whose density is det(XᵀG₀X)^½ over their columns."""
+        """G₀: the precision of the stated errors, with a floor under them if `extra_sd` may be their whole size."""
         stated = self.data.noise.covariance
-        floor = float(np.median(stated.diagonal)) if self.has_extra else 0.0
+        floor = float(np.median(stated.diagonal)) if self.has_extra_sd else 0.0
         try:
             precision = stated.precision(1.0, floor**0.5)
             if np.isfinite(precision.diagonal).all():
@@ -122,26 +121,77 @@ class Equation(Term):
             pass
         return Diagonal(np.ones(self.data.n_rows))
 
+    def log_jeffreys(self, table: Array) -> Array | float:
+        """(B,): the log density, from the equation's tables (B, D + 1, N)."""
+        return log_determinant(self._flat_basis(table)[1]) / 2 if self.prior.flat.any() else 0.0
+
+    def log_jeffreys_at(self, X: Array) -> float:
+        """The same from the columns X of one point, however nearly dependent."""
+        triangle = np.asarray(np.linalg.qr(self.reference.root(X[:, self.prior.flat]), mode="r"))
+        return float(np.log(np.abs(triangle.diagonal())).sum())
+
+    def jeffreys_by_columns(self, X: Array) -> Array:
+        """(D, N): the derivative of the log density by the columns X of one point."""
+        by_columns = np.zeros(X.T.shape)
+        if self.prior.flat.any():
+            basis, triangle = np.linalg.qr(self.reference.root(X[:, self.prior.flat]))
+            weighted = self.reference.root_transposed(basis).T
+            by_columns[self.prior.flat] = solve_triangular(triangle, weighted, check_finite=False)
+        return by_columns
+
+    def _flat_basis(self, table: Array) -> tuple[Array, Array]:
+        """The QR factors of the flat columns under G₀: an orthonormal basis (B, F, N), and a triangle."""
+        basis = times_root(self.reference, table[:, np.flatnonzero(self.prior.flat)])
+        return basis, orthogonalize(basis, basis.shape[1])
+
+    def _tables(self, values: Values) -> Iterator[Array]:
+        count = len(values[self.design.learned[0]])
+        for part in slices(count, IN_CACHE // ((len(self.prior.mean) + 1) * self.data.n_rows)):
+            yield self.columns({name: values[name][part] for name in self.design.learned}).table()
+
+    @np.errstate(all="ignore")
+    def log_flat_prior(self, values: Values) -> Array | float:
+        if not self.prior.flat.any():
+            return 0.0
+        return np.hstack([self.log_jeffreys(table) for table in self._tables(values)])
+
+    @np.errstate(all="ignore")
+    def log_flat_prior_without_rows(self, values: Values) -> Array | float:
+        """Leaving a row out multiplies the determinant by one less the row's leverage."""
+        if not self.prior.flat.any():
+            return 0.0
+        changes = []
+        for table in self._tables(values):
+            basis = self._flat_basis(table)[0]
+            weighted = self.reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
+            leverage = np.sum(weighted**2, axis=1) / self.reference.diagonal
+            changes.append(np.log(np.maximum(1 - leverage, EPS)) / 2)
+        return np.concatenate(changes)
+
+    # Summands that can trade places, as the two of a·exp(−t/τ₁) + b·exp(−t/τ₂) can.
+
     @cached_property
     def trades(self) -> list[tuple[Array, bool]]:
-        """For two terms that can trade places: their parameters' positions (2, S), and whether all priors allow it."""
-        prior, found = self.prior, {}
-        sharing = np.zeros(len(prior.mean), int)
-        for at, term in enumerate(prior.learned, 1):
-            sharing[term.columns] = at
+        """For each two such summands: their parameters' positions (2, S), and whether all their priors are alike."""
+        shared_sd = np.zeros(len(self.prior.mean), int)
+        for number, term in enumerate(self.prior.learned, 1):
+            shared_sd[term.columns] = number
+        coefficient_priors = (self.prior.mean, self.prior.values, shared_sd)
+
+        trades = {}
         for first, second, order in self.design.trades():
             pair = np.array([[self.design.learned.index(name) for name in names] for names in (first, second)])
-            kept = [(each, each[np.ix_(*[order] * each.ndim)]) for each in (prior.mean, prior.values, sharing)]
-            alike = all(self.parameters[i].priors == self.parameters[j].priors for i, j in pair.T)
-            found[frozenset(pair.ravel().tolist())] = pair, alike and all(np.array_equal(*each) for each in kept)
-        return list(found.values())
+            is_alike = all(self.parameters[i].priors == self.parameters[j].priors for i, j in pair.T)
+            is_alike &= all(np.array_equal(part, part[np.ix_(*[order] * part.ndim)]) for part in coefficient_priors)
+            trades[frozenset(pair.ravel().tolist())] = pair, is_alike
+        return list(trades.values())
 
     @cached_property
     def families(self) -> list[Array]:
-        """Each set of T terms that nothing tells apart, as their parameters' positions (T, S)."""
+        """Each set of T summands that nothing tells apart, as their parameters' positions (T, S)."""
         families: list[list[list[int]]] = []
-        for first, second in (pair.tolist() for pair, alike in self.trades if alike):
-            taken = {at for family in families for term in family for at in term}
+        for first, second in (pair.tolist() for pair, is_alike in self.trades if is_alike):
+            taken = {position for family in families for summand in family for position in summand}
             if taken.isdisjoint(first + second):
                 families.append([first, second])
             elif taken.isdisjoint(second):
@@ -153,29 +203,3 @@ class Equation(Term):
             names = listed(np.array(self.design.learned)[self.families[0].ravel()])
             fault = f"check cannot match its draws to the fit, since the terms with {names} can trade places."
             raise InputError(fault, cure="Give them ranges that do not overlap.", argument="parameters")
-
-    def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
-        raise InputError(
-            f"{self.title} cannot be written in PyMC with its coefficients integrated out.",
-            cure="Use to_pymc(marginalize=False).",
-            argument="marginalize",
-        )
-
-    def pullback(self, values: Values, data: Observations, by: Any) -> dict[str, Array]:
-        return dict(zip(self.design.learned, self.columns(values).slopes(by.by_table).sum(axis=-1), strict=True))
-
-    def latents(self, data: Observations, curve: Query) -> list[Latent]:
-        return []
-
-    def with_latents(self, query: Query, curve: Query) -> Query:
-        return query
-
-    def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
-        """`drawn` must hold the parameters too."""
-        w = drawn.get(own_name("w", self.parameters), so_far[:, :0])
-        return self.columns(drawn, self.inputs(data)).mean(w)
-
-    def tangent(self, centre: Values, values: Values, w: Array, mean_w: Array, data: Observations) -> Array:
-        columns = self.columns(centre, self.inputs(data))
-        steps = np.column_stack([values[name] - centre[name] for name in self.design.learned])
-        return columns.mean(w) + steps @ columns.mean_slopes(mean_w)

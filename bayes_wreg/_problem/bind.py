@@ -1,17 +1,21 @@
-"""From a model's arguments to its parts. A new term or likelihood is chosen here, in one line."""
+"""From a model's arguments to its parts. A new mean, term or likelihood is chosen here, in one line."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from bayes_wreg._data.imperfect import INPUT_SD
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._likelihoods.censored import Censored, CensoredT
-from bayes_wreg._likelihoods.likelihood import Augmented, Gaussian, Likelihood
-from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
-from bayes_wreg._likelihoods.student_t import StudentT
+from bayes_wreg._errors import InputError
+from bayes_wreg._likelihoods import student_t
+from bayes_wreg._likelihoods.censored import Censored
+from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._likelihoods.normal import Normal
+from bayes_wreg._likelihoods.sizes import size_parameters
 from bayes_wreg._means.equation import Equation
+from bayes_wreg._means.mean import LINEAR, Mean
+from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.problem import Problem
@@ -20,36 +24,46 @@ from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg._terms.term import Term
 
 
-def _terms(model: Description) -> list[type[Term]]:
-    if model._learned and model._groupings:
-        raise InputError("A group term cannot be used with learned parameters.", cure="Fix each at a number.")
-    if model._learned:
-        return [Equation]
-    return [Process] if model.kernel is not None else [Groups] if model._groupings else []
-
-
-def _likelihood(model: Description) -> type[Likelihood]:
-    return Gaussian if model._noise.dof is None else StudentT
-
-
-def _with_imperfections(model: Description, data: Observations | Summaries) -> type[Likelihood]:
-    """The likelihood, given any limits or errors in x."""
-    plain, limits, errors = _likelihood(model), data.noise.limits, data.noise.input_errors
-    noisy = errors is not None and errors.sd.any()
-    if not noisy and limits is None:
-        return plain
-    argument = Argument("input_sd" if noisy else "below" if limits is not None and limits.min() < 0 else "above")
-    if others := [term.title for term in _terms(model)] + [plain.title] * int(noisy and plain is not Gaussian):
-        raise InputError(f"{others[0]} cannot be combined with ", argument, ".", cure="Leave one of them out.")
-    return NoisyInputs if noisy else Censored if plain is Gaussian else CensoredT
-
-
 def bind(model: Description, data: Observations | Summaries) -> Problem:
     """The problem of a model without `Auto()`."""
-    kind = _with_imperfections(model, data)
-    terms = tuple(term.on(model, data) for term in _terms(model) if isinstance(data, Observations))
-    likelihood = kind.on(model._noise, data, alone=not any(term.is_full_rank for term in terms))
-    return Problem(data, model._layout(data.design).on(data), terms, likelihood)
+    if isinstance(data, Summaries):
+        return Problem(data, model._layout(data.design).on(data), (), _likelihood(model, data, ()))
+    mean = _mean(model, data)
+    terms = tuple(kind.on(model, data) for kind in _term_kinds(model))
+    return Problem(data, model._layout(data.design).on(data), terms, _likelihood(model, data, terms), mean)
+
+
+def _mean(model: Description, data: Observations) -> Mean:
+    errors = data.noise.input_errors
+    if errors is None or not errors.sd.any():
+        return Equation.on(model, data) if model._learned else LINEAR
+    others = _beyond_linear(model)
+    if others:
+        raise InputError(f"{others[0]} cannot be combined with ", INPUT_SD, ".", cure="Leave one of them out.")
+    return NoisyInputs.on(data)
+
+
+def _term_kinds(model: Description) -> list[type[Term]]:
+    """A process comes last, since its variable in a trace holds the whole curve."""
+    kinds: list[type[Term]] = []
+    if model._groupings:
+        kinds.append(Groups)
+    if model.kernel is not None:
+        kinds.append(Process)
+    return kinds
+
+
+def _likelihood(model: Description, data: Observations | Summaries, terms: tuple[Term, ...]) -> Likelihood:
+    noise = model._noise
+    sizes = size_parameters(noise, data, alone=not any(term.is_full_rank for term in terms))
+    inner = Normal(noise, data.noise, sizes) if noise.dof is None else student_t.StudentT.on(noise, data.noise, sizes)
+    return Censored.wrapping(inner)
+
+
+def _beyond_linear(model: Description) -> list[str]:
+    """The titles of the parts that make the curve more than a design matrix times w."""
+    equation = [Equation.title] if model._learned else []
+    return equation + [kind.title for kind in _term_kinds(model)]
 
 
 def require_summable(model: Description) -> None:
@@ -59,11 +73,11 @@ def require_summable(model: Description) -> None:
             "Auto() takes its scale from the rows, and summaries keep enough of them only for scale.",
             cure="State the prior, such as bw.HalfNormal(1).",
         )
-    need_rows = [term.title for term in _terms(model)]
+    need_rows = _beyond_linear(model)
     if hasattr(model.basis, "_centers"):
-        need_rows.append("A kernel")
-    if issubclass(likelihood := _likelihood(model), Augmented):
-        need_rows.append(likelihood.title)
+        need_rows.append(Process.title)
+    if model._noise.dof is not None:
+        need_rows.append(student_t.TITLE)
     if not model._noise._only_scale_varies:
         need_rows.append("Learning extra_sd or scale_slope, or a scale beside an extra_sd,")
     if need_rows:

@@ -77,10 +77,6 @@ class Description:
             )
         if self.kernel is not None:
             _as_kernel(self.kernel)
-            if self._noise.dof is not None:
-                raise InputError(
-                    "Student-t noise (dof) cannot be used with a kernel.", cure="Use a basis or a spline formula."
-                )
         object.__setattr__(self, "parameters", checked_parameters(self.parameters))
         self._check_parameters()
         if self.formula is not None:
@@ -93,12 +89,6 @@ class Description:
             )
         for name in DEFAULTS:
             object.__setattr__(self, name, checked_group_argument(getattr(self, name), name, self._groupings))
-        if self._groupings and self.kernel is not None:
-            raise InputError(
-                Argument("kernel"),
-                " cannot be used with a group term such as (1 | g).",
-                cure="Use a spline in the formula, or C(g) with a learned prior_sd.",
-            )
 
     @property
     def _groupings(self) -> list[str]:
@@ -130,13 +120,9 @@ class Description:
             cure = "Write one with = in place of ~, such as 'y = a * exp(-x / tau)'."
             raise InputError(Argument("parameters"), " is for an equation, and this model has none.", cure=cure)
         spreads = self._prior.values() if isinstance(self._prior, Mapping) else [self._prior]
-        if self._learned and any(isinstance(each, Auto) for each in spreads):
+        if self._learned and any(isinstance(spread, Auto) for spread in spreads):
             fault = " cannot be Auto(), which takes its scale from the columns: those of an equation are not fixed."
             raise InputError(Argument(str(self._spelling)), fault, cure="State a prior, such as bw.HalfNormal(1).")
-        for argument, given in (("kernel", self.kernel), ("dof", self._noise.dof)):
-            if self._learned and given is not None:
-                fault = " cannot be used with an equation whose parameters are learned."
-                raise InputError(Argument(argument), fault, cure="Leave it out, or fix each parameter at a number.")
 
     def _check_formula(self) -> None:
         if not isinstance(self.formula, str):

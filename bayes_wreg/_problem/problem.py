@@ -1,42 +1,68 @@
-"""A model laid out over its data."""
+"""A model laid out over its data: a mean, a list of random terms, and a row likelihood."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.records import Observations
+from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
-from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._likelihoods.likelihood import Completed, Likelihood
+from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._likelihoods.normal import Normal
+from bayes_wreg._means.mean import LINEAR, Mean
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.parameter import Parameter, Values, own_name
 from bayes_wreg._problem.query import COEFFICIENTS, Latent, Query, Sensitivity
 from bayes_wreg._terms.term import Term
 
+_AS_STATED = Noise()
+
+
+def _changed(data: Observations, **fields: Any) -> Observations:
+    """The same rows with other fields. Unlike `replace`, this keeps what has been worked out from their inputs."""
+    other = copy(data)
+    vars(other).update(fields)
+    return other
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """y = Xw + the further terms + noise. A point holds the K hyperparameters, in the order of `parameters`."""
+    """y = the mean + the terms + noise.
+
+    A point is a vector of the K hyperparameters, in the order of `parameters`. `values` are the same numbers by name.
+    """
 
     data: Observations | Summaries
     coefficients: Coefficients
     terms: tuple[Term, ...]
     likelihood: Likelihood
+    mean: Mean = LINEAR
+
+    # The hyperparameters.
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        return sum((term.parameters for term in self.terms), self.coefficients.parameters + self.likelihood.parameters)
+        """Those of the mean come last."""
+        parts: list[Any] = [self.coefficients, self.likelihood, *self.terms, self.mean]
+        return tuple(parameter for part in parts for parameter in part.parameters)
 
     @cached_property
     def entries(self) -> dict[str, slice]:
         """Where each parameter lies in a point."""
         ends = accumulate(parameter.size for parameter in self.parameters)
-        return {each.name: slice(end - each.size, end) for each, end in zip(self.parameters, ends, strict=True)}
+        return {
+            parameter.name: slice(end - parameter.size, end)
+            for parameter, end in zip(self.parameters, ends, strict=True)
+        }
 
     @property
     def entry_names(self) -> list[str]:
@@ -44,15 +70,67 @@ class Problem:
 
     def split(self, points: Array) -> dict[str, Array]:
         """Points (…, K) as values by name."""
+        batch = points.shape[:-1]
         return {
-            each.name: points[..., self.entries[each.name]].reshape(points.shape[:-1] + each.shape)
-            for each in self.parameters
+            parameter.name: points[..., self.entries[parameter.name]].reshape(batch + parameter.shape)
+            for parameter in self.parameters
         }
 
     def join(self, values: Values, batch: tuple[int, ...]) -> Array:
         """The inverse of `split`, for values with the leading axes `batch`."""
-        parts = [np.reshape(values[each.name], (*batch, each.size)) for each in self.parameters]
+        parts = [np.reshape(values[parameter.name], (*batch, parameter.size)) for parameter in self.parameters]
         return np.concatenate([np.empty((*batch, 0)), *parts], axis=-1)
+
+    def gradient(self, points: Array, by: Sensitivity, likelihood: Likelihood | None = None) -> Array:
+        """The log marginal likelihood's gradient (…, K), by the chain rule from a solver's derivatives.
+
+        `likelihood` is the one whose rows `by` refers to, if it is not the data's.
+        """
+        values = self.split(points)
+        parts = self.coefficients.pullback(values, by)
+        for term in self.terms:
+            parts |= term.pullback(values, by)
+        if self.likelihood.is_learned:
+            parts |= (likelihood or self.likelihood).pullback(values, by)
+        # What the Gaussian density does not depend on, such as a Student-t's ν, has no derivative.
+        return self.join({name: parts.get(name, 0 * value) for name, value in values.items()}, points.shape[:-1])
+
+    # What kind of problem it is.
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the curve is the design matrix times w, and no more."""
+        return not self.terms and self.mean.has_fixed_columns
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the hyperparameters alone fix the closed form, so that no row has an unknown to be sampled."""
+        return self.likelihood.is_gaussian and self.mean.has_exact_inputs
+
+    @property
+    def non_gaussian_part(self) -> str:
+        """What to blame, at the start of a sentence, if it is not `is_gaussian`."""
+        return self.likelihood.title if self.mean.has_exact_inputs else self.mean.title
+
+    def require_gaussian(self, what: str, cure: str = "") -> None:
+        """Refuse something called `what`, which has a closed form only if the problem `is_gaussian`."""
+        if not self.is_gaussian:
+            part = self.likelihood.title if self.mean.has_exact_inputs else "errors in x (input_sd)"
+            raise InputError(f"{what} has no closed form under {part}.", cure=cure or self.likelihood.instead)
+
+    @property
+    def dof(self) -> int:
+        """The rows, less the coefficients with a flat prior and an equation's parameters."""
+        n_parameters = sum(parameter.in_mean for parameter in self.parameters)
+        return self.data.n_rows - int(np.count_nonzero(self.coefficients.flat)) - n_parameters
+
+    @property
+    def coefficient_order(self) -> float:
+        """The order below which the coefficients have moments."""
+        parts = (self.mean, self.likelihood)
+        return min(part.coefficient_order(self.data, self.coefficients.flat) for part in parts)
+
+    # The rows.
 
     @property
     def rows(self) -> Observations:
@@ -66,17 +144,38 @@ class Problem:
             )
         return self.data
 
-    @property
-    def dof(self) -> int:
-        """The rows, less the coefficients with a flat prior and an equation's parameters."""
-        n_parameters = sum(each.in_mean for each in self.parameters)
-        return self.data.n_rows - int(np.count_nonzero(self.coefficients.flat)) - n_parameters
+    def require_learnable(self, integrated: bool) -> None:
+        """Before inference, refuse or warn of what the rows cannot tell of the terms."""
+        for term in self.terms:
+            data = _changed(self.rows, X=self.mean.typical_columns(self.rows))
+            term.require_learnable(data, self.coefficients.flat, integrated)
+
+    # The simpler problems that it becomes.
+
+    def with_table(self, X: Any, y: Array, **fields: Any) -> Problem:
+        """The problem whose mean is linear in these columns. `fields` are further changes to the rows."""
+        return replace(self, data=_changed(self.rows, X=X, y=y, **fields), mean=LINEAR)
+
+    def given_parameters(self, values: Values) -> Problem:
+        """The problem with the linear mean that these values of the mean's parameters give."""
+        return self if self.mean.has_fixed_columns else self.with_table(*self.mean.table(values, self.rows))
+
+    def given_rows(self, values: Values, completed: Completed) -> Problem:
+        """The problem with the stated Gaussian errors that one point's values and completed rows give."""
+        precisions = completed.multipliers / self.likelihood.variance(values)
+        stated = StatedNoise("noise_precision", precisions)
+        y = self.rows.y if completed.shifts is None else self.rows.y + completed.shifts
+        return replace(self, data=_changed(self.rows, y=y, noise=stated), likelihood=Normal(_AS_STATED, stated, ()))
+
+    # What can be asked of its posterior.
 
     def query(self, data: Observations) -> Query:
-        """The mean at some rows."""
-        return Query(data.X, {term.name: term.inputs(data) for term in self.terms}, data.offset)
+        """The curve at some rows."""
+        inputs = self.mean.inputs(data) | {term.name: term.inputs(data) for term in self.terms}
+        return Query(data.X, inputs, data.offset)
 
     def size(self, query: Query) -> int:
+        """How many values the query asks for."""
         return len(self.coefficients.mean if query.X is None else query.X)
 
     @property
@@ -88,8 +187,10 @@ class Problem:
     def latents(self) -> list[Latent]:
         """The Gaussian variables of a trace, `w` first."""
         names = self.data.design.coef_names
-        found = [Latent(self.w_name, {"coef": names}, names, COEFFICIENTS)] if names else []
-        return found + [latent for term in self.terms for latent in term.latents(self.rows, self.query(self.rows))]
+        latents = [Latent(self.w_name, {"coef": names}, names, COEFFICIENTS)] if names else []
+        for term in self.terms:
+            latents += term.latents(self.rows, self.query(self.rows))
+        return latents
 
     @property
     def latent_query(self) -> Query:
@@ -99,13 +200,17 @@ class Problem:
             query = term.with_latents(query, self.query(self.rows))
         return query
 
-    def gradient(self, points: Array, by: Sensitivity, likelihood: Likelihood | None = None) -> Array:
-        """The log marginal's gradient (…, K). `likelihood` is the one whose rows `by` refers to, if not the data's."""
+    def curve(self, points: Array, drawn: Mapping[str, Array], data: Observations, centre: Any = None) -> Array:
+        """Draws (B, M) of the curve, from those of the hyperparameters and of `latents`.
+
+        `centre` is a point and a mean of w, about which to linearise the mean.
+        """
         values = self.split(points)
-        parts = self.coefficients.pullback(values, by)
-        if self.likelihood.is_learned:
-            parts |= (likelihood or self.likelihood).pullback(values, by)
+        w = drawn.get(self.w_name, points[:, :0])
+        if centre is None:
+            curve = self.mean.at(values, w, data)
+        else:
+            curve = self.mean.tangent(self.split(centre[0]), values, w, centre[1], data)
         for term in self.terms:
-            parts |= term.pullback(values, self.rows, by)
-        # What the Gaussian density does not depend on, such as a Student-t's ν, has no derivative.
-        return self.join({name: parts.get(name, 0 * value) for name, value in values.items()}, points.shape[:-1])
+            curve = term.curve(drawn, data, curve)
+        return curve

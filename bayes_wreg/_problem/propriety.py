@@ -45,8 +45,6 @@ def require_integrable(problem: Problem) -> None:
                     argument=parameter.name,
                 )
     _require_no_ties(problem)
-    if isinstance(problem.data, Observations):
-        problem.likelihood.require_bounded(problem.data, problem.coefficients.flat)
 
 
 def _perfect_fit(labels: Sequence[Any], groups: Any) -> InputError:

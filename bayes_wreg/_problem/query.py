@@ -21,9 +21,9 @@ class Combinable(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    """M values to be described: offset + X @ w, plus each further term's curve at its own inputs.
+    """M values to be described: offset + X @ w, plus an equation and each term at their own inputs.
 
-    X is None for the coefficients themselves. `inputs` holds, by the term's name, something whose rows can be sliced.
+    X is None for the coefficients themselves. `inputs` holds, by the part's name, something whose rows can be sliced.
     Where it has fewer than M rows, they are the last ones. Solvers leave `offset` to their caller.
     """
 
@@ -32,21 +32,32 @@ class Query:
     offset: Array | float = 0.0
 
     def matrix(self, n_coefs: int) -> Array:
+        """X, as an (M, D) array."""
         return np.eye(n_coefs) if self.X is None else np.asarray(self.X, dtype=np.float64)
 
     def take(self, rows: slice | Array) -> Query:
         """Some rows of a query of the curve."""
         offset = self.offset[rows] if isinstance(self.offset, np.ndarray) else self.offset
-        return Query(self.X[rows], {name: each[rows] for name, each in self.inputs.items()}, offset)
+        return Query(self.X[rows], {name: inputs[rows] for name, inputs in self.inputs.items()}, offset)
+
+    def followed_by(self, other: Query, n_coefs: int) -> Query:
+        """These values and then the other query's, which must have every kind of input that this one has."""
+        first = self.matrix(n_coefs)
+        second = other.matrix(n_coefs)
+        inputs = dict(other.inputs)
+        for name, earlier in self.inputs.items():
+            inputs[name] = earlier.followed_by(other.inputs[name])
+        offset = np.r_[np.broadcast_to(self.offset, len(first)), np.broadcast_to(other.offset, len(second))]
+        return Query(np.vstack([first, second]), inputs, offset)
 
     @property
     def is_combinable(self) -> bool:
-        return all(isinstance(each, Combinable) for each in self.inputs.values())
+        return all(isinstance(inputs, Combinable) for inputs in self.inputs.values())
 
     def combined(self, A: Array, constant: float = 0.0) -> Query:
         """A times the values, plus a constant, of a query that `is_combinable`."""
         X = A if self.X is None else A @ self.matrix(0)
-        inputs = {name: each.combined(A) for name, each in self.inputs.items()}
+        inputs = {name: entry.combined(A) for name, entry in self.inputs.items()}
         return Query(X, inputs, A @ np.broadcast_to(self.offset, A.shape[1]) + constant)
 
 

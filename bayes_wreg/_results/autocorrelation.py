@@ -82,7 +82,7 @@ def _neighbouring_rows(x: Array) -> Array:
 def _takes_rows_for_independent(fit: Fit) -> bool:
     """Whether no term or noise matrix relates the rows, and each has a plain residual."""
     noise = fit.problem.data.noise
-    if any(term.is_random for term in fit.problem.terms):
+    if fit.problem.terms:
         return False
     return bool(noise.at_face_value.all() and noise.covariance.uncorrelated.all())
 

@@ -155,8 +155,7 @@ def _require_checkable(fit: Fit) -> None:
     if fit.linearised:
         fault = "check cannot test an optimised equation: its error bars are linearised, and the draws would not be."
         raise InputError(fault, cure='Leave out method="optimize".', argument="method")
-    for term in fit.problem.terms:
-        term.require_checkable()
+    fit.problem.mean.require_checkable()
 
 
 def _run_nuts(fit: Fit, model: Any, draws: int, chains: int, rng: np.random.Generator) -> Any:

@@ -10,7 +10,6 @@ from scipy.special import chdtr, stdtrit
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, listed, warn
 from bayes_wreg._inference.space import Space
-from bayes_wreg._likelihoods.likelihood import Gaussian
 from bayes_wreg._likelihoods.noise import far_covariates
 from bayes_wreg._linalg.factor import plain_factor
 from bayes_wreg._priors.coefficients import Coefficients
@@ -82,7 +81,7 @@ def prior_conflict(fit: Fit) -> str | None:
         is_fixed[term.columns] = False
     spare_rows = problem.data.n_rows - len(prior.mean)
     # With further terms X is not the whole curve, and with limits or errors in x the data alone have no closed form.
-    if problem.terms or not problem.data.noise.at_face_value.all() or not is_fixed.any() or spare_rows < 0:
+    if not problem.is_linear or not problem.data.noise.at_face_value.all() or not is_fixed.any() or spare_rows < 0:
         return None
 
     gram = fit.central.gram
@@ -192,7 +191,7 @@ def warn_of_hyperprior_conflicts(fit: Fit, space: Space) -> None:
     least_pull = np.maximum(np.where(space.of_noise, _LEAST_PULL_ON_NOISE, far_drop), np.sqrt(problem.data.n_rows / 2))
     in_conflict = (np.abs(slope) > least_pull) & (drop_from_bulk > far_drop)
 
-    if problem.likelihood.noise._only_scale_varies and isinstance(problem.likelihood, Gaussian) and not problem.terms:
+    if problem.likelihood.noise._only_scale_varies and problem.is_gaussian and problem.is_linear:
         is_held_up = space.of_noise & (slope > max(2.0, problem.dof / 2))
         if is_held_up.any() and chdtr(problem.dof, fit.central.chi2) < _IMPOSSIBLY_SMALL_CHI2:
             in_conflict |= is_held_up

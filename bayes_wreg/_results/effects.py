@@ -9,7 +9,7 @@ from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
-from bayes_wreg._terms.random_effects import Effects, Groups
+from bayes_wreg._terms.effects import Effects
 
 
 class UnknownGroupingError(InputError, KeyError):
@@ -32,8 +32,7 @@ class ByGrouping(ByName):
 
 def priors_of(fit: Fit) -> Mapping[str, Effects]:
     """The prior on each grouping's random effects."""
-    terms = (term for term in fit.problem.terms if isinstance(term, Groups))
-    return ByGrouping({prior.grouping.name: prior for term in terms for prior in term.effects})
+    return ByGrouping({prior.grouping.name: prior for prior in fit.solver.structure.effects})
 
 
 class EffectsDistribution(Predictive):

@@ -29,7 +29,7 @@ def _require_proper_priors(fit: Fit) -> None:
 def log_evidence(fit: Fit) -> float:
     """The result of `Posterior.log_evidence`. Optimised values are plugged in, so their priors do not enter."""
     learned = fit.learned
-    fit.problem.likelihood.require_gaussian("log_evidence", "Compare with loo().")
+    fit.problem.require_gaussian("log_evidence", "Compare with loo().")
     _require_proper_priors(fit)
 
     if fit.saw_data:

@@ -82,17 +82,9 @@ class PosteriorDraws:
         return self.fit.given_inputs(self.fit.problem.split(points), self.components, w)
 
     def _mean_from_latents(self, data: Observations) -> Array:
-        problem = self.fit.problem
-        values = problem.split(self.points)
-        w = self.latents.get(problem.w_name, self._no_coefficients)
-        if self.fit.linearised:
-            best_fit = problem.split(self.fit.learned.centre)
-            return problem.terms[0].tangent(best_fit, values, w, self.fit.central.mean(COEFFICIENTS), data)
-
-        mean = _linear_part(data, w)
-        for term in problem.terms:
-            mean = term.curve({**values, **self.latents}, data, mean)
-        return mean
+        fit = self.fit
+        best_fit = (fit.learned.centre, fit.central.mean(COEFFICIENTS)) if fit.linearised else None
+        return fit.problem.curve(self.points, self.latents, data, best_fit)
 
 
 def draw_posterior(fit: Fit, draws: int, chains: int, rng: np.random.Generator) -> PosteriorDraws:

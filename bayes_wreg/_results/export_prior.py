@@ -27,18 +27,12 @@ def draw_prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Gene
     values = problem.split(points)
     n_draws = len(w)
 
-    y = w @ data.dense_X.T + data.offset
-    for term in problem.terms:
-        if not term.is_random:
-            y = term.curve({**values, problem.w_name: w}, data, y)
-
-    y = y + problem.likelihood.draw(values, n_draws, rng)
-
-    if any(term.is_random for term in problem.terms):
+    y = problem.mean.at(values, w, data) + problem.likelihood.draw(values, n_draws, rng)
+    if problem.terms:
         # Draws that share their hyperparameters share one factor of the terms' covariance.
         batch_size = n_draws if (points == points[0]).all() else 1
         for batch in slices(n_draws, batch_size):
-            y[batch] += fit.solver.draw_terms(points[batch.start], len(y[batch]), rng)
+            y[batch] += fit.solver.structure.draw_terms(problem.split(points[batch.start]), len(y[batch]), rng)
     return y
 
 

@@ -60,12 +60,16 @@ class Fit:
     @cached_property
     def central(self) -> Solution:
         """The solution at the mode, which for a single Gaussian is the posterior."""
-        return (self.solver.at_estimate if self.learned.is_single else self.solver.solve)(self.learned.centre)
+        if self.learned.is_single:
+            return self.solver.at_estimate(self.learned.centre)
+        return self.solver.solve(self.learned.centre)
 
     @property
     def linearised(self) -> list[str]:
         """An optimised equation's parameters. They are Gaussian with w, and follow it among a query's columns."""
-        return [each.name for each in self.problem.parameters if each.in_mean and self.learned.is_single]
+        if not self.learned.is_single:
+            return []
+        return [parameter.name for parameter in self.problem.parameters if parameter.in_mean]
 
     @cached_property
     def student_dof(self) -> int | None:
@@ -74,7 +78,8 @@ class Fit:
         They are the rows less all the unknowns of the mean. Every interval then has that t in place of the normal.
         """
         variances = [parameter for parameter in self.problem.parameters if not parameter.in_mean]
-        if not self.learned.is_single or [(variance.name, variance.size) for variance in variances] != [("scale", 1)]:
+        is_one_scale = [(variance.name, variance.size) for variance in variances] == [("scale", 1)]
+        if not (self.learned.is_single and is_one_scale):
             return None
         dof = self.problem.data.n_rows - len(self.problem.coefficients.mean) - len(self.linearised)
         return dof if dof > 0 else None
@@ -109,9 +114,14 @@ class Fit:
         data.verify()
         return data
 
+    def columns(self, what: str) -> Array:
+        """The mean's columns at the fitted rows and the mode, for something called `what` that needs them."""
+        X, _ = self.problem.mean.table(self.problem.split(self.learned.centre), self.rows(what))
+        return np.asarray(X, dtype=np.float64)
+
     def _parts(self, query: Query, components: Array) -> Iterator[tuple[Array, Components]]:
         """Positions in `components`, with the Gaussians there."""
-        if self.solver.reads_rows or not self.learned.is_single:
+        if self.solver.structure.reads_rows or not self.learned.is_single:
             self.problem.data.verify()
         if self.learned.is_single:
             yield np.arange(len(components)), One(self.central, query)
@@ -125,7 +135,8 @@ class Fit:
         """Each active component's means and variances, (B, M)."""
         mean, variance = np.empty((2, len(self.active), self.problem.size(query)))
         for positions, part in self._parts(query, self.active):
-            mean[positions], variance[positions] = part.mean() + query.offset, part.variance()
+            mean[positions] = part.mean() + query.offset
+            variance[positions] = part.variance()
         return mean, variance
 
     def mean(self, query: Query) -> Array:
@@ -150,7 +161,7 @@ class Fit:
         parts = (part.covariance(self.weights[where]) for where, part in self._parts(query, self.active))
         return reduce(add, parts)
 
-    def each(self, query: Query) -> Iterator[tuple[int, Array, Array]]:
+    def covariances(self, query: Query) -> Iterator[tuple[int, Array, Array]]:
         """Each active component's position, mean and whole covariance."""
         size = self.problem.size(query)
         require_memory(5.0 * size**2, f"The covariance of {size:,} values", "Predict just the rows that are needed.")
@@ -168,7 +179,8 @@ class Fit:
             mean = self.mean(query)
             return mean + widening * (self.draw(query, components, rng) - mean)
         distinct, which = np.unique(components, return_inverse=True)
-        draws, local = np.empty((len(components), self.problem.size(query))), np.empty(len(distinct), int)
+        draws = np.empty((len(components), self.problem.size(query)))
+        local = np.empty(len(distinct), int)
         for positions, part in self._parts(query, distinct):
             local[:] = -1
             local[positions] = np.arange(len(positions))
@@ -179,22 +191,26 @@ class Fit:
     def given_inputs(
         self, values: Values, components: Array, w: Array, rows: slice = slice(None)
     ) -> tuple[Values, Array | float]:
-        """`Likelihood.given_inputs`, for a draw of w from each of `components`."""
+        """`Mean.given_inputs`, for a draw of w from each of `components`."""
         mean = self.learned.population_mean
-        return self.problem.likelihood.given_inputs(values, w, None if mean is None else mean[components], rows)
+        return self.problem.mean.given_inputs(values, w, None if mean is None else mean[components], rows)
 
-    def draw_residuals(self, rows: slice, rng: np.random.Generator) -> tuple[Values, Array]:
-        """From each active component: its values, and some rows' residuals from a drawn mean, given their inputs."""
-        data, values = self.problem.rows, self.problem.split(self.learned.points[self.active])
-        if self.learned.population_mean is None:
-            return values, data.response[rows] - self.draw(self.problem.query(data).take(rows), self.active, rng)
-        w = self.draw(COEFFICIENTS, self.active, rng)
-        given, shift = self.given_inputs(values, self.active, w, rows)
-        return given, data.y[rows] - w @ data.dense_X[rows].T - shift
+    def draw_residuals(
+        self, rows: slice, rng: np.random.Generator, components: Array | None = None
+    ) -> tuple[Values, Array]:
+        """From each component, or each active one: its values, and some rows' residuals given their inputs."""
+        data = self.problem.rows
+        components = self.active if components is None else components
+        values = self.problem.split(self.learned.points[components])
+        if self.problem.mean.has_exact_inputs:
+            return values, data.response[rows] - self.draw(self.problem.query(data).take(rows), components, rng)
+        w = self.draw(COEFFICIENTS, components, rng)
+        values_given_x, shift = self.given_inputs(values, components, w, rows)
+        return values_given_x, data.y[rows] - w @ data.dense_X[rows].T - shift
 
     def row_solutions(self, what: str) -> Iterator[tuple[float, Array, RowSolution]]:
         """Each component's weight, point and solution with its rows, for something called `what`."""
-        self.problem.likelihood.require_gaussian(what)
+        self.problem.require_gaussian(what)
         self.rows(what)
         if self.learned.is_single and isinstance(self.central, RowSolution):
             yield 1.0, self.learned.centre, self.central

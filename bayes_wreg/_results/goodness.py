@@ -15,12 +15,12 @@ from bayes_wreg._common import EPS, Array, for_stdout, frozen
 from bayes_wreg._data.noise import EXTRA_SD, SCALE
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, Piece, Rows, warn
-from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._results.conflicts import prior_conflict
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import leave_each_out
 from bayes_wreg._results.model_checks import follows_every_row
+from bayes_wreg._results.sampled_chi2 import sampled_chi2
 from bayes_wreg._results.studentized import with_extremes_refitted
 
 FLAGGED = 0.01
@@ -57,14 +57,14 @@ def _has_an_effect_for_every_row(fit: Fit) -> bool:
     )
 
 
-def _why_untested(fit: Fit) -> str | None:
+def _why_untested(fit: Fit, dof: int) -> str | None:
     """Why χ² has no p-value, if it has none. Whatever is learned from the residuals brings χ² near its dof."""
     if fit.problem.likelihood.is_learned:
         return (
             "The noise was learned from these residuals, so χ² cannot test its size and there is no p-value. z can "
             "still show outliers, trends, and groups whose scatter differs."
         )
-    if fit.problem.dof <= 0:
+    if dof <= 0:
         return "There are no spare rows to test the errors with."
     if _has_an_effect_for_every_row(fit):
         return (
@@ -79,7 +79,7 @@ def _why_untested(fit: Fit) -> str | None:
 def _surely_fits(fit: Fit) -> bool:
     """Whether the Gram matrix alone shows that χ² is not too large, whatever its rounding."""
     prior = fit.problem.coefficients
-    if fit.problem.data.n_rows < _MANY_ROWS or fit.problem.terms or fit.problem.parameters:
+    if fit.problem.data.n_rows < _MANY_ROWS or not fit.problem.is_linear or fit.problem.parameters:
         return False
     if fit.solver.form != "primal" or (gram := fit.central.gram) is None:
         return False
@@ -102,13 +102,14 @@ def testing_errors(are_stated: bool) -> Iterator[None]:
 
 def warn_of_misfit(fit: Fit) -> None:
     """Of rows that scatter more than their stated errors allow, which makes every sd too small."""
-    likelihood = fit.problem.likelihood
-    if not _TESTS_ERRORS.get() or likelihood.is_learned or isinstance(likelihood, Augmented) or _surely_fits(fit):
+    if not _TESTS_ERRORS.get() or fit.problem.likelihood.is_learned:
         return
-    if chdtrc(fit.problem.dof, fit.central.chi2) < FLAGGED:
-        goodness = GoodnessOfFit._of(fit)
-        if verdict := goodness._verdict():
-            warn(*verdict._fault, cure=verdict._cure)
+    if fit.problem.is_gaussian and (_surely_fits(fit) or not chdtrc(fit.problem.dof, fit.central.chi2) < FLAGGED):
+        return
+    goodness = GoodnessOfFit._of(fit)
+    warning = goodness._warning() if goodness.p_value < FLAGGED else None
+    if warning is not None:
+        warn(*warning._fault, cure=warning._cure)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,9 +119,11 @@ class GoodnessOfFit:
     Attributes
     ----------
     chi2
-        The weighted squared residuals plus the prior's penalty, with the hyperparameters at their mode.
+        The weighted squared residuals plus the prior's penalty, with the hyperparameters at their mode. With limits,
+        Student-t noise or errors in x, it comes from the residuals' normal scores over the draws.
     dof
-        The number of rows, less the number of coefficients with a flat prior.
+        The number of rows, less the number of coefficients with a flat prior. Over draws, it is an effective
+        number, in which a limit counts only as far as the curve comes near it.
     p_value
         The chance of a larger χ². It is NaN where χ² is near `dof` by construction: if the noise was learned, or an
         sd for effects of which each row has its own, or a kernel that follows every row.
@@ -130,14 +133,22 @@ class GoodnessOfFit:
     dof: int
     p_value: float
     _fit: Fit = field(repr=False)
+    _is_due_to_outliers: bool = False
 
     @classmethod
     def _of(cls, fit: Fit) -> GoodnessOfFit:
-        fit.problem.likelihood.require_gaussian("goodness_of_fit")
-        fit.problem.data.verify()
-        chi2 = fit.central.chi2
-        dof = fit.problem.dof
-        return cls(chi2, dof, np.nan if _why_untested(fit) else float(chdtrc(dof, chi2)), fit)
+        problem = fit.problem
+        problem.data.verify()
+        is_due_to_outliers = False
+        if problem.is_gaussian:
+            chi2 = fit.central.chi2
+            dof = problem.dof
+        else:
+            sampled = sampled_chi2(fit)
+            chi2 = sampled.chi2
+            dof = sampled.dof
+            is_due_to_outliers = problem.likelihood.allows_outliers and not sampled.is_bulk_too_wide(FLAGGED)
+        return cls(chi2, dof, np.nan if _why_untested(fit, dof) else float(chdtrc(dof, chi2)), fit, is_due_to_outliers)
 
     @cached_property
     def z(self) -> Array:
@@ -155,12 +166,12 @@ class GoodnessOfFit:
             return figures
         return f"{figures} (p = {self.p_value:.2g})" if self.p_value > 1e-300 else f"{figures} (p < 1e-300)"
 
-    def _verdict(self) -> FitWarning | None:
+    def _warning(self) -> FitWarning | None:
         """What a bad χ² means and how to cure it; None if it is not bad."""
         cure: tuple[Piece, ...]
         if not np.isnan(self.p_value) and (conflict := prior_conflict(self._fit)):
             return FitWarning(f"{self._figures}. {conflict}", cure="Check the prior's mean and units, or widen it.")
-        if self.p_value < FLAGGED:
+        if self.p_value < FLAGGED and not self._is_due_to_outliers:
             fault = (
                 "the data scatter more than their errors allow, or conflict with the model or its prior, so these sds "
                 "are too small."
@@ -178,9 +189,11 @@ class GoodnessOfFit:
 
     def _text(self) -> str:
         if np.isnan(self.p_value):
-            return f"{self._figures}. {_why_untested(self._fit)}"
-        if verdict := self._verdict():
-            return str(verdict)
+            return f"{self._figures}. {_why_untested(self._fit, self.dof)}"
+        if warning := self._warning():
+            return str(warning)
+        if self.p_value < FLAGGED:
+            return f"{self._figures}: some rows lie further out than even these tails allow. row_weight shows which."
         has_learned_sd = any(not parameter.in_mean for parameter in self._fit.problem.parameters)
         left = " that the learned terms leave" if has_learned_sd else ""
         return f"{self._figures}: the scatter{left} is consistent with the stated errors."

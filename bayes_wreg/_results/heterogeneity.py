@@ -9,8 +9,8 @@ from scipy.special import chdtrc
 
 from bayes_wreg._common import Array, for_stdout
 from bayes_wreg._errors import InputError, Rows
-from bayes_wreg._likelihoods.likelihood import Gaussian
 from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._likelihoods.normal import Normal
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._results.distribution import Distribution, Estimate
@@ -49,13 +49,13 @@ def _require_one_scatter(problem: Problem) -> None:
     """Refuse any fit but that of a meta-analysis: stated errors, and one extra scatter for all rows."""
     noise = problem.likelihood.noise
     data = problem.rows
-    problem.likelihood.require_gaussian("heterogeneity", 'See hyper["extra_sd"] instead.')
+    problem.require_gaussian("heterogeneity", 'See hyper["extra_sd"] instead.')
     faults = {
         "states no errors": data.noise.argument is None,
         "has no extra_sd": not noise._has_extra,
         "has one for each noise_group": data.noise.groups is not None,
         "also scales the errors": noise.scale != 1 or noise._has_slope,
-        "also has a kernel, groups or an equation's parameters": bool(problem.terms),
+        "also has a kernel, groups or an equation's parameters": not problem.is_linear,
         "has no more rows than coefficients": data.n_rows <= len(data.design.coef_names),
     }
     fault = next((text for text, holds in faults.items() if holds), None)
@@ -79,7 +79,7 @@ def heterogeneity(fit: Fit) -> Heterogeneity:
 
     # Q belongs to weighted least squares: flat priors, and the stated errors alone.
     flat = np.zeros(len(data.design.coef_names))
-    least_squares = Problem(data, Coefficients(flat, flat), (), Gaussian(Noise(), data.noise, ()))
+    least_squares = Problem(data, Coefficients(flat, flat), (), Normal(Noise(), data.noise, ()))
     solution = plan(least_squares).solve_rows(np.empty(0))
     q = float(solution.chi2)
     dof = least_squares.dof

@@ -11,18 +11,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError, listed, quietly, warn
-from bayes_wreg._inference.ladder import log_integral
+from bayes_wreg._inference.ladder import log_integral, refitted
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._results.effects import priors_of
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import ARVIZ_GOOD_K
 from bayes_wreg._results.loo import how_exact
 from bayes_wreg._solvers.plan import plan
-from bayes_wreg._structures.level_loo import LevelsLeftOut
 from bayes_wreg._terms.identification import levels_that_identify
 
 _MOST_REFITS = 32
@@ -58,7 +58,14 @@ def loo_by(fit: Fit, by: str) -> Any:
     grouping = prior.grouping
     levels = np.array(grouping.levels, dtype=object)
 
-    flat_columns = fit.rows("loo").dense_X[:, fit.problem.coefficients.flat]
+    flat_columns = fit.columns("loo")[:, fit.problem.coefficients.flat]
+    stated = fit.problem.rows.noise
+    if not stated.covariance.lies_within(grouping.codes):
+        raise InputError(
+            Argument(str(stated.argument)),
+            f" ties rows of different levels of {by!r}, so a level cannot be left out alone.",
+            cure="Use loo() without by, or give a scipy.sparse noise_cov whose blocks lie within the levels.",
+        )
     alone = levels_that_identify(flat_columns, grouping.codes)
     if len(alone):
         raise InputError(
@@ -93,11 +100,9 @@ def _reweighted(fit: Fit, grouping: Grouping) -> _Reweighted:
     """Leave each level out by importance sampling: 1 / p(level | others) is the posterior mean of that inverse."""
     # Running sums over the components, of the importance weights and of the density given all rows.
     log_total, log_total_squared, log_at_edge, log_fitted = np.full((4, grouping.n_levels), -np.inf)
-    left_out = None
     n_components = 0
     for weight, _, solution in fit.row_solutions("loo"):
-        left_out = left_out or LevelsLeftOut(solution, grouping)
-        given_others, given_all = left_out(solution)
+        given_others, given_all = solution.leave_levels_out(grouping.codes, grouping.name)
         log_weight = np.log(weight) - given_others
 
         log_total = np.logaddexp(log_total, log_weight)
@@ -118,6 +123,8 @@ def _reweighted(fit: Fit, grouping: Grouping) -> _Reweighted:
 def _refitted(fit: Fit, grouping: Grouping, levels: Array) -> Array:
     """log p(a level's rows | the others) = log p(all rows) − log p(the others). NaN where either cannot be had."""
     learned = fit.learned
+    if fit.linearised:
+        return np.full(len(levels), np.nan)
     if learned.is_single:
         log_whole = fit.central.log_marginal
     elif np.isnan(learned.log_evidence):
@@ -136,6 +143,13 @@ def _log_marginal_of(fit: Fit, rows: Array) -> float:
             solver = plan(bind(fit.model, fit.problem.rows.take(rows)))
             if fit.learned.is_single:
                 return solver.solve(fit.learned.centre).log_marginal
-            return log_integral(solver)
+            learned = refitted(solver)
     except InputError:
         return np.nan
+    if learned is None:
+        return np.nan
+
+    # Jeffreys' prior depends on the rows, so the refit is reweighted to that of the whole fit.
+    values = solver.problem.split(learned.points)
+    prior_change = fit.problem.mean.log_flat_prior(values) - solver.problem.mean.log_flat_prior(values)
+    return learned.log_evidence + float(logsumexp(prior_change + np.zeros(len(learned.weights)), b=learned.weights))

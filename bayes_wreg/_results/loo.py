@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._errors import InputError, Rows, warn
-from bayes_wreg._likelihoods.likelihood import Augmented, log_normal
+from bayes_wreg._likelihoods.likelihood import log_normal
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import LeftOut, log_fitted
 from bayes_wreg._results.loo_components import solved_one_by_one
@@ -21,7 +21,7 @@ def leave_each_out(fit: Fit) -> LeftOut:
 
     One Gaussian has a closed form. A mixture of Gaussians is reweighted. Any other noise needs draws.
     """
-    if isinstance(fit.problem.likelihood, Augmented):
+    if not fit.problem.is_gaussian:
         return from_draws(fit, fit.problem.likelihood)
     if not fit.learned.is_single:
         return reweighted(fit)

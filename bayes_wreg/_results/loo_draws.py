@@ -15,8 +15,7 @@ from scipy.special import log_expit, log_softmax, logsumexp
 from bayes_wreg._common import Array, slices
 from bayes_wreg._errors import InputError, quietly
 from bayes_wreg._infer import Options, infer
-from bayes_wreg._likelihoods.censored import Censored
-from bayes_wreg._likelihoods.likelihood import Augmented
+from bayes_wreg._likelihoods.likelihood import Likelihood
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.fit import Fit
@@ -59,7 +58,7 @@ def good_k(fit: Fit) -> float:
 
     Gaussian rows hide no second mode from the draws, so ArviZ's own bound serves for them.
     """
-    return ARVIZ_GOOD_K if isinstance(fit.problem.likelihood, Censored) else _GOOD_K
+    return _GOOD_K if fit.problem.likelihood.allows_outliers or fit.problem.is_gaussian else ARVIZ_GOOD_K
 
 
 def _effective_draws(log_weights: Array) -> Array:
@@ -67,7 +66,7 @@ def _effective_draws(log_weights: Array) -> Array:
     return np.exp(2 * logsumexp(log_weights, axis=0) - logsumexp(2 * log_weights, axis=0))
 
 
-def from_draws(fit: Fit, likelihood: Augmented) -> LeftOut:
+def from_draws(fit: Fit, likelihood: Likelihood) -> LeftOut:
     """Leave each row out. The draws always have the same seed, so a fit has one answer."""
     data = fit.rows("loo")
     rng = np.random.default_rng(0)
@@ -75,7 +74,7 @@ def from_draws(fit: Fit, likelihood: Augmented) -> LeftOut:
     blocks = [_importance_sampled(fit, likelihood, rows, rng) for rows in slices(data.n_rows, rows_at_once)]
     log_density, log_fitted, z, pareto_k, is_reliable = map(np.concatenate, zip(*blocks, strict=True))
 
-    alone = lone_rows(fit.problem)[0]
+    alone = lone_rows(fit)[0]
     log_density[alone] = np.nan
     z[alone] = np.nan
     unreliable = ~is_reliable & ~np.isnan(z)
@@ -91,7 +90,7 @@ def from_draws(fit: Fit, likelihood: Augmented) -> LeftOut:
     return LeftOut(log_density, log_fitted, z, unreliable, pareto_k)
 
 
-def _importance_sampled(fit: Fit, likelihood: Augmented, rows: slice, rng: np.random.Generator) -> _Sampled:
+def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.random.Generator) -> _Sampled:
     """Leave out each of some rows, by weighting every draw with the inverse of that row's likelihood."""
     from bayes_wreg._results.pareto import smoothed_weights
 
@@ -113,7 +112,7 @@ def _importance_sampled(fit: Fit, likelihood: Augmented, rows: slice, rng: np.ra
     log_above = logsumexp(log_weights + noise.log_cdf(values, -residuals), axis=0)
 
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
-    row_precision = noise.impute(values, residuals, None)[0].mean(axis=0)
+    row_precision = noise.working_precisions(values, residuals).mean(axis=0)
     leverage = row_precision * residuals.var(axis=0)
     is_efficient = _effective_draws(log_weights) >= _LEAST_EFFICIENCY * n_draws
     is_reliable = (pareto_k <= good_k(fit)) & (leverage <= _GOOD_K) & is_efficient
@@ -140,7 +139,7 @@ def _silenced(fit: Fit, row: int, rng: np.random.Generator) -> Fit | None:
     return None if notices.failures else Fit(fit.model, solver, learned)
 
 
-def _refitted(fit: Fit, likelihood: Augmented, row: int, rng: np.random.Generator) -> tuple[float, float] | None:
+def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generator) -> tuple[float, float] | None:
     """log p(yₙ | the others) and the normal score, or None if the two fits' draws overlap too little."""
     if (refit := _silenced(fit, row, rng)) is None:
         return None

@@ -56,7 +56,7 @@ class _LogSums:
     def _log_terms(fit: Fit, block: Block) -> Array:
         """(7, B, N): the log of each component's term in each sum, in the order of the attributes."""
         posterior = np.broadcast_to(np.log(block.weights)[:, None], block.residual.shape)
-        prior = posterior + fit.solver.log_flat_prior_without_rows(block.points)
+        prior = posterior + fit.problem.mean.log_flat_prior_without_rows(fit.problem.split(block.points))
         importance = prior - log_normal(block.residual, block.variance)
 
         share = block.weights[:, None] / fit.learned.weights.max()
@@ -119,5 +119,7 @@ def _log_ratio_without(fit: Fit, row: int) -> float:
             log_evidence = log_integral(solver)
     except InputError:
         return np.nan
-    prior_change = np.nan_to_num(solver.log_flat_prior(points) - fit.solver.log_flat_prior(points), nan=-np.inf)
+    values = fit.problem.split(points)
+    prior_change = solver.problem.mean.log_flat_prior(values) - fit.problem.mean.log_flat_prior(values)
+    prior_change = np.nan_to_num(prior_change + np.zeros(len(points)), nan=-np.inf)
     return float(logsumexp(prior_change, b=fit.learned.weights) - log_evidence)

@@ -71,7 +71,7 @@ class Mapped(Distribution):
 
     def _components(self) -> Iterator[tuple[int, Array, Array]]:
         """Each active component's position, with the mean and the covariance of the result."""
-        for position, mean, covariance in self._fit.each(self._query):
+        for position, mean, covariance in self._fit.covariances(self._query):
             affine = self._map_at(self._fit.learned.points[self._fit.active[position]])
             yield position, _times(affine.gain, mean) + affine.shift, affine.covariance(covariance)
 

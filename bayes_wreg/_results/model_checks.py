@@ -148,7 +148,7 @@ def _check_confounded_variances(fit: Fit, space: Space) -> None:
     """
     if np.count_nonzero(space.sd_power) < 2:
         return
-    if sum(bool(parameter.sd_power) for parameter in fit.problem.parameters) < 2 and not fit.problem.terms:
+    if sum(bool(parameter.sd_power) for parameter in fit.problem.parameters) < 2 and fit.problem.is_linear:
         return
 
     reason = "both add the same kind of scatter to these rows, so the data show just their total."

@@ -13,7 +13,6 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.tails import FOR_DRAWS, MARGIN
-from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
 
@@ -51,10 +50,10 @@ def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array |
     return no_moment
 
 
-def lone_rows(problem: Problem) -> tuple[Array, Array]:
+def lone_rows(fit: Fit) -> tuple[Array, Array]:
     """The rows (L,) that alone identify a flat coefficient, and the directions (D, L) of w that move no other row."""
-    flat = problem.coefficients.flat
-    basis, triangle = np.linalg.qr(problem.rows.dense_X[:, flat])
+    flat = fit.problem.coefficients.flat
+    basis, triangle = np.linalg.qr(fit.columns("This")[:, flat])
     leverage = np.sum(basis**2, axis=1)
     rows = np.flatnonzero(leverage > _LEVERAGE_OF_ONE)
 
@@ -79,13 +78,13 @@ def curve_has_no_moment(
 
     # The noise's own tails are known in closed form, so they need no margin.
     no_moment = np.where(tail_orders == noise_order, tail_orders <= order, _too_heavy(learned, tail_orders, order))
-    no_moment |= problem.likelihood.coefficient_order(problem.data, problem.coefficients.flat) <= order
+    no_moment |= problem.coefficient_order <= order
     no_moment |= learned.coefficient_order <= order
 
     if noise_order <= order:
         # What one row alone identifies has the tails of that row's noise.
-        matrix = query.matrix(len(problem.coefficients.mean))
-        _, directions = lone_rows(problem)
+        matrix = problem.mean.query_columns(query, problem.split(learned.centre), len(problem.coefficients.mean))
+        _, directions = lone_rows(fit)
         no_moment |= (np.abs(matrix @ directions) > _CANCELLED * np.abs(matrix) @ np.abs(directions)).any(axis=1)
 
     if learned.chains and order == 2 and moments is not None:

@@ -11,7 +11,6 @@ import numpy as np
 from bayes_wreg._common import Array, memory_limit, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.tails import PROBE_GAP
-from bayes_wreg._likelihoods.likelihood import Augmented
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
@@ -78,7 +77,7 @@ class Predictive(Distribution):
         is_combinable = self._query.is_combinable
         if is_combinable and noise is None:
             return Predictive(fit, self._query.combined(A))
-        if isinstance(noise, Augmented):
+        if noise is not None and not noise.is_gaussian:
             return super()._linear(A)
 
         ones = np.ones(self._size)
@@ -186,7 +185,7 @@ class Predictive(Distribution):
     @cached_property
     def _mean(self) -> Array:
         fit = self._fit
-        if fit.learned.is_single or (self._query.X is None and fit.solver.batched and not fit.problem.terms):
+        if fit.learned.is_single or (self._query.X is None and fit.solver.batched and fit.problem.is_linear):
             self._verify()
             return fit.mean(self._query)
         return self._mean_and_sd[0]  # Here the sds come at little further cost.

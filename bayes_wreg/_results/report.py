@@ -80,7 +80,8 @@ def heading(fit: Fit) -> str:
     subject = fit.model.formula or data.design.response_name
     terms = "".join(term.describe() for term in fit.problem.terms)
     method = "optimised and linearised" if fit.linearised else _METHODS[fit.learned.method]
-    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {fit.problem.likelihood.describe()}{method}"
+    parts = fit.problem.mean.describe() + fit.problem.likelihood.describe()
+    return f"Posterior of {subject}{terms}: {rows}, {fit.solver.form} form, {parts}{method}"
 
 
 def roles(fit: Fit) -> list[str]:
@@ -115,10 +116,10 @@ def interval_notes(fit: Fit) -> list[str]:
 
 def chi2_warning(fit: Fit) -> FitWarning | None:
     """What χ² says against the stated errors, unless the fit has already warned of it."""
-    if fit.problem.likelihood.is_learned or fit.notices.failures:
+    if fit.problem.likelihood.is_learned or fit.notices.failures or not fit.problem.is_gaussian:
         return None
-    with contextlib.suppress(InputError):  # The noise has no χ², or a large X has changed.
-        warning = GoodnessOfFit._of(fit)._verdict()
+    with contextlib.suppress(InputError):  # A large X has changed.
+        warning = GoodnessOfFit._of(fit)._warning()
         if warning and not any(message.startswith("χ²") for message in fit.notices.warnings):
             return warning
     return None

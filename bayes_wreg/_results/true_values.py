@@ -26,7 +26,7 @@ def true_values(fit: Fit) -> Distribution:
     curve = Predictive.at(fit, data)
     if not likelihood.noise._has_extra and fit.learned.population_mean is None:
         return curve._labelled(data.labels)
-    likelihood.require_gaussian("true_values", "Use predict for the curve.")
+    problem.require_gaussian("true_values", "Use predict for the curve.")
     if data.noise.argument is None:
         fault = "true_values takes each row's stated error away, but this fit stated none."
         raise InputError(fault, cure="Fit with noise_sd, or use predict for the curve.", argument="noise_sd")

@@ -1,101 +1,102 @@
-"""An equation with parameters θ. Given them it is the linear model with the columns X(θ), solved in batches."""
+"""An equation with parameters θ, in any structure. Given them it is the linear model with the columns X(θ).
+
+The table changes from point to point, so no frame suits them all, and a Gram matrix would square the columns'
+condition number. Each table is therefore whitened, and reduced to its triangle by a QR factorisation.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import EPS, Array, slices
-from bayes_wreg._errors import InputError
-from bayes_wreg._gaussian.linearised import AtParameters, Linearised
-from bayes_wreg._gaussian.solution import log_marginal, squares
-from bayes_wreg._linalg.covariance import Independent
-from bayes_wreg._linalg.orthogonal import back_substitute, log_determinant, orthogonalize
-from bayes_wreg._linalg.precision import Precision
+from bayes_wreg._common import Array, slices
+from bayes_wreg._gaussian.at_parameters import AtParameters, Linearised
+from bayes_wreg._gaussian.frame import Frame
+from bayes_wreg._gaussian.linear_gaussian import Constants, Gaussians, LinearGaussian, mean_coordinates
+from bayes_wreg._gaussian.solution import log_marginal
+from bayes_wreg._likelihoods.likelihood import Completed
+from bayes_wreg._linalg.orthogonal import orthogonalize
+from bayes_wreg._means.columns import IN_CACHE
 from bayes_wreg._means.equation import Equation
-from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
+from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, Rescaled
 from bayes_wreg._solvers.solver import Components, Points, Solver
-
-_IN_CACHE = 2**16
-
-
-def _rooted(G: Precision, table: Array) -> Array:
-    """Each of the columns (B, C, N) times G's root."""
-    return G.root(table.reshape(-1, table.shape[-1]).T).T.reshape(table.shape)
+from bayes_wreg._solvers.tables import Reduced, TableConditional
+from bayes_wreg._structures.structure import Structure
 
 
-class _Batch:
-    """The least-squares problems at B points: the rows whitened, the prior's rows below, and all made orthogonal."""
+class _LeastSquares:
+    """The problems at B points: the rows whitened, the prior's rows below them, and all made orthogonal."""
 
-    def __init__(self, solver: EquationSolver, points: Array) -> None:
-        problem, prior = solver.problem, solver.problem.coefficients
-        values, size, flat = problem.split(points), len(prior.mean), prior.flat
-        self.solver, self.columns = solver, solver.equation.columns(values)
-        self.whiten, self.logdet_noise = solver.whitener(values)
+    def __init__(
+        self, model: EquationConditional, points: Array, covariances: Any, shifts: Array | None = None
+    ) -> None:
+        problem = model.problem
+        values = problem.split(points)
+        n_coefs = len(problem.coefficients.mean)
+        self.model = model
+        self.covariances = covariances
+        self.columns = model.equation.columns(values)
+
         self.plain = self.columns.table()
-        np.subtract(problem.rows.y, self.plain[:, -1], out=self.plain[:, -1])
-        self.table, self.logdet_prior = self.whiten(self.plain), 0.0
-        if not flat.all():
-            if prior.learned:
-                precision = prior.diagonal(values)
-                root, self.logdet_prior = np.sqrt(precision)[:, None] * np.eye(size), np.log(precision[:, ~flat]).sum(1)
-            else:
-                root, self.logdet_prior = prior.fixed.root(np.eye(size)), prior.fixed.logdet
-            rows = np.concatenate([root, (root @ prior.mean)[..., None]], axis=-1).mT
-            self.table = np.concatenate([self.table, np.broadcast_to(rows, (len(points), size + 1, size))], axis=-1)
-        self.R = orthogonalize(self.table, size)
+        y = problem.rows.y if shifts is None else problem.rows.y + shifts
+        np.subtract(y, self.plain[:, -1], out=self.plain[:, -1])
+        self.table, self.logdet_rows = covariances.whiten(self.plain)
+
+        self.logdet_prior: Any = 0.0
+        if not problem.coefficients.flat.all():
+            prior_rows, self.logdet_prior = model.prior.weighted_rows(values, len(points))
+            self.table = np.concatenate([self.table, prior_rows.mT], axis=-1)
+
+        self.factors = np.zeros((len(points), n_coefs + 1, n_coefs + 1))
+        self.factors[:, :, :-1] = orthogonalize(self.table, n_coefs).mT
         chi2 = np.vecdot(self.table[:, -1], self.table[:, -1])
         self.chi2 = np.where(chi2 < np.inf, chi2, np.nan)
+        self.factors[:, -1, -1] = np.sqrt(self.chi2)
 
-    def log_marginal(self) -> tuple[Array]:
-        problem, reference = self.solver.problem, self.solver.equation.reference
-        flat = np.flatnonzero(problem.coefficients.flat)
-        logdet = log_determinant(self.R)
-        if len(flat):  # Jeffreys' prior.
-            logdet -= log_determinant(orthogonalize(_rooted(reference, self.plain[:, flat]), len(flat)))
-        return (log_marginal(logdet, self.logdet_noise, self.logdet_prior, self.chi2, problem.data.n_rows - len(flat)),)
-
-    def mean(self) -> Array:
-        return back_substitute(self.R[..., :-1], self.R[..., -1:])[..., 0]
-
-    def gaussians(self) -> tuple[Array, Array]:
-        return self.mean(), back_substitute(self.R[..., :-1], np.eye(self.R.shape[1]))
+    def gaussian(self) -> LinearGaussian:
+        """Jeffreys' prior stands in the log marginal likelihood as a determinant of the prior precision would."""
+        problem = self.model.problem
+        logdet_prior = self.logdet_prior + 2 * self.model.equation.log_jeffreys(self.plain)
+        dof = problem.data.n_rows - int(problem.coefficients.flat.sum())
+        return LinearGaussian.of_factors(self.factors, self.chi2, Constants(self.logdet_rows, logdet_prior, 0.0, dof))
 
     def gauss_newton(self) -> tuple[Array, Array, Array]:
-        """By variable projection (Golub and Pereyra 1973), with Kaufman's (1975) Jacobian."""
-        slopes, basis = self.whiten(self.columns.mean_slopes(self.mean())), self.table[:, :-1]
+        """By variable projection (Golub and Pereyra 1973), with Kaufman's (1975) Jacobian.
+
+        That Jacobian is what the columns leave of the mean's whitened slopes.
+        """
+        slopes, _ = self.covariances.whiten(self.columns.mean_slopes(mean_coordinates(self.factors)))
+        basis = self.table[:, :-1]
         n_rows = slopes.shape[-1]
-        left = -(slopes @ basis[..., :n_rows].mT) @ basis
-        left[..., :n_rows] += slopes
-        return self.chi2, -np.vecdot(left, self.table[:, -1:]), left @ left.mT
+        jacobian = -(slopes @ basis[..., :n_rows].mT) @ basis
+        jacobian[..., :n_rows] += slopes
+        return self.chi2, -np.vecdot(jacobian, self.table[:, -1:]), jacobian @ jacobian.mT
 
 
-@dataclass(frozen=True, eq=False)
-class _Gaussians:
-    """`Components` from the means (B, M) and roots of the covariances (B, M, D)."""
+def _residuals(table: Array, w: Array) -> Array:
+    """From tables (B, D + 1, N) that end with y, at coefficients (…, B, D)."""
+    return table[:, -1] - (w[..., None, :] @ table[:, :-1])[..., 0, :]
 
-    means: Array
-    roots: Array
 
-    def mean(self) -> Array:
-        return self.means
+class EquationConditional(TableConditional):
+    """Its coordinates are the coefficients themselves."""
 
-    def variance(self) -> Array:
-        return squares(self.roots)
+    def __init__(self, problem: Problem, structure: Structure, equation: Equation) -> None:
+        super().__init__(problem, structure, Frame.identity(len(problem.coefficients.mean)))
+        self.equation = equation
 
-    def covariance(self, weights: Array) -> Array:
-        used = np.flatnonzero(weights)
-        return np.tensordot(weights[used, None, None] * self.roots[used], self.roots[used], ([0, 2], [0, 2]))
+    def reduce(self, points: Array, covariances: Covariances, shifts: Array | None) -> Reduced:
+        fitted = _LeastSquares(self, points, covariances, shifts)
+        return Reduced(fitted.gaussian(), lambda w: _residuals(fitted.plain, w) - (0.0 if shifts is None else shifts))
 
-    def draw(self, which: Array, rng: np.random.Generator) -> Array:
-        z = rng.standard_normal((len(which), 1, self.roots.shape[-1]))
-        return self.means[which] + np.vecdot(self.roots[which], z)
+    def residuals(self, points: Array, coordinates: Array) -> Array:
+        table = self.equation.columns(self.problem.split(points)).table()
+        table[:, -1] = self.problem.rows.y - table[:, -1]
+        return _residuals(table, coordinates)
 
 
 class EquationSolver(Solver):
@@ -104,123 +105,124 @@ class EquationSolver(Solver):
     Attributes
     ----------
     is_least_squares
-        Whether the coefficients are flat and the noise is stated up to one factor, so that χ² alone judges θ.
+        Whether the coefficients are flat and C is stated up to one factor, so that χ² alone judges θ.
     """
 
-    batched = True
+    points_at_once = 64
 
-    def __init__(self, problem: Problem, curve: Equation) -> None:
-        super().__init__(problem)
-        noise, stated = problem.likelihood.noise, problem.data.noise
-        self.equation, self._kept = curve, (np.empty(0), np.empty(0), np.empty(0))
-        self._has_one_factor = not (noise._has_extra or noise._has_slope or stated.labels)
+    def __init__(self, problem: Problem, structure: Structure, equation: Equation) -> None:
+        super().__init__(problem, structure)
+        self.equation = equation
+        self.batched = not problem.terms
+        self._model = EquationConditional(problem, structure, equation)
+        self._source = CovarianceSource(problem, structure)
+        self._n_others = len(problem.entry_names) - len(equation.parameters)
+        self._batch_size = IN_CACHE // ((len(problem.coefficients.mean) + 1) * problem.data.n_rows)
+        self._kept: tuple[Array, Array] | None = None
+
+        noise = problem.likelihood.noise
+        stated = problem.data.noise
+        changes_shape = noise._has_extra or noise._has_slope or stated.labels or problem.terms
+        self._has_one_factor = not changes_shape and stated is equation.data.noise
         self.is_least_squares = bool(self._has_one_factor and problem.coefficients.flat.all())
-        self._is_diagonal = isinstance(stated.covariance, Independent)
-        self._size = len(curve.parameters)
 
-    def whitener(self, values: Values) -> tuple[Callable[[Array], Array], Any]:
-        """What multiplies columns (B, C, N) by the root of each point's G, and log det G.
+    def __getstate__(self) -> dict[str, Any]:
+        """A remembered factor is quickly made again."""
+        return self.__dict__ | {"_source": CovarianceSource(self.problem, self.structure)}
 
-        Where the rows correlate and G varies by more than a factor, the points must agree on it.
-        """
-        likelihood = self.problem.likelihood
+    # One point.
+
+    def solve_rows(self, point: Array, completed: Completed | None = None) -> AtParameters:
+        values = self.problem.split(point)
+        problem = self.problem if completed is None else self.problem.given_rows(values, completed)
+        return AtParameters(problem, self.equation, values, self.structure.solve)
+
+    def at_estimate(self, point: Array) -> Linearised:
+        return Linearised(self.solve_rows(point), self.structure.solve)
+
+    def _gradient(self, point: Array, solution: AtParameters) -> Array:  # type: ignore[override]
+        return solution.gradient(point)
+
+    # Many points.
+
+    def conditional(self, point: Array) -> EquationConditional:
+        return self._model
+
+    def _factor(self, points: Array) -> Array:
+        """(B,): on the stated errors, where they have just one."""
+        return np.ravel(self.problem.likelihood.scaling(self.problem.split(points))[0])
+
+    def _covariances(self, points: Array) -> Any:
         if self._has_one_factor:
-            G, factor = self.equation.reference, np.reshape(likelihood.scaling(values)[0], (-1, 1, 1))
-            logdet = G.logdet - 2 * self.problem.data.n_rows * np.log(factor[:, 0, 0])
-            if self._is_diagonal:
-                return partial(np.multiply, np.sqrt(G.diagonal) * (1 / factor)), logdet
-            return lambda table: _rooted(G, table) / factor, logdet
-        if self._is_diagonal:
-            variance = likelihood.variance(values)
-            return partial(np.multiply, 1 / np.sqrt(variance)[..., None, :]), -np.log(variance).sum(axis=-1)
-        try:
-            G = likelihood.precision({name: value[0] for name, value in values.items()})
-        except InputError:
-            return partial(np.multiply, np.nan), np.nan
-        return partial(_rooted, G), G.logdet
+            n_rows = self.problem.data.n_rows
+            return Rescaled(self.equation.reference, self._factor(points), n_rows, self._source.is_diagonal)
+        return self._source(points)
 
     @np.errstate(all="ignore")
-    def _each(self, points: Array, result: Callable[[_Batch], tuple[Array, ...]]) -> list[Array]:
-        step = _IN_CACHE // ((len(self.problem.coefficients.mean) + 1) * self.problem.data.n_rows)
-        if not (self._has_one_factor or self._is_diagonal):
-            step = 1 if np.ptp(points[:, : -self._size], axis=0).any() else 64 * step
-        parts = [result(_Batch(self, points[part])) for part in slices(len(points), step)]
-        return [np.concatenate(each) for each in zip(*parts, strict=True)]
-
-    def log_marginal(self, points: Array) -> Array:
-        if not self.is_least_squares:
-            return self._each(points, _Batch.log_marginal)[0]
-        # Jeffreys' prior cancels the determinant, and points that differ only in the noise's factor share their χ².
-        order = np.lexsort(points[:, -self._size :].T)
-        is_new = np.r_[True, np.diff(points[order, -self._size :], axis=0).any(axis=1)]
-        unscaled = points[order[is_new]]
-        unscaled[:, : -self._size] = 1.0
-        chi2 = np.empty(len(points))
-        chi2[order] = (self.chi2(unscaled) * self._squared_factor(unscaled))[np.cumsum(is_new) - 1]
-        variance, n_rows, size = (
-            self._squared_factor(points),
-            self.problem.data.n_rows,
-            len(self.problem.coefficients.mean),
-        )
-        logdet_noise = self.equation.reference.logdet - n_rows * np.log(variance)
-        return log_marginal(-size * np.log(variance), logdet_noise, 0.0, chi2 / variance, n_rows - size)
-
-    def _squared_factor(self, points: Array) -> Array:
-        return np.ravel(self.problem.likelihood.scaling(self.problem.split(points))[0]) ** 2
+    def _in_batches(self, points: Array, result: Callable[[_LeastSquares], tuple[Array, ...]]) -> list[Array]:
+        parts = [
+            result(_LeastSquares(self._model, points[part], self._covariances(points[part])))
+            for part in slices(len(points), self._batch_size)
+        ]
+        return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     def chi2(self, points: Array) -> Array:
-        """(B,): the least χ² over w, with its prior's penalty. NaN where it cannot be computed."""
-        return self._each(points, lambda batch: (batch.chi2,))[0]
+        """(B,): the least χ² over w and the terms, with their prior's penalty. NaN where it cannot be computed."""
+        return self._in_batches(points, lambda fitted: (fitted.chi2,))[0]
 
     def gauss_newton(self, points: Array) -> list[Array]:
         """`chi2`; and by θ, the gradient (B, K) and approximate Hessian (B, K, K) of half of it."""
-        return self._each(points, _Batch.gauss_newton)
+        return self._in_batches(points, _LeastSquares.gauss_newton)
 
-    def _flat_columns(self, points: Array) -> Iterator[tuple[Array, Array]]:
-        """For some points at a time: an orthonormal basis (B, D, N) of the flat columns under G₀, and its triangle."""
-        flat = self.problem.coefficients.flat
-        for part in slices(len(points), _IN_CACHE // ((len(flat) + 1) * self.problem.data.n_rows)):
-            table = self.equation.columns(self.problem.split(points[part])).table()
-            columns = _rooted(self.equation.reference, table[:, np.flatnonzero(flat)])
-            yield columns, orthogonalize(columns, columns.shape[1])
+    def log_marginal(self, points: Array) -> Array:
+        if self.is_least_squares:
+            return self._least_squares_marginal(points)
+        return self._in_batches(points, lambda fitted: (fitted.gaussian().log_marginal,))[0]
+
+    def _least_squares_marginal(self, points: Array) -> Array:
+        """Jeffreys' prior cancels the determinant, and points that differ only in the noise's factor share a χ²."""
+        theta = points[:, self._n_others :]
+        order = np.lexsort(theta.T)
+        is_new = np.r_[True, np.diff(theta[order], axis=0).any(axis=1)]
+        unscaled = points[order[is_new]]
+        unscaled[:, : self._n_others] = 1.0
+        chi2 = np.empty(len(points))
+        chi2[order] = (self.chi2(unscaled) * self._factor(unscaled) ** 2)[np.cumsum(is_new) - 1]
+
+        n_rows = self.problem.data.n_rows
+        n_coefs = len(self.problem.coefficients.mean)
+        variance = self._factor(points) ** 2
+        logdet_noise = self.equation.reference.logdet - n_rows * np.log(variance)
+        return log_marginal(-n_coefs * np.log(variance), logdet_noise, 0.0, chi2 / variance, n_rows - n_coefs)
 
     @np.errstate(all="ignore")
-    def log_flat_prior(self, points: Array) -> Array:
-        """That of Jeffreys: det(XᵀG₀X)^½."""
-        if not self.problem.coefficients.flat.any():
-            return super().log_flat_prior(points)
-        return np.concatenate([log_determinant(triangle) / 2 for _, triangle in self._flat_columns(points)])
+    def _factors(self, learned: Points, which: Array) -> Array:
+        """The triangles of some draws. Each is worked out once."""
+        if learned.factors is not None:
+            return learned.factors[which]
+        kept = self._kept
+        if kept is None or kept[0] is not learned.points:
+            width = len(self.problem.coefficients.mean) + 1
+            kept = self._kept = learned.points, np.full((len(learned.points), width, width), np.nan)
 
-    @np.errstate(all="ignore")
-    def log_flat_prior_without_rows(self, points: Array) -> Array | float:
-        """Leaving a row out multiplies the determinant by one less the row's leverage."""
-        if not self.problem.coefficients.flat.any():
-            return 0.0
-        reference = self.equation.reference
-        changes = []
-        for basis, _ in self._flat_columns(points):
-            weighted = reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
-            leverage = np.sum(weighted**2, axis=1) / reference.diagonal
-            changes.append(np.log(np.maximum(1 - leverage, EPS)) / 2)
-        return np.concatenate(changes)
-
-    def solve_rows(self, point: Array) -> AtParameters:
-        return AtParameters(self.problem, self.equation, self.problem.split(point))
-
-    def at_estimate(self, point: Array) -> Linearised:
-        return Linearised(self.solve_rows(point))
+        missing = which[np.isnan(kept[1][which, -1, -1])]
+        for part in slices(len(missing), self._batch_size):
+            points = learned.points[missing[part]]
+            completed = self.completed(learned, missing[part])
+            if completed is None:
+                fitted = _LeastSquares(self._model, points, self._covariances(points))
+            else:
+                covariances = CovarianceSource(self.problem, self.structure, completed)(points)
+                fitted = _LeastSquares(self._model, points, covariances, completed.shifts)
+            kept[1][missing[part]] = fitted.factors
+        return kept[1][which]
 
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
-        if (kept := self._kept)[0] is not learned.points:
-            means, roots = self._each(learned.points, _Batch.gaussians)
-            kept = self._kept = learned.points, means, roots
-        size = len(self.problem.coefficients.mean)
-        for part in slices(len(which), 4 * _IN_CACHE // ((size + 1) * max(1, self.problem.size(query)))):
-            points, mean, root = (each[which[part]] for each in kept)
-            if self.equation.name in query.inputs:
-                columns = self.equation.columns(self.problem.split(points), query.inputs[self.equation.name])
-                table = columns.finite(columns.table())
-                X, rest = table[:, :-1].mT, table[:, -1]
-            else:
-                X, rest = query.matrix(size), np.zeros(1)
-            yield np.arange(part.start, part.stop), _Gaussians(np.vecdot(X, mean[:, None]) + rest, X @ root)
+        if self.problem.terms and query.inputs:
+            yield from super().components(learned, which, query)
+            return
+        factors = self._factors(learned, which)
+        entries = factors.shape[1] * max(1, self.problem.size(query))
+        for part in slices(len(which), 4 * IN_CACHE // entries):
+            located = self.equation.locate(query, self.problem.split(learned.points[which[part]]))
+            yield np.arange(part.start, part.stop), Gaussians(factors[part], *located)

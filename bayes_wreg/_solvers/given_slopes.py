@@ -1,160 +1,291 @@
-"""Errors in x. Given their slopes, x and y are jointly Gaussian, and linear in all the other coefficients."""
+"""Errors in x. Given their slopes, x and y are jointly Gaussian, and linear in all the other coefficients.
+
+So the slopes β join the hyperparameters, and the true inputs, the other coefficients and the coefficients γ of the
+population's mean are all integrated out. With d and C as in `_means/population.py`, a row adds dᵀC⁻¹d to the quadratic
+form, and y's squared residual given x over its variance. The form is in (u, γ, −1), for a frame's coordinates u.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
+from typing import Any, cast
 
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._gaussian.frame import Frame, draw_coordinates, factor_forms
-from bayes_wreg._gaussian.solution import RowSolution
-from bayes_wreg._likelihoods.noisy_inputs import Measured, NoisyInputs, inverted, times
+from bayes_wreg._gaussian.linear_gaussian import Constants, LinearGaussian, draw_coordinates
+from bayes_wreg._likelihoods.likelihood import Completed
+from bayes_wreg._means.noisy_inputs import NoisyInputs
+from bayes_wreg._means.population import Measured, inverted, times
+from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.query import COEFFICIENTS
+from bayes_wreg._solvers.conditional import Conditional, Conditioned, Drawn, LocalTerm
+from bayes_wreg._solvers.gram import GramConditional
 from bayes_wreg._solvers.solver import Solver
-from bayes_wreg._structures.limits import Completed
 
-_IN_CACHE, _ROWS = 15_000, 500
+_IN_CACHE = 15_000
+_ROWS = 500
 """How many pairs of a point and a row are computed at once, and how many rows at most."""
+_MOST_PRODUCTS = 2**22
+_CHEAP_ROWS = 200
 
 
 class _Products:
     """Aᵀ diag(weights) B, over some rows, for batches of weights of either sign."""
 
     def __init__(self, A: Array, B: Array) -> None:
-        self.A, self.B = A, B
-        self._outer = np.einsum("ni,nj->nij", A, B).reshape(len(A), -1) if A.size * B.shape[1] <= 2**22 else None
+        self.A = A
+        self.B = B
+        self._outer = None
+        if A.size * B.shape[1] <= _MOST_PRODUCTS:
+            self._outer = np.einsum("ni,nj->nij", A, B).reshape(len(A), -1)
 
-    def __call__(self, weights: Array, rows: slice) -> Array:
+    def __call__(self, weights: Array, rows: slice, shifts: Array | None = None) -> Array:
+        """With `shifts`, the last column of B is moved by them, and so is that of A if it is the same table."""
         if self._outer is None:
-            return (self.A[rows].T * weights[:, None]) @ self.B[rows]
-        return (weights @ self._outer[rows]).reshape(len(weights), self.A.shape[1], -1)
+            products = (self.A[rows].T * weights[:, None]) @ self.B[rows]
+        else:
+            products = (weights @ self._outer[rows]).reshape(len(weights), self.A.shape[1], -1)
+        if shifts is not None:
+            change = (weights * shifts) @ self.A[rows]
+            products[:, :, -1] += change
+            if self.A is self.B:
+                products[:, -1, :] += change
+                products[:, -1, -1] += (weights * shifts**2).sum(axis=1)
+        return products
 
 
-class TrueInputs(Completed):
-    """Its marginal takes the inputs for exact, and serves as a start. Each draw keeps its own factor."""
+@dataclass(frozen=True)
+class _Posteriors:
+    """The Gaussians of the free coordinates, and the maps (B, size, free + 1) from those and −1 to (u, γ, −1)."""
+
+    gaussian: LinearGaussian
+    maps: Array
+
+    def draw(self, rng: np.random.Generator, spread: float = 1.0) -> Array:
+        """(u, γ) side by side."""
+        free = draw_coordinates(self.gaussian.factors, rng, spread=spread)
+        return np.einsum("bij,bj->bi", self.maps[:, :-1, :-1], free) - self.maps[:, :-1, -1]
 
 
 class GivenSlopes(Solver):
-    """The marginal of the hyperparameters and the slopes β, up to a constant, where no row is a limit.
+    """The marginal likelihood of the hyperparameters and the slopes, up to a constant.
 
-    The true inputs, the other coefficients and the population's mean γ are all integrated out. A point ends with the
-    change, from the fit of `rough`, in the flattened slopes (Ω + S)⁻¹Ωβ for a typical S. The data fix those whatever
-    Ω is, which keeps the density from bending.
+    `at_face_value` solves the problem with the inputs taken for exact, and `point` is its mode. A point here ends with
+    the change from that fit in the attenuated slopes (Ω + S)⁻¹Ωβ, for a typical S. The data fix those whatever Ω is,
+    which keeps the density from bending.
     """
 
     batched = True
 
-    def __init__(self, rough: TrueInputs, point: Array) -> None:
-        problem, likelihood = rough.problem, rough.problem.likelihood
-        assert isinstance(likelihood, NoisyInputs)
-        self.rough, self.likelihood, self.population = rough, likelihood, likelihood.population
-        self.model, population = rough.conditionals(point), self.population
-        frame, columns, solution = self.model.frame, population.columns, rough.solve(point)
-        self.start, self.typical = solution.mean(COEFFICIENTS)[columns], np.median(population.variance, axis=1)
-        blur = self.start**2 @ self.typical / (np.sum(population.left**2 + population.variance, axis=1))
-        unit = np.sqrt(solution.variance(COEFFICIENTS)[columns] + blur)
-        super().__init__(replace(problem, likelihood=likelihood.with_slopes(unit)))
+    def __init__(self, at_face_value: Solver, point: Array, mean: NoisyInputs) -> None:
+        population = self.population = mean.population
+        self.plain = cast(GramConditional, at_face_value.conditional(point))
+        self.typical_variance = np.median(population.variance, axis=1)
 
-        # The forms are in (u, γ, −1), for the frame's coordinates u. Each d, and y's residual, is a table times a part.
-        size, (count, width) = len(frame.origin), (len(columns), population.basis.shape[1])
-        self.size, self.mean_shape = size + count * width + 1, (count, width)
-        tables = [*(np.column_stack([population.basis, each]) for each in population.left), self.model.data.rows]
-        self.parts = [*(np.r_[size + width * k + np.arange(width), -1] for k in range(count)), np.r_[:size, -1]]
-        pairs = combinations_with_replacement(range(count + 1), 2)
+        solution = at_face_value.solve(point)
+        self.start = solution.mean(COEFFICIENTS)[population.columns]
+        blur = self.start**2 @ self.typical_variance / np.sum(population.left**2 + population.variance, axis=1)
+        unit = np.sqrt(solution.variance(COEFFICIENTS)[population.columns] + blur)
+        super().__init__(replace(at_face_value.problem, mean=mean.with_slopes(unit)), at_face_value.structure)
+
+        # Each input's d, and then y's residual, is a table times some entries of (u, γ, −1).
+        self.n_coefs = len(self.plain.frame.origin)
+        self.n_inputs = len(population.columns)
+        width = population.basis.shape[1]
+        self.size = self.n_coefs + self.n_inputs * width + 1
+        tables = [np.column_stack([population.basis, left]) for left in population.left] + [self.plain.table.rows]
+        self.entries = [np.r_[self.n_coefs + width * k + np.arange(width), -1] for k in range(self.n_inputs)]
+        self.entries.append(np.r_[: self.n_coefs, -1])
+        pairs = combinations_with_replacement(range(self.n_inputs + 1), 2)
         self.products = {(i, j): _Products(tables[i], tables[j]) for i, j in pairs}
-        # With the slopes held, u is the least step that gives them, plus any that leaves them alone.
-        axes, triangle = np.linalg.qr(frame.T[columns].T, mode="complete")
-        self.to_slopes, self.free = np.linalg.solve(triangle[:count], axes[:, :count].T), axes[:, count:]
-        stated = likelihood.stated
-        self.blocks = [(rows, likelihood.of(stated.rows_alone(rows))) for rows in slices(problem.data.n_rows, _ROWS)]
-        self.points_at_once = _IN_CACHE // (min(problem.data.n_rows, _ROWS) * count)
 
-    def solve_rows(self, point: Array) -> RowSolution:
-        return self.rough.solve_rows(point[: -len(self.start)])
+        # With the slopes held, u is the least step that gives them, plus any that leaves them alone.
+        axes, triangle = np.linalg.qr(self.plain.frame.T[population.columns].T, mode="complete")
+        self.to_slopes = np.linalg.solve(triangle[: self.n_inputs], axes[:, : self.n_inputs].T)
+        self.free_axes = axes[:, self.n_inputs :]
+
+        likelihood = self.problem.likelihood
+        n_rows = self.problem.data.n_rows
+        self.blocks = [(rows, likelihood.of(likelihood.stated.rows_alone(rows))) for rows in slices(n_rows, _ROWS)]
+        self.points_at_once = _IN_CACHE // (min(n_rows, _ROWS) * self.n_inputs)
 
     def _slopes(self, points: Array) -> tuple[Array, Array]:
         """β (B, P), and the log Jacobian of the map to it."""
         scatter = self.population.covariance(self.problem.split(points))
-        (inverse, determinant), flattened = inverted(scatter), self.start + points[:, -len(self.start) :]
-        jacobian = np.log(inverted(scatter + np.diag(self.typical)[..., None])[1] / determinant)
-        return flattened + times(inverse, (self.typical * flattened).T).T, jacobian
+        inverse, determinant = inverted(scatter)
+        attenuated = self.start + points[:, -self.n_inputs :]
+        jacobian = np.log(inverted(scatter + np.diag(self.typical_variance)[..., None])[1] / determinant)
+        return attenuated + times(inverse, (self.typical_variance * attenuated).T).T, jacobian
 
-    def _forms(self, points: Array, slopes: Array) -> tuple[Array, Array]:
-        """Σ dᵀC⁻¹d + (y's residual given x)² / its variance, and the log determinant of the rows' precision."""
-        count = len(self.start)
-        blocks = {(i, j): np.zeros((len(points), len(self.parts[i]), len(self.parts[j]))) for i, j in self.products}
+    @staticmethod
+    def _noise(likelihood: Any, values: Values, completed: Completed | None, where: Any) -> tuple[Array, Array | None]:
+        """The noise variance of some points and rows, and their shifts."""
+        if completed is None:
+            return likelihood.variance(values), None
+        part = completed[where]
+        return likelihood.variance(values) / part.multipliers, part.shifts
+
+    def _row_forms(self, points: Array, slopes: Array, completed: Completed | None) -> tuple[Array, Array]:
+        """The rows' quadratic forms, and the log determinant of their precision."""
+        blocks = {(i, j): np.zeros((len(points), len(self.entries[i]), len(self.entries[j]))) for i, j in self.products}
         logdet = np.zeros(len(points))
         for some in slices(len(points), self.points_at_once):
             values = self.problem.split(points[some])
             for rows, likelihood in self.blocks:
-                given = Measured(self.population, values, slopes[some], rows)
-                g = 1 / (likelihood.variance(values) + given.added)
-                logdet[some] += np.log(g / given.determinant).sum(axis=1)
-                weighted = [*(g * given.bias), g]
+                measured = Measured(self.population, values, slopes[some], rows)
+                variance, shifts = self._noise(likelihood, values, completed, (some, rows))
+                precision = 1 / (variance + measured.added)
+                logdet[some] += np.log(precision / measured.determinant).sum(axis=1)
+                with_y = [*(precision * measured.bias), precision]
                 for (i, j), product in self.products.items():
-                    weights = weighted[i] if j == count else given.inverse[i, j] + weighted[i] * given.bias[j]
-                    blocks[i, j][some] += product(weights, rows)
+                    if j == self.n_inputs:
+                        blocks[i, j][some] += product(with_y[i], rows, shifts)
+                    else:
+                        blocks[i, j][some] += product(measured.inverse[i, j] + with_y[i] * measured.bias[j], rows)
+
         forms = np.zeros((len(points), self.size, self.size))
         for (i, j), block in blocks.items():
-            forms[:, self.parts[i][:, None], self.parts[j]] += block
+            forms[:, self.entries[i][:, None], self.entries[j]] += block
             if i != j:
-                forms[:, self.parts[j][:, None], self.parts[i]] += block.mT
+                forms[:, self.entries[j][:, None], self.entries[i]] += block.mT
         return forms, logdet
 
-    def _factor(self, points: Array) -> tuple[Array, Array, Array]:
-        """The factors in the free coordinates; the maps from those, and −1, to (u, γ, −1); and the log marginal."""
-        (slopes, jacobian), frame, own = self._slopes(points), self.model.frame, self.parts[-1]
-        forms, logdet = self._forms(points, slopes)
-        multipliers, logdet_prior = self.model.prior.multipliers(self.problem.split(points), len(points))
-        forms[:, own[:, None], own] += (multipliers @ self.model.prior.forms).reshape(len(points), len(own), -1)
-        (size, free), width = self.free.shape, self.size - len(self.start)
-        held = np.zeros((len(points), self.size, width))
-        held[:, :size, :free], held[:, size:, free:] = self.free, np.eye(width - free)
-        held[:, :size, -1] = (frame.origin[self.population.columns] - slopes) @ self.to_slopes
-        forms = (held.mT @ forms @ held).reshape(len(points), -1)
-        factors, log_marginal = factor_forms(forms, Frame(np.eye(width - 1, width)), logdet, logdet_prior, 0)
-        return factors, held, log_marginal + jacobian
+    def posteriors(self, points: Array, completed: Completed | None = None) -> _Posteriors:
+        """Of all that is Gaussian given the slopes, with the true inputs integrated out."""
+        slopes, jacobian = self._slopes(points)
+        forms, logdet_rows = self._row_forms(points, slopes, completed)
+        prior_forms, logdet_prior = self.plain.prior.at(self.problem.split(points), len(points))
+        of_w = self.entries[-1]
+        forms[:, of_w[:, None], of_w] += prior_forms.reshape(len(points), len(of_w), -1)
+
+        n_free = self.free_axes.shape[1]
+        width = self.size - self.n_inputs
+        maps = np.zeros((len(points), self.size, width))
+        maps[:, : self.n_coefs, :n_free] = self.free_axes
+        maps[:, self.n_coefs :, n_free:] = np.eye(width - n_free)
+        maps[:, : self.n_coefs, -1] = (self.plain.frame.origin[self.population.columns] - slopes) @ self.to_slopes
+
+        held = (maps.mT @ forms @ maps).reshape(len(points), -1)
+        constants = Constants(logdet_rows + 2 * jacobian, logdet_prior, 0.0, 0)
+        return _Posteriors(LinearGaussian.of_forms(held, constants, may_fit_exactly=completed is not None), maps)
 
     def _batches(self, points: Array) -> list[Array]:
         return [points[some] for some in slices(len(points), min(512, 2**20 // self.size**2))]
 
     def log_marginal(self, points: Array) -> Array:
-        return np.concatenate([self._factor(some)[2] for some in self._batches(points)])
+        return np.concatenate([self.posteriors(batch).gaussian.log_marginal for batch in self._batches(points)])
 
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
-        """A draw of w and of γ, side by side, at each point."""
-        drawn, frame = [], self.model.frame
-        for some in self._batches(points):
-            factors, held, _ = self._factor(some)
-            drawn.append(np.einsum("bij,bj->bi", held[:, :-1, :-1], draw_coordinates(factors, rng)) - held[:, :-1, -1])
-        u, mean = np.hsplit(np.concatenate(drawn), [len(frame.origin)])
-        return np.hstack([frame.origin + u @ frame.T.T, mean])
+        """A draw of (u, γ) at each point, under Gaussian noise."""
+        return np.concatenate([self.posteriors(batch).draw(rng) for batch in self._batches(points)])
 
-    def factors(self, points: Array, w: Array, mean: Array, rng: np.random.Generator) -> Array:
-        """For draws of the hyperparameters, w and γ: draw the rows' unknowns, and factor w's posterior given them."""
-        model, columns, count = self.model, self.population.columns, len(self.start)
-        table, ends = model.data.rows, np.column_stack([-model.coordinates(w), np.ones(len(w))])
-        # The true inputs change a row of the frame's table by ξ − x times these, and a limit's measurement by the last.
-        change = np.column_stack([model.frame.T[columns], -model.frame.origin[columns]])
-        if len(self.likelihood.limited):
-            change = np.vstack([change, np.eye(table.shape[1])[-1]])
-        forms, cross, own = (np.zeros((len(w), *each.shape)) for each in (change.T @ change, change, change @ change.T))
+    def conditional(self, point: Array) -> Conditional:
+        return _SlopesConditional(self)
+
+    def given_x(self, values: Values, coordinates: Array, rows: slice = slice(None)) -> tuple[Measured, Array, Array]:
+        """For draws of (u, γ): some rows given their measured inputs, their d, and y's residuals."""
+        u, mean = np.hsplit(coordinates, [self.n_coefs])
+        slopes = self.plain.frame.coefficients(u)[:, self.population.columns]
+        measured = Measured(self.population, values, slopes, rows)
+        departures = self.population.departures(mean.reshape(len(u), self.n_inputs, -1), rows)
+        table = self.plain.table.rows[rows]
+        return measured, departures, table[:, -1] - u @ table[:, :-1].T - measured.shift(departures)
+
+    def kept(
+        self, points: Array, coordinates: Array, completed: Completed | None, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """The fields of `Learned`. Each draw of (u, γ) gets true inputs, given which w's posterior is one triangle."""
+        frame = self.plain.frame
+        table = self.plain.table.rows
+        columns = self.population.columns
+        # The true inputs change a row of the frame's table by ξ − x times these.
+        change = np.column_stack([frame.T[columns], -frame.origin[columns]])
+        forms = np.zeros((len(points), table.shape[1], table.shape[1]))
+        cross = np.zeros((len(points), *change.shape))
+        among_inputs = np.zeros((len(points), self.n_inputs, self.n_inputs))
+
         for rows, likelihood in self.blocks:
             for some in slices(len(points), self.points_at_once):
-                values = self.rough.problem.split(points[some])
-                measured, departures, given, shift = likelihood.given(values, w[some], mean[some], rows)
-                filled = residuals = ends[some] @ table[rows].T - shift
-                if len(likelihood.limited):
-                    filled = likelihood.complete(given, residuals, rng)[2]
-                variance = likelihood.variance(values)
-                moved = measured.draw(departures, filled, variance + measured.added, rng)
-                if len(change) > count:
-                    moved = np.concatenate([moved, [filled - residuals]])
+                values = self.plain.problem.split(points[some])
+                measured, departures, residuals = self.given_x(values, coordinates[some], rows)
+                variance, shifts = self._noise(likelihood, values, completed, (some, rows))
+                if shifts is not None:
+                    residuals = residuals + shifts
+                moved = measured.draw(departures, residuals, variance + measured.added, rng)
+
                 weighted = (moved / variance).swapaxes(0, 1)
-                forms[some] += self.products[count, count](np.atleast_2d(1 / variance), rows)
+                forms[some] += self.products[self.n_inputs, self.n_inputs](np.atleast_2d(1 / variance), rows, shifts)
                 cross[some] += weighted @ table[rows]
-                own[some] += weighted @ moved.transpose(1, 2, 0)
-        forms += change.T @ cross + cross.mT @ change + change.T @ own @ change
-        return model.factor(points, forms.reshape(len(points), -1))[0]
+                if shifts is not None:
+                    cross[some, :, -1] += np.vecdot(weighted, shifts[:, None])
+                among_inputs[some] += weighted @ moved.transpose(1, 2, 0)
+
+        forms += change.T @ cross + cross.mT @ change + change.T @ among_inputs @ change
+        prior_forms, _ = self.plain.prior.at(self.plain.problem.split(points), len(points))
+        total = forms.reshape(len(points), -1) + prior_forms
+        factors = LinearGaussian.of_forms(total, Constants(0.0, 0.0, 0.0, 0), may_fit_exactly=True).factors
+        population_mean = coordinates[:, self.n_coefs :].reshape(len(points), self.n_inputs, -1)
+        return {"frame": frame.matrix, "factors": factors, "population_mean": population_mean}
+
+
+@dataclass(frozen=True)
+class _Conditioned:
+    solver: GivenSlopes
+    points: Array
+    completed: Completed
+    posteriors: _Posteriors
+
+    @property
+    def log_marginal(self) -> Array:
+        return self.posteriors.gaussian.log_marginal
+
+    @property
+    def factors(self) -> Array:
+        raise NotImplementedError
+
+    def draw(self, spreads: Array, rng: np.random.Generator) -> Drawn:
+        """Given x, a row's true inputs move its curve by a normal of variance βᵀVβ, which y then narrows."""
+        values = self.solver.problem.split(self.points)
+        variance = self.solver.problem.likelihood.variance(values) / self.completed.multipliers
+        shifts = 0.0 if self.completed.shifts is None else self.completed.shifts
+
+        coordinates = np.array([self.posteriors.draw(rng, spread) for spread in spreads])
+        residuals = []
+        moves = []
+        for drawn, spread in zip(coordinates, spreads, strict=True):
+            measured, _, given_x = self.solver.given_x(values, drawn)
+            share = measured.added / (measured.added + variance)
+            move = share * (given_x + shifts) + spread * np.sqrt(share * variance) * rng.standard_normal(share.shape)
+            moves.append(move)
+            residuals.append(given_x - move)
+
+        prior_sd = np.sqrt(measured.added)
+        term = LocalTerm(np.arange(prior_sd.shape[1]), moves[0], lambda rng: rng.normal(0.0, prior_sd))
+        return Drawn(coordinates, np.array(residuals), lambda: [term])
+
+
+class _SlopesConditional(Conditional):
+    """Its coordinates are (u, γ)."""
+
+    def __init__(self, solver: GivenSlopes) -> None:
+        super().__init__(solver.problem)
+        self.solver = solver
+        self.is_cheap = solver.problem.data.n_rows <= _CHEAP_ROWS
+
+    def given(self, completed: Completed) -> Callable[[Array], Conditioned]:
+        return lambda points: _Conditioned(self.solver, points, completed, self.solver.posteriors(points, completed))
+
+    @property
+    def record_size(self) -> float:
+        return 2 * self.problem.data.n_rows + 4 * self.solver.size**2
+
+    def record(self, conditioned: Conditioned, completed: Completed, coordinates: Array) -> dict[str, Array]:
+        record = {"coordinates": coordinates, "multipliers": completed.multipliers}
+        return record if completed.shifts is None else record | {"shifts": completed.shifts}
+
+    def kept(self, points: Array, records: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Any]:
+        completed = Completed(records["multipliers"], records.get("shifts"))
+        return self.solver.kept(points, records["coordinates"], completed, rng)

@@ -18,6 +18,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.arrays import ArrayDesign
 from bayes_wreg._data.records import Observations
 from bayes_wreg._gaussian.solution import CANCELLED, RowSolution, Solution, squares
+from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._problem.problem import Problem
@@ -217,19 +218,17 @@ class Narrowed(Solver):
     """
 
     def __init__(self, wide: Solver, narrowing: Narrowing, narrow: Solver) -> None:
-        super().__init__(wide.problem)
+        super().__init__(wide.problem, wide.structure)
         self.wide = wide
         self.narrowing = narrowing
         self.narrow = narrow
-        self.form = wide.form
-        self.reads_rows = wide.reads_rows
         self.batched = narrow.batched
 
     def solve(self, point: Array) -> Solution:
         return self.wide.solve(point)
 
-    def solve_rows(self, point: Array) -> RowSolution:
-        return self.narrow.solve_rows(point)
+    def solve_rows(self, point: Array, completed: Completed | None = None) -> RowSolution:
+        return self.narrow.solve_rows(point, completed)
 
     def centre_on(self, point: Array) -> None:
         self.narrow.centre_on(point)

@@ -1,4 +1,4 @@
-"""The one place that looks at a problem's structure, and chooses its solver."""
+"""The one place that looks at a problem's parts, and chooses its structure and its solver."""
 
 from __future__ import annotations
 
@@ -7,29 +7,37 @@ import numpy as np
 from bayes_wreg._common import choice, require_memory
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed
-from bayes_wreg._gaussian.dual import DualSolver
-from bayes_wreg._gaussian.primal import PrimalSolver
-from bayes_wreg._gaussian.sufficient import Cells, SummariesSolver
-from bayes_wreg._likelihoods.censored import Limits
-from bayes_wreg._likelihoods.likelihood import Augmented
-from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._problem.problem import Problem
+from bayes_wreg._solvers.diagonal import DiagonalSolver
 from bayes_wreg._solvers.equation import EquationSolver
-from bayes_wreg._solvers.given_slopes import TrueInputs
-from bayes_wreg._solvers.gram import Batched
+from bayes_wreg._solvers.gram import GramSolver
+from bayes_wreg._solvers.levels import LevelsSolver
 from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
 from bayes_wreg._solvers.solver import Solver
-from bayes_wreg._structures.dense import KernelSolver
-from bayes_wreg._structures.kalman import SeriesSolver, is_series
-from bayes_wreg._structures.levels import GroupSolver, ReweightedGroups
-from bayes_wreg._structures.limits import Completed
-from bayes_wreg._structures.reweighted import Reweighted
+from bayes_wreg._solvers.summaries import Strata, SummariesSolver
+from bayes_wreg._structures.dense import DenseKernel
+from bayes_wreg._structures.kalman import Series
+from bayes_wreg._structures.kernel_matrices import require_kernel_memory
+from bayes_wreg._structures.kernel_terms import split_kernel
+from bayes_wreg._structures.levels import Levels
+from bayes_wreg._structures.noise_only import DualForm, PrimalForm
+from bayes_wreg._structures.structure import Structure
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
 
+MOST_DENSE = 1000
+MOST_DENSE_LEARNED = 150
+"""Up to so many rows of a series, the dense structure is done before Numba has loaded: once, and thousands of times."""
+_MOST_LOW_RANK_WORK = 2e9
+"""In rows times effects squared, beside a kernel. Thousands of such points already take a quarter of an hour."""
+_FEWEST_SUMMARISED = 2000
+"""From so many rows on, even the exact solves go by the strata's summaries."""
+_FEWEST_WIDE = 100
+"""With fewer columns, the primal form is cheap however few the rows."""
 _FORM = Argument("form", 'form="dual"')
+_USE_PRIMAL = 'Use form="primal".'
 
 
 def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> Solver:
@@ -40,79 +48,123 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
     choice(form, "form", ("auto", "primal", "dual"))
     if isinstance(problem.data, Summaries):
         if form == "dual":
-            raise InputError(_FORM, " needs the rows, and summaries do not keep them.", cure='Use form="primal".')
-        return _batched(problem, Batched) if problem.parameters else SummariesSolver(problem, Cells.of_groups(problem))
-    match problem.terms:
-        case (Process() as process,) if form != "primal" and is_series(problem, process):
-            return SeriesSolver(problem, process)
-        case (Process() as process,):
-            return KernelSolver(problem, process, form)
-        case (Groups() as groups,):
-            return _grouped(problem, groups, form)
-        case (Equation() as curve,):
-            if form == "dual":
-                raise InputError(_FORM, " does not apply to an equation with parameters.", cure='Use form="primal".')
-            return EquationSolver(problem, curve)
-    exact = _linear(problem, form)
-    if isinstance(problem.likelihood, Limits):
-        return _batched(problem, TrueInputs if isinstance(problem.likelihood, NoisyInputs) else Completed)
-    if isinstance(problem.likelihood, Augmented):
-        return _batched(problem, Reweighted)
+            raise InputError(_FORM, " needs the rows, and summaries do not keep them.", cure=_USE_PRIMAL)
+        return _diagonal(problem) if problem.parameters else SummariesSolver(problem, Strata.of_groups(problem))
+
+    structure = _structure(problem, form)
+    if isinstance(problem.mean, Equation):
+        return EquationSolver(problem, structure, problem.mean)
+    if isinstance(structure, Levels):
+        return LevelsSolver(problem, structure)
+    if not problem.is_gaussian:
+        return GramSolver(problem, structure) if problem.terms else _diagonal(problem)
+
+    exact = Solver(problem, structure)
     if pointwise or not problem.parameters:
         return exact
+    if problem.terms:
+        return GramSolver(problem, structure)
     if _is_wide(problem) and problem.coefficients.values.ndim == 1:
         narrowing = Narrowing(problem)
-        narrow = (PrimalSolver if len(narrowing.problem.coefficients.mean) else DualSolver)(narrowing.problem)
-        return Narrowed(exact, narrowing, _fastest(narrow))
+        narrow_form = PrimalForm() if len(narrowing.problem.coefficients.mean) else DualForm()
+        return Narrowed(exact, narrowing, _fastest(Solver(narrowing.problem, narrow_form)))
     return _fastest(exact)
 
 
-def _grouped(problem: Problem, groups: Groups, form: str) -> Solver:
+# The structure.
+
+
+def _structure(problem: Problem, form: str) -> Structure:
+    groups = next((term for term in problem.terms if isinstance(term, Groups)), None)
+    process = next((term for term in problem.terms if isinstance(term, Process)), None)
+    if process is not None:
+        return _with_kernel(problem, process, groups, form)
+    if groups is None:
+        return _noise_only(problem, form)
     if form == "dual":
-        raise InputError(
-            _FORM, " does not apply to group terms, which are solved by blocks.", cure='Use form="primal".'
-        )
-    return (ReweightedGroups if isinstance(problem.likelihood, Augmented) else GroupSolver)(problem, groups)
+        raise InputError(_FORM, " does not apply to group terms, which are solved by blocks.", cure=_USE_PRIMAL)
+    return Levels(groups)
 
 
-def _is_wide(problem: Problem) -> bool:
-    return len(problem.coefficients.mean) > max(2 * problem.data.n_rows, 100)
+def _is_solved_once(problem: Problem) -> bool:
+    return problem.is_gaussian and not problem.parameters
 
 
-def _fastest(exact: Solver) -> Solver:
-    """For a linear model with hyperparameters."""
-    if _is_wide(exact.problem) or not isinstance(exact.problem.data.noise.covariance, Independent):
-        return exact
-    return _batched(exact.problem, Batched, exact if exact.form == "dual" else None)
+def _with_kernel(problem: Problem, process: Process, groups: Groups | None, form: str) -> Structure:
+    data = problem.rows
+    if groups is not None:
+        _require_few_effects(problem, groups.n_effects)
+
+    inputs = data.kernel_inputs
+    _, rest = split_kernel(process.kernel, inputs.shape)
+    if rest is not None:
+        if form == "primal":
+            fault = "This kernel has no short feature map, so it has no primal form."
+            raise InputError(fault, cure='Use form="dual".', argument="form")
+        is_long = data.n_rows > (MOST_DENSE if _is_solved_once(problem) else MOST_DENSE_LEARNED)
+        if is_long and _is_independent(problem) and rest._series_input() is not None:
+            return Series(process, groups, inputs, rest._series_input())
+        require_kernel_memory(data.n_rows, 2.0 if problem.is_gaussian else 32.0)  # Each chain holds a few factors.
+    return DenseKernel(process, groups, inputs, "dual" if form == "auto" else form)
 
 
-def _batched(problem: Problem, kind: type[Batched], exact: Solver | None = None) -> Batched:
-    cells = Cells.of_groups(problem) if problem.likelihood.noise._only_scale_varies else Cells.of_equals(problem)
-    many = cells is not None and (isinstance(problem.data, Summaries) or problem.data.n_rows > 2000)
-    primal = SummariesSolver(problem, cells) if cells is not None and many else PrimalSolver(problem)
-    return kind(exact or primal, primal, cells)
+def _require_few_effects(problem: Problem, n_effects: int) -> None:
+    """Beside a kernel the effects are dense columns: it ties all levels together, and so undoes their sparsity."""
+    n_rows = problem.data.n_rows
+    what = f"A kernel beside {n_effects:,} random effects on {n_rows:,} rows"
+    cure = "Put a spline in the formula in place of the kernel, or use fewer levels."
+    require_memory(6.0 * (n_rows + n_effects) * n_effects, what, cure)
+    if not _is_solved_once(problem) and n_rows * n_effects**2 > _MOST_LOW_RANK_WORK:
+        raise InputError(f"{what} would take too long to learn.", cure=cure, argument="kernel")
 
 
-def _linear(problem: Problem, form: str) -> Solver:
+def _noise_only(problem: Problem, form: str) -> Structure:
     """The primal or the dual."""
-    n_rows, names, flat = problem.data.n_rows, problem.data.design.coef_names, problem.coefficients.flat
-    sampled = isinstance(problem.likelihood, Augmented)
-    if form == "primal" or (form == "auto" and (len(names) <= n_rows or flat.any() or sampled)):
+    n_rows = problem.data.n_rows
+    names = problem.data.design.coef_names
+    flat = problem.coefficients.flat
+    needs_primal = flat.any() or not problem.is_gaussian or not problem.mean.has_fixed_columns
+    if form == "primal" or (form == "auto" and (len(names) <= n_rows or needs_primal)):
         cure = 'Use form="dual", with a prior on every coefficient.' if n_rows < len(names) else "Use fewer columns."
         require_memory(6.0 * len(names) ** 2, f"The primal form with {len(names):,} coefficients", cure)
-        return PrimalSolver(problem)
+        return PrimalForm()
+
+    if not problem.mean.has_fixed_columns:
+        raise InputError(_FORM, " does not apply to an equation with parameters.", cure=_USE_PRIMAL)
     if flat.any():
         raise InputError(
             _FORM,
             f" needs an invertible prior precision, but the prior is flat on {listed(np.array(names)[flat])}.",
             cure='Give them a prior, or use form="primal".',
         )
-    if sampled:
-        raise InputError(
-            f"{problem.likelihood.title} is sampled in the primal form only.",
-            cure='Use form="primal".',
-            argument="form",
-        )
+    if not problem.is_gaussian:
+        fault = f"{problem.non_gaussian_part} is sampled in the primal form only."
+        raise InputError(fault, cure=_USE_PRIMAL, argument="form")
     cure = f'Use form="primal", which solves a {len(names):,}×{len(names):,} system.'
     require_memory(6.0 * n_rows**2, f"The dual form with {n_rows:,} rows", cure)
-    return DualSolver(problem)
+    return DualForm()
+
+
+# The solver of a linear model with hyperparameters.
+
+
+def _is_independent(problem: Problem) -> bool:
+    return isinstance(problem.data.noise.covariance, Independent)
+
+
+def _is_wide(problem: Problem) -> bool:
+    return len(problem.coefficients.mean) > max(2 * problem.data.n_rows, _FEWEST_WIDE)
+
+
+def _fastest(exact: Solver) -> Solver:
+    if _is_wide(exact.problem) or not _is_independent(exact.problem):
+        return exact
+    return _diagonal(exact.problem, exact if exact.form == "dual" else None)
+
+
+def _diagonal(problem: Problem, exact: Solver | None = None) -> DiagonalSolver:
+    strata = Strata.of_groups(problem) if problem.likelihood.noise._only_scale_varies else Strata.of_equals(problem)
+    primal = Solver(problem, PrimalForm())
+    if strata is not None and (isinstance(problem.data, Summaries) or problem.data.n_rows > _FEWEST_SUMMARISED):
+        primal = SummariesSolver(problem, strata)
+    return DiagonalSolver(exact or primal, primal, strata)

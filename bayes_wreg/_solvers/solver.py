@@ -1,19 +1,24 @@
-"""What inference and the results ask of a solver. A new one needs only `solve_rows`; the rest are ways to be faster."""
+"""A solver applies a structure to many points of the hyperparameters.
+
+`Solver` does so point by point, and exactly. Each subclass is a way to do a whole batch faster.
+"""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from bayes_wreg._common import Array, require_memory
+from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
 from bayes_wreg._gaussian.solution import RowSolution, Solution, conditioning_faults
+from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
+from bayes_wreg._solvers.conditional import Conditional
+from bayes_wreg._structures.structure import Structure
 
 
 class Points(Protocol):
@@ -27,6 +32,10 @@ class Points(Protocol):
     def frame(self) -> Array | None: ...
     @property
     def factors(self) -> Array | None: ...
+    @property
+    def multipliers(self) -> Array | None: ...
+    @property
+    def shifts(self) -> Array | None: ...
 
 
 class Components(Protocol):
@@ -65,13 +74,14 @@ class One:
         return self.solution.draw(self.query, len(which), rng)
 
 
-class Solver(ABC):
+class Solver:
     """Solves one problem at any points of its hyperparameters.
+
+    Where the problem is not Gaussian, its `log_marginal` and `solve` take the rows at face value. That stand-in only
+    gives a sampler its starts.
 
     Attributes
     ----------
-    form
-        "primal" or "dual", as `Posterior.form` reports it.
     batched
         Whether a point costs so little that every draw can be solved.
     is_cheap
@@ -80,29 +90,32 @@ class Solver(ABC):
         Whether a point costs so much that a sharp mode should end the search for others.
     widths
         A guess at each coordinate's posterior sd, up to one factor.
-    reads_rows
-        Whether a solution goes back to X for its variances.
     points_at_once
         How many points it should be given together, if it is not `batched`.
-    suits_nuts
-        Whether NUTS, which knows nothing of this solver's structure, is quick enough to take over unasked.
     """
 
-    form = "primal"
     batched = False
     is_cheap = False
     is_costly = False
     widths: Array | float = 1.0
-    reads_rows = False
     points_at_once = 1
-    suits_nuts = True
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, structure: Structure) -> None:
         self.problem = problem
+        self.structure = structure
 
-    @abstractmethod
-    def solve_rows(self, point: Array) -> RowSolution:
-        """A solution that answers for each row."""
+    @property
+    def form(self) -> str:
+        """See `Structure`."""
+        return self.structure.form
+
+    # One point.
+
+    def solve_rows(self, point: Array, completed: Completed | None = None) -> RowSolution:
+        """A solution that answers for each row, given the rows' unknowns if there are any."""
+        values = self.problem.split(point)
+        problem = self.problem if completed is None else self.problem.given_rows(values, completed)
+        return self.structure.solve(problem, values)
 
     def solve(self, point: Array) -> Solution:
         """The exact solution, by the cheapest way."""
@@ -112,12 +125,18 @@ class Solver(ABC):
         """The posterior that an optimised `point` stands for."""
         return self.solve(point)
 
+    def rounding_faults(self, solution: Solution) -> list[str]:
+        """Why the digits of the solution at the mode cannot be vouched for, if they cannot."""
+        return [*solution.rounding_faults, *conditioning_faults(**solution.matrices)]
+
+    # Many points.
+
     def centre_on(self, point: Array) -> None:
         """Make evaluations near `point` accurate and quick."""
         return
 
     def log_marginal(self, points: Array) -> Array:
-        """(B,), with NaN where float64 cannot compute it."""
+        """(B,): the log marginal likelihood, with NaN where float64 cannot compute it."""
         result = np.full(len(points), np.nan)
         for index, solution in self._solutions(points):
             result[index] = solution.log_marginal
@@ -125,26 +144,15 @@ class Solver(ABC):
 
     def gradient(self, points: Array) -> tuple[Array, Array]:
         """`log_marginal`, and its exact gradient (B, K)."""
-        result, gradient = np.full(len(points), np.nan), np.full(points.shape, np.nan)
+        result = np.full(len(points), np.nan)
+        gradient = np.full(points.shape, np.nan)
         for index, solution in self._solutions(points):
-            result[index], gradient[index] = solution.log_marginal, self._gradient(points[index], solution)
+            result[index] = solution.log_marginal
+            gradient[index] = self._gradient(points[index], solution)
         return result, gradient
 
-    def leave_one_out(self, learned: Points) -> tuple[Array, Array] | None:
-        """Each row's residual from the others and its variance, (B, N), if all points can give them at once."""
-        return None
-
-    def log_flat_prior(self, points: Array) -> Array:
-        """(B,): the log of the density that the flat coefficients have in `log_marginal`."""
-        return np.zeros(len(points))
-
-    def log_flat_prior_without_rows(self, points: Array) -> Array | float:
-        """(B, N): how `log_flat_prior` changes when each row is left out."""
-        return 0.0
-
     def _gradient(self, point: Array, solution: Solution) -> Array:
-        assert isinstance(solution, RowSolution)
-        return self.problem.gradient(point, solution)
+        return self.problem.gradient(point, solution)  # type: ignore[arg-type]
 
     def _solutions(self, points: Array) -> Iterator[tuple[int, Solution]]:
         for index, point in enumerate(points):
@@ -154,21 +162,33 @@ class Solver(ABC):
                 continue
             yield index, solution
 
+    def leave_one_out(self, learned: Points) -> tuple[Array, Array] | None:
+        """Each row's residual from the others and its variance, (B, N), if all points can give them at once."""
+        return None
+
+    def conditional(self, point: Array) -> Conditional:
+        """The problem given its rows' unknowns, in a form that suits the posterior near `point`."""
+        raise NotImplementedError
+
+    def completed(self, learned: Points, which: Array) -> Completed | None:
+        """The rows' unknowns in some of the draws, if those were kept."""
+        if learned.multipliers is None and learned.shifts is None:
+            return None
+        shape = (len(which), self.problem.data.n_rows)
+        multipliers = np.ones(shape) if learned.multipliers is None else learned.multipliers[which].astype(np.float64)
+        if learned.shifts is None:
+            return Completed(multipliers)
+        shifts = np.zeros(shape)
+        shifts[:, self.problem.likelihood.limited] = learned.shifts[which]
+        return Completed(multipliers, shifts)
+
     def components(self, learned: Points, which: Array, query: Query) -> Iterator[tuple[Array, Components]]:
         """Positions in `which`, a choice of the learned points, with the Gaussians there."""
         points = learned.points[which]
         for position, point in enumerate(points):
-            if not position or not np.array_equal(point, points[position - 1]):  # A chain may stay where it is.
+            completed = self.completed(learned, which[[position]])
+            if completed is not None:
+                one = One(self.solve_rows(point, completed[0]), query)
+            elif not position or not np.array_equal(point, points[position - 1]):  # A chain may stay where it is.
                 one = One(self.solve(point), query)
             yield np.array([position]), one
-
-    def draw_terms(self, point: Array, size: int, rng: np.random.Generator) -> Array:
-        """(size, N) draws of the sum of the further terms at the rows, from their prior."""
-        data, values = self.problem.rows, self.problem.split(point)
-        require_memory(6.0 * data.n_rows**2, f"The prior predictive of {data.n_rows:,} rows", "Fit fewer rows for it.")
-        variances, axes = np.linalg.eigh(sum(term.covariance(values, data) for term in self.problem.terms))
-        return (rng.standard_normal((size, data.n_rows)) * np.sqrt(variances.clip(0))) @ axes.T
-
-    def rounding_faults(self, solution: Solution) -> list[str]:
-        """Why the digits of the solution at the mode cannot be vouched for, if they cannot."""
-        return [*solution.rounding_faults, *conditioning_faults(**solution.matrices)]

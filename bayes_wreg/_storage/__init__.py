@@ -56,6 +56,8 @@ _LEARNED = {
     "probe_orders": "probe_orders",
     "frame": "frame",
     "factors": "factors",
+    "multipliers": "multipliers",
+    "shifts": "shifts",
     "row_weight": "row_weight",
     "population_mean": "population_mean",
     "coefficient_order": "coefficient_order",

@@ -18,6 +18,8 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     # Format 3.
     ("learned", "coefficient_order"): {"type": "float", "text": "inf"},
     ("auto_arguments",): {},
+    ("learned", "multipliers"): None,
+    ("learned", "shifts"): None,
     ("warnings",): [],
     ("failures",): [],
 }
@@ -36,4 +38,10 @@ def completed(description: dict[str, Any]) -> dict[str, Any]:
     formula = description["model"].get("formula")
     if isinstance(formula, str) and "groupings" not in description["design"]:
         description["model"]["formula"] = with_bars_as_logic(formula)
+
+    # With groups, format 2 kept each draw's multipliers under the key of the triangles, and had no frame.
+    learned = description["learned"]
+    if learned["frame"] is None and learned["factors"] is not None:
+        learned["multipliers"] = learned["factors"]
+        learned["factors"] = None
     return description

@@ -1,1 +1,1 @@
-"""The structures that the rows' covariance can have, each of which reduces [X y] to a triangle at its own cost."""
+"""The structure of the covariance C of the rows given the mean: the noise, plus any random terms."""

@@ -17,13 +17,11 @@ import numpy as np
 from scipy import sparse
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._data.groupings import Grouping
-from bayes_wreg._errors import Argument, InputError
-from bayes_wreg._gaussian.solution import Solution, squares
+from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._likelihoods.likelihood import log_gaussian
-from bayes_wreg._linalg.level_pattern import is_nested
+from bayes_wreg._linalg.levels import Factors
+from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._structures.level_system import GroupSystem
-from bayes_wreg._structures.levels import GroupSolution
 
 
 @dataclass(frozen=True)
@@ -61,19 +59,12 @@ class _Whitened:
 
 
 class LevelsLeftOut:
-    """Call it on a solution for the log density of each level's rows: given the other levels', and given all rows."""
+    """Call it on one point's factors for `RowSolution.leave_levels_out`."""
 
-    def __init__(self, solution: Solution, grouping: Grouping) -> None:
-        assert isinstance(solution, GroupSolution)
-        fitted = solution.system.fitted
-        stated = solution.system.problem.rows.noise
-        self.codes = grouping.codes
-        if not is_nested(stated.covariance.labels, self.codes):
-            raise InputError(
-                Argument(str(stated.argument)),
-                f" ties rows of different levels of {grouping.name!r}, so a level cannot be left out alone.",
-                cure="Use loo() without by, or give a scipy.sparse noise_cov whose blocks lie within the levels.",
-            )
+    def __init__(self, system: GroupSystem, codes: Array) -> None:
+        self.system = system
+        self.codes = codes
+        fitted = system.fitted
 
         # Each level gets its own copy of each column that it meets, so that one product gives all their Gram matrices.
         n_rows, width = fitted.rows.shape
@@ -92,30 +83,29 @@ class LevelsLeftOut:
         grids = [np.broadcast_arrays(places[:, :, None], places[:, None]) for _, places in self.batches]
         self.copy_pairs = np.hstack([np.reshape(grid, (2, -1)) for grid in grids])
         self.column_pairs = np.ascontiguousarray(copy_columns[self.copy_pairs])
-        self.filled_rows = fitted.structure.with_fill_in(sparse.eye_array(width, format="csr"))
+        self.filled = fitted.pattern.with_fill_in(sparse.eye_array(width, format="csr"))
 
         self.is_private = np.bincount(copy_columns, minlength=width) == 1
-        self.is_private[fitted.structure.n_effects :] = False
+        self.is_private[fitted.pattern.n_effects :] = False
 
-    def __call__(self, solution: Solution) -> Array:
-        """(2, levels). The first is NaN where what the other levels say of a level is lost in rounding."""
-        assert isinstance(solution, GroupSolution)
-        noise_root = solution.G.sparse_root()
+    def __call__(self, factors: Factors, G: Precision, residual: Array, rounding: float) -> Array:
+        """(2, levels). The first is NaN where the share of a level that the others explain is below `rounding`."""
+        noise_root = G.sparse_root()
         rows = noise_root @ self.rows
-        residual = noise_root @ solution.residual
+        residual = noise_root @ residual
         cross = residual @ rows
         chi2 = np.bincount(self.codes, residual**2)
         logdet = -np.bincount(self.codes, 2 * np.log(noise_root.diagonal()))
         n_rows = np.bincount(self.codes)
 
         is_private = self.is_private[self.column_pairs]
-        covariances = solution.factors.products(self.filled_rows, self.column_pairs)[0]
+        covariances = factors.products(self.filled, self.column_pairs)[0]
         by_pair = np.array(
             [
                 (rows.T @ rows)[self.copy_pairs[0], self.copy_pairs[1]],
                 covariances,
                 covariances * ~is_private.any(axis=0),
-                _prior_root(solution.system, solution.factors.roots, self.column_pairs) * is_private.all(axis=0),
+                _prior_root(self.system, factors.roots, self.column_pairs) * is_private.all(axis=0),
             ]
         )
 
@@ -129,7 +119,7 @@ class LevelsLeftOut:
             whitened = _Whitened(gram, cross[places], chi2[levels], logdet[levels], n_rows[levels])
             marginal = whitened.with_private_effects(private_root)
             leverage = np.linalg.eigvals(shared_covariance @ marginal.gram).real.max(axis=1)
-            is_lost = 1 - leverage < solution.rounding
+            is_lost = 1 - leverage < rounding
             shared_covariance[is_lost] = 0
 
             result[0, levels] = np.where(is_lost, np.nan, marginal.log_density(shared_covariance, -1))
@@ -140,7 +130,7 @@ class LevelsLeftOut:
 def _prior_root(system: GroupSystem, roots: list[Array], column_pairs: Array) -> Array:
     """Entries (2, P) of the block-diagonal root of the effects' prior covariance. The coefficients have 0."""
     entries = np.zeros(column_pairs.shape[1])
-    for span in system.structure.spans:
+    for span in system.pattern.spans:
         levels, columns = np.divmod(column_pairs - span.first, span.size)
         in_block = (levels[0] == levels[1]) & (levels[0] >= 0) & (levels[0] < span.levels)
         entries[in_block] = roots[span.which][0, columns[0, in_block], columns[1, in_block]]

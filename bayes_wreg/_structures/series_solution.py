@@ -1,7 +1,9 @@
-"""The posterior of a series at one point. It is the kernel's, with a filter in place of the factor of C = K + G⁻¹."""
+"""The posterior of a series at one point. It is the kernel's, with a smoother in place of products with K."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,25 +15,44 @@ from bayes_wreg._gaussian.solution import CANCELLED, squares
 from bayes_wreg._linalg.interpolation import Interpolation
 from bayes_wreg._linalg.kalman import Kalman, NotDefiniteError
 from bayes_wreg._linalg.precision import Precision
-from bayes_wreg._linalg.state_space import StateSpace, Timeline
+from bayes_wreg._linalg.state_space import StateSpace
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.dense import KernelSolution, blank_rounding
+from bayes_wreg._structures.kernel_solution import KernelSolution, blank_rounding
+from bayes_wreg._structures.kernel_terms import KernelTerms
 from bayes_wreg.kernels import Kernel
+
+_MOST_BY_COVARIANCE = 2000
+"""Values. Each simulated curve costs O(N), so many draws of fewer values come from their covariance instead."""
 
 
 def state_space(kernel: Kernel) -> StateSpace:
     """Of the summands that have such a form."""
-    leaves: list[Any] = [part for part in kernel._summands() if part._series_input() is not None]
+    leaves: list[Any] = [summand for summand in kernel._summands() if summand._series_input() is not None]
     return StateSpace([(leaf._drift(), leaf.amplitude) for leaf in leaves])
 
 
+@dataclass(frozen=True)
+class _Smoothed:
+    """A query's mean; a root of the covariance that v causes; and the last two of `Interpolation.moments`, given v."""
+
+    query: Query
+    mean: Array
+    root: Array
+    variance_given_v: Array
+    variance_before: Array
+
+
 class SeriesSolution(KernelSolution):
-    def __init__(self, timeline: Timeline, *arguments: Any) -> None:
-        self.timeline = timeline
-        self._latest: tuple[Query, tuple[Array, Array, Array, Array]] | None = None
+    """`kalman` is C⁻¹."""
+
+    def __init__(self, problem: Problem, values: Values, terms: KernelTerms, G: Precision, kalman: Kalman) -> None:
+        self.kalman = kalman
+        self._latest: _Smoothed | None = None
         try:
             with np.errstate(over="ignore", invalid="ignore"):
-                super().__init__(*arguments)
+                super().__init__(problem, values, terms, G, kalman)
         except NotDefiniteError as error:
             raise InputError(
                 "K + G⁻¹ is not positive definite in float64, first at ",
@@ -42,69 +63,89 @@ class SeriesSolution(KernelSolution):
             ) from None
         self._spare_a_pass()
 
-    def _total_precision(self, kernel: Kernel) -> Precision:
-        self._input = kernel._series_input()
-        self.kalman = Kalman(state_space(kernel), self.timeline, self.noise_cov.diagonal)
-        return self.kalman
+    def _kernel_faults(self) -> list[str]:
+        """The filter never forms C, whose condition therefore does not matter."""
+        return []
 
     def _spare_a_pass(self) -> None:
         """Take χ² from the Gram matrix, unless that cancels."""
-        linear = self.linear
-        both = np.append(-linear.mu.hi, 1.0)
-        scatter = both @ linear.gram @ both
-        if scatter > CANCELLED * (np.abs(both) @ np.sqrt(linear.gram.diagonal())) ** 2:
+        linear = self.inner
+        to_residuals = np.append(-linear.mu.hi, 1.0)
+        scatter = to_residuals @ linear.gram @ to_residuals
+        if scatter > CANCELLED * (np.abs(to_residuals) @ np.sqrt(linear.gram.diagonal())) ** 2:
             linear.chi2 = float(scatter) + linear._prior_chi2
 
     @cached_property
-    def columns(self) -> Array:
-        """[y − Xμ, XT], where TTᵀ is the covariance of w."""
-        return np.column_stack([self.linear.residual, self.linear.factor.right(self.linear.X)])
+    def _columns(self) -> Array:
+        """Z = [y − Xμ, XT], where TTᵀ is the covariance of v."""
+        return np.column_stack([self.inner.residual, self.inner.factor.right(self.inner.X)])
 
     def _interpolation(self, inputs: Array) -> Interpolation:
-        return Interpolation(self.kalman, inputs[:, self._input])
+        assert self.kernel is not None
+        return Interpolation(self.kalman, inputs[:, self.kernel._series_input()])
 
-    def _moments(self, query: Query, inputs: Array) -> tuple[Array, Array, Array, Array]:
-        """The mean; a root of the covariance that w causes; and the last two of `Interpolation.moments`, given w."""
+    def _smoothed(self, query: Query, linear: Query, inputs: Array) -> _Smoothed:
+        """One pass of the smoother serves the mean and the variance of the same query."""
         latest = self._latest
-        if latest is None or latest[0] is not query:
-            design = self._design(query)
-            mean, root = self.linear.mean(Query(design)), self.linear.factor.right(design)
-            curves, own, before = self._interpolation(inputs).moments(self.columns)
+        if latest is None or latest.query is not query:
+            mean = self.inner.mean(linear)
+            root = self.inner.factor.right(linear.X)
+            curves, variance_given_v, variance_before = self._interpolation(inputs).moments(self._columns)
             mean[-len(inputs) :] += curves[:, 0]
             root[-len(inputs) :] -= curves[:, 1:]
-            latest = self._latest = query, (mean, root, own, before)
-        return latest[1]
+            latest = self._latest = _Smoothed(query, mean, root, variance_given_v, variance_before)
+        return latest
 
-    def mean(self, query: Query) -> Array:
-        inputs = self._curve(query)
-        return super().mean(query) if inputs is None else self._moments(query, inputs)[0].copy()
+    def _mean(self, query: Query, linear: Query, inputs: Array) -> Array:
+        return self._smoothed(query, linear, inputs).mean.copy()
 
-    def variance(self, query: Query) -> Array:
-        if (inputs := self._curve(query)) is None:
-            return super().variance(query)
-        _, root, own, before = self._moments(query, inputs)
-        variance = squares(root)
-        variance[-len(inputs) :] += own
-        blank_rounding(variance[-len(inputs) :], before)
+    def _variance(self, query: Query, linear: Query, inputs: Array) -> Array:
+        smoothed = self._smoothed(query, linear, inputs)
+        variance = squares(smoothed.root)
+        variance[-len(inputs) :] += smoothed.variance_given_v
+        blank_rounding(variance[-len(inputs) :], smoothed.variance_before)
         return variance
 
-    def covariance(self, query: Query) -> Array:
-        if (inputs := self._curve(query)) is None:
-            return super().covariance(query)
-        _, root, variance, _ = self._moments(query, inputs)
-        own, covariance = self._interpolation(inputs).covariance(), root @ root.T
-        np.fill_diagonal(own, variance)
-        covariance[-len(inputs) :, -len(inputs) :] += own
+    def _covariance(self, query: Query, linear: Query, inputs: Array) -> Array:
+        smoothed = self._smoothed(query, linear, inputs)
+        given_v = self._interpolation(inputs).covariance()
+        np.fill_diagonal(given_v, smoothed.variance_given_v)
+        covariance = smoothed.root @ smoothed.root.T
+        covariance[-len(inputs) :, -len(inputs) :] += given_v
         return covariance
 
-    def draw(self, query: Query, size: int, rng: np.random.Generator) -> Array:
-        """Each simulated curve costs O(N), so many draws of a few values come from their covariance instead."""
-        if (inputs := self._curve(query)) is None or len(inputs) < min(2000, size * len(self.inputs) / 2000):
-            return super().draw(query, size, rng)
-        mean, root, *_ = self._moments(query, inputs)
-        draws = mean + rng.standard_normal((size, root.shape[1])) @ root.T
+    def _draw(self, query: Query, linear: Query, inputs: Array, size: int, rng: np.random.Generator) -> Array:
+        if len(inputs) < min(_MOST_BY_COVARIANCE, size * len(self.terms.inputs) / _MOST_BY_COVARIANCE):
+            return super()._draw(query, linear, inputs, size, rng)
+        smoothed = self._smoothed(query, linear, inputs)
+        draws = smoothed.mean + rng.standard_normal((size, smoothed.root.shape[1])) @ smoothed.root.T
         draws[:, -len(inputs) :] += self._interpolation(inputs).draw_errors(size, rng)
         return draws
 
     def leverage(self) -> Array:
         return 1 - self.noise_cov.diagonal / self.leave_one_out()[1]
+
+    @cached_property
+    def by_variance(self) -> Array:
+        self.kernel_changes(())
+        return self.by_variance
+
+    def kernel_changes(self, kernels: Sequence[Kernel]) -> Array:
+        """½(aaᵀ − P) is ½(C⁻¹ZZᵀC⁻¹ − C⁻¹), so one pass of the smoother gives this, and leaves `by_variance`."""
+        timeline = self.kalman.timeline
+        models = [state_space(kernel) for kernel in kernels]
+        changes = np.zeros(len(kernels))
+        solved = np.empty(self._columns.shape)
+        diagonal = np.empty(len(solved))
+        for block in self.kalman.smoothed(self._columns, with_gradient=bool(kernels)):
+            rows = timeline.at(block.part)
+            solved[rows] = block.solved
+            diagonal[rows] = block.diagonal
+            by_terms = self.kalman.model.by_terms(block.by_steps)
+            changes += [model.change(timeline.gaps(block.part), by_terms) for model in models]
+        self.by_variance = 0.5 * (squares(solved) - diagonal)
+
+        if self.terms.finite and kernels:
+            by_columns = solved @ np.vstack([self.inner.mu.hi, -self.inner.factor.T.hi.T])
+            changes += self._feature_changes(kernels, by_columns.T)
+        return changes

@@ -1,4 +1,4 @@
-"""What each further summand of the mean answers for itself."""
+"""A random term: a Gaussian summand of the curve, beside the mean. A model holds a list of them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations
 from bayes_wreg._priors.parameter import Parameter, Values
 from bayes_wreg._problem.description import Description
-from bayes_wreg._problem.query import Latent, Query, Sensitivity
+from bayes_wreg._problem.query import Latent, Query
 
 
 class Term(ABC):
-    """A Gaussian summand of the mean, beside the coefficients."""
+    """What each kind of term answers for itself."""
 
     name: ClassVar[str]
+    """Its key among a query's inputs."""
     title: ClassVar[str]
     """How a sentence that starts with it names it."""
     is_full_rank: ClassVar[bool] = False
@@ -27,8 +28,6 @@ class Term(ABC):
     """Whether `curve` also takes rows other than the fitted ones."""
     has_levels: ClassVar[bool] = False
     """Whether it sets rows apart from the population's curve by their labels."""
-    is_random: ClassVar[bool] = True
-    """Whether it is still uncertain given w and its parameters."""
 
     parameters: tuple[Parameter, ...]
 
@@ -51,11 +50,7 @@ class Term(ABC):
         return
 
     def review(self, estimate: Values) -> None:
-        """Warn of what is doubtful in optimised values."""
-        return
-
-    def require_checkable(self) -> None:
-        """Refuse to be checked, if the fit is by design not the posterior of the plain PyMC model."""
+        """Warn of optimised values that lie on a boundary."""
         return
 
     @abstractmethod
@@ -79,12 +74,12 @@ class Term(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def pullback(self, values: Values, data: Observations, by: Sensitivity) -> dict[str, Array]:
-        """The derivative of the log marginal by each of its parameters."""
+    def pullback(self, values: Values, by: Any) -> dict[str, Array]:
+        """The derivative of the log marginal likelihood by each of its parameters, from a solution's derivatives."""
 
     @abstractmethod
     def latents(self, data: Observations, curve: Query) -> list[Latent]:
-        """Its variables in a trace. `curve` asks for the whole mean at the fitted rows."""
+        """Its variables in a trace. `curve` asks for the whole curve at the fitted rows."""
 
     @abstractmethod
     def with_latents(self, query: Query, curve: Query) -> Query:
@@ -92,8 +87,4 @@ class Term(ABC):
 
     @abstractmethod
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
-        """Draws (B, N) of the mean at the fitted rows, from draws of its latents and of the terms before it."""
-
-    def tangent(self, centre: Values, values: Values, w: Array, mean_w: Array, data: Observations) -> Array:
-        """If its parameters are `in_mean`: the mean (B, M) at some rows, linearised about `centre` and `mean_w`."""
-        raise NotImplementedError
+        """Draws (B, N) of the curve, from draws of its latents and of the mean with the terms before it."""

@@ -13,15 +13,18 @@ from bayes_wreg._common import Array
 from bayes_wreg._problem.problem import Problem
 
 _CLEAR = 1e-5
+"""The p-value below which the columns are clearly needed."""
 
 
 def pinned_by_data(columns: Array, problem: Problem) -> bool:
     """Whether all the rows, or those of one noise group, clearly need `columns` beside the other columns."""
-    data, stated = problem.rows, problem.rows.noise
-    known = not (problem.terms or problem.likelihood.is_learned)
+    data = problem.rows
+    stated = data.noise
+    known = problem.is_linear and not problem.likelihood.is_learned
     variance = problem.likelihood.variance({}) if known else stated.row_variance
     sd = np.sqrt(variance) if variance.min() > 0 else np.ones(data.n_rows)
-    X, y = data.dense_X / sd[:, None], (data.y - data.dense_X @ problem.coefficients.mean) / sd
+    X = data.dense_X / sd[:, None]
+    y = (data.y - data.dense_X @ problem.coefficients.mean) / sd
     subsets = [np.ones(data.n_rows, bool)] + [stated.groups == group for group in range(len(stated.labels))]
     return any(_p_value(X[rows], y[rows], columns, known) < _CLEAR for rows in subsets)
 
@@ -29,7 +32,9 @@ def pinned_by_data(columns: Array, problem: Problem) -> bool:
 def _p_value(X: Array, y: Array, columns: Array, known_noise: bool) -> float:
     left, rank = _unexplained(X, y)
     left_without, rank_without = _unexplained(np.delete(X, columns, axis=1), y)
-    gain, added, dof = max(left_without - left, 0.0), rank - rank_without, len(y) - rank
+    gain = max(left_without - left, 0.0)
+    added = rank - rank_without
+    dof = len(y) - rank
     if added and known_noise:
         return float(chdtrc(added, gain))
     return float(fdtrc(added, dof, gain * dof / (left * added))) if added and dof and left else 1.0

@@ -19,8 +19,8 @@ from bayes_wreg.pymc._unknowns import tensor
 class HeldRows:
     """Each member adds its data to the current model.
 
-    A further term, noise that correlates, a limit or an error in x is tied to the fitted rows. All is then constant,
-    since to replace only some of it would give a wrong model without a word.
+    An equation, a random term, noise that correlates, a limit or an error in x is tied to the fitted rows. All is then
+    constant, since to replace only some of it would give a wrong model without a word.
     """
 
     problem: Problem
@@ -28,7 +28,7 @@ class HeldRows:
     @property
     def _is_tied(self) -> bool:
         stated = self.problem.rows.noise
-        return bool(self.problem.terms) or not (stated.covariance.uncorrelated & stated.at_face_value).all()
+        return not self.problem.is_linear or not (stated.covariance.uncorrelated & stated.at_face_value).all()
 
     def _held(self, name: str, values: Array, *dims: str | None) -> Any:
         return values if self._is_tied else pm.Data(name, values, dims=("obs", *dims))
@@ -37,16 +37,17 @@ class HeldRows:
         return tensor(self._held("X", self.problem.rows.dense_X, "coef"))
 
     def offset(self) -> Any:
-        offset, count = self.problem.rows.offset, self.problem.rows.n_rows
+        offset = self.problem.rows.offset
         if isinstance(offset, np.ndarray):
             return tensor(self._held("offset", offset))
-        return pt.zeros(count if self._is_tied else 1, dtype="float64")
+        return pt.zeros(self.problem.rows.n_rows if self._is_tied else 1, dtype="float64")
 
     def y(self, values: Array) -> Any:
         return self._held("y_data", values)
 
     def likelihood(self) -> Likelihood:
-        likelihood, stated = self.problem.likelihood, self.problem.rows.noise
+        likelihood = self.problem.likelihood
+        stated = self.problem.rows.noise
         if self._is_tied:
             return likelihood
         values = np.ones(1) if stated.argument is None else self._held(stated.argument, stated.values)

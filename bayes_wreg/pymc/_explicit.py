@@ -11,45 +11,46 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._likelihoods.censored import Censored, CensoredT
-from bayes_wreg._likelihoods.likelihood import Gaussian
-from bayes_wreg._likelihoods.noisy_inputs import NoisyInputs
-from bayes_wreg._likelihoods.student_t import StudentT
 from bayes_wreg._means.equation import Equation
+from bayes_wreg._means.mean import Mean
+from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg.pymc._coefficients import coefficients
-from bayes_wreg.pymc._curve import with_curve
 from bayes_wreg.pymc._data import HeldRows
+from bayes_wreg.pymc._equation import with_equation
 from bayes_wreg.pymc._groups import with_groups
-from bayes_wreg.pymc._imperfect import censored, censored_student, noisy_inputs
-from bayes_wreg.pymc._likelihoods import gaussian, student
+from bayes_wreg.pymc._likelihoods import LIKELIHOODS
+from bayes_wreg.pymc._noisy_inputs import with_true_inputs
 from bayes_wreg.pymc._process import with_process
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
 
-_BUILDERS: dict[type, Callable[..., Any]] = {
-    Process: with_process,
-    Groups: with_groups,
-    Equation: with_curve,
-    Gaussian: gaussian,
-    StudentT: student,
-    Censored: censored,
-    CensoredT: censored_student,
-    NoisyInputs: noisy_inputs,
+_MEANS: dict[type, Callable[..., Any]] = {
+    Mean: lambda mean, values, w, curve: curve,
+    Equation: with_equation,
+    NoisyInputs: with_true_inputs,
 }
+"""What turns the offset plus Xw into each kind of mean."""
+_TERMS: dict[type, Callable[..., Any]] = {Process: with_process, Groups: with_groups}
 
 
 def joint_model(problem: Problem, fixed: Values | None = None) -> pm.Model:
     """The joint model of the hyperparameters, `w`, each term's variables, and `y`. Values in `fixed` are held there."""
-    fixed, data, held = fixed or {}, problem.rows, HeldRows(problem)
+    fixed = fixed or {}
+    data = problem.rows
+    held = HeldRows(problem)
     with empty_model(data) as model:
         values = hyperparameters(problem, fixed)
         curve = held.offset()
+        w = None
         if data.design.coef_names:
-            curve = curve + pt.dot(held.X(), coefficients(problem, values, fixed))
+            X = held.X()
+            w = coefficients(problem, values, fixed)
+            curve = curve + pt.dot(X, w)
+        curve = _MEANS[type(problem.mean)](problem.mean, values, w, curve)
         for term in problem.terms:
-            curve = _BUILDERS[type(term)](term, data, values, fixed, curve)
-        _BUILDERS[type(problem.likelihood)](held.likelihood(), values, curve, held.y(data.response))
+            curve = _TERMS[type(term)](term, data, values, fixed, curve)
+        LIKELIHOODS[type(problem.likelihood)](held.likelihood(), values, curve, held.y(data.response))
     return model

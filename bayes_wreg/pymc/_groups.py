@@ -12,7 +12,8 @@ import pytensor.tensor as pt
 
 from bayes_wreg._data.records import Observations
 from bayes_wreg._priors.parameter import Values
-from bayes_wreg._terms.random_effects import Effects, Groups
+from bayes_wreg._terms.effects import Effects
+from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg.pymc._unknowns import tensor
 
 _SMALLEST_PIVOT = np.float64(1e-30)

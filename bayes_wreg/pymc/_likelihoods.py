@@ -1,31 +1,61 @@
-"""The observed variable `y` of the joint model: one builder for each likelihood."""
+"""The observed variable `y` of the joint model: PyMC's distribution for each kind of noise, and limits around any."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayes_wreg._likelihoods.likelihood import Gaussian, Likelihood
+from bayes_wreg._likelihoods.censored import Censored
+from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._likelihoods.normal import Normal
 from bayes_wreg._likelihoods.student_t import StudentT
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg.pymc._unknowns import tensor
+
+_FAMILIES: dict[type, Callable[[Any, Values], tuple[Any, dict[str, Any]]]] = {
+    Normal: lambda likelihood, values: (pm.Normal, {}),
+    StudentT: lambda likelihood, values: (pm.StudentT, {"nu": tensor(likelihood.dof(values))}),
+}
+"""Each noise's distribution, and its arguments beside `mu` and `sigma`, which all rows share."""
 
 
 def _variance(likelihood: Likelihood, values: Values) -> Any:
     return tensor(likelihood.stated.covariance.compact(*likelihood.scaling(values, pt), pt))
 
 
-def gaussian(likelihood: Gaussian, values: Values, curve: Any, y: Any) -> None:
-    if (variance := _variance(likelihood, values)).ndim == 2:
+def _measured(likelihood: Likelihood, values: Values, curve: Any, y: Any) -> None:
+    variance = _variance(likelihood, values)
+    if variance.ndim == 2:
         pm.MvNormal("y", curve, cov=variance, observed=y, dims="obs")
-    else:
-        pm.Normal("y", curve, pt.sqrt(variance), observed=y, dims="obs", shape=curve.shape)
+        return
+    family, shape = _FAMILIES[type(likelihood)](likelihood, values)
+    family("y", mu=curve, sigma=pt.sqrt(variance), **shape, observed=y, dims="obs", shape=curve.shape)
 
 
-def student(likelihood: StudentT, values: Values, curve: Any, y: Any) -> None:
-    sigma = pt.sqrt(_variance(likelihood, values))
-    pm.StudentT(
-        "y", nu=tensor(likelihood.dof(values)), mu=curve, sigma=sigma, observed=y, dims="obs", shape=curve.shape
-    )
+def _with_limits(likelihood: Censored, values: Values, curve: Any, y: Any) -> None:
+    assert likelihood.stated.limits is not None
+    family, shape = _FAMILIES[type(likelihood.inner)](likelihood.inner, values)
+    rows = likelihood.limited
+    side = likelihood.stated.limits[rows].astype(float)
+
+    def noise(mu: Any, sigma: Any, *shared: Any, size: Any = None) -> Any:
+        scalars = {name: value.ravel()[0] for name, value in zip(shape, shared, strict=True)}
+        return family.dist(mu=mu, sigma=sigma, **scalars, size=size)
+
+    def logp(value: Any, mu: Any, sigma: Any, *shared: Any) -> Any:
+        # By symmetry, lying above a limit is as likely as lying below its mirror image.
+        chance = pm.logcdf(noise(0.0, sigma[rows], *shared), side * (mu[rows] - value[rows]))
+        return pt.set_subtensor(pm.logp(noise(mu, sigma, *shared), value)[rows], chance)
+
+    def dist(*arguments: Any) -> Any:
+        return noise(*arguments[:-1], size=arguments[-1])
+
+    arguments = (curve, pt.sqrt(_variance(likelihood, values)), *shape.values())
+    pm.CustomDist("y", *arguments, dist=dist, logp=logp, class_name="WithLimits", observed=y, dims="obs")
+
+
+LIKELIHOODS: dict[type, Callable[..., None]] = {**dict.fromkeys(_FAMILIES, _measured), Censored: _with_limits}
+"""What adds `y` to the current model, for each likelihood."""

@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._common import require_memory
+from bayes_wreg._errors import InputError
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._density import Layout
@@ -15,10 +16,17 @@ from bayes_wreg.pymc._variable import marginal_variable, prior_root
 
 def marginal_model(problem: Problem) -> pm.Model:
     """The model of the hyperparameters and `y` alone."""
-    data, prior, likelihood = problem.rows, problem.coefficients, problem.likelihood
-    likelihood.require_gaussian("The density with the coefficients integrated out", "Use to_pymc(marginalize=False).")
+    data = problem.rows
+    prior = problem.coefficients
+    cure = "Use to_pymc(marginalize=False)."
+    problem.require_gaussian("The density with the coefficients integrated out", cure)
+    if not problem.mean.has_fixed_columns:
+        fault = f"{problem.mean.title} cannot be written in PyMC with its coefficients integrated out."
+        raise InputError(fault, cure=cure, argument="marginalize")
+
+    held = HeldRows(problem)
     with empty_model(data) as model:
-        values, held = hyperparameters(problem), HeldRows(problem)
+        values = hyperparameters(problem)
         likelihood = held.likelihood()
         X = held.X() if data.design.coef_names else tensor(data.dense_X)
         noise = tensor(likelihood.stated.covariance.compact(*likelihood.scaling(values, pt), pt))

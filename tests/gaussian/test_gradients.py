@@ -15,16 +15,16 @@ SCALE, EXTRA = bw.Noise(scale=PRIOR), bw.Noise(extra_sd=PRIOR)
 NAMED = {"prior_sd": {"x0": 2.0, "x1": PRIOR}, "prior_mean": 0.3}
 FINITE = bw.kernels.Polynomial(2, PRIOR, PRIOR) + bw.kernels.Constant(PRIOR)
 CASES = {
-    "Batched, by row": ((30, 3), {**NAMED, "noise": EVERY}, "auto"),
-    "Batched, by group": ((30, 3), {"prior_precision": PRIOR, "noise": SCALE}, "auto"),
-    "Batched, from summaries": ((2500, 3), {**NAMED, "noise": SCALE}, "auto"),
-    "Batched, by equal errors": ((2500, 3), {**NAMED, "noise": EXTRA}, "auto"),
-    "Batched, dual": ((8, 12), {"prior_sd": PRIOR, "prior_mean": 0.3, "noise": EVERY}, "dual"),
+    "DiagonalSolver, by row": ((30, 3), {**NAMED, "noise": EVERY}, "auto"),
+    "DiagonalSolver, by group": ((30, 3), {"prior_precision": PRIOR, "noise": SCALE}, "auto"),
+    "DiagonalSolver, from summaries": ((2500, 3), {**NAMED, "noise": SCALE}, "auto"),
+    "DiagonalSolver, by equal errors": ((2500, 3), {**NAMED, "noise": EXTRA}, "auto"),
+    "DiagonalSolver, dual": ((8, 12), {"prior_sd": PRIOR, "prior_mean": 0.3, "noise": EVERY}, "dual"),
     "Narrowed": ((8, 150), {"prior_sd": PRIOR, "prior_mean": 0.3, "noise": EVERY}, "auto"),
-    "PrimalSolver, full matrix": ((20, 3), {**NAMED, "noise": EVERY}, "auto"),
-    "DualSolver, full matrix": ((8, 12), {"prior_precision": PRIOR, "noise": EVERY}, "dual"),
-    "KernelSolver, finite": ((20, 2), {**NAMED, "basis": np.sin, "kernel": FINITE, "noise": EVERY}, "auto"),
-    "KernelSolver, full matrix": ((20, 2), {"kernel": bw.kernels.RBF([PRIOR, PRIOR], PRIOR), "noise": EVERY}, "auto"),
+    "Solver, primal, full matrix": ((20, 3), {**NAMED, "noise": EVERY}, "auto"),
+    "Solver, dual, full matrix": ((8, 12), {"prior_precision": PRIOR, "noise": EVERY}, "dual"),
+    "GramSolver, finite": ((20, 2), {**NAMED, "basis": np.sin, "kernel": FINITE, "noise": EVERY}, "auto"),
+    "GramSolver, full matrix": ((20, 2), {"kernel": bw.kernels.RBF([PRIOR, PRIOR], PRIOR), "noise": EVERY}, "auto"),
 }
 
 

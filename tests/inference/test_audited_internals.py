@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import bayes_wreg as bw
-from bayes_wreg._gaussian.primal import PrimalSolver
 from bayes_wreg._inference import ladder as learn
 from bayes_wreg._linalg.rotations import rotate
+from bayes_wreg._solvers.solver import Solver
 from tests.audit import assert_agrees_with_grid, generate
 
 
@@ -22,8 +22,8 @@ def test_draws_do_not_give_an_sd_that_rests_on_a_rare_mode(monkeypatch):
 @pytest.mark.parametrize("seed", [1427, 1436, 1742])
 def test_very_unequal_weights_stay_in_the_batch(seed, monkeypatch):
     """Each has thousands of nodes at which the Gram matrix cancels."""
-    solves, solve = [], PrimalSolver.solve_rows
-    monkeypatch.setattr(PrimalSolver, "solve_rows", lambda *given: solves.append(1) or solve(*given))
+    solves, solve = [], Solver.solve_rows
+    monkeypatch.setattr(Solver, "solve_rows", lambda *given: solves.append(1) or solve(*given))
     assert_agrees_with_grid(seed)
     assert len(solves) < 200
 

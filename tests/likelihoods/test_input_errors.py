@@ -163,7 +163,7 @@ def test_the_export_scores_and_replicates_y_given_the_measured_x(table, post):
     replicates = tree["posterior_predictive"]["y"].values.reshape(-1, len(table))
     density = np.exp(tree["log_likelihood"]["y"].values).mean(axis=(0, 1))
     np.testing.assert_allclose(stats.norm.pdf(table["y"], replicates.mean(0), replicates.std(0)), density, rtol=0.25)
-    for refused in (lambda: post.true_values, lambda: post.log_evidence, post.goodness_of_fit):
+    for refused in (lambda: post.true_values, lambda: post.log_evidence):
         with pytest.raises(bw.InputError, match="input_sd"):
             refused()
 

@@ -123,8 +123,6 @@ def test_an_input_with_errors_that_never_varies():
 @pytest.mark.parametrize(
     ("formula", "model", "arguments", "words"),
     [
-        ("y ~ x + (1 | g)", {}, {}, "cannot be combined"),
-        ("y ~ x", {"kernel": bw.kernels.RBF(1, 1, columns="z")}, {}, "cannot be combined"),
         ("y ~ x", {}, {"noise_sd": None, "noise_cov": np.eye(6) + 0.1}, "full matrix"),
         ("y ~ x", {}, {"method": "optimize"}, "optimize"),
         ("y ~ x", {"prior_sd": [1, 1]}, {"form": "dual"}, "primal"),
@@ -136,8 +134,11 @@ def test_pairings_that_are_refused_name_the_argument(given, formula, model, argu
     assert next(iter(given)) in message
 
 
-def test_errors_in_x_take_no_student_noise_and_no_basis():
-    assert "dof" in str(refusal(model={"noise": bw.Noise(dof=4)}, **ERRORS))
+def test_errors_in_x_take_no_groups_kernel_or_basis():
+    assert "cannot be combined with input_sd" in str(refusal("y ~ x + (1 | g)", **ERRORS))
+    assert "cannot be combined with input_sd" in str(
+        refusal(model={"kernel": bw.kernels.RBF(1, 1, columns="z")}, **ERRORS)
+    )
     assert "basis" in str(refusal(None, {"basis": bw.basis.Polynomial(2)}, TABLE["x"], y=TABLE["y"], **ERRORS))
 
 

@@ -41,8 +41,6 @@ DECAY = "counts = base + a * exp(-t / tau)"
         (DECAY, {"parameters": ["tau"]}, "must be a dict"),
         *((DECAY, {"parameters": {"tau": bad}}, "proper prior") for bad in (bw.Flat(), bw.Auto(), (0, 1), bw.Uniform)),
         (DECAY, {"parameters": {"tau": np.nan}}, "finite number"),
-        (DECAY, {"parameters": TAU, "kernel": bw.kernels.RBF(1, 1, columns=["t"])}, "kernel cannot be used"),
-        (DECAY, {"parameters": TAU, "noise": bw.Noise(dof=4)}, "dof cannot be used"),
         (DECAY, {"parameters": TAU, "prior_sd": bw.Auto()}, "Auto.*equation"),
         (DECAY, {"parameters": TAU, "prior_sd": {"tau": 1}}, "not in the model"),
         ("counts = a * log(t - tau)", {"parameters": TAU}, r"NaN.* in row 0 .* whole range of 'tau'"),

@@ -9,6 +9,7 @@ from bayes_wreg._data.formula.evaluate import Evaluation
 from bayes_wreg._data.formula.expression import Call, Column
 from bayes_wreg._data.formula.functions import ARITHMETIC, ELEMENTWISE, TESTS
 from bayes_wreg._data.observe import observe
+from bayes_wreg._inference.learned import Learned
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._solvers.plan import plan
 
@@ -17,7 +18,7 @@ FUNCTIONS = ELEMENTWISE | ARITHMETIC | TESTS
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function_has_its_slopes_and_its_twin_in_pymc(name):
-    from bayes_wreg.pymc._curve import FUNCTIONS as TENSORS
+    from bayes_wreg.pymc._equation import FUNCTIONS as TENSORS
 
     size = FUNCTIONS[name].n_arguments
     values = np.random.default_rng(0).uniform(0.1, 0.9, (size, 12)) + (name == "arccosh")
@@ -96,7 +97,7 @@ def test_the_marginal_its_gradient_and_the_gaussians_are_those_of_dense_algebra(
     assert value == pytest.approx(expected[0][0], rel=1e-10)
     differences = [(dense(points[0] + step)[0] - dense(points[0] - step)[0]) / 2e-6 for step in 1e-6 * np.eye(size)]
     assert gradient[0] == pytest.approx(differences, rel=1e-5, abs=1e-6)
-    learned, query = type("Points", (), {"points": points}), solver.problem.latent_query
+    learned, query = Learned("sampler", points), solver.problem.latent_query
     ((_, gaussians),) = solver.components(learned, np.array([2]), query)
     assert gaussians.mean()[0] == pytest.approx(expected[2][1], rel=1e-9)
     assert gaussians.covariance(np.ones(1)) == pytest.approx(expected[2][2], rel=1e-9)

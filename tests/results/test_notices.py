@@ -137,7 +137,6 @@ def test_an_outlier_does_not_hide_in_the_scatter_that_it_causes(model):
     assert model.fit(LABS, noise_sd="sd", method="reml").goodness_of_fit().z[0] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.xfail(strict=True, reason="Fits with errors in x have no χ² yet.")
 def test_errors_in_x_are_checked_by_yorks_chi2():
     table = {"x": np.arange(1, 7.0), "y": [2, 7, 3, 12, 6, 15]}
     with pytest.warns(bw.FitWarning, match="scatter more"):
@@ -146,12 +145,32 @@ def test_errors_in_x_are_checked_by_yorks_chi2():
     assert goodness.dof == 4
 
 
-@pytest.mark.xfail(strict=True, reason="Fits with limits have no χ² yet.")
 def test_stated_errors_are_checked_beside_limits():
     table = {"x": np.arange(6.0), "y": [0.5, 4, 0.7, 7, 2.1, 9], "low": [True] + [False] * 5}
     with pytest.warns(bw.FitWarning, match="scatter more"):
         post = bw.Model("y ~ x").fit(table, noise_sd=0.1, below="low", rng=0)
     assert post.goodness_of_fit().p_value < 1e-10
+
+
+def test_student_noise_excuses_a_few_outliers_but_not_errors_that_are_all_too_small():
+    model = bw.Model("y ~ x", noise=bw.Noise(dof=4))
+    with pytest.warns(bw.FitWarning, match="scatter more"):
+        model.fit({"x": np.arange(1, 7.0), "y": [2, 7, 3, 12, 6, 15]}, noise_sd=0.1, rng=0)
+
+    table = {"x": np.arange(20.0), "y": np.random.default_rng(0).normal(size=20) + 1000 * (np.arange(20) % 10 == 3)}
+    post = model.fit(table, noise_sd=1, rng=0)
+    assert post.warnings == []
+    assert "further out than even these tails allow" in repr(post.goodness_of_fit())
+
+
+def test_a_limit_that_is_easily_met_leaves_the_chi2_of_the_other_rows():
+    x = np.arange(12.0)
+    y = x + np.random.default_rng(1).normal(size=12)
+    is_limit = x % 4 == 0
+    limited = bw.Model("y ~ x").fit({"x": x, "y": y + 100 * is_limit}, noise_sd=1, below=is_limit, rng=0)
+    least_squares = np.polyfit(x[~is_limit], y[~is_limit], 1, full=True)[1][0]
+    assert limited.goodness_of_fit().dof == 7
+    assert limited.goodness_of_fit().chi2 == pytest.approx(least_squares, abs=0.15)
 
 
 @pytest.mark.parametrize("method", ["auto", "reml"])

@@ -1,6 +1,6 @@
 import pytest
 
-from bayes_wreg._structures import kalman as series
+from bayes_wreg._solvers import plan as series
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ from bayes_wreg._data.observe import observe
 from bayes_wreg._linalg.kalman import Kalman
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._solvers.plan import plan
-from bayes_wreg._structures.dense import KernelSolver
-from bayes_wreg._structures.kalman import SeriesSolver
+from bayes_wreg._solvers.solver import Solver
+from bayes_wreg._structures.dense import DenseKernel
+from bayes_wreg._structures.kalman import Series
 from bayes_wreg.kernels import RBF, Constant, Linear, Matern12, Matern32, Matern52, Oscillator
 
 PRIOR, LINE, EPOCH = bw.LogNormal(0, 1), bw.basis.Polynomial(1), 1.7e9
@@ -53,10 +54,10 @@ def assert_same(got, expected, tolerance=1e-8):
 def test_every_result_is_the_dense_solvers(name, n, solved_by):
     t, y, sd = series(n)
     new, found = np.r_[50.0, -3, t[:3], 104, 50, np.linspace(0, 100, 20), 1e4], []
-    for way, solver in (("filter", SeriesSolver), ("dense", KernelSolver)):
+    for way, solver in (("filter", Series), ("dense", DenseKernel)):
         solved_by(way)
         post = MODELS[name].fit(t, y, noise_sd=sd)
-        assert type(post._fit.solver) is solver and post.form == "dual"
+        assert type(post._fit.solver.structure) is solver and post.form == "dual"
         found.append(results(post, new) | {"hat_matrix": post.hat_matrix()})
     assert_same(*found)
 
@@ -109,8 +110,9 @@ def test_the_log_marginal_and_its_gradient_are_the_dense_solvers(kernel, linear)
     model = bw.Model(kernel=kernel, noise=bw.Noise(scale=PRIOR, extra_sd=PRIOR), **linear)
     noise = {"noise_sd": sd, "noise_group": np.arange(160) % 2}
     problem = bind(model, observe(model._source(t, y), model.noise, noise))
-    solver, dense = plan(problem), KernelSolver(problem, problem.terms[0], "auto")
-    assert type(solver) is SeriesSolver
+    solver = plan(problem)
+    dense = Solver(problem, DenseKernel(problem.terms[0], None, problem.rows.kernel_inputs))
+    assert type(solver.structure) is Series
     points = np.random.default_rng(0).uniform(0.3, 3, (3, len(problem.entry_names)))
     points[0] = 0.5  # Critical damping.
     expected, gradient = dense.gradient(points)
@@ -158,23 +160,23 @@ def test_lake_huron_agrees_with_nlme(way, shared, solved_by):
 @pytest.mark.parametrize(
     ("kernel", "n", "noise", "expected"),
     [
-        (Matern32(PRIOR, columns=1) + Oscillator(1, 1, columns=1) + Linear(), 151, "noise_sd", SeriesSolver),
-        (Matern32(1, columns=0), 1001, "noise_sd", SeriesSolver),
-        (Matern32(1, columns=0), 1000, "noise_sd", KernelSolver),
-        (Matern32(PRIOR, columns=0), 150, "noise_sd", KernelSolver),
-        (Matern32(PRIOR, columns=0), 151, "noise_cov", KernelSolver),
-        (Matern32(PRIOR), 151, "noise_sd", KernelSolver),
-        (Matern32(PRIOR, columns=0) + Matern12(1, columns=1), 151, "noise_sd", KernelSolver),
-        (Matern32(PRIOR, columns=0) + RBF(1, columns=0), 151, "noise_sd", KernelSolver),
-        (Matern32(PRIOR, columns=0) * Matern12(1, columns=0), 151, "noise_sd", KernelSolver),
-        (Linear(PRIOR), 151, "noise_sd", KernelSolver),
+        (Matern32(PRIOR, columns=1) + Oscillator(1, 1, columns=1) + Linear(), 151, "noise_sd", Series),
+        (Matern32(1, columns=0), 1001, "noise_sd", Series),
+        (Matern32(1, columns=0), 1000, "noise_sd", DenseKernel),
+        (Matern32(PRIOR, columns=0), 150, "noise_sd", DenseKernel),
+        (Matern32(PRIOR, columns=0), 151, "noise_cov", DenseKernel),
+        (Matern32(PRIOR), 151, "noise_sd", DenseKernel),
+        (Matern32(PRIOR, columns=0) + Matern12(1, columns=1), 151, "noise_sd", DenseKernel),
+        (Matern32(PRIOR, columns=0) + RBF(1, columns=0), 151, "noise_sd", DenseKernel),
+        (Matern32(PRIOR, columns=0) * Matern12(1, columns=0), 151, "noise_sd", DenseKernel),
+        (Linear(PRIOR), 151, "noise_sd", DenseKernel),
     ],
 )
 def test_only_a_long_series_is_filtered(kernel, n, noise, expected):
     rng, model = np.random.default_rng(0), bw.Model(kernel=kernel)
     stated = {noise: np.eye(n) + 0.1 if noise == "noise_cov" else 1.0}
     data = observe(model._source(rng.normal(size=(n, 2)), rng.normal(size=n)), model._noise, stated)
-    assert type(plan(bind(model, data))) is expected
+    assert type(plan(bind(model, data)).structure) is expected
 
 
 def test_the_prior_predictive_has_the_kernels_covariance(solved_by):

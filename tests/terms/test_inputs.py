@@ -1,4 +1,4 @@
-"""What group terms mean, and what is refused or doubted."""
+"""What group terms mean, and what is refused or warned of."""
 
 import subprocess
 import sys
@@ -66,7 +66,6 @@ def test_formulas_that_are_refused(terms, message):
         ({"group_sd": bw.LKJ(1)}, "prior on correlations"),
         ({"group_sd": bw.LogFlat()}, "improper"),
         ({"group_corr": 0.5}, "must be a bw.LKJ"),
-        ({"kernel": bw.kernels.RBF(1, columns="x")}, "group term"),
         ({"formula": "y ~ x", "group_sd": 1}, "no group term"),
     ],
 )

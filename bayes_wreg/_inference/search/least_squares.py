@@ -12,7 +12,6 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import mark_unsound, quietly
-from bayes_wreg._gaussian.linearised import tangent_problem
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_starts import find_minima
@@ -101,7 +100,7 @@ def _optimise_tangent(cost: ProjectedCost, u: Array, progress: Progress) -> Lear
     """The estimate of the other hyperparameters, in the linear model that is tangent to the equation at u."""
     solver = cost.solver
     point = cost.points(u[None])[0]
-    return ModeSearch.estimate(plan(tangent_problem(solver.at_estimate(point).given)), progress)
+    return ModeSearch.estimate(plan(solver.at_estimate(point).at_estimate.tangent_problem()), progress)
 
 
 def _reestimated_others(cost: ProjectedCost, u: Array, progress: Progress) -> Array:

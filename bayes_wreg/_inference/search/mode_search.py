@@ -7,7 +7,7 @@ import numpy as np
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, find_modes
-from bayes_wreg._inference.search.optimum import optimum
+from bayes_wreg._inference.search.random_effects import over_centred_slopes
 from bayes_wreg._inference.tails import Tails
 from bayes_wreg._problem.propriety import require_scatter
 from bayes_wreg._progress import Progress
@@ -24,15 +24,19 @@ class ModeSearch:
     @staticmethod
     def _search(solver: Solver, progress: Progress, jacobian: bool) -> tuple[Marginal, list[Mode]]:
         density = Marginal(solver, jacobian, progress)
-        return density, find_modes(density) if density.space.size else [Mode(np.empty(0), 0.0, np.empty((0, 0)), True)]
+        if not density.space.size:
+            return density, [Mode(np.empty(0), 0.0, np.empty((0, 0)), True)]
+        return density, find_modes(density)
 
     @classmethod
     def estimate(cls, solver: Solver, progress: Progress) -> Learned:
         """The result of `method="optimize"`."""
         if not solver.problem.parameters:
             return Learned()
-        survey = cls(solver, progress, jacobian=False)
-        return optimum(survey.density, survey.modes[0])
+        return over_centred_slopes(solver, lambda solver: cls(solver, progress, jacobian=False)._best())
+
+    def _best(self) -> tuple[Marginal, Mode]:
+        return self.density, self.modes[0]
 
     def centres(self, rng: np.random.Generator) -> list[Mode]:
         """The local Gaussians that a sampler should propose from."""
@@ -43,5 +47,5 @@ class ModeSearch:
         return tails
 
     def review(self, learned: Learned) -> None:
-        """Warn of what is doubtful in the integrated posterior."""
+        """Warn of what the user should know of the integrated posterior."""
         return

@@ -1,4 +1,4 @@
-"""The modes of a posterior with an unknown for each row. Each is a choice of which rows are the outliers.
+"""The modes of a posterior whose rows have unknowns. Under heavy tails, each is a choice of which rows to trust.
 
 The Gaussian fit is drawn to a precise or distant outlier, and so is a chain that starts there. So reweighted least
 squares is run from many starts, most of which leave rows out. One leaves out all, and so starts at the prior.
@@ -6,130 +6,338 @@ squares is run from many starts, most of which leave rows out. One leaves out al
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import combinations, islice
 
 import numpy as np
-from scipy.special import softmax
 
-from bayes_wreg._common import Array
-from bayes_wreg._gaussian.frame import mean_coordinates
+from bayes_wreg._common import Array, slices
+from bayes_wreg._errors import InputError, quietly
 from bayes_wreg._gaussian.solution import squares
-from bayes_wreg._inference.space import Space
-from bayes_wreg._structures.reweighted import Conditionals
+from bayes_wreg._inference.gibbs.joint import Joint
+from bayes_wreg._inference.search.equation import EquationSearch
+from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._likelihoods.likelihood import Completed, log_normal
+from bayes_wreg._problem.problem import Problem
+from bayes_wreg._solvers.conditional import THE_MEAN, Conditioned
+from bayes_wreg._solvers.plan import plan
 
 _ROUNDS = 30
+_ROUNDS_PER_STEP = 4
+"""The hyperparameters are improved once in so many rounds of reweighting."""
+_FIRST_STRIDES = (-64, 64, -16, 16, 8, -8, 4, -4, 2, -2, 1, -1, 0.5, -0.5)
+_STRIDES = (4, -4, 1.5, -1.5, 0.5, -0.5, 0.15, -0.15)
+"""The steps that are tried along each axis of the hyperparameters, in sds of the fit at face value."""
 _NEGLIGIBLE = 8.0
 """How far a mode's log mass, or its part in a variance, may lie below the heaviest's."""
-_STRIDES = (-16, 8, -8, 4, -4, 2, -2, 1, -1, 0.5, -0.5, 0.15, -0.15)
+_DISTINCT = 9.0
+"""The squared distance, in sds, beyond which two modes are not the same."""
+_MOST_FROM_A_SEARCH = 6
+_HALVINGS = 3
+"""An equation is fitted to each half of so many random splits, of which one lacks any single outlier."""
+_SEED = 0
+"""The subsets are the same in every fit, so that a fit's modes do not depend on its seed."""
 
 
 @dataclass(frozen=True)
-class Basin:
-    """A mode in (u, w). `lower` is the Cholesky factor of w's precision there, in the frame's coordinates."""
+class JointMode:
+    """A mode of the hyperparameters u and of w's `coordinates`, with the `residuals` of its curve.
+
+    Attributes
+    ----------
+    axes
+        A rough root of u's covariance.
+    location, location_root
+        An equation's entries of u, followed by the coordinates; and a root of their covariance. The root is known
+        only where the curve is explicit.
+    """
 
     u: Array
     coordinates: Array
-    lower: Array
+    residuals: Array
+    axes: Array
     log_mass: float
+    location: Array
+    location_root: Array
+
+    def root_of(self, entries: Array) -> Array:
+        """A root of the covariance of some entries of u."""
+        return _square_root(self.axes[entries])
+
+    @cached_property
+    def _whitener(self) -> Array:
+        return np.linalg.inv(self.location_root).T
+
+    def visits(self, states: Array) -> int:
+        """How many draws of (u, w) lie within it."""
+        size = len(self.location)
+        distances = squares((states[:, states.shape[1] - size :] - self.location) @ self._whitener)
+        return int(np.sum(distances <= _DISTINCT + 3 * size))
 
 
-def _plain_weights(model: Conditionals, point: Array) -> tuple[Array, Array]:
-    """The rows' precisions as stated, and all equal."""
-    stated = 1 / model.likelihood.variance(model.problem.split(point))
-    return stated, np.full(len(model.data.rows), np.median(stated))
+@dataclass(frozen=True)
+class _Starts:
+    """S starts: the hyperparameters (S, K), their `JointMode.axes` (S, K, K), and the rows as they are first taken."""
+
+    u: Array
+    axes: Array
+    rows: Completed
+
+    @classmethod
+    def joined(cls, parts: list[_Starts]) -> _Starts:
+        multipliers = np.concatenate([part.rows.multipliers for part in parts])
+        shifts = [0 * part.rows.multipliers if part.rows.shifts is None else part.rows.shifts for part in parts]
+        rows = Completed(multipliers, np.concatenate(shifts) if any(map(np.any, shifts)) else None)
+        return cls(np.concatenate([part.u for part in parts]), np.concatenate([part.axes for part in parts]), rows)
+
+    @classmethod
+    def at(cls, u: Array, axes: Array, multipliers: Array) -> _Starts:
+        return cls(np.tile(u, (len(multipliers), 1)), np.tile(axes, (len(multipliers), 1, 1)), Completed(multipliers))
 
 
-def _start_weights(model: Conditionals, point: Array) -> Array:
-    """Precisions (S, N): as stated, all equal, without the rows of most leverage, on subsets, and on no row at all."""
-    n_rows, size = len(model.data.rows), len(model.frame.origin)
-    stated, equal = _plain_weights(model, point)
-    rank = np.argsort(np.argsort(-model.leverage()))
-    order = np.random.default_rng(0).random((20, n_rows)).argsort(axis=1)
-    sizes = np.repeat([max(size + 1, n_rows // 2), size + 1], [6, 14])
-    kept = np.vstack([rank >= np.array([1, 1 + n_rows // 10, 1 + n_rows // 4])[:, None], order < sizes[:, None]])
+def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> tuple[Joint, list[JointMode]]:
+    """The model in a frame at its heaviest mode, and the modes that matter, heaviest first."""
+    starts = _first_starts(joint, face_value_modes[0])
+    has_equation = not joint.model.problem.mean.has_fixed_columns
+    if has_equation:
+        weightings = _weightings_for_equation(joint, starts.u[0])
+        further = [_equation_starts(joint, starts.u[0], starts.axes[0], Completed(row)) for row in weightings]
+        starts = _Starts.joined([starts, *(part for parts in further for part in parts)])
+    modes = _search(joint, starts)
+    if not modes:
+        return joint, modes
+
+    best = modes[0]
+    u = np.array([mode.u for mode in modes])
+    rows = joint.completed(u, np.array([mode.residuals for mode in modes]), None)
+    starts = _Starts(u, np.array([mode.axes for mode in modes]), rows)
+    if has_equation:
+        starts = _Starts.joined([starts, *_equation_starts(joint, best.u, best.axes, rows[0])])
+    elif joint.model.is_explicit:
+        joint = replace(joint, model=joint.model.moved_to(best.coordinates, np.linalg.inv(best.location_root).T))
+    else:
+        return joint, modes
+    return joint, _search(joint, starts)
+
+
+# Starts.
+
+
+def leverages(problem: Problem, point: Array) -> Array:
+    """Of each row in the mean's columns, were all rows equally precise."""
+    X = problem.given_parameters(problem.split(point)).rows.dense_X
+    return squares(np.linalg.qr(X)[0])
+
+
+def _square_root(axes: Array) -> Array:
+    """The lower triangles (…, A, A) with the same product as `axes` (…, A, K)."""
+    return np.asarray(np.linalg.qr(axes.mT, mode="r")).mT
+
+
+def _clipped(root: Array) -> Array:
+    """With no coordinate's sd above 1, since a flat direction gives no scale."""
+    return root / np.linalg.norm(root, axis=1, keepdims=True).clip(min=1)
+
+
+def _variance(joint: Joint, u: Array) -> Array:
+    problem = joint.model.problem
+    variance = problem.likelihood.variance(problem.split(joint.density.space.natural(u)))
+    return np.broadcast_to(variance, problem.data.n_rows)
+
+
+def _plain_weightings(variance: Array) -> Array:
+    """Multipliers that leave the rows as stated, and that make them all equally precise."""
+    return np.array([np.ones(len(variance)), variance * np.median(1 / variance)])
+
+
+def _first_starts(joint: Joint, mode: Mode) -> _Starts:
+    space = joint.density.space
+    axes = _clipped(mode.root)
+    # Outliers inflate the Gaussian fit's noise, under which its learned priors may have shrunk the curve to nothing.
+    u = np.where(~space.of_noise & (space.sd_power * mode.u < 0), 0.0, mode.u)
+    variance = _variance(joint, u)
+    no_row = 1e-12 * variance / variance.max()
+    weightings = [*_plain_weightings(variance), no_row]
+    if joint.model.problem.likelihood.allows_outliers:
+        weightings += _subsets(joint.model.problem, space.natural(u), variance, no_row)
+    parts = [_Starts.at(u, axes, np.array(weightings))]
+
+    # Or its noise has grown to cover a conflict with the prior, which then outweighs the rows from every start.
+    quiet = np.where(space.of_noise, u.clip(max=0), u)
+    if quiet.sum() < u.sum() - 1:
+        parts.append(_Starts.at(quiet, axes, _plain_weightings(_variance(joint, quiet))))
+    return _Starts.joined(parts)
+
+
+def _subsets(problem: Problem, point: Array, variance: Array, no_row: Array) -> list[Array]:
+    """Weightings without the rows of most leverage, on random halves, on just enough rows, and on precise rows."""
+    n_rows = len(variance)
+    n_coefs = len(problem.coefficients.mean)
+    by_leverage = np.argsort(np.argsort(-leverages(problem, point)))
+    without_leverage = by_leverage >= np.array([1, 1 + n_rows // 10, 1 + n_rows // 4])[:, None]
+    sizes = np.repeat([max(n_coefs + 1, n_rows // 2), n_coefs + 1], [6, 14])
+    at_random = np.random.default_rng(_SEED).random((len(sizes), n_rows)).argsort(axis=1) < sizes[:, None]
+    equal = _plain_weightings(variance)[1]
+    weightings = list(equal * np.where(np.vstack([without_leverage, at_random]), 1.0, 1e-8 / n_rows))
+    if n_rows > 200:  # So many rows outweigh any few.
+        return weightings
+
     # Any D rows can be fitted exactly, and precise ones make a mode of that. Try the most precise, in every way.
-    best = np.argsort(-stated * np.ones(n_rows))[: size + (12 if size < 3 else 3)]
-    exact = [np.isin(np.arange(n_rows), rows) for rows in islice(combinations(best, size), 40 * (n_rows <= 200))]
-    faint = np.full(n_rows, 1e-12 * np.min(stated))
-    subsets = [*(equal * np.where(kept, 1.0, 1e-8 / n_rows)), *(np.where(rows, stated, faint) for rows in exact)]
-    return np.vstack([stated, equal, *subsets, faint])
+    most_precise = np.argsort(variance)[: n_coefs + (12 if n_coefs < 3 else 3)]
+    for rows in islice(combinations(most_precise, n_coefs), 40):
+        weightings.append(np.where(np.isin(np.arange(n_rows), rows), 1.0, no_row))
+    return weightings
 
 
-def log_density(model: Conditionals, space: Space, u: Array, residuals: Array) -> Array:
-    """Of u given w."""
-    points, log_prior = space.with_prior(u)
-    return log_prior + model.log_likelihood(points, residuals)
+def _weightings_for_equation(joint: Joint, u: Array) -> list[Array]:
+    """An outlier may have drawn θ to another mode altogether, which no local step leaves."""
+    problem = joint.model.problem
+    stated, equal = _plain_weightings(_variance(joint, u))
+    if not problem.likelihood.allows_outliers:
+        return [stated]
+    n_rows = problem.data.n_rows
+    low, high = np.quantile(problem.rows.y, [0.1, 0.9])
+    trusted = [(low <= problem.rows.y) & (problem.rows.y <= high)]
+    for order in np.random.default_rng(_SEED).random((_HALVINGS, n_rows)).argsort(axis=1):
+        trusted += [order < n_rows // 2, order >= n_rows // 2]
+    faint = np.minimum(1e-6, 1e-2 / (equal * (problem.rows.y - np.median(problem.rows.y)) ** 2 / _variance(joint, u)))
+    return [stated, *(equal * np.where(rows, 1.0, faint) for rows in trusted)]
 
 
-def log_joint(model: Conditionals, space: Space, u: Array, coordinates: Array) -> Array:
-    """Of u and w."""
-    points, log_prior = space.with_prior(u)
-    return log_prior + model.log_joint(points, coordinates)
+def _equation_starts(joint: Joint, u: Array, axes: Array, rows: Completed) -> list[_Starts]:
+    """The modes that a search over all of θ's range finds, with the noise as at u and the rows as in `rows`."""
+    problem = joint.model.problem
+    space = joint.density.space
+    try:
+        with quietly():
+            reweighted = problem.given_rows(problem.split(space.natural(u)), rows)
+            modes = EquationSearch(plan(reweighted), joint.density.progress).modes
+    except InputError:
+        return []
+
+    searched = np.flatnonzero([owner not in problem.likelihood.parameters for owner in space.owners])
+    starts = []
+    for mode in modes[:_MOST_FROM_A_SEARCH]:
+        moved = u.copy()
+        moved[searched] = mode.u
+        moved_axes = np.diag(np.linalg.norm(axes, axis=1))
+        moved_axes[np.ix_(searched, searched)] = _clipped(mode.root)
+        starts.append(_Starts(joint.density.relabelled(moved[None]), moved_axes[None], rows[None]))
+    return starts
 
 
-def unreached_variance(model: Conditionals, space: Space, basin: Basin, u: Array) -> float:
-    """The largest share of a variance that lies further out than any of the draws, whose hyperparameters are u.
-
-    Where few rows hold a coefficient, it has their heavy tails. Lines through the mode stand for the marginals.
-    """
-    t = np.arange(-24, 24, 0.4) + 0.2
-    some, steps, worst = u[:: 1 + len(u) // 200], np.sinh(t), 0.0
-    inward = np.argsort(-np.abs(t))
-    for axis in np.linalg.inv(basin.lower):
-        line = np.tile(basin.coordinates + steps[:, None] * axis, (len(some), 1))
-        found = log_joint(model, space, np.repeat(some, len(t), axis=0), line).reshape(len(some), -1)
-        mass = softmax(np.nan_to_num(found, nan=-np.inf) + np.log(np.cosh(t)), axis=1).mean(axis=0)
-        variance = (mass * (steps - mass @ steps) ** 2)[inward]
-        worst = max(worst, variance[np.cumsum(mass[inward]) < 1 / len(u)].sum() / variance.sum())
-    return worst
+# Reweighted least squares from each start.
 
 
-def _best_scales(model: Conditionals, space: Space, u: Array, residuals: Array, strides: tuple[float, ...]) -> Array:
-    """Step each parameter of the noise by each stride, wherever that raises the density."""
-    best = log_density(model, space, u, residuals)
-    entries = np.flatnonzero([each in model.likelihood.parameters for each in space.owners])
+def _improved(u: Array, axes: Array, density: Callable[[Array], Array], strides: tuple[float, ...]) -> Array:
+    """Step along each of the axes (S, K, A) by each stride, wherever that raises the density."""
+    if not axes.size:
+        return u
+    best = np.nan_to_num(density(u), nan=-np.inf)
     for stride in strides:
-        for entry in entries:
-            trial = u + stride * (np.arange(u.shape[1]) == entry)
-            found = log_density(model, space, trial, residuals)
-            u, best = np.where((found > best)[:, None], trial, u), np.fmax(found, best)
+        for axis in axes.transpose(2, 0, 1):
+            trial = u + stride * axis
+            height = density(trial)
+            u = np.where((height > best)[:, None], trial, u)
+            best = np.fmax(height, best)
     return u
 
 
-def _search(model: Conditionals, space: Space, u: Array, forms: Array) -> list[Basin]:
-    """The distinct modes reached from the data's `forms`, heaviest first."""
-    for step in range(_ROUNDS):
-        factors = model.factor(space.natural(u), forms)[0]
-        coordinates = mean_coordinates(factors)
-        residuals = model.residuals(coordinates)
-        if step % 4 == 0:
-            u = _best_scales(model, space, u, residuals, _STRIDES[-8:] if step else _STRIDES)
-        forms = model.impute(space.natural(u), residuals)[0]
-    lower = factors[:, :-1, :-1]
-    masses = log_joint(model, space, u, coordinates) - np.log(lower.diagonal(axis1=1, axis2=2)).sum(axis=1)
-    basins: list[Basin] = []
-    for index in np.argsort(-masses):
-        found = Basin(u[index], coordinates[index], lower[index], masses[index])
-        apart = [squares((found.coordinates - b.coordinates) @ b.lower) for b in basins]
-        if np.isfinite(found.log_mass) and (
-            not basins or (min(apart) > 9 and found.log_mass + np.log(apart[0] / 9) > basins[0].log_mass - _NEGLIGIBLE)
-        ):
-            basins.append(found)
-    return basins
+def _given_rows(joint: Joint, posteriors: Callable[[Array], Conditioned], u: Array) -> Array:
+    points, log_prior = joint.with_prior(u)
+    return log_prior + posteriors(points).log_marginal
 
 
-def find_basins(rough: Conditionals, space: Space, gaussian_mode: Array) -> tuple[Conditionals, list[Basin]]:
-    """The model in a frame at its heaviest mode, and the modes that matter."""
-    # Outliers inflate the Gaussian fit's noise, under which its learned prior may have shrunk w to nothing.
-    u = np.where(~space.of_noise & (space.sd_power * gaussian_mode < 0), 0.0, gaussian_mode)
-    g = _start_weights(rough, space.natural(u))
-    starts = np.tile(u, (len(g), 1))
-    # Or its noise has grown to cover a conflict with the prior, which then outweighs the rows from every start.
-    if (quiet := np.where(space.of_noise, u.clip(max=0), u)).sum() < u.sum() - 1:
-        starts, g = np.vstack([starts, quiet, quiet]), np.vstack([g, *_plain_weights(rough, space.natural(quiet))])
-    if not (basins := _search(rough, space, starts, rough.data.at(g))):
-        return rough, basins
-    model = rough.moved_to(basins[0].coordinates, basins[0].lower)
-    u, coordinates = np.array([b.u for b in basins]), np.array([b.coordinates for b in basins])
-    return model, _search(model, space, u, model.impute(space.natural(u), rough.residuals(coordinates))[0])
+def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
+    """Where each start ends, with the working precisions of its rows."""
+    problem = joint.model.problem
+    space = joint.density.space
+    rng = np.random.default_rng(_SEED)  # A mean takes nothing from it.
+    of_likelihood = np.array([owner in problem.likelihood.parameters for owner in space.owners], bool)
+    noise_axes = np.tile(np.eye(space.size)[:, of_likelihood] / 4, (len(starts.u), 1, 1))
+    other_axes = np.zeros((len(starts.u), space.size, np.count_nonzero(~of_likelihood)))
+    if other_axes.size:
+        other_axes[:, ~of_likelihood] = _square_root(starts.axes[:, ~of_likelihood])
+
+    u = starts.u
+    rows = starts.rows
+    for round_ in range(_ROUNDS):
+        is_stepping = round_ % _ROUNDS_PER_STEP == 0
+        strides = _STRIDES if round_ > _ROUNDS_PER_STEP else _FIRST_STRIDES
+        posteriors = joint.model.given(rows)
+        if is_stepping and (round_ or not problem.mean.has_exact_inputs):
+            u = _improved(u, other_axes, partial(_given_rows, joint, posteriors), strides)
+        conditioned = posteriors(space.natural(u))
+        mean = conditioned.draw(THE_MEAN, rng)
+        residuals = mean.residuals[0]
+        if round_ == _ROUNDS - 1:
+            break
+        if is_stepping:
+            u = _improved(u, noise_axes, partial(joint.given_residuals, residuals=residuals), strides)
+        rows = joint.completed(u, residuals, None)
+
+    precisions = rows.multipliers / problem.likelihood.variance(problem.split(space.natural(u)))
+    coordinates = mean.coordinates[0]
+    n_theta = sum(owner.in_mean for owner in space.owners)
+    locations = np.hstack([u[:, space.size - n_theta :], coordinates])
+    if joint.model.is_explicit:
+        roots = _location_roots(joint, posteriors, u, starts.axes[:, space.size - n_theta :])
+        log_masses = joint(np.hstack([u, coordinates])) + np.log(np.abs(roots.diagonal(axis1=1, axis2=2))).sum(axis=1)
+    else:  # Laplace's approximation: the working Gaussian's mass, times the true likelihood over the working one.
+        roots = np.empty((len(u), 0))
+        working = log_normal(residuals if rows.shifts is None else residuals + rows.shifts, 1 / precisions).sum(axis=1)
+        log_masses = conditioned.log_marginal + joint.given_residuals(u, residuals) - working
+    ends = zip(u, coordinates, residuals, starts.axes, log_masses, locations, roots, strict=True)
+    return [(JointMode(*end), row) for end, row in zip(ends, precisions, strict=True)]
+
+
+def _location_roots(joint: Joint, posteriors: Callable[[Array], Conditioned], u: Array, theta_axes: Array) -> Array:
+    """Roots of the covariance of (θ, w): θ has its own spread, and w follows it, with its spread given θ."""
+    space = joint.density.space
+    lower = posteriors(space.natural(u)).factors[:, :-1, :-1]
+    is_sound = np.isfinite(lower).all(axis=(1, 2))
+    n_theta = theta_axes.shape[1]
+    roots = np.zeros((len(u), n_theta + lower.shape[1], n_theta + lower.shape[1]))
+    roots[is_sound, n_theta:, n_theta:] = np.triu(np.linalg.inv(lower[is_sound]).mT)
+    if not n_theta:
+        return roots
+
+    rng = np.random.default_rng(_SEED)
+    roots[:, :n_theta, :n_theta] = _square_root(theta_axes)
+    for axis in range(n_theta):
+        step = np.pad(0.1 * roots[:, :n_theta, axis], ((0, 0), (space.size - n_theta, 0)))
+        ahead, behind = (
+            posteriors(space.natural(at)).draw(THE_MEAN, rng).coordinates[0] for at in (u + step, u - step)
+        )
+        roots[:, n_theta:, axis] = np.nan_to_num((ahead - behind) / 0.2)
+    return roots
+
+
+def _squared_distance(mode: JointMode, other: JointMode, precisions: Array) -> float:
+    """In the other's sds: of their curves at the rows, or of their locations if that is more."""
+    distance = float(precisions @ (mode.residuals - other.residuals) ** 2)
+    if other.location_root.size:
+        return max(distance, float(squares((mode.location - other.location) @ other._whitener)))
+    return distance
+
+
+def _search(joint: Joint, starts: _Starts) -> list[JointMode]:
+    """The distinct modes that the starts lead to, heaviest first."""
+    ends = []
+    for part in slices(len(starts.u), len(starts.u) if joint.density.solver.batched else 4):
+        ends += _reweighted(joint, _Starts(starts.u[part], starts.axes[part], starts.rows[part]))
+
+    kept: list[tuple[JointMode, Array]] = []
+    for mode, precisions in sorted(
+        (end for end in ends if np.isfinite(end[0].log_mass)), key=lambda end: -end[0].log_mass
+    ):
+        distances = [_squared_distance(mode, *other) for other in kept]
+        if not kept:
+            kept.append((mode, precisions))
+        elif min(distances) > _DISTINCT:
+            weight_in_variance = mode.log_mass + np.log(distances[0] / _DISTINCT)
+            if weight_in_variance > kept[0][0].log_mass - _NEGLIGIBLE:
+                kept.append((mode, precisions))
+    return [mode for mode, _ in kept]

@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._data.formula.functions import ELEMENTWISE
-from bayes_wreg._data.records import Observations
+from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values, own_name
 from bayes_wreg.pymc._unknowns import tensor
@@ -36,23 +36,29 @@ def _function(name: str) -> Any:
 FUNCTIONS = {name: _function(name) for name in (*ELEMENTWISE, *_OPERATORS, *_WRITTEN_OUT)}
 
 
-def with_curve(term: Equation, data: Observations, values: Values, fixed: Values, curve: Any) -> Any:
-    """The mean at the rows. Jeffreys' prior on the flat coefficients is added to the current model."""
-    design, unknowns = term.design, {name: values[name] for name in term.design.learned}
-    for at, name in enumerate(design.coef_names):
-        unknowns[name] = pm.modelcontext(None)[own_name("w", term.parameters)][at]
-    equation, zeros = design.at(term.fitted, unknowns, FUNCTIONS), tensor(np.zeros(data.n_rows))
-    if len(flat := np.flatnonzero(term.prior.flat)):
-        G, left, log_volume = term.reference, list[Any](), 0.0
-        for (
-            at
-        ) in flat.tolist():  # det(XᵀG₀X)^½ is the product of the columns' lengths, each taken apart from those before.
-            column = zeros + equation.value(design.parts[at])
-            column = np.sqrt(G.diagonal) * column if G.uncorrelated.all() else pt.dot(G.sparse_root().toarray(), column)
-            for unit in left:
-                column = column - unit * pt.sum(unit * column)
-            length = pt.sqrt(pt.sum(column**2))
-            left.append(column / length)
-            log_volume = log_volume + pt.log(length)
-        pm.Potential(own_name("jeffreys", term.parameters), log_volume)
+def with_equation(mean: Equation, values: Values, w: Any, curve: Any) -> Any:
+    """The equation at the rows. Jeffreys' prior on the flat coefficients is added to the current model."""
+    design = mean.design
+    unknowns = {name: values[name] for name in design.learned}
+    unknowns |= {name: w[column] for column, name in enumerate(design.coef_names)}
+    equation = design.at(mean.fitted, unknowns, FUNCTIONS)
+    zeros = tensor(np.zeros(mean.data.n_rows))
+
+    flat_columns = [zeros + equation.value(design.parts[column]) for column in np.flatnonzero(mean.prior.flat).tolist()]
+    if flat_columns:
+        pm.Potential(own_name("jeffreys", mean.parameters), _log_volume(flat_columns, mean.reference))
     return zeros + equation.value(design.right)
+
+
+def _log_volume(columns: list[Any], G: Precision) -> Any:
+    """log det(XᵀGX)^½, as the product of the columns' lengths, each taken apart from those before it."""
+    basis: list[Any] = []
+    log_volume = 0.0
+    for column in columns:
+        column = np.sqrt(G.diagonal) * column if G.uncorrelated.all() else pt.dot(G.sparse_root().toarray(), column)
+        for unit in basis:
+            column = column - unit * pt.sum(unit * column)
+        length = pt.sqrt(pt.sum(column**2))
+        basis.append(column / length)
+        log_volume = log_volume + pt.log(length)
+    return log_volume

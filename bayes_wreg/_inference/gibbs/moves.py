@@ -1,0 +1,289 @@
+"""The moves of a Gibbs sweep. Each leaves the posterior as it is, and advances all chains at once.
+
+Drawing the rows' unknowns and the curve in turn is exact, but slow wherever the one holds the other in place: the
+measurements drawn behind many limits, or the small weight of a row that was taken for an outlier. So each move here
+has those unknowns integrated out. Only `MoveHyperparameters` takes them as given, and has the curve integrated out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._gaussian.solution import squares
+from bayes_wreg._inference.gibbs.joint import Joint
+from bayes_wreg._inference.importance import Proposal, log_sum_exp, normalised_weights
+from bayes_wreg._likelihoods.likelihood import Completed
+from bayes_wreg._solvers.conditional import Conditioned, LocalTerm
+from bayes_wreg._terms.effects import level_sums
+
+_ACCEPTANCE = 0.3
+"""The share of accepted steps that a random walk is tuned to. It is near the best in few dimensions."""
+_TUNING_RATE = 0.1
+_IMPORTANCE_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class State:
+    """B chains. `local_terms` are those of the latest draw, and so serve only the first move after it."""
+
+    u: Array
+    coordinates: Array
+    residuals: Array
+    local_terms: Callable[[], list[LocalTerm]] = list
+
+
+def accepts(log_ratio: Array, rng: np.random.Generator) -> Array:
+    """The Metropolis–Hastings decision. A NaN is a rejection."""
+    return log_ratio + rng.exponential(size=log_ratio.shape) > 0
+
+
+class Move:
+    """Call it on a state for the next."""
+
+    is_tuning = True
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        raise NotImplementedError
+
+    def adapt(self, history: list[State], rng: np.random.Generator) -> None:
+        """Learn from the recent states of the warm-up."""
+        return
+
+
+class RandomWalk:
+    """Metropolis steps on some entries of u, whose size is tuned during the warm-up."""
+
+    def __init__(self, entries: Array, root: Array) -> None:
+        self.entries = entries
+        self.root = root
+        self.stride = 1.0
+
+    def step(
+        self, u: Array, current: Array, density: Callable[[Array], Array], rng: np.random.Generator, tune: bool
+    ) -> tuple[Array, Array]:
+        """The next u and its log density, from u and its `current` one."""
+        trial = u.copy()
+        trial[:, self.entries] += self.stride * rng.standard_normal((len(u), len(self.entries))) @ self.root.T
+        proposed = density(trial)
+        is_accepted = accepts(proposed - current, rng)
+        if tune:
+            self.stride *= np.exp(_TUNING_RATE * (is_accepted.mean() - _ACCEPTANCE))
+        return np.where(is_accepted[:, None], trial, u), np.where(is_accepted, proposed, current)
+
+    def adapt(self, history: list[State]) -> None:
+        """Take the shape of the spread within the chains, which may lie in different modes."""
+        u = np.array([state.u[:, self.entries] for state in history])
+        departures = (u - u.mean(axis=0)).reshape(-1, len(self.entries))
+        floor = 1e-3 * self.stride**2 * self.root @ self.root.T
+        self.root = np.linalg.cholesky(departures.T @ departures / len(departures) + floor)
+        self.stride = 2 / np.sqrt(len(self.entries))
+
+
+class MoveNoise(Move):
+    """The likelihood's parameters, given the curve."""
+
+    def __init__(self, joint: Joint, walk: RandomWalk) -> None:
+        self.joint = joint
+        self.walk = walk
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        def density(u: Array) -> Array:
+            return self.joint.given_residuals(u, state.residuals)
+
+        u = state.u
+        current = density(u)
+        for _ in range(len(self.walk.entries) + 1):
+            u, current = self.walk.step(u, current, density, rng, self.is_tuning)
+        return replace(state, u=u)
+
+    def adapt(self, history: list[State], rng: np.random.Generator) -> None:
+        self.walk.adapt(history)
+
+
+class MoveHyperparameters:
+    """Some hyperparameters given the completed rows: one independent proposal, and then steps of a random walk."""
+
+    is_tuning = True
+
+    def __init__(self, joint: Joint, walk: RandomWalk, proposal: Proposal) -> None:
+        self.joint = joint
+        self.walk = walk
+        self.proposal = proposal
+
+    def __call__(self, u: Array, posteriors: Callable[[Array], Conditioned], rng: np.random.Generator) -> Array:
+        def density(u: Array) -> Array:
+            points, log_prior = self.joint.with_prior(u)
+            return log_prior + posteriors(points).log_marginal
+
+        entries = self.walk.entries
+        trial = u.copy()
+        trial[:, entries] = self.proposal.draw(len(u), rng)
+        current = np.nan_to_num(density(u), nan=-np.inf)
+        proposed = density(trial)
+        back, forth = np.split(log_sum_exp(self.proposal.log_terms(np.vstack([u, trial])[:, entries])), 2)
+        is_accepted = accepts(proposed - current + back - forth, rng)
+        u = np.where(is_accepted[:, None], trial, u)
+        current = np.where(is_accepted, proposed, current)
+
+        for _ in range((len(entries) + 1) // 2):
+            u, current = self.walk.step(u, current, density, rng, self.is_tuning)
+        return u
+
+    def adapt(self, history: list[State], rng: np.random.Generator) -> None:
+        """Learn from the recent states of the warm-up."""
+        self.walk.adapt(history)
+        u = np.concatenate([state.u[:, self.walk.entries] for state in history])
+        self.proposal = self.proposal.refitted(u, np.full(len(u), 1 / len(u)))
+
+
+class Jump(Move):
+    """An independent proposal of the hyperparameters and w together, from a mixture over the modes."""
+
+    def __init__(self, joint: Joint, proposal: Proposal, adapts: bool) -> None:
+        self.joint = joint
+        self.proposal = proposal
+        self.adapts = adapts
+
+    def _log_weights(self, states: Array) -> Array:
+        return self.joint(states) - log_sum_exp(self.proposal.log_terms(states))
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        current = np.hstack([state.u, state.coordinates])
+        trial = self.proposal.draw(len(current), rng)
+        weight, trial_weight = np.split(self._log_weights(np.vstack([current, trial])), 2)
+        is_accepted = accepts(trial_weight - weight, rng)
+        u, coordinates = np.hsplit(np.where(is_accepted[:, None], trial, current), [state.u.shape[1]])
+        return State(u, coordinates, self.joint.model.residuals(self.joint.density.space.natural(u), coordinates))
+
+    def adapt(self, history: list[State], rng: np.random.Generator) -> None:
+        """Fit the proposal to the states, and then to its own importance draws, which go where no chain has been."""
+        if not self.adapts:
+            return
+        states = np.concatenate([np.hstack([state.u, state.coordinates]) for state in history])
+        self.proposal = self.proposal.refitted(states, np.full(len(states), 1 / len(states)))
+        count = 1000 + 100 * states.shape[1]
+        for _ in range(_IMPORTANCE_ROUNDS):
+            drawn = self.proposal.draw(count, rng)
+            weights = normalised_weights(np.nan_to_num(self._log_weights(drawn), nan=-np.inf))
+            self.proposal = self.proposal.refitted(drawn, weights)
+            if 1 / squares(weights) > count / 2:  # Half of the draws are effective.
+                break
+
+
+class MoveLevels(Move):
+    """Each level's random effect on its own, given the rest of the curve.
+
+    The proposal turns the effect toward a fresh draw from its prior, by an angle of any size. That leaves the prior as
+    it is (Cotter and others 2013, Stat. Sci. 28, 424), so the likelihood of the level's rows alone decides.
+    """
+
+    _SMALLEST_TURN = 0.02
+
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        problem = self.joint.model.problem
+        values = problem.split(self.joint.density.space.natural(state.u))
+        residuals = state.residuals
+        log_density = problem.likelihood.log_density(values, residuals)
+        for term in state.local_terms():
+            angles = np.pi / 2 * self._SMALLEST_TURN ** rng.random((len(residuals), term.codes.max() + 1))
+            turned = np.cos(angles)[:, term.codes] * term.values + np.sin(angles)[:, term.codes] * term.redraw(rng)
+            trial = residuals + term.values - turned
+            trial_density = problem.likelihood.log_density(values, trial)
+            is_accepted = accepts(level_sums(term.codes, trial_density - log_density), rng)[:, term.codes]
+            residuals = np.where(is_accepted, trial, residuals)
+            log_density = np.where(is_accepted, trial_density, log_density)
+        return State(state.u, state.coordinates, residuals)
+
+
+class MoveBehindLimits(Move):
+    """The whole curve, along the directions in which little but limits holds it.
+
+    Without its limits, the posterior is a Gaussian. Elliptical slice sampling (Murray, Adams and MacKay 2010, AISTATS)
+    takes that for its prior, and the limits for its likelihood. It needs no step size, so it serves alike whether the
+    limits leave the curve one noise sd of room or a thousand. It rests where it would gain nothing.
+    """
+
+    _FAINT = 1e-6
+    """The multiplier that a limit keeps, so that the Gaussian exists even where only limits hold a flat coefficient."""
+    _STEPS = 4
+    _SHRINKS = 24
+    """Each rejection about halves the angle, so these reach a step of 1/1,000, which `_FAINT` can call for."""
+    _USUAL_SHRINKS = 6
+    _LOOSE = 4.0
+    _LOOSE_BESIDE_JUMPS = 50.0
+    """The move is worth its cost if, without the limits, the curve at one of them has this many noise variances."""
+    _PROBES = 16
+
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        self.likelihood = joint.model.problem.likelihood
+        self.limited = self.likelihood.limited
+        self.at_limits = self.likelihood.of(self.likelihood.stated.rows_alone(self.limited))
+        self.is_needed: bool | None = None
+
+    def _without_limits(self, state: State, count: int, rng: np.random.Generator) -> Array:
+        """Residuals (1 + count, B, N): the mean of that Gaussian, and then draws from it."""
+        multipliers = self.joint.completed(state.u, state.residuals, rng).multipliers
+        multipliers[:, self.limited] = self._FAINT
+        posteriors = self.joint.model.given(Completed(multipliers))(self.joint.density.space.natural(state.u))
+        return posteriors.draw(np.r_[0.0, np.ones(count)], rng).residuals
+
+    def _variance(self, u: Array) -> Array:
+        return self.at_limits.variance(self.joint.model.problem.split(self.joint.density.space.natural(u)))
+
+    def adapt(self, history: list[State], rng: np.random.Generator) -> None:
+        state = history[-1]
+        drawn = self._without_limits(state, self._PROBES, rng)[1:, :, self.limited]
+        looseness = np.median((drawn.var(axis=0) / self._variance(state.u)).max(axis=1))
+        self.is_needed = bool(looseness > (self._LOOSE_BESIDE_JUMPS if self.joint.model.is_explicit else self._LOOSE))
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        if self.is_needed is None:
+            self.adapt([state], rng)
+        if not self.is_needed:
+            return state
+
+        values = self.joint.model.problem.split(self.joint.density.space.natural(state.u))
+        faint_precision = self._FAINT / self._variance(state.u)
+
+        def log_likelihood(at_limits: Array) -> Array:
+            """That of the limits, over the faint Gaussian that stands in for them."""
+            return (self.at_limits.log_density(values, at_limits) + faint_precision * at_limits**2 / 2).sum(axis=-1)
+
+        mean, *draws = self._without_limits(state, self._STEPS, rng)
+        departure = state.residuals - mean
+        chains = np.arange(len(mean))
+        for drawn, angles in zip(draws, self._angles(len(mean), rng), strict=True):
+            other_axis = drawn - mean
+            ellipse = (mean[:, self.limited], departure[:, self.limited], other_axis[:, self.limited])
+            height = log_likelihood(ellipse[0] + ellipse[1]) - rng.exponential(size=len(mean))
+            for tried in (angles[: self._USUAL_SHRINKS], angles):
+                points = ellipse[0] + np.cos(tried)[..., None] * ellipse[1] + np.sin(tried)[..., None] * ellipse[2]
+                is_on_slice = log_likelihood(points) > height
+                if is_on_slice.any(axis=0).all():
+                    break
+            angle = np.where(is_on_slice.any(axis=0), angles[is_on_slice.argmax(axis=0), chains], 0.0)[:, None]
+            departure = np.where(angle != 0, np.cos(angle) * departure + np.sin(angle) * other_axis, departure)
+        return replace(state, residuals=np.where(np.isfinite(departure), mean + departure, state.residuals))
+
+    def _angles(self, n_chains: int, rng: np.random.Generator) -> Array:
+        """(steps, shrinks, B): the angles to try in turn. The present state is at 0.
+
+        After each rejection the bracket shrinks toward 0, so all of them are known beforehand.
+        """
+        shares = rng.random((self._SHRINKS, self._STEPS, n_chains))
+        angles = np.empty(shares.shape)
+        angles[0] = high = 2 * np.pi * shares[0]
+        low = high - 2 * np.pi
+        for shrink in range(1, self._SHRINKS):
+            angle = angles[shrink] = low + (high - low) * shares[shrink]
+            low = np.where(angle < 0, angle, low)
+            high = np.where(angle < 0, high, angle)
+        return angles.swapaxes(0, 1)

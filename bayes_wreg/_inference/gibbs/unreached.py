@@ -1,0 +1,86 @@
+"""Mass that a Gibbs sampler's draws do not reach, where the hyperparameters and w fix the curve."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import softmax
+
+from bayes_wreg._common import Array
+from bayes_wreg._inference.gibbs.joint import Joint
+from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.search.trusted_rows import JointMode, leverages
+from bayes_wreg._inference.tails import FOR_DRAWS
+
+_HEAVY_SHARE = 0.05
+"""A mode with this share of the heaviest's mass must be visited."""
+_FEW_VISITS = 10
+_SETS_AN_SD = 0.04
+"""A mode that adds this share to a variance adds 2% to its sd."""
+_MOST_ENTRIES = 100
+"""In the table. With more rows, the tails of a coefficient are light."""
+_MOST_UNREACHED = 0.15
+"""The share of a variance that may lie beyond the draws."""
+
+
+def missed_mode(modes: list[JointMode], states: Array) -> str | None:
+    """A fault, if the draws of (u, w) lack a mode that holds some of the mass."""
+    if len(modes) == 1:  # One mode cannot be missed, though with many rows the search may have placed it far out.
+        return None
+    for mode in modes:
+        if np.exp(mode.log_mass - modes[0].log_mass) > _HEAVY_SHARE and not mode.visits(states):
+            return "the chains never visited a mode in which other rows are the outliers"
+    return None
+
+
+def without_unreached_sds(learned: Learned, joint: Joint, modes: list[JointMode], states: Array) -> Learned:
+    """The draws still give intervals where an sd rests on mass that they do not reach. That sd is then NaN."""
+    if _has_rare_far_mode(modes, states):
+        return replace(learned, coefficient_order=2.0, orders=np.full(joint.density.space.size, 2 * FOR_DRAWS))
+    if _has_heavy_tails(joint, learned) and _unreached_variance(joint, modes[0], states) > _MOST_UNREACHED:
+        return replace(learned, coefficient_order=2.0)
+    return learned
+
+
+def _has_rare_far_mode(modes: list[JointMode], states: Array) -> bool:
+    """However light a mode is, it may lie far enough away to set an sd, and be too rare to be drawn."""
+    locations = states[:, -len(modes[0].location) :]
+    for mode in modes[1:]:
+        added_variance = np.exp(mode.log_mass - modes[0].log_mass) * (mode.location - locations.mean(axis=0)) ** 2
+        if mode.visits(states) < _FEW_VISITS and (added_variance > _SETS_AN_SD * locations.var(axis=0)).any():
+            return True
+    return False
+
+
+def _has_heavy_tails(joint: Joint, learned: Learned) -> bool:
+    """Where few rows hold a coefficient, it has their tails. What a lone row identifies is known to have that row's."""
+    problem = joint.model.problem
+    if problem.data.n_rows * (len(problem.coefficients.mean) + 1) > _MOST_ENTRIES:
+        return False
+    if problem.likelihood.moment_order(problem.split(learned.points)) > 2:
+        return False
+    return bool(leverages(problem, learned.centre).max() < 1 - 1e-9)
+
+
+def _unreached_variance(joint: Joint, mode: JointMode, states: Array) -> float:
+    """The largest share of a coefficient's variance that lies further out than any of the draws.
+
+    Lines through the mode stand for the marginals. They are sampled evenly in asinh of the distance.
+    """
+    asinh = np.arange(-24, 24, 0.4) + 0.2
+    distances = np.sinh(asinh)
+    inward = np.argsort(-np.abs(asinh))
+    n_coefs = len(mode.coordinates)
+    centres = np.repeat(states[:: 1 + len(states) // 200], len(asinh), axis=0)
+    centres[:, centres.shape[1] - len(mode.location) :] = mode.location
+
+    worst = 0.0
+    for axis in mode.location_root.T[len(mode.location) - n_coefs :]:
+        line = centres.copy()
+        line[:, -len(axis) :] += np.tile(distances, len(line) // len(asinh))[:, None] * axis
+        log_density = np.nan_to_num(joint(line).reshape(-1, len(asinh)), nan=-np.inf)
+        mass = softmax(log_density + np.log(np.cosh(asinh)), axis=1).mean(axis=0)
+        variance = (mass * (distances - mass @ distances) ** 2)[inward]
+        worst = max(worst, variance[np.cumsum(mass[inward]) < 1 / len(states)].sum() / variance.sum())
+    return worst

@@ -1,0 +1,224 @@
+"""C at a batch of B points: the one thing that a solver needs of a structure, to reduce its table to a triangle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from bayes_wreg._common import Array, slices
+from bayes_wreg._errors import InputError
+from bayes_wreg._gaussian.frame import RowForms
+from bayes_wreg._likelihoods.likelihood import Completed
+from bayes_wreg._linalg.covariance import Independent
+from bayes_wreg._linalg.kalman import NotDefiniteError
+from bayes_wreg._linalg.precision import Diagonal, Precision
+from bayes_wreg._means.columns import times_root
+from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.problem import Problem
+from bayes_wreg._solvers.conditional import LocalTerm
+from bayes_wreg._structures.structure import Structure, Whitener
+from bayes_wreg._threads import share
+
+_UNFACTORED = (InputError, NotDefiniteError)
+"""What says that float64 cannot factor C at a point, which then has no density."""
+
+
+class Covariances(Protocol):
+    """Each result comes with log det C⁻¹, and is NaN at a point where C cannot be factored."""
+
+    def whiten(self, tables: Array) -> tuple[Array, Any]:
+        """The columns (B, C, N) of each point's own table, times the root of its C⁻¹."""
+
+    def forms(self, table: RowForms) -> tuple[Array, Any]:
+        """The flattened Gram matrices, under each C⁻¹, of one table with any completed measurements in place of y."""
+
+    def noise(self, residuals: Array, spreads: Array, rng: np.random.Generator) -> tuple[Array, Callable[[], Any]]:
+        """Draw the part of the residuals (S, B, N) from the mean that is noise; and give `Drawn.local_terms`."""
+
+
+class IndependentRows:
+    """C is diagonal, so the whole batch is done at once."""
+
+    def __init__(self, precisions: Array, shifts: Array | None = None) -> None:
+        self.precisions = precisions
+        self.shifts = shifts
+        self.logdet = np.log(precisions).sum(axis=-1)
+        self._forms: Array | None = None
+
+    def whiten(self, tables: Array) -> tuple[Array, Any]:
+        return tables * np.sqrt(self.precisions)[..., None, :], self.logdet
+
+    def forms(self, table: RowForms) -> tuple[Array, Any]:
+        if self._forms is None:
+            self._forms = table.at(self.precisions, self.shifts)
+        return self._forms, self.logdet
+
+    def noise(self, residuals: Array, spreads: Array, rng: np.random.Generator) -> tuple[Array, Callable[[], Any]]:
+        return residuals, list
+
+
+class Rescaled:
+    """C⁻¹ is one fixed precision G, over each point's squared `factor` (B,). Only an equation's tables come here."""
+
+    def __init__(self, G: Precision, factor: Array, n_rows: int, is_diagonal: bool) -> None:
+        self.G = G
+        self.factor = np.reshape(factor, (-1, 1, 1))
+        self.is_diagonal = is_diagonal
+        self.logdet = G.logdet - 2 * n_rows * np.log(self.factor[:, 0, 0])
+
+    def whiten(self, tables: Array) -> tuple[Array, Any]:
+        if self.is_diagonal:
+            return tables * (np.sqrt(self.G.diagonal) * (1 / self.factor)), self.logdet
+        return times_root(self.G, tables) / self.factor, self.logdet
+
+
+class EachPoint:
+    """C is factored by its structure, once for each distinct point."""
+
+    def __init__(self, source: CovarianceSource, points: Array) -> None:
+        self.source = source
+        self.points = points
+        self.values = source.problem.split(points)
+
+    def whiten(self, tables: Array) -> tuple[Array, Any]:
+        whitened = None
+        logdet = np.full(len(tables), np.nan)
+        for members in self.source.sharing(self.points):
+            try:
+                whitener = self.source.whitener(self.points, members[0])
+                part = times_root(whitener, tables[members])
+            except _UNFACTORED:
+                continue
+            if whitened is None:
+                whitened = np.full((*tables.shape[:2], part.shape[2]), np.nan)
+            whitened[members] = part
+            logdet[members] = whitener.logdet
+        return np.nan * tables if whitened is None else whitened, logdet
+
+    def forms(self, table: RowForms) -> tuple[Array, Any]:
+        forms = np.full((len(self.points), table.rows.shape[1] ** 2), np.nan)
+        logdet = np.full(len(self.points), np.nan)
+        shifts = self.source.shifts
+
+        @np.errstate(all="ignore")
+        def fill(positions: list[slice]) -> None:
+            for index in (position.start for position in positions):
+                try:
+                    whitener = self.source.whitener(self.points, index)
+                    if shifts is None:
+                        forms[index] = whitener.gram(table.rows).ravel()
+                    else:
+                        forms[index] = whitener.gram(table.rows[:, :-1], table.rows[:, -1] + shifts[index]).ravel()
+                    logdet[index] = whitener.logdet
+                except _UNFACTORED:
+                    continue
+
+        positions = list(slices(len(self.points), 1))
+        if self.source.structure.suits_threads:
+            share(fill, positions)
+        else:
+            fill(positions)
+        return forms, logdet
+
+    def noise(self, residuals: Array, spreads: Array, rng: np.random.Generator) -> tuple[Array, Callable[[], Any]]:
+        """By Matheron's rule. Each summand of C is drawn from its prior, and then takes its share of what is left over.
+
+        That share is its own covariance times C⁻¹, so no posterior covariance is ever factored.
+        """
+        structure = self.source.structure
+        precisions = self.source.precisions(self.values)
+        spreads = spreads[:, None, None]
+        prior_noise = spreads * rng.standard_normal(residuals.shape) / np.sqrt(precisions)
+        prior_effects = [spreads * prior.draw(self.values, residuals.shape[:2], rng) for prior in structure.effects]
+        left_over = residuals - prior_noise - sum(prior_effects)
+
+        solved = np.full(residuals.shape, np.nan)
+        for index, point in enumerate(self.points):
+            try:
+                whitener = self.source.whitener(self.points, index)
+                if spreads.any():
+                    process = structure.draw_process(self.source.problem.split(point), len(spreads), rng)
+                    left_over[:, index] -= spreads[:, 0] * process
+                solved[:, index] = whitener.times(left_over[:, index].T).T
+            except _UNFACTORED:
+                continue
+
+        def local_terms() -> list[LocalTerm]:
+            return [
+                LocalTerm(
+                    prior.grouping.codes,
+                    drawn[0] + prior.covariance_times(self.values, solved[0]),
+                    partial(prior.draw, self.values, (len(self.points),)),
+                )
+                for prior, drawn in zip(structure.effects, prior_effects, strict=True)
+            ]
+
+        return prior_noise + solved / precisions, local_terms
+
+
+class CovarianceSource:
+    """Call it on B points for their `Covariances`. With `completed` rows, those points are always of the same B chains.
+
+    It remembers its latest factor, since a search often asks again where it has just been. With `keeps_all` it
+    remembers every one, for a chain that may go back to any.
+    """
+
+    def __init__(
+        self, problem: Problem, structure: Structure, completed: Completed | None = None, keeps_all: bool = False
+    ) -> None:
+        self.problem = problem
+        self.keeps_all = keeps_all
+        self.structure = structure
+        self.completed = completed
+        self.shifts = None if completed is None else completed.shifts
+        self.is_diagonal = not problem.terms and isinstance(problem.data.noise.covariance, Independent)
+
+        parameters = [*problem.likelihood.parameters, *(p for term in problem.terms for p in term.parameters)]
+        self._entries = np.r_[(np.empty(0, int), *(problem.entries[parameter.name] for parameter in parameters))]
+        self._whiteners: dict[tuple[int, bytes], Whitener] = {}
+        self._latest: tuple[Array, IndependentRows] | None = None
+
+    def __call__(self, points: Array) -> Covariances:
+        if not self.is_diagonal:
+            return EachPoint(self, points)
+        sizes = points[:, self._entries]
+        latest = self._latest
+        if latest is None or not np.array_equal(latest[0], sizes):
+            latest = self._latest = sizes, IndependentRows(self.precisions(self.problem.split(points)), self.shifts)
+        return latest[1]
+
+    def precisions(self, values: Values) -> Array:
+        """Of independent rows' noise. They broadcast to (B, N)."""
+        multipliers = 1.0 if self.completed is None else self.completed.multipliers
+        return multipliers / self.problem.likelihood.variance(values)
+
+    def sharing(self, points: Array) -> list[Array]:
+        """The sets of points that have the same C."""
+        sizes = points[:, self._entries]
+        if self.completed is not None:
+            return list(np.arange(len(points))[:, None])
+        if (sizes == sizes[0]).all():
+            return [np.arange(len(points))]
+        _, labels = np.unique(sizes, axis=0, return_inverse=True)
+        order = np.argsort(labels.ravel(), kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(labels.ravel()[order])) + 1)
+
+    def whitener(self, points: Array, index: int) -> Whitener:
+        """C⁻¹ at one of the points."""
+        key = (-1 if self.completed is None else int(index), points[index, self._entries].tobytes())
+        whitener = self._whiteners.get(key)
+        if whitener is not None:
+            return whitener
+
+        values = self.problem.split(points[index])
+        if not self.keeps_all:
+            self._whiteners = {}
+        if self.completed is None:
+            G = self.problem.likelihood.precision(values)
+        else:
+            G = Diagonal(self.completed.multipliers[index] / self.problem.likelihood.variance(values))
+        whitener = self._whiteners[key] = self.structure.whitener(values, G)
+        return whitener
