@@ -56,6 +56,7 @@ def fit_data(
     model: Described, data: Observations | Summaries, options: Options, notices: Notices
 ) -> tuple[Described, Fit]:
     """The model with `Auto()` resolved, and its fit. `notices` are being recorded for this fit."""
+    model._require_prior_mean_counts(data.design)
     resolved = without_auto(model, data)
     as_written = model if auto.has_auto(model) else None
     fit = Fit(resolved, *_solve(resolved, data, options), as_written is not None, notices, as_written)

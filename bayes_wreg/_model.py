@@ -310,6 +310,7 @@ class Model(Description):
         noise |= imperfections(input_sd, below, above)
         model = self._for_errors(states_errors(noise))
         data = observe(model._source(X, y), model._noise, noise, missing)
+        model._require_prior_mean_counts(data.design)
         problem = bind(without_auto(model, data), data)
         problem.require_learnable(integrated=True)
         return marginal_model(problem) if marginalize else joint_model(problem)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from bayes_wreg._data.arrays import ArraySource
 from bayes_wreg._data.records import Design, Source
-from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._priors.arguments import checked_argument
 from bayes_wreg._priors.coefficients import Coefficients, lay_out
@@ -195,6 +195,24 @@ class Description:
 
     def _layout(self, design: Design) -> Coefficients:
         return lay_out(self._spelling, self._prior, self.prior_mean, design)
+
+    def _require_prior_mean_counts(self, design: Design) -> None:
+        """Refuse a `prior_mean` that would be ignored, since its coefficient's prior is flat.
+
+        One number for all the coefficients need only count for some, as it does where just the intercept is flat.
+        A vector may hold anything where a vector or matrix of the prior's spread says that a coefficient is flat.
+        """
+        prior = self._layout(design)
+        is_ignored = prior.flat & (prior.mean != 0)
+        is_one_for_all = isinstance(self.prior_mean, float) and not prior.flat.all()
+        are_vectors = isinstance(self.prior_mean, np.ndarray) and isinstance(self._prior, np.ndarray)
+        if is_ignored.any() and not (is_one_for_all or are_vectors):
+            names = [design.coef_names[column] for column in np.flatnonzero(is_ignored)]
+            raise InputError(
+                Argument("prior_mean"),
+                f" would be ignored for {listed(names)}, whose prior is flat.",
+                cure=f"Say how sure that mean is, as in prior_sd={{{names[0]!r}: 1}}, or leave it out.",
+            )
 
     def _key(self) -> tuple[Any, ...]:
         return tuple(_comparable(self._noise if f.name == "noise" else getattr(self, f.name)) for f in fields(self))

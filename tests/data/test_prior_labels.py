@@ -70,3 +70,24 @@ def test_labels_that_do_not_fit():
         fit(prior_cov=pd.DataFrame(COV, NAMES, ["x", "z"]))
     with pytest.raises(bw.InputError, match="repeats a label"):
         fit(prior_sd=pd.Series([1, 2], ["x", "x"]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ignored"),
+    [
+        ({"prior_mean": {"x": 3}}, "'x'"),
+        ({"prior_mean": 3}, "'Intercept', 'x'"),
+        ({"prior_mean": [2, 3], "prior_sd": 1}, "'Intercept'"),
+        ({"prior_mean": {"Intercept": 2, "x": 3}, "prior_sd": {"x": bw.Auto()}}, "'Intercept'"),
+    ],
+)
+def test_a_mean_for_a_flat_prior_is_refused(arguments, ignored):
+    rows = {"x": [-1, 0, 1], "y": [1, 2, 6]}
+    model = bw.Model("y ~ x", **arguments)
+    with pytest.raises(bw.InputError, match=f"prior_mean would be ignored for {ignored}, whose"):
+        model.fit(rows, noise_sd=1)
+
+    # The slope's prior has the precision 1, and the rows give 2.5 with the precision 2.
+    for prior_mean in (3, {"x": 3}, [0, 3]):
+        post = bw.Model("y ~ x", prior_mean=prior_mean, prior_sd={"x": 1}).fit(rows, noise_sd=1)
+        assert_allclose(post.coef.mean, [3, (3 + 2 * 2.5) / 3])
