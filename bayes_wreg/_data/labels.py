@@ -1,7 +1,8 @@
 """Which labels are the same, and which are too alike to be taken as different unless the user declares them.
 
-Labels are the same if they differ only by outer spaces or Unicode form, or are the same date or time. They are alike if
-they differ only by case, a final full stop, a variant character or rounding.
+Labels are the same if they differ only by outer, doubled or zero-width spaces or by Unicode form, or are the same date
+or time, or the same decimal in float32 and float64. They are alike if they differ only by case, a final full stop, a
+variant character or rounding.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, Piece, Rows, listed
@@ -27,6 +30,10 @@ DECLARE = "make the column a pandas.Categorical or a polars.Enum"
 """How a user says that labels are meant as they are written."""
 
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[-+]\d\d:\d\d)?)?")
+_ZERO_WIDTH_SPACE = re.compile("[\u200b\u2060\ufeff]")
+_SPACES = re.compile(" {2,}")
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+"""Also soft hyphens, joiners and marks of direction, which some scripts need."""
 _SURE_DIGITS = 14
 """A few steps of float64 arithmetic leave this many digits of a number as they should be."""
 
@@ -36,9 +43,19 @@ def tidy(label: Any) -> Any:
     return unicodedata.normalize("NFC", label).strip() if isinstance(label, str) else label
 
 
+def _as_decimal(label: float) -> float:
+    """The decimal that a fraction stands for if it has been through float32, as 0.1 for 0.10000000149011612."""
+    if label.is_integer() or float(np.float32(label)) != label:
+        return label
+    return float(str(np.float32(label)))
+
+
 def identity(label: Any) -> Any:
     """What is equal for labels that are the same. A formula keeps its dates as text, so text may be a date too."""
-    label = tidy(label)
+    if isinstance(label, float):
+        return _as_decimal(label)
+    if isinstance(label, str):
+        label = tidy(_SPACES.sub(" ", _ZERO_WIDTH_SPACE.sub("", label)))
     if isinstance(label, str | datetime.date) and _ISO_TIME.fullmatch(str(label)):
         with suppress(ValueError):  # A code such as 2020-45-01 is no date.
             return datetime.datetime.fromisoformat(str(label))
@@ -48,9 +65,10 @@ def identity(label: Any) -> Any:
 def likeness(label: Any) -> Any:
     """What is equal for labels that are alike."""
     if isinstance(label, str):
-        return unicodedata.normalize("NFKC", label).strip().rstrip(".").casefold()
+        words = unicodedata.normalize("NFKC", _INVISIBLE.sub("", label)).split()
+        return " ".join(words).rstrip(".").casefold()
     if isinstance(label, float) and not label.is_integer():
-        return float(f"{label:.{_SURE_DIGITS}g}")
+        return float(f"{_as_decimal(label):.{_SURE_DIGITS}g}")
     return label
 
 

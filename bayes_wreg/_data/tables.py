@@ -30,6 +30,8 @@ _OF_MODEL = ("formula", "kernel")
 """A column is `needed_by` one of these, or else by an argument such as "noise_sd"."""
 
 MAX_COLUMNS_SHOWN = 20
+_FLOAT32_DIGITS = (7, 6)
+"""float32 keeps any decimal of six digits, and most of seven. The shorter is tried last, so that it wins."""
 _FEW_ROWS = 10
 """In so few rows, labels that all differ are no sign that they are readings."""
 
@@ -225,6 +227,21 @@ def _text_error(entries: Array, is_text: Array, name: str, needed_by: str, cure:
 def as_floats(column: pd.Series) -> Array:
     """A float64 copy of a numeric column, with NaN where it is missing."""
     return np.array(column.to_numpy(dtype=np.float64, na_value=np.nan))
+
+
+def as_decimals(column: pd.Series) -> pd.Series:
+    """A float32 column as float64, with the short decimals that it stands for: 0.2, and not 0.20000000298."""
+    if column.dtype.kind != "f" or column.dtype.itemsize != np.dtype(np.float32).itemsize:
+        return column
+    stored = as_floats(column)
+    decimals = stored
+    with np.errstate(all="ignore"):
+        exponents = np.floor(np.log10(np.abs(stored)))
+        for digits in _FLOAT32_DIGITS:
+            shift = 10 ** (digits - 1 - exponents)
+            rounded = np.round(stored * shift) / shift
+            decimals = np.where((shift > 1) & (rounded.astype(np.float32) == stored), rounded, decimals)
+    return pd.Series(decimals, column.index)
 
 
 def as_labels(column: pd.Series, name: str) -> pd.Series:

@@ -195,3 +195,50 @@ def test_a_file_of_format_2_keeps_the_labels_and_the_formula_that_it_had():
     means = [1, 2.170122, 2.790271, 2.7, 4.446209, 4.68874, 7.5, 5.529558, 2.480284, 3, 7.496002, 6.855783]
     assert_allclose(post.predict(rows).mean, means, atol=1e-5)
     assert_allclose(post.predict_observed(rows[1:3], noise_sd=1, noise_group="site").sd, [2.38395, 0.974128], atol=1e-5)
+
+
+@pytest.mark.parametrize("other", ["new  york", "new \u200byork", "\ufeffnew york", "new york \u200b"])
+def test_doubled_and_zero_width_spaces_make_no_level(other):
+    rows = table("new york", other, "oslo", "oslo", "rome", "rome")
+    new = {"lab": [other, "oslo", "rome"]}
+    for model, expected in [(CATEGORIES, MEANS), (GROUPING, SHRUNK)]:
+        assert_allclose(model.fit(rows, noise_sd=1).predict(new).mean, expected)
+        assert_allclose(model.fit(table("new york", "oslo", "rome"), noise_sd=1).predict(new).mean, expected)
+    assert fit_noise_groups(rows).hyper["scale"].mean.shape == (3,)
+
+
+@pytest.mark.parametrize("other", ["new\u200e york", "new\tyork", "new yo\u00adrk"])
+def test_other_invisible_differences_are_refused(other):
+    with pytest.raises(bw.InputError, match="differ only by"):
+        CATEGORIES.fit(table("new york", other, "oslo"), noise_sd=1)
+
+
+@pytest.mark.parametrize(("fitted", "later"), [(np.float32, np.float64), (np.float64, np.float32)])
+def test_a_decimal_is_one_label_in_float32_and_float64(fitted, later):
+    def rows(dtype):
+        return {"y": Y, "lab": np.repeat([0.1, 0.2, 0.3], 2).astype(dtype)}
+
+    for model, expected, twice in [(bw.Model("y ~ 0 + C(lab)"), MEANS, MEANS), (GROUPING, SHRUNK, 4 / 5 * MEANS)]:
+        post = model.fit(rows(fitted), noise_sd=1)
+        assert_allclose(post.predict(rows(later)).mean[::2], expected)
+        assert_allclose(post.update(rows(later), noise_sd=1).predict(rows(later)).mean[::2], twice)
+    post = fit_noise_groups(rows(fitted)).update(rows(later), noise_sd=1, noise_group="lab")
+    assert post.hyper["scale"].mean.shape == (3,)
+
+
+@pytest.mark.parametrize(
+    "as_float32",
+    [
+        np.float32,
+        lambda k: pd.array(k, "Float32"),
+        lambda k: pl.Series(k, dtype=pl.Float32),
+        lambda k: pd.array(k, "float32[pyarrow]"),
+    ],
+)
+@pytest.mark.parametrize(
+    "formula", ["y ~ 0 + I(k <= 0.2)", "y ~ 0 + I(k < 0.7)", "y = a * (abs(k) <= 0.2)", "y ~ 0 + I(1 - floor(k / 0.7))"]
+)
+def test_a_float32_column_is_compared_as_its_decimals(as_float32, formula):
+    k = as_float32([0.1, 0.1, 0.2, 0.2, 0.7, 0.7])
+    post = bw.Model(formula).fit({"k": k, "y": Y}, noise_sd=10)
+    assert_allclose(post.predict({"k": k}).mean, [3.5] * 4 + [0] * 2)

@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.formula.expression import as_written, names_in
+from bayes_wreg._data.formula.expression import as_written, calls, names_in
 from bayes_wreg._data.formula.factors import finite_values
+from bayes_wreg._data.formula.functions import FUNCTIONS
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.parse import Formula
 from bayes_wreg._data.labels import DECLARE, require_unambiguous, respelled
 from bayes_wreg._data.stated_errors import TAKE_EXPRESSIONS, stated_error
-from bayes_wreg._data.tables import Table, as_labels, as_numbers, holds_labels
+from bayes_wreg._data.tables import Table, as_decimals, as_labels, as_numbers, holds_labels
 
 _PLAIN_DTYPES = {"i": np.int64, "u": np.uint64, "b": np.bool_}
 """Whole numbers and booleans stay so, since they may serve as labels. Other numbers become float64."""
@@ -41,6 +42,8 @@ class TableReader(ABC):
         self.columns = {
             name: self._typed(self.table.column(name, self._needed_by(name)), name, uses[name]) for name in uses
         }
+        for name in _read_exactly(parsed, uses):
+            self.columns[name] = as_decimals(self.columns[name])
         self.undeclared = tuple(name for name in self.input_names if self._is_undeclared(name, uses[name]))
 
     @abstractmethod
@@ -123,6 +126,14 @@ class NewTableSource(TableReader):
         table = self._copy_of(rows)
         y = self._y(Inputs(table, rows, self.design.state)) if self.response else None
         return self.design, table[self.input_names], y
+
+
+def _read_exactly(parsed: Formula, uses: dict[str, set[str]]) -> list[str]:
+    """The columns in which the last digit can matter: labels, and those that a step such as `k <= 0.2` reads."""
+    every_call = [call for factor in parsed.factors.values() for call in calls(factor)]
+    steps = [call for call in every_call if call.function in FUNCTIONS and FUNCTIONS[call.function].has_jumps]
+    in_steps = {name for step in steps for name in names_in(step)}
+    return [name for name in uses if name in in_steps or "label" in uses[name]]
 
 
 def with_one_spelling(column: pd.Series, known: Collection[Any] = ()) -> pd.Series:
