@@ -235,7 +235,10 @@ def test_wide_data_are_narrowed_without_changing_the_answer(intercept):
     table = pd.DataFrame({"x": rng.uniform(0, 1, 8), "z": rng.uniform(0, 1, 8), "y": rng.normal(size=8)})
     shared, fixed = "bs(x, df=70)", "bs(z, df=50)"
     prior_sd = {"Intercept": intercept, shared: bw.LogNormal(0, 0.5), fixed: rng.uniform(0.5, 2, 50)}
-    model = bw.Model(f"y ~ {shared} + {fixed}", prior_sd=prior_sd, prior_mean=rng.normal(size=121))
+    prior_mean = rng.normal(size=121)
+    if np.isinf(intercept):
+        prior_mean[0] = 0.0
+    model = bw.Model(f"y ~ {shared} + {fixed}", prior_sd=prior_sd, prior_mean=prior_mean)
     post = model.fit(table, noise_sd=0.3)
     assert post._fit.solver.narrow.problem.rows.X.shape == (8, 16 + np.isinf(intercept))
     weights, points = post._fit.learned.weights, post._fit.learned.points[:, 0]

@@ -41,7 +41,7 @@ def test_no_solver_is_imported():
     ],
 )
 def test_density_under_each_prior(prior, expected):
-    model = bw.Model(**prior, prior_mean=0.1).to_pymc(X, Y, noise_sd=SD)
+    model = bw.Model(**prior, prior_mean=0.1 if prior else 0.0).to_pymc(X, Y, noise_sd=SD)
     per_row = dict.fromkeys(["y", "y_data", "noise_sd"], ("obs",))
     assert model.named_vars_to_dims == {"w": ("coef",), "X": ("obs", "coef"), **per_row}
     assert model.compile_logp()({"w": W}) == pytest.approx(expected + stats.norm(X @ W, SD).logpdf(Y).sum(), rel=1e-12)
