@@ -93,7 +93,8 @@ class Likelihood(ABC):
         stated = self.stated
 
         def per_row(name: str) -> Any:
-            if name not in values:
+            # `values` may hold the same name for another noise model, as after `Problem.given_rows`.
+            if name not in values or not is_learned(getattr(self.noise, name)):
                 return getattr(self.noise, name)
             return values[name][..., None] if stated.groups is None else values[name][..., stated.groups]
 
