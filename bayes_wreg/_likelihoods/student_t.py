@@ -27,8 +27,9 @@ _GOLDEN = (5**0.5 - 1) / 2
 _FEW_DRAWS = 1000
 """Up to this many draws, one multiplier each would leave an interval off by nearly 1% of an sd."""
 _MULTIPLIERS_PER_DRAW = 8
-_NODES = 64
-"""Of the trapezoid rule over log λ. Its steps are then under an sd of the integrand."""
+_FEWEST_NODES = 64
+_MOST_NODES = 256
+"""Of the trapezoid rule over log λ. Between these, it takes as many as keep its steps under an sd of the integrand."""
 
 
 def _gamma_quantiles(half_dof: Any, levels: Array) -> Array:
@@ -86,11 +87,14 @@ class StudentT(Likelihood):
         own_share = np.where(z_squared > 1, squared_scale / self.variance(values), 1.0)
         explains_alone = np.log(own_share + 1e-300) - np.log1p(z_squared / (2 * half_dof))
         outweighed = -1 - z_squared / (2 * half_dof)  # Below this, the added variance explains it at less cost.
-        lowest = np.maximum(explains_alone, outweighed) - room
-        step = (np.log1p(room) - lowest) / (_NODES - 1)
+        held_by_prior = np.log(np.maximum(1 - z_squared / (2 * half_dof), 1e-300))  # No peak lies below this.
+        lowest = np.maximum(np.maximum(explains_alone, outweighed), held_by_prior) - room
+        span = np.log1p(room) - lowest
+        n_nodes = int(np.fmin(np.max(span * np.sqrt(half_dof + 2), initial=_FEWEST_NODES), _MOST_NODES))
+        step = span / (n_nodes - 1)
 
         total = np.full(residuals.shape, -np.inf)
-        for node in range(_NODES):
+        for node in range(n_nodes):
             log_multiplier = lowest + node * step
             multiplier = np.exp(log_multiplier)
             variance = squared_scale / multiplier + values[ADDED_VARIANCE]
