@@ -12,10 +12,9 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._priors.parameter import Values
-from bayes_wreg._problem.query import COEFFICIENTS
+from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
-from bayes_wreg._results.predictive import Predictive
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,16 +94,29 @@ def draw_posterior(fit: Fit, draws: int, chains: int, rng: np.random.Generator) 
     widening = fit.widening(draws * chains, rng)
     points = values_at(fit.learned, components, rng)
 
-    query = problem.latent_query
+    drawn = fit.draw(_joint_query(fit), components, rng, widening)
     if fit.linearised:
-        query = Predictive(fit).query_of([*problem.data.design.coef_names, *fit.linearised])
-    ends = np.cumsum([len(latent.entry_names) for latent in problem.latents], dtype=int)
-    *latent_draws, linearised = np.hsplit(fit.draw(query, components, rng, widening), ends)
+        n_coefs = len(problem.coefficients.mean)
+        parameters = slice(n_coefs, n_coefs + len(fit.linearised))
+        points[:, -len(fit.linearised) :] = drawn[:, parameters]
+        drawn = np.delete(drawn, parameters, axis=1)
 
-    # An optimised equation's parameters are drawn jointly with the coefficients. They come last among the points.
-    points[:, points.shape[1] - linearised.shape[1] :] = linearised
+    ends = np.cumsum([len(latent.entry_names) for latent in problem.latents], dtype=int)
+    latent_draws = np.hsplit(drawn, ends)[:-1]
     latents = {latent.name: values for latent, values in zip(problem.latents, latent_draws, strict=True)}
     return PosteriorDraws(fit, components, widening, points, latents)
+
+
+def _joint_query(fit: Fit) -> Query:
+    """The coefficients, then an optimised equation's linearised parameters, then the terms' values."""
+    query = fit.problem.latent_query
+    if not fit.linearised:
+        return query
+    n_coefs = len(fit.problem.coefficients.mean)
+    n_parameters = len(fit.linearised)
+    of_terms = np.pad(query.matrix(n_coefs)[n_coefs:], ((0, 0), (0, n_parameters)))
+    offset = np.pad(np.broadcast_to(query.offset, fit.problem.size(query)), (n_parameters, 0))
+    return Query(np.vstack([np.eye(n_coefs + n_parameters), of_terms]), query.inputs, offset)
 
 
 def _with_enough_draws(fit: Fit, draws: int, chains: int, rng: np.random.Generator) -> Fit:
