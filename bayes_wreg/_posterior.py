@@ -457,7 +457,7 @@ class Posterior(Generic[Described]):
         Parameters
         ----------
         by
-            A grouping, to leave out a whole level at a time.
+            A grouping, to leave out a whole level at a time. It needs Gaussian noise, and no limits.
 
         Returns
         -------
@@ -497,6 +497,7 @@ class Posterior(Generic[Described]):
         Learned noise is fitted to these same residuals, so χ² is near its degrees of freedom by construction and
         `p_value` is NaN. `z` can still show outliers, trends and groups whose scatter differs. With integrated
         values, χ² is taken at their mode, and `z` is the normal score of the row's leave-one-out tail probability.
+        A limit has the `z` of a measurement at it, which is only a bound.
 
         Examples
         --------

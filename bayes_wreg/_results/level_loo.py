@@ -55,6 +55,7 @@ def loo_by(fit: Fit, by: str) -> Any:
     if not isinstance(by, str):
         raise InputError(Argument("by"), f" must be the name of a grouping, not a {type(by).__name__}.")
     prior = priors_of(fit)[by]
+    fit.problem.require_gaussian("Leaving out a whole level", "Use loo() without by, which leaves out a row at a time.")
     grouping = prior.grouping
     levels = np.array(grouping.levels, dtype=object)
 

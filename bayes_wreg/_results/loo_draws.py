@@ -2,6 +2,9 @@
 
 Most rows take Pareto-smoothed importance sampling of the fit's draws. A row for which that fails is fitted again with
 an error so large that it says nothing, and bridge sampling between the two sets of draws gives its density.
+
+A kernel or a small group follows each row closely, so that draws of the curve say little of where the other rows would
+put it. The curve is then integrated out, given the other rows' unknowns (Vehtari et al. 2016, JMLR 17, 103).
 """
 
 from __future__ import annotations
@@ -15,7 +18,8 @@ from scipy.special import log_expit, log_softmax, logsumexp
 from bayes_wreg._common import Array, slices
 from bayes_wreg._errors import InputError, quietly
 from bayes_wreg._infer import Options, infer
-from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._likelihoods.likelihood import ADDED_VARIANCE, Likelihood
+from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.fit import Fit
@@ -41,6 +45,8 @@ _CHAINS = 16
 _DRAWS = 400
 _BRACKET_MARGIN = 50
 """The log ratio of two evidences is sought this far beyond the log ratios of the densities at the draws."""
+_LEAST_ONE_LESS_LEVERAGE = 1e-6
+"""Dividing by a smaller 1 − leverage magnifies rounding too much, so such a row is refitted."""
 
 
 class _Sampled(NamedTuple):
@@ -51,6 +57,21 @@ class _Sampled(NamedTuple):
     z: Array
     pareto_k: Array
     is_reliable: Array
+
+
+class _Residuals(NamedTuple):
+    """Some rows' residuals (B, M) in each draw, and the values under which the likelihood gives their density."""
+
+    values: Values
+    residuals: Array
+
+
+class _Curves(NamedTuple):
+    """The residuals from the curves that are to be reweighted, and from those of the fit to all rows."""
+
+    to_reweight: _Residuals
+    fitted: _Residuals
+    is_accurate: Array | bool = True
 
 
 def good_k(fit: Fit) -> float:
@@ -90,13 +111,43 @@ def from_draws(fit: Fit, likelihood: Likelihood) -> LeftOut:
     return LeftOut(log_density, log_fitted, z, unreliable, pareto_k)
 
 
+def _drawn_curves(fit: Fit, rows: slice, rng: np.random.Generator) -> _Curves:
+    """One draw of the curve from each component."""
+    drawn = _Residuals(*fit.draw_residuals(rows, rng))
+    return _Curves(drawn, drawn)
+
+
+def _integrated_curves(fit: Fit, noise: Likelihood, rows: slice) -> _Curves:
+    """The curve's Gaussian in each component, with each row's own measurement taken out of it again.
+
+    Without a row of leverage h, the curve's variance and the completed row's residual are both 1 / (1 − h) times as
+    large. That variance is added to the noise's.
+    """
+    problem = fit.problem
+    values = problem.split(fit.learned.points[fit.active])
+    completed = fit.solver.completed(fit.learned, fit.active)
+    assert completed is not None
+    shifts = 0.0 if completed.shifts is None else completed.shifts[:, rows]
+
+    mean, variance = fit.moments(problem.query(problem.rows).take(rows))
+    residuals = problem.rows.response[rows] - mean
+    fitted = _Residuals({**values, ADDED_VARIANCE: variance}, residuals)
+
+    one_less_leverage = 1 - variance * completed.multipliers[:, rows] / noise.variance(values)
+    is_accurate = np.all(one_less_leverage >= _LEAST_ONE_LESS_LEVERAGE, axis=0)
+    inflation = 1 / one_less_leverage.clip(_LEAST_ONE_LESS_LEVERAGE)
+    from_others = inflation * (residuals + shifts) - shifts
+    return _Curves(_Residuals({**values, ADDED_VARIANCE: inflation * variance}, from_others), fitted, is_accurate)
+
+
 def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.random.Generator) -> _Sampled:
     """Leave out each of some rows, by weighting every draw with the inverse of that row's likelihood."""
     from bayes_wreg._results.pareto import smoothed_weights
 
     n_draws = len(fit.active)
     noise = likelihood.of(fit.problem.rows.noise.rows_alone(rows))
-    values, residuals = fit.draw_residuals(rows, rng)
+    curves = _integrated_curves(fit, noise, rows) if fit.problem.terms else _drawn_curves(fit, rows, rng)
+    values, residuals = curves.to_reweight
     log_likelihood = noise.log_density(values, residuals)
 
     log_weights, pareto_k = smoothed_weights(log_likelihood)
@@ -107,7 +158,7 @@ def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.r
         pareto_k[(noise.stated.limits != 0) & is_met] = 0
 
     log_density = logsumexp(log_weights + log_likelihood, axis=0)
-    log_fitted = logsumexp(log_likelihood, axis=0) - np.log(n_draws)
+    log_fitted = logsumexp(noise.log_density(*curves.fitted), axis=0) - np.log(n_draws)
     log_below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
     log_above = logsumexp(log_weights + noise.log_cdf(values, -residuals), axis=0)
 
@@ -115,7 +166,7 @@ def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.r
     row_precision = noise.working_precisions(values, residuals).mean(axis=0)
     leverage = row_precision * residuals.var(axis=0)
     is_efficient = _effective_draws(log_weights) >= _LEAST_EFFICIENCY * n_draws
-    is_reliable = (pareto_k <= good_k(fit)) & (leverage <= _GOOD_K) & is_efficient
+    is_reliable = (pareto_k <= good_k(fit)) & (leverage <= _GOOD_K) & is_efficient & curves.is_accurate
     return _Sampled(log_density, log_fitted, normal_score(log_below, log_above), pareto_k, is_reliable)
 
 
