@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,34 +70,43 @@ class Section:
         self.moved = {name: value for name, value in self.held.items() if name in inputs.varying and name in used}
 
     def curves(self, prob: float, observed: bool) -> list[Curve]:
-        """One curve, or one for each level of `split`. `observed` says whether `observed_bands` will follow them."""
+        """One curve, or one for each level of `split`. `observed` says whether `observed_bands` will follow them.
+
+        All are predicted together, since each prediction may have to solve every component of the posterior again.
+        """
         if self.split is None:
-            return [self._curve(self.held, np.ones(self.post.n_rows, bool), prob, observed)]
+            settings = [self.held]
+            rows = [np.ones(self.post.n_rows, bool)]
+        else:
+            settings = [self.held | {self.split.name: level} for level in self.split.levels]
+            rows = [self.split.codes == code for code in range(len(settings))]
+
+        position, is_resolved = self._positions(settings, observed)
+        x = position if self.axis.categories is None else self.axis.categories.levels
+        predicted = self.post.predict(self._table(settings, x), effects=self.effects)
+        means = self.inputs.view.centre(predicted).reshape(len(settings), -1)
+        bands = predicted.interval(prob).reshape(len(settings), -1, 2)
         return [
-            self._curve(self.held | {self.split.name: level}, self.split.codes == code, prob, observed)
-            for code, level in enumerate(self.split.levels)
+            Curve(position, means[index], bands[index], self._table([held], x), rows[index], is_resolved)
+            for index, held in enumerate(settings)
         ]
 
-    def _curve(self, held: dict[str, Any], rows: Array, prob: float, observed: bool) -> Curve:
-        inputs = self.inputs
+    def _table(self, settings: list[dict[str, Any]], x: Any) -> Any:
+        """All the inputs along the axis, for each setting of the other inputs in turn."""
+        along_axis = {} if self.axis.name is None else {self.axis.name: x}
+        tables = [pd.DataFrame(held | along_axis, index=pd.RangeIndex(len(x))) for held in settings]
+        return self.inputs.as_fitted(pd.concat(tables, ignore_index=True)[self.inputs.names])
+
+    def _positions(self, settings: list[dict[str, Any]], observed: bool) -> tuple[Array, bool]:
+        """Where the curves' vertices lie along the axis, and whether they resolve the curves."""
         axis = self.axis
-
-        def table(x: Any) -> Any:
-            columns = held if axis.name is None else held | {axis.name: x}
-            return inputs.as_fitted(pd.DataFrame(columns, index=pd.RangeIndex(len(x)))[inputs.names])
-
-        is_resolved = True
         if axis.name is None:
-            position = np.array([axis.position.min() - 0.5, axis.position.max() + 0.5])
-        elif axis.categories is not None:
-            position = np.arange(len(axis.categories.levels)) + 0.1  # Just right of each level's rows.
-        else:
-            through_rows = observed and inputs.data.noise.covariates is not None
-            position, is_resolved = curve_vertices(self.post, axis.position, table, self.effects, through_rows)
-
-        curve_inputs = table(position if axis.categories is None else axis.categories.levels)
-        curve = self.post.predict(curve_inputs, effects=self.effects)
-        return Curve(position, inputs.view.centre(curve), curve.interval(prob), curve_inputs, rows, is_resolved)
+            return np.array([axis.position.min() - 0.5, axis.position.max() + 0.5]), True
+        if axis.categories is not None:
+            return np.arange(len(axis.categories.levels)) + 0.1, True  # Just right of each level's rows.
+        through_rows = observed and self.inputs.data.noise.covariates is not None
+        table = partial(self._table, settings)
+        return curve_vertices(self.post, axis.position, table, len(settings), self.effects, through_rows)
 
     def adjusted_y(self) -> Array:
         """Each row's y, plus the change in its fitted value when its inputs are moved to the held values."""

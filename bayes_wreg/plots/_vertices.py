@@ -32,24 +32,29 @@ _FEW_ROWS = 500
 
 
 def curve_vertices(
-    post: Posterior[Any], x: Array, table: Callable[[Array], Any], effects: bool, through_rows: bool
+    post: Posterior[Any], x: Array, table: Callable[[Array], Any], n_curves: int, effects: bool, through_rows: bool
 ) -> tuple[Array, bool]:
-    """The vertices for the curve and its band over the rows' `x`, and whether they resolve the curve in full.
+    """The vertices that the curves and their bands share over the rows' `x`, and whether they resolve them in full.
 
-    `table` gives all the inputs at some x. With `through_rows`, the rows' own x are among the vertices.
+    `table` gives all the inputs at some x, for each curve in turn. With `through_rows`, the rows' own x are among the
+    vertices.
     """
     fit = view(post)
 
     def mean_at_mode(at: Array) -> Array:
-        blocks = slices(len(at), BLOCK_NUMBERS // max(1, len(fit.design.input_names), len(post.coef_names)))
-        return np.concatenate([fit.curve_at_mode(table(at[block]), effects) for block in blocks])[None]
+        n_columns = max(1, len(fit.design.input_names), len(post.coef_names))
+        blocks = slices(len(at), BLOCK_NUMBERS // (n_curves * n_columns))
+        return np.hstack([fit.curve_at_mode(table(at[block]), effects).reshape(n_curves, -1) for block in blocks])
+
+    def band(mean: Array, sd: Array) -> Array:
+        return np.vstack([np.reshape(mean.ravel() + side * sd, (n_curves, -1)) for side in (-1, 1)])
 
     def band_at_mode(at: Array) -> Array:
-        return mean_at_mode(at) + np.outer([-1, 1], fit.sd_at_mode(table(at), effects))
+        return band(mean_at_mode(at), fit.sd_at_mode(table(at), effects))
 
     def band_of_mixture(at: Array) -> Array:
         curve = post.predict(table(at), effects=effects)
-        return fit.centre(curve) + np.outer([-1, 1], fit.width(curve))
+        return band(fit.centre(curve), fit.width(curve))
 
     fitted_x = np.unique(x)
     vertices = _first_vertices(x)
