@@ -1,8 +1,8 @@
 """The posterior of each model in `test_feature_pairs.py`, by importance sampling. It shares no code with the package.
 
 Every unknown is a coordinate, the coefficients and the groups' effects too, so the density is just the priors times
-the likelihood. Only a kernel's curve and the true values of x are integrated out. The points are Sobol's, which gives
-means and sds to a few thousandths of an sd.
+the likelihood. Only the true values of x, and a kernel's curve beside Gaussian rows, are integrated out. The points are
+Sobol's, which gives means and sds to a few thousandths of an sd.
 
 Throughout, `values` holds each unknown by name as (points, entries), and a value that all points share has one point.
 """
@@ -20,6 +20,8 @@ PROPOSAL = stats.t(6)
 
 POSITIVE = {"prior_precision", "scale", "extra_sd", "input_scatter.x"}
 """The unknowns whose coordinate is their logarithm."""
+CURVE_COORDINATES = 5
+"""The leading eigenvectors that stand for a kernel's curve where it cannot be integrated out."""
 
 
 @cache
@@ -94,7 +96,20 @@ class Regression:
             sizes["effects"] = 2
         if self.input_sd:
             sizes["input_mean"] = 1
+        if self.has_explicit_curve:
+            sizes["curve"] = CURVE_COORDINATES
         return sizes
+
+    @property
+    def has_explicit_curve(self):
+        return bool(self.kernel) and (self.dof is not None or np.any(self.below))
+
+    @cached_property
+    def curve_basis(self):
+        """(rows, coordinates): it takes standard normal coordinates to the kernel's curve at the rows."""
+        variances, vectors = np.linalg.eigh(self.kernel_covariance(self.x))
+        assert variances[:-CURVE_COORDINATES].sum() < 1e-3 * variances.sum()
+        return vectors[:, -CURVE_COORDINATES:] * np.sqrt(variances[-CURVE_COORDINATES:])
 
     def values_at(self, coordinates, sizes):
         blocks = np.split(coordinates, np.cumsum(list(sizes.values()))[:-1], axis=1)
@@ -155,7 +170,7 @@ class Regression:
 
     @property
     def has_independent_rows(self):
-        return not self.kernel and np.count_nonzero(self.stated_covariance) == len(self.x)
+        return (self.has_explicit_curve or not self.kernel) and np.count_nonzero(self.stated_covariance) == len(self.x)
 
     @property
     def unit_noise(self):
@@ -170,16 +185,36 @@ class Regression:
             return (precision @ residuals[..., None])[..., 0] * sd, sd
 
         sd = self.noise_sd(values, self.x, self.group, self.stated_sd)
+        if self.has_explicit_curve:
+            residuals = residuals - values["curve"] @ self.curve_basis.T
         if self.input_sd:
-            # Given its measurement, a true x is normal, and nearer to the population's mean.
-            reliability = 1 / (1 + (self.input_sd / values["input_scatter.x"]) ** 2)
-            slope = values["w"][:, -1:]
-            residuals = residuals + slope * (1 - reliability) * (self.x - values["input_mean"])
-            sd = np.hypot(sd, slope * self.input_sd * np.sqrt(reliability))
+            shift, added_sd = self.from_true_inputs(values)
+            residuals = residuals + shift
+            sd = np.hypot(sd, added_sd)
         return residuals / sd, sd
+
+    def from_true_inputs(self, values):
+        """The mean and sd of what errors in x add to the residuals.
+
+        Given its measurement, a true x is normal, and nearer to the population's mean.
+        """
+        reliability = 1 / (1 + (self.input_sd / values["input_scatter.x"]) ** 2)
+        slope = values["w"][:, -1:]
+        return slope * (1 - reliability) * (self.x - values["input_mean"]), slope * self.input_sd * np.sqrt(reliability)
+
+    def convolved_log_likelihoods(self, values):
+        """For Student-t noise beside errors in x, by Gauss-Hermite quadrature over each true x."""
+        shift, added_sd = self.from_true_inputs(values)
+        residuals = self.y - self.linear_part(values, self.x, self.group) + shift
+        sd = self.noise_sd(values, self.x, self.group, self.stated_sd)
+        nodes, weights = special.roots_hermitenorm(9)
+        log_densities = self.unit_noise.logpdf((residuals + nodes[:, None, None] * added_sd) / sd) - np.log(sd)
+        return special.logsumexp(log_densities, axis=0, b=weights[:, None, None] / weights.sum())
 
     def row_log_likelihoods(self, values):
         """Of each row given the unknowns and the other rows. A limit counts by its probability."""
+        if self.input_sd and self.dof is not None:
+            return self.convolved_log_likelihoods(values)
         residuals, sd = self.standardised_residuals(values)
         noise = self.unit_noise
         log_likelihoods = noise.logpdf(residuals) - np.log(sd)
@@ -205,6 +240,8 @@ class Regression:
 
         if "x0" in values:
             total -= np.log(np.abs(values["w"][:, 0]))  # The Jacobian of the product w x0.
+        if self.has_explicit_curve:
+            total += stats.norm.logpdf(values["curve"]).sum(axis=1)
         if self.group_sd:
             total += stats.norm.logpdf(values["effects"], scale=self.group_sd).sum(axis=1)
         if self.input_sd:
@@ -343,6 +380,16 @@ class Oracle:
         precision = np.linalg.inv(regression.marginal_covariance(self.values))
         leverages = 1 - (regression.noise_covariance(self.values) * precision).sum(axis=2)
         return (self.weights[:, None] * leverages).sum(axis=0)
+
+    def squared_score_moments(self):
+        """The posterior mean and variance of Σz², for the rows' normal scores. A limit's is drawn from below it."""
+        residuals, _ = self.regression.standardised_residuals(self.values)
+        cdfs = self.regression.unit_noise.cdf(residuals)
+        shares = stats.qmc.Sobol(cdfs.shape[1], seed=1).random(POINTS)
+        shares = np.random.default_rng(0).permutation(shares)
+        totals = (special.ndtri(np.where(self.regression.below, shares * cdfs, cdfs)) ** 2).sum(axis=1)
+        mean = self.weights @ totals
+        return mean, self.weights @ (totals - mean) ** 2
 
     def chi2(self):
         regression = self.regression

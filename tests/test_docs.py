@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW = {"pymc.md", "combining.md"}
 
 
 def examples(page):
@@ -17,7 +18,7 @@ def examples(page):
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.slow] * (page.name == "pymc.md")) for page in PAGES if examples(page)],
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.name in SLOW)) for page in PAGES if examples(page)],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):

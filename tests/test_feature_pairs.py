@@ -1,4 +1,4 @@
-"""Walk the list in docs/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
+"""Walk the table in docs/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
 
 import re
 import warnings
@@ -45,6 +45,7 @@ FEATURES = {
     "errors in x": ({}, {}, {"input_sd": {"x": 0.1}}),
     "limits": ({}, {}, {"below": np.arange(N) < 2}),
 }
+SLOW = {"Student-t", "limits"}
 
 EXPECTED_WARNINGS = {}
 """The kinds of warning, by (feature, other feature or question). A feature paired with itself stands alone."""
@@ -54,6 +55,8 @@ SHARE = 0.01
 """The tolerance where nothing is drawn: of an sd, of a log density, or of any other number of order 1."""
 ERRORS = 4
 """The tolerance where something is drawn, in Monte Carlo errors."""
+SCORED_DRAWS = 2000
+"""How many of its draws a sampled fit takes its χ² from."""
 LEAST_DRAWS = 1000
 """The effective sample size that a fit must have, so that its own errors cannot excuse a wrong number."""
 
@@ -67,6 +70,8 @@ def arguments(features):
         for collected, added in zip((model, noise, fit), FEATURES[feature], strict=True):
             collected.update(added)
 
+    if {"group terms", "equation"} <= set(features):
+        model["formula"] += " + (1 | group)"
     if "kernel" in model and "formula" not in model:
         model.setdefault("basis", bw.basis.Polynomial(1))
     size = 2 if "basis" in model else 1
@@ -239,8 +244,15 @@ def with_plugged_in_scores(fitted, scores):
 
 def goodness_of_fit(fitted):
     result = fitted.post.goodness_of_fit()
-    right = fitted.oracle.chi2()
-    yield Comparison("χ²", result.chi2, right, SHARE * right)
+    if fitted.features & {"Student-t", "errors in x", "limits"}:
+        mean, variance = fitted.oracle.squared_score_moments()
+        n_fitted = N - result.dof
+        error = np.sqrt(variance / min(fitted.draws, SCORED_DRAWS))
+        yield Comparison("the mean of Σz²", result.chi2 + n_fitted, mean, ERRORS * error)
+        yield Comparison("the unknowns that the rows fix", n_fitted, variance / 2, 0.5 + fitted.tolerance * variance)
+    else:
+        right = fitted.oracle.chi2()
+        yield Comparison("χ²", result.chi2, right, SHARE * right)
     if "summaries" not in fitted.features:
         scores = fitted.oracle.loo_scores()
         rows = with_plugged_in_scores(fitted, scores)
@@ -371,8 +383,11 @@ def outcome(row, column):
 def documented():
     """For each feature on the page, the other features and the uses that it refuses."""
     text = (Path(__file__).parents[1] / "docs" / "features.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^- \*\*(.+?)\*\*.*? refuses (.*)\.$", text.replace("\n  ", " "), re.MULTILINE)
-    return {name: {each.strip("`") for each in refused.split(", ")} - {"nothing"} for name, refused in lines}
+    _, _, *rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in text.splitlines() if line.startswith("|")]
+    return {
+        name.strip(): {entry.strip(" `") for entry in f"{features},{uses}".split(",")} - {""}
+        for name, _, features, uses, _ in rows
+    }
 
 
 def columns(feature):
@@ -380,7 +395,7 @@ def columns(feature):
     return [feature, *names[: names.index(feature)], *USES]
 
 
-def test_the_tables_are_complete():
+def test_the_table_is_complete():
     assert list(documented()) == list(FEATURES)
     for feature, refused in documented().items():
         assert refused - set(USES) == {other for other, theirs in documented().items() if feature in theirs}, feature
@@ -388,9 +403,9 @@ def test_the_tables_are_complete():
 
 @pytest.mark.parametrize(
     "feature",
-    [pytest.param(feature, marks=pytest.mark.slow) if feature == "limits" else feature for feature in FEATURES],
+    [pytest.param(feature, marks=pytest.mark.slow) if feature in SLOW else feature for feature in FEATURES],
 )
-def test_each_row_of_the_tables(feature):
+def test_each_row_of_the_table(feature):
     refused = documented()[feature]
     outcomes = {column: outcome(feature, column) for column in columns(feature)}
     surprises = {column: text for column, text in outcomes.items() if text != ("no" if column in refused else "yes")}
