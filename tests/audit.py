@@ -435,6 +435,7 @@ def unreliable_loo(*rows):
     return {"loo warns: unreliable rows", *(f"loo unreliable: row {row}" for row in rows)}
 
 
+MISFIT = {"fit warns: χ² is too large"}
 CONFLICT = {"fit warns: prior conflict"}
 EXPECTED_EVENTS = {
     0: CONFLICT | {"fit warns: only priors tell apart"},
@@ -442,9 +443,12 @@ EXPECTED_EVENTS = {
     6: without_moments("sd of prior_sd"),
     8: CONFLICT,
     9: without_moments("sd of coefficient 0", "sd of curve 0", "sd of curve 1", "sd of extra_sd"),
-    11: CONFLICT | unreliable_loo(0, 4),
+    10: MISFIT,
+    11: CONFLICT,
+    12: MISFIT,
     14: CONFLICT,
-    29: CONFLICT,
+    22: MISFIT,
+    29: CONFLICT | MISFIT,
     34: CONFLICT,
     36: CONFLICT,
     390: CONFLICT,
@@ -453,7 +457,7 @@ EXPECTED_EVENTS = {
     3459: CONFLICT,
     3533: CONFLICT,
     3836: CONFLICT,
-    4293: CONFLICT | unreliable_loo(*range(9)),
+    4293: CONFLICT,
 }
 """By seed, every refusal, warning, NaN and unsettled grid of the problems that the tests use."""
 

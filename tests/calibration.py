@@ -12,7 +12,7 @@ import os
 import numpy as np
 from scipy import stats
 
-from tests.outcomes import MISFIT, REFUSALS, recorded_warnings, warning_kind
+from tests.outcomes import BY_CHANCE, REFUSALS, recorded_warnings, warning_kind
 
 RUNS = 100
 """Enough to catch, nine times in ten, one unknown among five whose sd is 30% too small."""
@@ -77,11 +77,10 @@ def assert_calibrated(simulate, runs=RUNS, expected_events=None):
     """
     results = [run_once(simulate, run) for run in range(max(runs, int(os.environ.get("BAYES_WREG_SBC", 0))))]
     cdfs = np.array([cdf for cdf, _ in results])
-    events = {run: kinds - {MISFIT} for run, (_, kinds) in enumerate(results) if kinds - {MISFIT}}
+    events = {run: kinds - BY_CHANCE for run, (_, kinds) in enumerate(results) if kinds - BY_CHANCE}
     print(f"rms scores: {np.sqrt(squared_scores(cdfs).mean(axis=0)).round(2)}; events: {events}")
 
     listable_events = {run: kinds for run, kinds in events.items() if run < runs}
     assert listable_events == (expected_events or {}), f"the runs gave {listable_events}"
     assert not is_miscalibrated(cdfs).any(), f"unknowns {np.flatnonzero(is_miscalibrated(cdfs))} are miscalibrated"
-    # The test of χ² is at the 1% level, so a right model fails it now and then.
-    assert sum(MISFIT in kinds for _, kinds in results) <= 0.05 * len(results), "χ² rejects a right model too often"
+    assert sum(bool(kinds & BY_CHANCE) for _, kinds in results) <= 0.05 * len(results), "a right model warns too often"

@@ -8,7 +8,12 @@ import bayes_wreg as bw
 REFUSALS = (bw.InputError, bw.FitError)
 
 MISFIT = "χ² is too large"
+SERIAL = "residuals correlate"
+BY_CHANCE = {MISFIT, SERIAL}
+"""These are tests at a level of 1% or less, which a right model fails now and then."""
+
 WARNING_KINDS = {
+    "Neighbouring residuals": SERIAL,
     "the data scatter more than their errors allow": MISFIT,
     "conflict on": "prior conflict",
     "Only their priors": "only priors tell apart",

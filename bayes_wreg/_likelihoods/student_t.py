@@ -58,7 +58,7 @@ class StudentT(Likelihood):
 
     def dof(self, values: Values) -> Any:
         """ν, for each point."""
-        return values.get("dof", self.noise.dof)
+        return values["dof"] if is_learned(self.noise.dof) else self.noise.dof
 
     def _row_dof(self, values: Values) -> Array:
         return np.asarray(self.dof(values))[..., None]

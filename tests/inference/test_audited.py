@@ -32,8 +32,9 @@ def test_an_sd_that_rests_on_a_mode_too_rare_to_draw():
 @pytest.mark.parametrize("seed", [2037, 2583])
 def test_an_sd_that_rests_on_student_t_tails(seed):
     """One precise row under dof=2, and two rows under a learned dof: draws give half the sd or less."""
-    with pytest.warns(bw.FitWarning, match="tails that the draws do not reach"):
-        generate(seed).fit(seed)
+    post = generate(seed).fit(seed)
+    with pytest.warns(bw.FitWarning, match="sd does not exist or cannot be had"):
+        assert np.isnan(post.coef.sd).any()
 
 
 def test_two_rows_under_a_learned_dof_give_no_sd():
@@ -58,9 +59,9 @@ def test_an_sd_that_rests_on_faint_mass_is_integrated(seed, sd):
 
 
 @pytest.mark.slow
-def test_importance_sampling_names_rows_that_leave_few_effective_draws():
-    with pytest.warns(bw.FitWarning, match="unreliable for rows 0, 1"):
-        assert generate(1553).fit(1553).loo().pareto_k[:2].max() < 0.5
+def test_rows_that_leave_few_effective_draws_are_fitted_again():
+    """Their Pareto k is under 0.5, and is marked as 0 after a refit."""
+    assert not generate(1553).fit(1553).loo().pareto_k[:2].any()
 
 
 def test_leave_one_out_with_mass_on_a_thin_ridge():

@@ -56,7 +56,7 @@ def test_a_period_and_its_double_share_the_mass():
 @pytest.mark.slow
 def test_a_search_for_a_period_that_is_cut_short_gives_its_range():
     x, y = uneven_sine()
-    with pytest.warns(bw.FitWarning, match=r"covered only periods from 0\.0001\d* to "):
+    with pytest.raises(bw.FitError, match=r"covered only periods from 0\.0001\d* to "):
         bw.Model(kernel=K.Periodic(bw.LogNormal(-5, 3), 1, 1)).fit(x, y, noise_sd=0.2, method="optimize")
 
 
