@@ -431,10 +431,6 @@ def without_moments(*moments):
     return {"summary warns: no moment", *(f"NaN: {moment}" for moment in moments)}
 
 
-def unreliable_loo(*rows):
-    return {"loo warns: unreliable rows", *(f"loo unreliable: row {row}" for row in rows)}
-
-
 MISFIT = {"fit warns: χ² is too large"}
 CONFLICT = {"fit warns: prior conflict"}
 EXPECTED_EVENTS = {

@@ -140,11 +140,14 @@ def test_missing_rows_are_dropped_and_later_tables_do_not_change_a_role(decay, t
     assert post.predict({"t": [1.0], "a": [0], "tau": [9]}).mean == post.predict({"t": [1.0]}).mean
 
 
-@pytest.mark.parametrize("name", ["scale", "extra_sd"])
+@pytest.mark.parametrize("name", ["scale", "extra_sd", "dof"])
 def test_a_parameter_may_have_the_name_of_a_fixed_part_of_the_noise(name):
     table = {"t": [0, 1, 2, 3, 4], "y": [3.1, 1.8, 1.0, 0.7, 0.4]}
+    noise = bw.Noise(dof=30) if name == "dof" else None
     named, plain = (
-        bw.Model(f"y = a * exp(-t / {tau})", parameters={tau: bw.LogUniform(0.3, 30)}).fit(table, noise_sd=0.1)
+        bw.Model(f"y = a * exp(-t / {tau})", parameters={tau: bw.LogUniform(0.3, 30)}, noise=noise).fit(
+            table, noise_sd=0.1, rng=0, draws=200
+        )
         for tau in (name, "tau")
     )
     assert named.coef.sd == pytest.approx(plain.coef.sd)

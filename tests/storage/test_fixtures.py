@@ -31,3 +31,10 @@ def test_a_version_3_file_loads_for_good():
     assert_allclose(post[["a", "tau"]].mean, [4.035116368104724, 0.9997859281393425], rtol=1e-7)
     assert_allclose(post[["a", "tau"]].sd, [0.04308191279017329, 0.010706937971853476], rtol=1e-7)
     assert [message[:10] for message in post.warnings] == ["χ² = 145.9"]
+
+
+def test_a_version_3_file_with_multipliers_and_imputed_limits_loads_for_good():
+    post = bw.load(FIXTURES / "v3_combined.nc")
+    curve = post.predict({"x": [0.5], "g": ["b"]})
+    assert_allclose([post["a"].mean, post["a"].sd], [2.9372337054966673, 0.08496778018919308], rtol=1e-7)
+    assert_allclose([curve.mean[0], curve.sd[0]], [2.039489718516984, 0.07222998232933446], rtol=1e-7)
