@@ -117,15 +117,15 @@ def _matching_normal(parameter: Shape, value: float) -> tuple[float, float]:
 
 
 class Linearised(Wrapped):
-    """The means of `at_estimate`, with the joint covariance of w and θ that its tangent has.
+    """The means of `solution`, with the joint covariance of w and θ that its tangent has.
 
     A query's X may have a further column for each entry of θ.
     """
 
-    def __init__(self, at_estimate: AtParameters, solve: Solve) -> None:
-        tangent = at_estimate.tangent_problem()
+    def __init__(self, solution: AtParameters, solve: Solve) -> None:
+        tangent = solution.tangent_problem()
         try:
-            super().__init__(solve(tangent, at_estimate.values))
+            super().__init__(solve(tangent, solution.values))
         except InputError:
             raise InputError(
                 f"At the best fit, the data do not identify all of {listed(tangent.data.design.coef_names, 20)}: some "
@@ -133,10 +133,10 @@ class Linearised(Wrapped):
                 cure='Fix one of them, or leave out method="optimize".',
                 argument="method",
             ) from None
-        self.at_estimate = at_estimate
-        self.matrices = at_estimate.matrices
-        self._n_coefs = len(at_estimate.w)
-        self._theta = np.array([at_estimate.values[name] for name in at_estimate.equation.design.learned])
+        self.solution = solution
+        self.matrices = solution.matrices
+        self._n_coefs = len(solution.w)
+        self._theta = np.array([solution.values[name] for name in solution.equation.design.learned])
 
     def _divided(self, query: Query) -> tuple[Query, Array]:
         """The query without its columns for θ, and those columns."""
@@ -148,18 +148,18 @@ class Linearised(Wrapped):
 
     def _located(self, query: Query) -> Query:
         """The query in the tangent's columns."""
-        equation = self.at_estimate.equation
-        values = self.at_estimate.values
+        equation = self.solution.equation
+        values = self.solution.values
         plain, by_theta = self._divided(query)
         if equation.name in query.inputs:
             columns = equation.columns(values, query.inputs[equation.name])
-            slopes = columns.finite(columns.mean_slopes(self.at_estimate.w)).T
+            slopes = columns.finite(columns.mean_slopes(self.solution.w)).T
             by_theta = by_theta + np.pad(slopes, ((len(by_theta) - len(slopes), 0), (0, 0)))
         return Query(np.hstack([equation.locate(plain, values)[0], by_theta]), query.inputs)
 
     def mean(self, query: Query) -> Array:
         plain, by_theta = self._divided(query)
-        return self.at_estimate.mean(plain) + by_theta @ self._theta
+        return self.solution.mean(plain) + by_theta @ self._theta
 
     def variance(self, query: Query) -> Array:
         return self.inner.variance(self._located(query))
@@ -181,11 +181,11 @@ class Linearised(Wrapped):
 
     @property
     def chi2(self) -> float:
-        return self.at_estimate.chi2
+        return self.solution.chi2
 
     @property
     def dual_coef(self) -> Array:
-        return self.at_estimate.dual_coef
+        return self.solution.dual_coef
 
     @property
     def log_marginal(self) -> float:

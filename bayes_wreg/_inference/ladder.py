@@ -77,6 +77,7 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         learned = _integrate(search, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
         search.review(learned)
 
+        # Heavy tails, and poles of an equation, leave a posterior only the moments below some order.
         orders = tails.orders
         if learned.chains:
             orders = orders_for_draws(search.density, search.modes, tails, len(learned.weights))
@@ -118,9 +119,13 @@ def refitted(solver: Solver) -> Learned | None:
     with Progress("Refitting", None) as progress, quietly() as notices:
         search = _search_for(solver)(solver, progress)
         rule = _quadrature(search, _centred_tails(search))
-        learned, fault = rule or sample(search.density, search.centres(rng), 1000, 4, rng)
-    is_settled = rule is not None or search.modes[0].converged
-    return learned if is_settled and not fault and not notices.failures else None
+        if rule is None:
+            learned, fault = sample(search.density, search.centres(rng), 1000, 4, rng)
+            is_sound = fault is None and search.modes[0].converged
+        else:
+            learned, is_cut_short = rule
+            is_sound = not is_cut_short
+    return learned if is_sound and not notices.failures else None
 
 
 def log_integral(solver: Solver) -> float:
@@ -137,6 +142,7 @@ def _quadrature(search: ModeSearch, tails: Tails) -> tuple[Learned, bool] | None
 
 
 def _integrate(search: ModeSearch, tails: Tails, method: str, run: Run) -> Learned:
+    """Take the first rung that suits, and mark the fit as unsound if its result cannot be trusted."""
     density = search.density
     space = density.space
     run = replace(run, mode=space.natural(search.modes[0].u))
@@ -182,6 +188,7 @@ def _nuts_fault(nuts: NutsDraws, watched: list[Array], run: Run) -> str | None:
 
 @np.errstate(all="ignore")
 def _with_row_unknowns(density: Marginal, modes: list[Mode], method: str, run: Run) -> tuple[Learned, str | None]:
+    """Draws under limits, heavy tails or errors in x, and why they cannot be trusted, if they cannot."""
     problem = density.solver.problem
     at_mode = problem.given_parameters(problem.split(density.space.natural(modes[0].u)))
     problem.likelihood.require_bounded(at_mode.rows, problem.coefficients.flat)
@@ -200,6 +207,7 @@ def _with_row_unknowns(density: Marginal, modes: list[Mode], method: str, run: R
 
 
 def _nuts(density: Marginal, modes: list[Mode], run: Run) -> tuple[Learned, str | None]:
+    """PyMC's draws of the hyperparameters of a Gaussian problem, and why they cannot be trusted, if they cannot."""
     assert run.nuts is not None
     problem = density.solver.problem
     space = density.space

@@ -82,7 +82,8 @@ class Censored(Likelihood):
 
         noise = self._at_limits.quantile(values, log_chance - rng.standard_exponential(margins.shape))
         shifts = np.zeros(residuals.shape)
-        shifts[..., self.limited] = self._sides * (noise - margins)
+        # Where the chance underflows, the quantile falls short of the limit. The measurement then lies at the limit.
+        shifts[..., self.limited] = self._sides * np.minimum(noise - margins, 0)
         return Completed(self.inner.complete(values, residuals + shifts, rng).multipliers, shifts)
 
     def _newton_step(self, values: Values, residuals: Array, margins: Array, log_chance: Array) -> Completed:
@@ -147,6 +148,9 @@ class Censored(Likelihood):
 
     def log_cdf(self, values: Values, residuals: Array) -> Array:
         return self.inner.log_cdf(values, residuals)
+
+    def normal_scores(self, values: Values, residuals: Array) -> Array:
+        return self.inner.normal_scores(values, residuals)
 
     def quantile(self, values: Values, log_p: Array) -> Array:
         return self.inner.quantile(values, log_p)

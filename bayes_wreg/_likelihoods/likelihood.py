@@ -1,8 +1,8 @@
 """The row likelihood: the size of each row's noise, and the shape of its distribution.
 
 The size is the same for every kind: the stated error times `scale`, with `extra_sd` added in quadrature. A kind gives
-the shape, by a row's density and cdf, and says how to `complete` the rows so that they are Gaussian. A new kind is one
-subclass, one line in `_problem/bind.py`, and one distribution in `pymc/_likelihoods.py`.
+the shape, by a row's density and cdf, and says how to `complete` the rows so that they are Gaussian. So the noise must
+be a symmetric scale mixture of normals, as Student's t and Laplace's distribution are.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.special import ndtri_exp
 
 from bayes_wreg._common import LOG_2PI, Array
 from bayes_wreg._data.records import Observations, StatedNoise
@@ -179,6 +180,10 @@ class Likelihood(ABC):
     @abstractmethod
     def complete(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> Completed:
         """Draw the rows' unknowns given the residuals. Without `rng`, give the working values of least squares."""
+
+    def normal_scores(self, values: Values, residuals: Array) -> Array:
+        """(B, N): the standard normal values with the same cdf as the residuals."""
+        return -np.sign(residuals) * ndtri_exp(self.log_cdf(values, -np.abs(residuals)))
 
     def working_precisions(self, values: Values, residuals: Array) -> Array:
         """(B, N): the curvature with which each row holds the curve, at these residuals."""

@@ -23,6 +23,9 @@ class Normal(Likelihood):
     def log_cdf(self, values: Values, residuals: Array) -> Array:
         return log_ndtr(residuals / np.sqrt(self.variance(values)))
 
+    def normal_scores(self, values: Values, residuals: Array) -> Array:
+        return residuals / np.sqrt(self.variance(values))
+
     def quantile(self, values: Values, log_p: Array) -> Array:
         return np.sqrt(self.variance(values)) * ndtri_exp(log_p)
 

@@ -21,6 +21,8 @@ TITLE = "Student-t noise (dof)"
 
 _USUAL_DOF = 5.0
 """Where the search for ν starts, if its prior has no bulk."""
+_LEAST_CHANCE = 1e-300
+"""Near where float64 underflows."""
 _TAIL = 0.2
 """The share of smallest multipliers, which make the tails and so get as many components as all the rest."""
 _GOLDEN = (5**0.5 - 1) / 2
@@ -73,7 +75,16 @@ class StudentT(Likelihood):
     def log_cdf(self, values: Values, residuals: Array) -> Array:
         if ADDED_VARIANCE in values:
             return self._log_mixture(values, residuals, lambda residual, variance: log_ndtr(residual / variance**0.5))
-        return np.log(np.maximum(stdtr(self._row_dof(values), residuals / np.sqrt(self.variance(values))), 1e-300))
+        dof = self._row_dof(values)
+        scale = np.sqrt(self.variance(values))
+        z = residuals / scale
+        chance = stdtr(dof, z)
+        log_chance = np.log(np.maximum(chance, _LEAST_CHANCE))
+        if chance.min(initial=1.0) > _LEAST_CHANCE:
+            return log_chance
+        # So far out, the tail is the density times (ν + z²)/(ν|z|), to a part in a thousand.
+        log_tail = self.log_density(values, residuals) + np.log(scale * (dof + z**2) / (dof * np.abs(z).clip(1)))
+        return np.where(chance > _LEAST_CHANCE, log_chance, log_tail)
 
     def _log_mixture(self, values: Values, residuals: Array, log_term: Callable[[Array, Array], Array]) -> Array:
         """The mean over λ of a normal's density or cdf, where the mean adds a variance that λ does not scale.
@@ -102,7 +113,7 @@ class StudentT(Likelihood):
         return total + np.log(step) + half_dof * np.log(half_dof) - gammaln(half_dof)
 
     def quantile(self, values: Values, log_p: Array) -> Array:
-        return np.sqrt(self.variance(values)) * stdtrit(self._row_dof(values), np.exp(log_p))
+        return np.sqrt(self.variance(values)) * stdtrit(self._row_dof(values), np.maximum(np.exp(log_p), _LEAST_CHANCE))
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         scale = np.sqrt(self.stated.covariance.variance(*self.scaling(values)))

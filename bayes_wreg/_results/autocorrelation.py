@@ -22,7 +22,11 @@ _FALSE_ALARMS = 0.003
 _FALSE_ALARMS_IN_ALL = 0.01
 """The share of sound fits that are warned of any one input, and of all their inputs together."""
 _MOST_INPUTS = 10
-"""Of more inputs than this, only those that the table is sorted by are tested, which keeps the test cheap."""
+_MOST_COLUMNS = 3
+"""Of more inputs in a formula, or more columns in an array, only those that the rows are sorted by are tested.
+
+To sort by each would cost a fit on arrays several times its own time.
+"""
 _ROWS_FOR_ORDER = 1000
 """About so many rows show whether an input is sorted, and whether it has enough distinct values."""
 _FITTED_AWAY = 0.3
@@ -42,7 +46,7 @@ def _middle(length: int, enough: int) -> Array:
     return (length - enough) // 2 + np.arange(enough)
 
 
-def _numerical_inputs(data: Observations) -> dict[str, Array]:
+def _numerical_inputs(data: Observations, has_formula: bool) -> dict[str, Array]:
     """The values of each numerical input that has enough of them to be tested, by its name."""
     design = data.design
     names = [name for name in design.input_names if design.kinds.get(name, "number") == "number"]
@@ -54,7 +58,7 @@ def _numerical_inputs(data: Observations) -> dict[str, Array]:
         inputs = dict(zip(names, np.asarray(data.inputs).reshape(data.n_rows, -1).T, strict=True))
 
     step = 1 + data.n_rows // _ROWS_FOR_ORDER
-    if len(inputs) > _MOST_INPUTS:
+    if len(inputs) > (_MOST_INPUTS if has_formula else _MOST_COLUMNS):
         inputs = dict(islice(((name, x) for name, x in inputs.items() if _is_sorted(x[::step])), _MOST_INPUTS))
 
     # Evenly spaced rows may fall in step with a cycle, and consecutive rows may share one value, so both are counted.
@@ -144,7 +148,7 @@ def warn_of_autocorrelation(fit: Fit) -> None:
     data = fit.problem.data
     if not isinstance(data, Observations) or data.n_rows < _FEWEST_POINTS:
         return
-    inputs = _numerical_inputs(data)
+    inputs = _numerical_inputs(data, fit.model.formula is not None)
     if not inputs or not _takes_rows_for_independent(fit):
         return
 

@@ -61,7 +61,7 @@ class _Values(dict[str, Array]):
 
 
 def derive(fit: Fit, expression: str | _Function, draws: int, rng: Seed) -> Distribution:
-    """The result of `Posterior.derive`."""
+    """The posterior of an expression, or of a function, of the coefficients and the learned values."""
     draws = count(draws, "draws", _FEWEST_DRAWS)
     random = generator(rng)
     if callable(expression):
@@ -115,7 +115,7 @@ def _from_draws(function: _Function, fit: Fit, coefs: list[str], size: int, rng:
     if fit.student_dof is None or not coefs:
         return Draws(draws)
 
-    # The quantiles come from the same draws, widened into Student's t.
+    # An optimised scale is itself uncertain, so the quantiles come from the same draws widened into Student's t.
     mean = fit.mean(query)
     widened = _evaluated(function, _Values(fit, coefs, points, mean + fit.widening(size, rng) * (w - mean)), size)
     if np.mean(~_is_finite(widened)) > _FAR_TAIL:

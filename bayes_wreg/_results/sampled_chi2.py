@@ -12,18 +12,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import bdtrc, erfcx, ndtr, ndtri_exp
+from scipy.special import bdtrc, erfcx, ndtr
 
 from bayes_wreg._common import Array
 from bayes_wreg._results.fit import Fit
 
 _MOST_SCORES = 2_000_000
 _FEWEST_DRAWS = 50
-_MOST_DRAWS = 2000
+_MOST_DRAWS = 1000
 _MOST_SOLVED_DRAWS = 250
 """The draws that are scored: fewer where the rows are many, or where each draw needs a solve of its own."""
 _FAR = 1e4
 """So many sds beyond a limit, the variance that it leaves is lost in rounding."""
+_EASILY_MET = 0.5
+"""A limit that leaves z more than this variance hardly tests the errors."""
 _WIDE = 1.5
 _MOST_WIDE = 1 / 3
 """Of sound rows, 13% lie beyond 1.5 sds. More than a third are too many to be outliers."""
@@ -31,7 +33,7 @@ _MOST_WIDE = 1 / 3
 
 @dataclass(frozen=True)
 class SampledChi2:
-    """`n_wide` of the `n_rows` lie well away from the curve."""
+    """`n_wide` of the `n_rows` that say something lie well away from the curve."""
 
     chi2: float
     dof: int
@@ -53,7 +55,7 @@ def sampled_chi2(fit: Fit) -> SampledChi2:
     components = fit.active[:: max(1, len(fit.active) // n_draws)]
     values, residuals = fit.draw_residuals(slice(None), np.random.default_rng(0), components)
 
-    z = -np.sign(residuals) * ndtri_exp(likelihood.log_cdf(values, -np.abs(residuals)))
+    z = likelihood.normal_scores(values, residuals)
     variance = np.zeros(z.shape)
     if data.noise.limits is not None:
         limited = likelihood.limited
@@ -62,9 +64,11 @@ def sampled_chi2(fit: Fit) -> SampledChi2:
         z[:, limited] = side * mean
 
     mean_squares = np.mean(z**2 + variance, axis=0)
-    n_fitted = min(round(_fitted_dof(z, variance.mean(axis=0))), data.n_rows)
+    within = variance.mean(axis=0)
+    n_fitted = min(round(_fitted_dof(z, within)), data.n_rows)
+    n_informative = int(np.count_nonzero(within < _EASILY_MET))
     n_wide = int(np.count_nonzero(mean_squares > _WIDE**2))
-    return SampledChi2(max(float(mean_squares.sum()) - n_fitted, 0.0), data.n_rows - n_fitted, data.n_rows, n_wide)
+    return SampledChi2(max(float(mean_squares.sum()) - n_fitted, 0.0), data.n_rows - n_fitted, n_informative, n_wide)
 
 
 def _fitted_dof(z: Array, within: Array) -> float:

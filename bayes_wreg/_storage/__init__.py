@@ -80,7 +80,8 @@ def _store_auto_arguments(fit: Fit, arrays: netcdf.Arrays) -> dict[str, Any]:
 
 def write(fit: Fit, path: str | os.PathLike[str]) -> None:
     """Write `fit` to `path`, replacing any file there only once the new one is whole."""
-    arrays, data = netcdf.Arrays(), fit.problem.data
+    arrays = netcdf.Arrays()
+    data = fit.problem.data
     description = {
         "written_by": f"bayes-wreg {__version__}",
         "model": {key: encode(getattr(fit.model, key), key, arrays) for key in _MODEL},

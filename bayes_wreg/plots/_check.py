@@ -64,7 +64,7 @@ def check(check: Check, *, ax: Axes | None = None) -> Axes:
     ax = axes(ax, height=2.2 + 0.4 * len(table))
     _draw_methods(ax, table)
     ax.set_yticks(np.arange(len(table)), [plain(name, 32) for name in table.index])
-    legend_room = 0.12 * (len(table) + 4)
+    legend_room = 0.12 * (len(table) + 4)  # About an eighth of the axis, which is in rows of the table.
     ax.set(ylim=(len(table) - 0.5, -0.5 - legend_room), xlabel="mean ± 1 sd, in sds of the closed form")
     _write_z_scores(ax, table, largest_z[shown] > check._limit)
 

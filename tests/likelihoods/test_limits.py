@@ -187,3 +187,11 @@ def test_compare_gives_a_limit_no_jacobian_and_wants_the_same_limits(table, post
     assert np.ptp(bw.compare({"y": post, "2y": doubled}).filter(regex="^elpd(_loo)?$").to_numpy()) < 0.5
     with pytest.raises(bw.InputError, match="different limits"):
         bw.compare({"limits": post, "none": bw.Model("y ~ x").fit(table, noise_sd="sd")})
+
+
+def test_a_limit_whose_chance_underflows_still_pulls_as_a_measurement_there_would():
+    y = np.r_[np.random.default_rng(0).normal(size=200), -100]
+    post = bw.Model("y ~ 1", noise=bw.Noise(dof=1000)).fit({"y": y}, noise_sd=1, below=y < -50, rng=0, draws=200)
+    grid = np.linspace(-1, 1, 2001)
+    mass = softmax(stats.t.logpdf(y - grid[:, None], 1000).sum(axis=1))
+    assert post.coef.mean[0] == pytest.approx(mass @ grid, abs=0.005)

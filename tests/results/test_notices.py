@@ -163,6 +163,12 @@ def test_student_noise_excuses_a_few_outliers_but_not_errors_that_are_all_too_sm
     assert "further out than even these tails allow" in repr(post.goodness_of_fit())
 
 
+def test_limits_that_say_nothing_do_not_excuse_errors_that_are_all_too_small():
+    y = np.r_[np.random.default_rng(0).normal(0, 5, 20), np.full(60, 1e6)]
+    with pytest.warns(bw.FitWarning, match="scatter more"):
+        bw.Model("y ~ 1", noise=bw.Noise(dof=4)).fit({"y": y}, noise_sd=1, below=y > 1e5, rng=0, draws=200)
+
+
 def test_a_limit_that_is_easily_met_leaves_the_chi2_of_the_other_rows():
     x = np.arange(12.0)
     y = x + np.random.default_rng(1).normal(size=12)

@@ -45,8 +45,8 @@ _WARM_UP = 400
 _ADAPT_AFTER = (100, 250)
 """The sweeps after which the moves learn from the last two thirds of the warm-up so far."""
 _THINNINGS = (2, 12)
-_COSTLY_THINNINGS = (1, 8)
-"""The sweeps for each draw: at first, and then if that proves too few. Costly draws are thinned later in any case."""
+_LATENT_THINNINGS = (1, 8)
+"""The sweeps for each draw: at first, and then if that proves too few. With latent terms, a sweep does more."""
 _MOST_RUNS = 16
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
 _STARTING_MASS = 3.0
@@ -181,7 +181,7 @@ class Gibbs:
         """Draws, and why they cannot be trusted if thinning did not mend that."""
         runs = math.gcd(draws, max(1, _MOST_RUNS // chains)) if self.model.is_cheap else 1
         state, watched_rows = self._warm_up(self._start(chains * runs, rng), rng)
-        for thinning in _THINNINGS if self.density.solver.batched else _COSTLY_THINNINGS:
+        for thinning in _THINNINGS if self.model.is_explicit else _LATENT_THINNINGS:
             kept = _Kept(self, chains * runs, draws // runs)
             for draw in range(draws // runs):
                 for _ in range(thinning):

@@ -100,7 +100,7 @@ def _optimise_tangent(cost: ProjectedCost, u: Array, progress: Progress) -> Lear
     """The estimate of the other hyperparameters, in the linear model that is tangent to the equation at u."""
     solver = cost.solver
     point = cost.points(u[None])[0]
-    return ModeSearch.estimate(plan(solver.at_estimate(point).at_estimate.tangent_problem()), progress)
+    return ModeSearch.estimate(plan(solver.at_estimate(point).solution.tangent_problem()), progress)
 
 
 def _reestimated_others(cost: ProjectedCost, u: Array, progress: Progress) -> Array:
