@@ -147,7 +147,7 @@ class Gaussians:
         return variance
 
     def covariance(self, weights: Array) -> Array:
-        if self._is_shared:
+        if self._is_shared and self.matrix.size:
             stacked = (np.sqrt(weights)[:, None, None] * self._inverse).reshape(-1, self.matrix.shape[1])
             root = self.matrix @ np.transpose(np.linalg.qr(stacked, mode="r"))
             return root @ root.T

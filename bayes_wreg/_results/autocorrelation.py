@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.records import Observations
+from bayes_wreg._data.records import Observations, RowSubset
 from bayes_wreg._errors import warn
 from bayes_wreg._results.fit import Fit
 
@@ -52,19 +53,28 @@ def _numerical_inputs(data: Observations, has_formula: bool) -> dict[str, Array]
     names = [name for name in design.input_names if design.kinds.get(name, "number") == "number"]
     if len(names) >= data.n_rows:  # So wide a table is no series.
         return {}
-    if hasattr(data.inputs, "iloc"):
-        inputs = {name: data.inputs[name].to_numpy() for name in names}
-    else:
-        inputs = dict(zip(names, np.asarray(data.inputs).reshape(data.n_rows, -1).T, strict=True))
-
     step = 1 + data.n_rows // _ROWS_FOR_ORDER
-    if len(inputs) > (_MOST_INPUTS if has_formula else _MOST_COLUMNS):
-        inputs = dict(islice(((name, x) for name, x in inputs.items() if _is_sorted(x[::step])), _MOST_INPUTS))
+    if hasattr(data.inputs, "iloc"):
+        sample = {name: data.inputs[name].to_numpy()[::step] for name in names}
+    else:
+        sample = dict(zip(names, np.atleast_2d(data.inputs[::step].T), strict=True))
+    if len(names) > (_MOST_INPUTS if has_formula else _MOST_COLUMNS):
+        sample = dict(islice(((name, x) for name, x in sample.items() if _is_sorted(x)), _MOST_INPUTS))
+    inputs = {name: _column(data.inputs, name, names.index(name)) for name in sample}
 
     # Evenly spaced rows may fall in step with a cycle, and consecutive rows may share one value, so both are counted.
     return {
         name: x for name, x in inputs.items() if len(np.unique(np.r_[x[::step], x[:_ROWS_FOR_ORDER]])) >= _FEWEST_POINTS
     }
+
+
+def _column(inputs: Any, name: str, position: int) -> Array:
+    """One input, without a copy of the others."""
+    if hasattr(inputs, "iloc"):
+        return inputs[name].to_numpy()
+    if isinstance(inputs, RowSubset):
+        return inputs.matrix[inputs.rows, position]
+    return inputs.reshape(len(inputs), -1)[:, position]
 
 
 def _is_sorted(x: Array) -> bool:

@@ -35,6 +35,8 @@ _LEAST_EFFECTIVE_DRAWS = 50
 """With fewer behind it, a refitted row's log density would be uncertain by more than 0.15."""
 _AMPLE_EFFECTIVE_DRAWS = 400
 """With this many it is uncertain by about 0.05, and no more are drawn."""
+_FEWEST_AVERAGED = 200
+"""With fewer effective Gaussians behind it, an average over the refit gives way to bridge sampling."""
 _MOST_REDRAWS = 16
 _BLOCK_SIZE = 2**21
 """How many pairs of a draw and a row are held at once."""
@@ -198,6 +200,11 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
     noise = likelihood.of(fit.problem.rows.noise.rows_alone(this_row))
     silent_noise = likelihood.of(refit.problem.rows.noise.rows_alone(this_row))
 
+    if fit.problem.mean.has_exact_inputs:
+        averaged = _averaged(refit, noise, silent_noise, this_row)
+        if averaged is not None:
+            return averaged
+
     # The two posteriors differ only in this row's density, so that is all that the bridge needs of each draw.
     values, residuals = fit.draw_residuals(this_row, rng)
     log_ratio_at_fit = (noise.log_density(values, residuals) - silent_noise.log_density(values, residuals)).ravel()
@@ -221,6 +228,24 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
     log_weights = log_softmax(-log_silent)
     z = normal_score(logsumexp(log_weights + log_below), logsumexp(log_weights + log_above))
     return float(log_density), float(z)
+
+
+def _averaged(refit: Fit, noise: Likelihood, silent_noise: Likelihood, row: slice) -> tuple[float, float] | None:
+    """As `_refitted`, from the refit alone, with the curve integrated out of each of its Gaussians.
+
+    It is None if few of them come near the row.
+    """
+    problem = refit.problem
+    mean, variance = refit.moments(problem.query(problem.rows).take(row))
+    values = {**problem.split(refit.learned.points[refit.active]), ADDED_VARIANCE: variance}
+    residuals = problem.rows.response[row] - mean
+
+    log_weights = log_softmax(-silent_noise.log_density(values, residuals))  # They take out the huge error's density.
+    log_terms = log_weights + noise.log_density(values, residuals)
+    if not _effective_draws(log_terms)[0] >= _FEWEST_AVERAGED:
+        return None
+    below, above = (logsumexp(log_weights + noise.log_cdf(values, side * residuals)) for side in (1, -1))
+    return float(logsumexp(log_terms)), float(normal_score(below, above))
 
 
 def _bridge(at_first: Array, at_second: Array) -> tuple[float, float]:

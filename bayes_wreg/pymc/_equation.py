@@ -9,7 +9,6 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayes_wreg._data.formula.functions import ELEMENTWISE
-from bayes_wreg._linalg.precision import Precision
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._priors.parameter import Values, own_name
 from bayes_wreg.pymc._unknowns import tensor
@@ -50,7 +49,7 @@ def with_equation(mean: Equation, values: Values, w: Any, curve: Any) -> Any:
     return zeros + equation.value(design.right)
 
 
-def _log_volume(columns: list[Any], G: Precision) -> Any:
+def _log_volume(columns: list[Any], G: Any) -> Any:
     """log det(XᵀGX)^½, as the product of the columns' lengths, each taken apart from those before it."""
     basis: list[Any] = []
     log_volume = 0.0

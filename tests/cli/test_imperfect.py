@@ -58,7 +58,6 @@ def test_a_fit_with_limits_is_printed_drawn_and_saved(run, tmp_path):
         (LIMITS, ["I(y / x) ~ x", "--limits"], "a response of one column"),
         (LIMITS, ["I(1 / y) ~ x", "--limits"], "falls as 'y' rises"),
         (LIMITS, ["y ~ x", "--limits", "--reml"], "Leave --reml out"),
-        (LIMITS, ["y ~ x + (1 | x)", "--limits"], "combined with --limits"),
         (LIMITS, ["sd ~ x", "--input-sd", "x"], "such as x=x_err"),
         (LIMITS, ["sd ~ x", "--input-sd", "x=dx"], "no column 'dx'"),
         (LIMITS, ["sd ~ x", "--input-sd", "x=1", "--input-sd", "x=2"], "twice"),

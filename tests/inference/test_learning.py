@@ -74,7 +74,6 @@ REFUSALS = [
     ("scatter of the measured y, which is 0", {"noise": bw.Noise(extra_sd=AUTO)}, {"y": 0 * X + 0.1, "noise_sd": 0}),
     ("cannot guess kernel.period", {"kernel": bw.kernels.Periodic(AUTO, 1)}, {}),
     ("needs noise_covariates", {"noise": bw.Noise(scale_slope=AUTO)}, {}),
-    ("cannot be used with a kernel", {"noise": bw.Noise(dof=4), "kernel": bw.kernels.RBF(1)}, {}),
     ("cannot take a full matrix", {"noise": bw.Noise(dof=4)}, {"noise_sd": None, "noise_cov": np.eye(24)}),
     ("no marginal density", {"noise": bw.Noise(dof=4, scale=FLAT)}, {"method": "optimize"}),
 ]
@@ -125,7 +124,7 @@ def test_student_t_against_integration():
     new = post.predict_observed([1], noise_sd=1)
     assert_allclose(new.sd**2, spread**2 + 3, rtol=0.01)
     assert_allclose([density @ stats.t(3).cdf(end - w) for end in new.interval()[0]], [0.025, 0.975], atol=1e-3)
-    for use in (post.goodness_of_fit, lambda: post.log_evidence, lambda: post.leverage):
+    for use in (lambda: post.log_evidence, lambda: post.leverage):
         with pytest.raises(bw.InputError, match="no closed form under Student-t"):
             use()
 

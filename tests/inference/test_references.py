@@ -212,7 +212,7 @@ def test_rows_with_equal_errors_are_reduced_without_changing_the_answer():
     y = x + np.hypot(sd, 0.7) * rng.normal(size=1500)
     model = bw.Model(noise=bw.Noise(extra_sd=bw.HalfNormal(1)))
     few, many = model.fit(x, y, noise_sd=sd), model.fit(x, y, noise_sd=sd * (1 + 1e-12 * rng.random(1500)))
-    assert few._fit.solver.cells is not None and many._fit.solver.cells is None
+    assert few._fit.solver.strata is not None and many._fit.solver.strata is None
     assert_allclose(few.summary(), many.summary(), rtol=1e-7)
 
 

@@ -32,8 +32,17 @@ def test_a_precise_row_has_the_score_of_a_dense_grid(kind):
     assert view(post).residual_scores()[-1] == pytest.approx(expected, abs=0.15)
 
 
-def test_a_score_that_cannot_be_had_is_nan_and_so_is_the_total():
+def test_a_row_that_no_drawn_curve_comes_near_is_scored_from_the_gaussians_of_the_refit():
     table = {"y": np.r_[Y[:-1], 0.2]}
+    post = bw.Model("y ~ 1").fit(table, noise_sd=np.r_[SD[:-1], 1e-6], below=np.arange(7) == 0, rng=0)
+    mean = np.linspace(-4, 4, 8001)
+    others = stats.norm.logcdf(Y[0] - mean) + stats.norm.logpdf(Y[1:6, None] - mean).sum(axis=0)
+    expected = np.interp(0.2, mean, others) - logsumexp(others, b=0.001)
+    assert post.loo().elpd_i[6] == pytest.approx(expected, abs=0.02)
+
+
+def test_a_score_that_cannot_be_had_is_nan_and_so_is_the_total():
+    table = {"y": np.r_[Y[:-1], -40]}
     post = bw.Model("y ~ 1").fit(table, noise_sd=np.r_[SD[:-1], 1e-6], below=np.arange(7) == 0, rng=0)
     with pytest.warns(bw.FitWarning, match=r"unreliable for row 6 .*NaN"):
         result = post.loo()
