@@ -19,12 +19,17 @@ Seed: TypeAlias = int | np.random.Generator | None
 
 EPS = float(np.finfo(np.float64).eps)
 LOG_2PI = float(np.log(2 * np.pi))
+COMPLEX_STEP = 1e-20
+"""With this h, f′(x) = Im f(x + ih) / h to full precision, since nothing is subtracted."""
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 """Where Linux states a container's memory limit, in versions 2 and 1 of its control groups."""
 
 _BYTES_PER_FLOAT = 8.0
 _USABLE_SHARE = 0.8
 """A request may take this share of the memory. The rest is left for the data, Python and the system."""
+
+_LARGEST_PLAIN_EXPONENT = 200
+"""A size between 2⁻²⁰⁰ and 2²⁰⁰ can be squared, and multiplied by a few others, without leaving float64."""
 
 _ALWAYS_FITS = 2**20
 """So few numbers fit anywhere, which spares a small fit the wait for psutil to load."""
@@ -92,6 +97,12 @@ def for_stdout(text: str) -> str:
     if encoding.lower() != "utf-8":
         text = text.replace("χ²", "chi-squared")
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def units_of(sizes: Array) -> Array:
+    """1 for each size that can safely be squared, and otherwise the power of two nearest to it."""
+    _, exponents = np.frexp(sizes)
+    return np.ldexp(1.0, np.where(np.abs(exponents) > _LARGEST_PLAIN_EXPONENT, exponents, 0).clip(-1020, 1020))
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

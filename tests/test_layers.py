@@ -11,7 +11,7 @@ import bayes_wreg as bw
 PACKAGE = Path(bw.__file__).parent
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 LAYERS = [
-    "_version _errors _common _numbers _progress _threads _types",
+    "_version _errors _common _numbers _nutpie _progress _threads _types",
     "_linalg",
     "_data",
     "_priors _means _terms _likelihoods _problem kernels basis",

@@ -88,7 +88,7 @@ def test_only_a_plain_file_is_replaced(post, tmp_path):
 def test_ctrl_c_while_nutpie_samples():
     from nutpie.compiled_pyfunc import from_pyfunc
 
-    from bayes_wreg.pymc import _sampling
+    from bayes_wreg import _nutpie
 
     calls = []
 
@@ -103,7 +103,7 @@ def test_ctrl_c_while_nutpie_samples():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     try:
         with pytest.raises(KeyboardInterrupt):
-            _sampling.run(program, draws=200_000, tune=100, chains=1, seed=1, progress_bar=False)
+            _nutpie.run(program, draws=200_000, tune=100, chains=1, seed=1, progress_bar=False)
     finally:
         signal.signal(signal.SIGINT, handler)
     assert len(calls) < 200_000
@@ -114,7 +114,7 @@ def test_runs_that_overlap_restore_blas(monkeypatch):
     """The first to start is the first to end, which is what leaves separate limits at one thread."""
     import xarray as xr
 
-    from bayes_wreg.pymc import _sampling
+    from bayes_wreg import _nutpie
 
     def blas():
         return {entry["num_threads"] for entry in threadpoolctl.threadpool_info() if entry["user_api"] == "blas"}
@@ -127,11 +127,11 @@ def test_runs_that_overlap_restore_blas(monkeypatch):
         seen.append(blas())
         return SimpleNamespace(wait=xr.DataTree)
 
-    monkeypatch.setattr(_sampling.nutpie, "sample", sample)
+    monkeypatch.setattr(_nutpie.nutpie, "sample", sample)
     with ThreadPoolExecutor(2) as pool:
         before, runs = blas(), []
         for index in range(2):
-            runs.append(pool.submit(_sampling.run, index))
+            runs.append(pool.submit(_nutpie.run, index))
             started[index].wait(30)
         for index in range(2):
             finish[index].set()

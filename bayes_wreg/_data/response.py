@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import COMPLEX_STEP, Array
 from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._data.formula.evaluate import evaluate
 from bayes_wreg._data.formula.expression import Call, names_in
@@ -15,8 +15,6 @@ from bayes_wreg._data.formula.functions import FUNCTIONS, TRANSFORMS
 from bayes_wreg._data.formula.transforms import with_state
 from bayes_wreg._data.records import Observations
 
-_COMPLEX_STEP = 1e-20
-"""The imaginary part of f(x + ih) is h·f′(x) to rounding for so small an h, since nothing is subtracted."""
 _FAR_POINT = 2.0**60
 """A line's slope is measured from zero to here, so that its shift costs no digits."""
 
@@ -60,7 +58,7 @@ def _undo_shift_and_scale(call: Call, result: Array, state: Mapping[str, Any]) -
 
 def _undo_function(inverse: Callable[..., Any], result: Array, others: list[Array]) -> tuple[Array, Array]:
     """The argument of a function, and the log of the function's absolute slope there."""
-    step = _COMPLEX_STEP * np.where(result == 0, 1.0, np.abs(result))
+    step = COMPLEX_STEP * np.where(result == 0, 1.0, np.abs(result))
     with np.errstate(all="ignore"):
         argument = inverse(result + 1j * step, *others)
         return argument.real, -np.log(np.abs(argument.imag) / step)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import COMPLEX_STEP, Array, units_of
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._gaussian.solution import RowSolution
 from bayes_wreg._gaussian.wrapped import Wrapped
@@ -22,7 +22,6 @@ from bayes_wreg._problem.query import COEFFICIENTS, Query
 
 Solve = Callable[[Problem, Values], RowSolution]
 
-_COMPLEX_STEP = 1e-20
 _RELATIVE_STEP = 1e-5
 """Of the difference that takes a log prior's curvature from its exact slopes."""
 
@@ -30,24 +29,27 @@ _RELATIVE_STEP = 1e-5
 class AtParameters(Wrapped):
     """The posterior given θ, which `solve` gives for the `linear` problem with the columns X(θ).
 
-    Its `log_marginal` has Jeffreys' prior on the flat coefficients.
+    Its `log_marginal` has Jeffreys' prior on the flat coefficients. That does not depend on their columns' sizes, so
+    a column too large or small to square, such as exp(k·year), is divided by its `units` first.
     """
 
     def __init__(self, problem: Problem, equation: Equation, values: Values, solve: Solve) -> None:
         self.equation = equation
         self.values = values
-        self.linear = problem.given_parameters(values)
+        X, y = equation.table(values, problem.rows)
+        self.units = np.where(problem.coefficients.flat, units_of(np.abs(X).max(axis=0)), 1.0)
+        self.linear = problem.with_table(X / self.units, y)
         self._latest: tuple[Query, Query] | None = None
         super().__init__(solve(self.linear, values))
 
     def _located(self, query: Query) -> Query:
         """The query in the linear problem's columns, with the rest of the equation as its offset."""
         if self.equation.name not in query.inputs:
-            return replace(query, offset=0.0)
+            return replace(query, X=query.matrix(len(self.units)) / self.units, offset=0.0)
         latest = self._latest
         if latest is None or latest[0] is not query:
             X, offset = self.equation.locate(query, self.values)
-            latest = self._latest = query, Query(X, query.inputs, offset)
+            latest = self._latest = query, Query(X / self.units, query.inputs, offset)
         return latest[1]
 
     def mean(self, query: Query) -> Array:
@@ -71,13 +73,14 @@ class AtParameters(Wrapped):
     def gradient(self, point: Array) -> Array:
         """Of `log_marginal` at this solution's point, which ends with θ."""
         by_columns = self.inner.by_columns + self.equation.jeffreys_by_columns(self.linear.rows.X)
+        by_columns = by_columns / self.units[:, None]
         by_theta = self.equation.columns(self.values).slopes(np.vstack([by_columns, self.dual_coef])).sum(axis=-1)
         return np.concatenate([self.linear.gradient(point[: -len(by_theta)], self.inner), by_theta])
 
     @cached_property
     def w(self) -> Array:
         """The coefficients' mean."""
-        return self.inner.mean(COEFFICIENTS)
+        return self.mean(COEFFICIENTS)
 
     def tangent_problem(self) -> Problem:
         """The linear model in w and the step from θ, whose further columns are the slopes of the mean."""
@@ -108,8 +111,8 @@ def _matching_normal(parameter: Shape, value: float) -> tuple[float, float]:
     if not parameter.priors[0]._moves_estimate:
         return 0.0, 0.0
     step = _RELATIVE_STEP * value if parameter.positive[0] else 1.0
-    either_side = value + step * (np.array([[-1], [1]]) + 1j * _COMPLEX_STEP)
-    slope_below, slope_above = parameter.log_prior(either_side).imag / (_COMPLEX_STEP * step)
+    either_side = value + step * (np.array([[-1], [1]]) + 1j * COMPLEX_STEP)
+    slope_below, slope_above = parameter.log_prior(either_side).imag / (COMPLEX_STEP * step)
     if not slope_below - slope_above > 1e-12 * abs(slope_below):
         return 0.0, 0.0
     precision = (slope_below - slope_above) / (2 * step)
@@ -155,7 +158,8 @@ class Linearised(Wrapped):
             columns = equation.columns(values, query.inputs[equation.name])
             slopes = columns.finite(columns.mean_slopes(self.solution.w)).T
             by_theta = by_theta + np.pad(slopes, ((len(by_theta) - len(slopes), 0), (0, 0)))
-        return Query(np.hstack([equation.locate(plain, values)[0], by_theta]), query.inputs)
+        X = equation.locate(plain, values)[0] / self.solution.units
+        return Query(np.hstack([X, by_theta]), query.inputs)
 
     def mean(self, query: Query) -> Array:
         plain, by_theta = self._divided(query)

@@ -11,19 +11,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, slices
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.interpolant import Interpolant
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode
 
 _LEAST_SHARE = 0.03
-"""Each component of a proposal gets about this share at least, so that a light mode is still visited."""
+_FLOORS_IN_ALL = 0.5
+"""So that a light mode is still visited, each component of a proposal gets about the first of these shares at least;
+or an equal part of the second, if that is less."""
+_DRAWS_PER_SHARE = 2
+"""In a refit, the old shares count as this many draws for each component."""
+_MOST_MOVED = 200
+"""Only the heaviest components are moved and reshaped, since few draws fall to any other."""
+_TERMS_AT_ONCE = 2**16
+_MOST_REFIT_TERMS = 2**22
+"""These limit the components times the points: in one block that stays in the cache, and in all of a refit."""
 _LIGHT_TAILS = 4.0
 """The factor on a proposal's degrees of freedom that is tried in case the posterior is nearly Gaussian."""
 _WORTH_LIGHT_TAILS = 0.97
@@ -36,14 +46,19 @@ _PILOT_DRAWS_PER_AXIS = 100
 _MOST_PILOT_RUNS = 6
 _GOOD_EFFICIENCY = 0.4
 """Tuning ends when the effective sample size of a pilot run is this share of its draws."""
+_FEWEST_EFFECTIVE_PER_AXIS = 0.1
+"""It also ends when so few of them are effective that a refit would hardly move the proposal."""
 _WARM_UP = 50
 _MOST_THINNING = 16
+_HOPELESS_EFFICIENCY = 0.003
+"""If the last pilot run is less efficient than this, no thinning that is allowed will give enough effective draws."""
 _EVIDENCE_DRAWS = 4000
 
 
 def log_sum_exp(terms: Array) -> Array:
     """log Σ exp(terms) over the first axis, without overflow."""
-    return np.logaddexp.reduce(terms, axis=0)
+    largest = terms.max(axis=0)
+    return largest + np.log(np.exp(terms - largest).sum(axis=0))
 
 
 def normalised_weights(log_weights: Array) -> Array:
@@ -73,6 +88,14 @@ class Proposal:
         """A mixture whose shares follow these masses, except that none is tiny."""
         return cls(_floored_shares(normalised_weights(log_masses)), centres, roots)
 
+    @classmethod
+    def at_modes(cls, modes: list[Mode], widening: float = 1.0) -> Proposal:
+        """A mixture with a component for each mode."""
+        log_masses = np.array([mode.log_mass for mode in modes])
+        return cls.of(
+            log_masses, np.array([mode.u for mode in modes]), widening * np.array([mode.root for mode in modes])
+        )
+
     @property
     def _dof(self) -> float:
         # Heavy enough for the exponential tails of a log scale, yet not wasteful in many dimensions.
@@ -83,23 +106,40 @@ class Proposal:
         components = rng.choice(len(self.shares), count, p=self.shares)
         draws = rng.standard_normal((count, self.centres.shape[1]))
         draws *= np.sqrt(self._dof / rng.chisquare(self._dof, (count, 1)))
-        for component, (centre, root) in enumerate(zip(self.centres, self.roots, strict=True)):
+        for component in np.unique(components):
             chosen = components == component
-            draws[chosen] = centre + draws[chosen] @ root.T
+            draws[chosen] = self.centres[component] + draws[chosen] @ self.roots[component].T
         return draws
+
+    @cached_property
+    def _whiteners(self) -> Array:
+        return np.linalg.inv(self.roots)
+
+    @cached_property
+    def _log_heights(self) -> Array:
+        """(C,): the log of each component's share times its density at its centre."""
+        dof = self._dof
+        size = self.centres.shape[1]
+        log_constant = math.lgamma((dof + size) / 2) - math.lgamma(dof / 2) - size / 2 * math.log(dof * math.pi)
+        return np.log(self.shares) - np.linalg.slogdet(self.roots)[1] + log_constant
+
+    def squared_distances(self, u: Array) -> Array:
+        """(C, B): the squared Mahalanobis distance of each point from each component."""
+        origin = self.centres[0]  # Taking it out first keeps the digits of narrow components far from zero.
+        n_components, size = self.centres.shape
+        whitened = (self._whiteners.reshape(-1, size) @ (u - origin).T).reshape(n_components, size, len(u))
+        whitened -= self._whiteners @ (self.centres - origin)[..., None]
+        return np.einsum("ckb,ckb->cb", whitened, whitened)
 
     def log_terms(self, u: Array) -> Array:
         """(C, B): the log of each component's share times its density at each point."""
         dof = self._dof
-        size = u.shape[1]
-        log_constant = math.lgamma((dof + size) / 2) - math.lgamma(dof / 2) - size / 2 * math.log(dof * math.pi)
-        log_heights = np.log(self.shares) - np.linalg.slogdet(self.roots)[1] + log_constant
-        squared_distances = squares((u - self.centres[:, None]) @ np.linalg.inv(self.roots).mT)
-        return log_heights[:, None] - (dof + size) / 2 * np.log1p(squared_distances / dof)
+        return self._log_heights[:, None] - (dof + u.shape[1]) / 2 * np.log(1 + self.squared_distances(u) / dof)
 
     def log_density(self, u: Array) -> Array:
         """(B,): the log density of the mixture."""
-        return log_sum_exp(self.log_terms(u))
+        blocks = slices(len(u), max(64, _TERMS_AT_ONCE // len(self.shares)))
+        return np.concatenate([log_sum_exp(self.log_terms(u[block])) for block in blocks])
 
     def weigh(self, density: Callable[[Array], Array], count: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """Draw points, and give their log importance weights for this log density."""
@@ -109,18 +149,25 @@ class Proposal:
 
     def refitted(self, u: Array, weights: Array) -> Proposal:
         """A proposal nearer to the distribution of these weighted points, by one step of the EM algorithm."""
+        heaviest = np.argsort(-weights)[: _MOST_REFIT_TERMS // len(self.shares)]
+        u = u[heaviest]
+        weights = weights[heaviest]
+        n_effective = weights.sum() ** 2 / squares(weights)
+
         log_terms = self.log_terms(u)
         log_density = log_sum_exp(log_terms)
         weights_by_component = np.exp(log_terms - log_density) * weights
+        masses = weights_by_component.sum(axis=1) / weights.sum()
 
         centres = self.centres.copy()
         roots = self.roots.copy()
-        for component, its_weights in enumerate(weights_by_component):
-            if its_weights.sum() > 1e-6:
-                centres[component], roots[component] = _moved_toward_moments(
-                    centres[component], roots[component], u, its_weights / its_weights.sum()
-                )
-        shares = _floored_shares(weights_by_component.sum(axis=1))
+        moved = np.argsort(-masses)[:_MOST_MOVED]
+        for component in moved[masses[moved] > 1e-6]:
+            its_weights = weights_by_component[component]
+            centres[component], roots[component] = _moved_toward_moments(
+                centres[component], roots[component], u, its_weights / its_weights.sum()
+            )
+        shares = _floored_shares(n_effective * masses + _DRAWS_PER_SHARE * len(masses) * self.shares)
 
         def mean_squared_weight(proposal: Proposal) -> float:
             """What it would be under another proposal, up to a common factor. Less means more effective draws."""
@@ -134,7 +181,7 @@ class Proposal:
 
 
 def _floored_shares(masses: Array) -> Array:
-    floored = np.maximum(masses / masses.sum(), _LEAST_SHARE)
+    floored = np.maximum(masses / masses.sum(), min(_LEAST_SHARE, _FLOORS_IN_ALL / len(masses)))
     return floored / floored.sum()
 
 
@@ -151,10 +198,11 @@ def _moved_toward_moments(centre: Array, root: Array, u: Array, weights: Array) 
 
 
 def sample(
-    density: Marginal, modes: list[Mode], draws: int, chains: int, rng: np.random.Generator
-) -> tuple[Learned, str | None]:
-    """Draws of the hyperparameters; and why they cannot be trusted, if even heavy thinning did not mend that."""
+    density: Marginal, modes: list[Mode], draws: int, chains: int, rng: np.random.Generator, persists: bool = True
+) -> tuple[Learned, Fault | None]:
+    """Draws of the hyperparameters, and why they cannot be trusted. If it `persists`, it first tries heavy thinning."""
     proposal, pilot = _tune(density, modes, rng)
+    most_thinning = _MOST_THINNING if persists and pilot.efficiency > _HOPELESS_EFFICIENCY else 1
 
     interpolant = None
     if len(modes) == 1 and density.is_smooth and not density.solver.is_cheap:
@@ -163,7 +211,7 @@ def sample(
 
     # Thin so that each draw that is kept is worth a whole independent one, or less where evaluations are costly.
     effective_per_draw = 1.0 if density.solver.is_cheap or interpolant else 0.3
-    thinning = min(_MOST_THINNING, math.ceil(effective_per_draw / pilot.efficiency))
+    thinning = min(most_thinning, math.ceil(effective_per_draw / pilot.efficiency))
 
     batch = pilot
     while True:
@@ -173,8 +221,8 @@ def sample(
         batch = _Batch.draw(proposal, interpolant or density, chains * (_WARM_UP + draws * thinning), rng)
         states = _run_chains(batch, starts, start_log_weights, rng)[:, _WARM_UP::thinning]
 
-        fault = _sampling_fault(states, batch.weights)
-        if fault is None or thinning >= _MOST_THINNING:
+        fault = _sampling_fault(states, batch, density.space.names)
+        if fault is None or thinning >= most_thinning:
             break
         proposal = proposal.refitted(batch.u, batch.weights)
         thinning = min(_MOST_THINNING, 4 * thinning)
@@ -209,16 +257,13 @@ class _Batch:
 
 def _tune(density: Marginal, modes: list[Mode], rng: np.random.Generator) -> tuple[Proposal, _Batch]:
     """A proposal that pilot runs have fitted to the posterior, and the last of those runs."""
-    log_masses = np.array([mode.log_mass for mode in modes])
-    centres = np.array([mode.u for mode in modes])
-    roots = np.array([np.linalg.cholesky(mode.root @ mode.root.T) for mode in modes])
-    proposal = Proposal.of(log_masses, centres, _WIDENING * roots)
-
+    proposal = Proposal.at_modes(modes, _WIDENING)
     count = max(_LEAST_PILOT_DRAWS, _PILOT_DRAWS_PER_AXIS * density.space.size)
     for _ in range(_MOST_PILOT_RUNS):
         pilot = _Batch.draw(proposal, density, count, rng)
         proposal = proposal.refitted(pilot.u, pilot.weights)
-        if pilot.efficiency > _GOOD_EFFICIENCY:
+        is_too_poor_to_learn_from = pilot.efficiency * count < density.space.size * _FEWEST_EFFECTIVE_PER_AXIS
+        if pilot.efficiency > _GOOD_EFFICIENCY or is_too_poor_to_learn_from:
             break
     return proposal, pilot
 
@@ -252,22 +297,23 @@ def _metropolis(log_weights: Array, start_log_weight: float, rng: np.random.Gene
     return np.array(indices)
 
 
-def _sampling_fault(draws: Array, weights: Array) -> str | None:
-    """Why draws (chain, draw, K) from proposals with these importance weights cannot be trusted; or None."""
+def _sampling_fault(draws: Array, batch: _Batch, names: list[str]) -> Fault | None:
+    """Why draws (chain, draw, K) from this batch of proposals cannot be trusted; or None."""
+    # A weight of over 2%, and over 40 times the mean, shows a place that the proposal all but misses.
+    largest_weight = batch.weights.max()
+    if largest_weight > max(0.02, 40 / len(batch.weights)):
+        apart = np.abs(batch.u[batch.weights.argmax()] - batch.u.mean(axis=0)) / batch.u.std(axis=0)
+        return Fault(f"one proposal carries {largest_weight:.0%} of the importance weight", [names[apart.argmax()]])
+
     # These chains go wrong only by sticking. If the repeats alone show an ample ESS, ArviZ need not be loaded.
     count = draws.shape[0] * draws.shape[1]
     repeats = np.unique(draws[..., 0], return_counts=True)[1]
     ess_from_repeats = count**2 / (repeats @ repeats)
-    fault = None if ess_from_repeats > count / 3 else chain_fault(draws, "split")
-
-    # A weight of over 2%, and over 40 times the mean, shows a place that the proposal all but misses.
-    if fault is None and weights.max() > max(0.02, 40 / len(weights)):
-        return f"one proposal carries {weights.max():.0%} of the importance weight"
-    return fault
+    return None if ess_from_repeats > count / 3 else chain_fault(draws, names, "split")
 
 
-def chain_fault(draws: Array, r_hat_method: str = "rank") -> str | None:
-    """Why draws (chain, draw, K) cannot be trusted, by ArviZ's R-hat and effective sample size; or None."""
+def chain_fault(draws: Array, names: list[str], r_hat_method: str = "rank") -> Fault | None:
+    """Why draws (chain, draw, K) of these unknowns cannot be trusted, by ArviZ's R-hat and effective sample size."""
     from arviz_stats.base import array_stats
 
     n_chains = len(draws)
@@ -275,15 +321,18 @@ def chain_fault(draws: Array, r_hat_method: str = "rank") -> str | None:
     # R-hat compares chains, so a single one is cut in two.
     compared = draws if n_chains > 1 else draws[0, : count // 2 * 2].reshape(2, count // 2, -1)
     with np.errstate(all="ignore"):
-        ess = float(np.min(array_stats.ess(draws, chain_axis=0, draw_axis=1, method="bulk")))
-        r_hat = float(np.max(array_stats.rhat(compared, chain_axis=0, draw_axis=1, method=r_hat_method)))
+        ess = array_stats.ess(draws, chain_axis=0, draw_axis=1, method="bulk")
+        r_hat = array_stats.rhat(compared, chain_axis=0, draw_axis=1, method=r_hat_method)
 
     # The usual limits are 400 and 1.01. Short runs get more room: sound chains' R-hat exceeds 1 by about chains/ESS.
     least_ess = min(400, count / 5)
     largest_r_hat = 1.01 + max(0.0, 20 * n_chains / count - 0.02)
-    if ess >= least_ess and r_hat <= largest_r_hat:
+    has_mixed = (ess >= least_ess) & (r_hat <= largest_r_hat)
+    if has_mixed.all():
         return None
-    return f"the smallest effective sample size is {ess:.0f} and the largest R-hat {r_hat:.3f}"
+    worst_first = dict.fromkeys(names[index] for index in np.argsort(ess) if not has_mixed[index])
+    reason = f"the smallest effective sample size is {ess.min():.0f} and the largest R-hat {r_hat.max():.3f}"
+    return Fault(reason, list(worst_first))
 
 
 def evidence_from_draws(density: Marginal, u: Array, rng: np.random.Generator) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._inference.gibbs.sampler import Gibbs
 from bayes_wreg._inference.importance import sample
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, find_modes
 from bayes_wreg._means.noisy_inputs import NoisyInputs
@@ -44,7 +44,7 @@ class WithSlopes:
         self.solver = GivenSlopes(density.solver, self.space.natural(modes[0].u), cast(NoisyInputs, problem.mean))
         self.density = _Differenced(self.solver, True, density.progress)
 
-    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
+    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, Fault | None]:
         """Draws, and why they cannot be trusted. Gaussian noise needs Gibbs only if the quicker sampler fails."""
         modes = find_modes(self.density)
         if self.solver.problem.likelihood.is_gaussian:

@@ -4,7 +4,10 @@
 2. One or two are integrated by quadrature.
 3. More are sampled from a proposal that is fitted by importance weights.
 4. Where the rows have unknowns of their own, the Gibbs sampler draws those too.
-5. PyMC's NUTS takes over on request, or where the third rung fails.
+5. Where the third rung fails and a gradient can help, NUTS runs on the same density.
+
+On request, PyMC's NUTS takes the place of them all. Each rung limits its work by a count of evaluations, and not by the
+clock, so that a busy machine gets the same result.
 """
 
 from __future__ import annotations
@@ -15,16 +18,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, listed, mark_unsound, quietly
+from bayes_wreg._errors import FitError, InputError, listed, mark_unsound, quietly
 from bayes_wreg._inference.gibbs.sampler import Gibbs
-from bayes_wreg._inference.importance import chain_fault, evidence_from_draws, sample
+from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.input_errors import WithSlopes
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.nuts import from_nuts_draws, nuts_fault, sample_by_nuts
 from bayes_wreg._inference.quadrature import integrate
 from bayes_wreg._inference.search.equation import EquationSearch
 from bayes_wreg._inference.search.mode_search import ModeSearch
-from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._inference.search.modes import Mode, separate_modes
 from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._problem.propriety import require_integrable
 from bayes_wreg._progress import Progress
@@ -33,8 +37,6 @@ from bayes_wreg._solvers.solver import Solver
 LEAST_DRAWS = 100
 """Shorter chains could not be diagnosed."""
 _MOST_FOR_QUADRATURE = 2
-_MUST_VISIT = 4.0
-"""NUTS must have visited each mode whose log mass is within this of the heaviest's."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,6 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         search = _search_for(solver)(solver, progress)
         tails = _centred_tails(search)
         learned = _integrate(search, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
-        search.review(learned)
 
         # Heavy tails, and poles of an equation, leave a posterior only the moments below some order.
         orders = tails.orders
@@ -117,10 +118,13 @@ def refitted(solver: Solver) -> Learned | None:
     require_integrable(solver.problem)
     rng = np.random.default_rng(0)
     with Progress("Refitting", None) as progress, quietly() as notices:
-        search = _search_for(solver)(solver, progress)
+        try:
+            search = _search_for(solver)(solver, progress)
+        except FitError:
+            return None
         rule = _quadrature(search, _centred_tails(search))
         if rule is None:
-            learned, fault = sample(search.density, search.centres(rng), 1000, 4, rng)
+            learned, fault = _by_importance(search, Run(1000, 4, rng, None, None))
             is_sound = fault is None and search.modes[0].converged
         else:
             learned, is_cut_short = rule
@@ -136,7 +140,7 @@ def log_integral(solver: Solver) -> float:
 
 def _quadrature(search: ModeSearch, tails: Tails) -> tuple[Learned, bool] | None:
     """The rule and whether it was cut short, if one applies."""
-    if search.density.space.size > _MOST_FOR_QUADRATURE:
+    if search.density.space.size > _MOST_FOR_QUADRATURE or search.density.has_jumps:
         return None
     return integrate(search.density, search.modes, tails)
 
@@ -149,27 +153,58 @@ def _integrate(search: ModeSearch, tails: Tails, method: str, run: Run) -> Learn
     if not density.solver.problem.is_gaussian:
         learned, fault = _with_row_unknowns(density, search.modes, method, run)
     elif method == "nuts":
-        learned, fault = _nuts(density, search.modes, run)
+        assert run.nuts is not None
+        nuts = run.nuts(run)
+        learned, fault = from_nuts_draws(density, search.modes, nuts.points, nuts.n_divergences, run.chains, run.rng)
     elif (rule := _quadrature(search, tails)) is not None:
         learned, is_cut_short = rule
         if is_cut_short:
             _mark_cut_off(space.names)
+        search.review(learned)
         return learned
     else:
-        learned, fault = sample(density, search.centres(run.rng), run.draws, run.chains, run.rng)
-        if fault is not None and run.nuts is not None and density.solver.structure.suits_nuts:
-            learned, fault = _nuts(density, search.modes, run)
+        learned, fault = _by_importance(search, run)
+        if fault is not None and _gradient_can_help(search):
+            learned, fault = sample_by_nuts(density, search.modes, run.draws, run.chains, run.rng) or (learned, fault)
 
     if fault is None and not search.modes[0].converged:
-        fault = "the search for the mode did not settle, so mass may lie where it cannot be computed"
+        widest = space.names[search.modes[0].sds.argmax()]
+        fault = Fault("the search for the mode did not settle, so mass may lie where it cannot be computed", [widest])
     if fault is not None:
-        cure = "Use more draws, or more informative priors."
-        mark_unsound(f"The draws of this fit cannot be trusted: {fault}.", cure=cure)
+        _mark_untrusted(fault, search.unneeded_term(learned))
         return learned
     is_extreme = space.is_extreme(space.coordinates(learned.points)).any(axis=0)
     if is_extreme.any():
         _mark_cut_off(np.array(space.names)[is_extreme])
+    search.review(learned)
     return learned
+
+
+def _by_importance(search: ModeSearch, run: Run) -> tuple[Learned, Fault | None]:
+    """Where the search could not cover the posterior the fit fails in any case, so its draws are not worked at."""
+    centres, fault = search.centres(run.rng)
+    learned, sampling_fault = sample(search.density, centres, run.draws, run.chains, run.rng, persists=fault is None)
+    return learned, fault or sampling_fault
+
+
+def _gradient_can_help(search: ModeSearch) -> bool:
+    """NUTS cannot feel a jump, and stays in the mode where it starts."""
+    return not search.density.has_jumps and len(separate_modes(search.density, search.modes)) == 1
+
+
+def _mark_untrusted(fault: Fault, unneeded_term: str | None) -> None:
+    """Say where the trouble shows, and what to try."""
+    where = f" The trouble is with {listed(fault.unknowns, 3)}." if fault.unknowns else ""
+    message = f"The draws of this fit cannot be trusted: {fault.reason}.{where}"
+    if unneeded_term is None:
+        cure = "Give it a narrower prior, fix it at a value, or use more draws." if where else "Use more draws."
+        mark_unsound(message, cure=cure)
+        return
+    mark_unsound(
+        f"The data do not need {unneeded_term}, so they leave it free to be almost anything. {message}",
+        cure='Leave that term out. To compare the two models, fit each with method="reml", and pass them to '
+        'bw.compare({"with": larger, "without": smaller}).',
+    )
 
 
 def _mark_cut_off(names: Iterable[str]) -> None:
@@ -179,15 +214,8 @@ def _mark_cut_off(names: Iterable[str]) -> None:
     )
 
 
-def _nuts_fault(nuts: NutsDraws, watched: list[Array], run: Run) -> str | None:
-    """Why NUTS's draws cannot be trusted, if they cannot."""
-    if nuts.n_divergences:
-        return f"NUTS had {nuts.n_divergences} divergences"
-    return chain_fault(np.hstack(watched).reshape(run.chains, run.draws, -1))
-
-
 @np.errstate(all="ignore")
-def _with_row_unknowns(density: Marginal, modes: list[Mode], method: str, run: Run) -> tuple[Learned, str | None]:
+def _with_row_unknowns(density: Marginal, modes: list[Mode], method: str, run: Run) -> tuple[Learned, Fault | None]:
     """Draws under limits, heavy tails or errors in x, and why they cannot be trusted, if they cannot."""
     problem = density.solver.problem
     at_mode = problem.given_parameters(problem.split(density.space.natural(modes[0].u)))
@@ -201,27 +229,8 @@ def _with_row_unknowns(density: Marginal, modes: list[Mode], method: str, run: R
     assert run.nuts is not None
     nuts = run.nuts(run)
     u = density.space.coordinates(density.relabelled(nuts.points))
-    fault = _nuts_fault(nuts, [u, *(nuts.drawn[latent.name] for latent in problem.latents)], run)
+    watched = np.hstack([u, *(nuts.drawn[latent.name] for latent in problem.latents)])
+    names = [*density.space.names, *(name for latent in problem.latents for name in latent.entry_names)]
+    fault = nuts_fault(watched.reshape(run.chains, run.draws, -1), names, nuts.n_divergences)
     learned, missed = sampler.from_draws(nuts.points, nuts.drawn, run.chains, run.rng)
     return learned, fault or missed
-
-
-def _nuts(density: Marginal, modes: list[Mode], run: Run) -> tuple[Learned, str | None]:
-    """PyMC's draws of the hyperparameters of a Gaussian problem, and why they cannot be trusted, if they cannot."""
-    assert run.nuts is not None
-    problem = density.solver.problem
-    space = density.space
-    nuts = run.nuts(run)
-    points = density.relabelled(nuts.points)
-    u = space.coordinates(points)
-    fault = _nuts_fault(nuts, [u], run)
-
-    heaviest = max(mode.log_mass for mode in modes)
-    for mode in modes:
-        if mode.log_mass > heaviest - _MUST_VISIT and mode.distance(u).min() > 2 + np.sqrt(space.size):
-            fault = "the posterior has a second mode that NUTS never visited"
-
-    learned = Learned("nuts", points, np.full(len(u), 1 / len(u)), space.natural(modes[0].u), run.chains)
-    if not problem.coefficients.flat.any() and all(prior._proper for prior in space.priors):
-        learned = replace(learned, **evidence_from_draws(density, u, run.rng))
-    return learned, fault

@@ -9,6 +9,14 @@ import numpy as np
 from bayes_wreg._common import Array
 
 
+@dataclass(frozen=True)
+class Fault:
+    """Why some draws cannot be trusted, as a clause; and the unknowns in which that shows, the worst first."""
+
+    reason: str
+    unknowns: list[str]
+
+
 @dataclass(frozen=True, eq=False)
 class Learned:
     """B weighted points, each of K hyperparameters. The posterior is the mixture of the Gaussians at them.

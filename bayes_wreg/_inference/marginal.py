@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from bayes_wreg._common import Array, slices
+from bayes_wreg._common import COMPLEX_STEP, Array, slices
 from bayes_wreg._inference.space import Space
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.solver import Solver
-
-_COMPLEX_STEP = 1e-20
 
 
 class Marginal:
@@ -20,6 +18,8 @@ class Marginal:
 
     is_smooth = True
     """Whether it has no kink or edge, which a few points could miss."""
+    has_jumps = False
+    """Whether it is discontinuous, so that neither quadrature nor a gradient serves."""
 
     def __init__(self, solver: Solver, jacobian: bool, progress: Progress) -> None:
         self.solver = solver
@@ -67,14 +67,19 @@ class Marginal:
     def with_gradient(self, u: Array) -> tuple[Array, Array]:
         """The log density and its exact gradient (B, K)."""
         with np.errstate(all="ignore"):
-            points, density, derivatives, gradient = self.space.with_derivatives(u, self.jacobian)
+            prior = self.space.differentiated(u, self.jacobian)
+            points = prior.values
+            density = prior.log_prior
+            by_point = np.zeros_like(u)
             for batch in self._batches(u, density):
-                log_marginal, by_point = self.solver.gradient(points[batch])
-                if len(self.solver.problem.likelihood.limited):
-                    moved = self._for_limits(points[batch, None] * (1 + 1j * _COMPLEX_STEP * np.eye(self.space.size)))
-                    log_marginal = log_marginal + self._for_limits(points[batch])
-                    by_point = by_point + moved.imag / (_COMPLEX_STEP * np.where(points[batch], points[batch], 1.0))
+                log_marginal, by_point[batch] = self.solver.gradient(points[batch])
                 density[batch] += log_marginal
-                gradient[batch] += (derivatives[batch] @ by_point[..., None])[..., 0]
+                if len(self.solver.problem.likelihood.limited):
+                    density[batch] += self._for_limits(points[batch])
+                    by_point[batch] += self._gradient_for_limits(points[batch])
                 self.progress.advance(len(batch))
-        return density, gradient
+            return density, prior.pullback(by_point)
+
+    def _gradient_for_limits(self, points: Array) -> Array:
+        stepped_along_each_axis = points[:, None] * (1 + 1j * COMPLEX_STEP * np.eye(self.space.size))
+        return self._for_limits(stepped_along_each_axis).imag / (COMPLEX_STEP * np.where(points, points, 1.0))

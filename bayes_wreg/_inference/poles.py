@@ -67,11 +67,11 @@ class _PoleSearch:
         self._flat = np.flatnonzero(solver.problem.coefficients.flat)
         self._least_log_density = self.log_density(learned.centre)[0] - _NEGLIGIBLE
 
-        # Parameters are measured in their posterior sds, and columns in their norms at the mode.
+        # Parameters are measured in their posterior sds, and columns in their sizes at the mode.
         thetas = learned.points[:, self.theta]
         self._variances = learned.weights @ (thetas - learned.weights @ thetas) ** 2
         table = solver.equation.columns(solver.problem.split(learned.centre)).table()
-        self._column_norms = np.linalg.norm(table[self._flat], axis=1)
+        self._column_sizes = np.abs(table[self._flat]).max(axis=1)
 
         priors = [parameter.priors[0] for parameter in solver.equation.parameters]
         self._lower = np.array([getattr(prior, "lower", 0.0 if prior._positive else -np.inf) for prior in priors])
@@ -100,13 +100,13 @@ class _PoleSearch:
         """The smallest singular value here, and the shortest step to where its tangent is zero, kept in the ranges."""
         columns = self._solver.equation.columns(self._solver.problem.split(point))
         table = columns.table()
-        scaled = table[self._flat] / self._column_norms[:, None]
+        scaled = table[self._flat] / self._column_sizes[:, None]
         left, singular_values, right = np.linalg.svd(scaled, full_matrices=False)
         smallest = singular_values[-1]
 
         # A singular value of A with the vectors l and r has the derivative lᵀ(∂A)r.
         combination = np.zeros((len(table), 1))
-        combination[self._flat, 0] = left[:, -1] / self._column_norms
+        combination[self._flat, 0] = left[:, -1] / self._column_sizes
         gradient = columns.slopes(combination) @ right[-1]
 
         theta = point[self.theta]

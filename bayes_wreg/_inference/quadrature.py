@@ -17,6 +17,7 @@ from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, climb
 from bayes_wreg._inference.tails import MARGIN, Tails
+from bayes_wreg._problem.query import COEFFICIENTS
 
 _FIRST_STEP = 1 / 3
 _LINEAR_SDS = 3.0
@@ -31,17 +32,25 @@ _MOST_CHEAP_EVALUATIONS = 150_000
 """The budget is generous because draws, which take over, can miss a faint shoulder that holds much of a moment."""
 _LARGEST_GRID = 4e6
 """The most nodes that are held in memory, evaluated or not."""
+_MOST_MODES = 500
+"""More modes than this would take too many nodes."""
 _GIVE_UP_STEP = 0.02
 """An integral that is cut off does not settle, so the step is halved only until it is below this."""
 
 _MISSED_MODE = 1.0
 """A node whose log density exceeds the best mode's by this much shows that the search missed a better one."""
 _RESOLVED_DEPTH = 12.0
-"""The grid must resolve each mode whose log mass is within this of the heaviest's."""
+"""The grid must resolve each mode whose share of the mass, or of a variance, has a log above minus this."""
 _CUT_OFF_DEPTH = 10.0
 """The integral is cut off if a node at its edge has a log weight within this of the largest."""
 _CDF_POINTS = 8193
 _LATTICE_NODES = 1400
+_MOST_LATTICE_NODES = 12_000
+_MOST_RADIANS_PER_NODE = 1.0
+"""At the mode. The nodes spread out to about twice that, and a variance oscillates twice as fast: still under 2π."""
+_TINY_STEP = 1e-6
+_STEPS_OF_AN_SD = np.array([-0.33, -0.19, 0.12, 0.29])
+"""In t, and unevenly spaced, so that no oscillation returns to its start at all of them."""
 _GOLDEN_SLOPE = (np.sqrt(5) - 1) / 2
 """The slope that is furthest from every simple fraction."""
 
@@ -54,7 +63,8 @@ def depth(size: int) -> float:
 def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> tuple[Learned, bool] | None:
     """The quadrature rule, and whether mass is cut off at its edge; or None if it does not settle within its budget."""
     grid = _Grid(density, modes, tails)
-    if not grid.grow():
+    nodes_to_resolve_modes = grid.log_densities.size * max(1.0, grid.step / grid.resolving_step) ** grid.size
+    if nodes_to_resolve_modes > _LARGEST_GRID or len(modes) > _MOST_MODES or not grid.grow():
         return None
 
     if np.nanmax(grid.log_densities) > modes[0].log_density + _MISSED_MODE:
@@ -66,7 +76,13 @@ def integrate(density: Marginal, modes: list[Mode], tails: Tails) -> tuple[Learn
     integrals = _refine(grid)
     if integrals is None:
         return None
-    return _rule(grid, integrals.log_total), grid.is_cut_off()
+    rule = _rule(grid, integrals.log_total)
+    if any(parameter.in_mean for parameter in density.space.owners):
+        lattice = _lattice(grid)
+        if lattice is None:
+            return None
+        rule = replace(rule, method="lattice", points=density.space.natural(lattice[0]), weights=lattice[1])
+    return rule, grid.is_cut_off()
 
 
 def _refine(grid: _Grid) -> _Integrals | None:
@@ -83,7 +99,7 @@ def _refine(grid: _Grid) -> _Integrals | None:
             return None
         current = grid.integrals()
 
-        if grid.step > largest_step or not grid.resolves_modes():
+        if grid.step > min(largest_step, grid.resolving_step):
             continue
         if current.agree_with(previous, tolerance) or (grid.step < _GIVE_UP_STEP and grid.is_cut_off()):
             return current
@@ -94,11 +110,12 @@ def _rule(grid: _Grid, log_total: float) -> Learned:
     space = grid.density.space
     nodes = grid.nodes()
     weights = np.exp(nodes.log_weights - log_total)
-    tables = [grid.marginal_cdf(axis, nodes.indices, weights) for axis in range(grid.size)]
+    n_points = max(_CDF_POINTS, 4 * np.ptp(nodes.indices, axis=0).max())
+    tables = [grid.marginal_cdf(axis, nodes.indices, weights, n_points) for axis in range(grid.size)]
     positions, cdfs = zip(*tables, strict=True)
 
     matters = nodes.matter(grid.depth)
-    rule = Learned(
+    return Learned(
         "quadrature",
         space.natural(nodes.u[matters]),
         weights[matters] / weights[matters].sum(),
@@ -107,10 +124,6 @@ def _rule(grid: _Grid, log_total: float) -> Learned:
         grid=space.natural(np.array(positions).T).T,
         cdf=np.array(cdfs),
     )
-    if any(parameter.in_mean for parameter in space.owners):
-        u, lattice_weights = _lattice(grid)
-        return replace(rule, method="lattice", points=space.natural(u), weights=lattice_weights)
-    return rule
 
 
 @dataclass(frozen=True)
@@ -163,6 +176,7 @@ class _Grid:
         scale: (K,) the a of u = centre + a·sinh(t).
         middle: (K,) the index of the centre. Each axis has 2·middle + 1 nodes.
         log_densities: At each node: −∞ until it is evaluated, and NaN if it cannot be.
+        resolving_step: The step at which nodes are closer together than the conditional sds of each mode that matters.
         upper_powers, lower_powers: (K,) the highest moments that exist weigh a node by exp(upper·u) and exp(−lower·u).
             They are those of a positive value, and of the sd that a precision stands for.
     """
@@ -170,7 +184,6 @@ class _Grid:
     def __init__(self, density: Marginal, modes: list[Mode], tails: Tails) -> None:
         space = density.space
         self.density = density
-        self.modes = modes
         self.centre = modes[0].u
         self.size = len(self.centre)
         self.depth = depth(self.size)
@@ -183,6 +196,9 @@ class _Grid:
         self.middle = np.ceil(np.arcsinh(extent) / self.step).astype(int)
         self.log_densities = np.full(2 * self.middle + 1, -np.inf)
         self._is_evaluated = np.zeros(self.log_densities.shape, bool)
+
+        self._t_of_modes = np.arcsinh((np.array([mode.u for mode in modes]) - self.centre) / self.scale)
+        self.resolving_step = self._resolving_step(modes)
 
         self.upper_powers = np.where(space.positive, _highest_moment(tails.orders), 0.0)
         self.lower_powers = np.where(space.sd_power < 0, _highest_moment(tails.lower_orders) / 2, 0.0)
@@ -216,10 +232,8 @@ class _Grid:
         nodes = self.nodes()
         mask = np.zeros(self.log_densities.shape, bool)
         mask[tuple(nodes.indices[nodes.matter(depth)].T)] = True
-        for mode in self.modes:
-            t = np.arcsinh((mode.u - self.centre) / self.scale)
-            nearest = np.rint(t / self.step).astype(int) + self.middle
-            mask[tuple(nearest.clip(0, 2 * self.middle))] = True
+        nearest = np.rint(self._t_of_modes / self.step).astype(int) + self.middle
+        mask[tuple(nearest.clip(0, 2 * self.middle).T)] = True
         return maximum_filter(mask, size=3)
 
     def grow(self) -> bool:
@@ -262,16 +276,15 @@ class _Grid:
         log_moments = np.log(weights @ np.exp(self.upper_powers * offsets) / total)
         return _Integrals(largest + np.log(total), means, sds, log_moments)
 
-    def resolves_modes(self) -> bool:
-        """Whether, at each mode that holds mass, the nodes are closer together than its conditional sds."""
+    def _resolving_step(self, modes: list[Mode]) -> float:
+        offsets = np.array([mode.u for mode in modes]) - self.centre
+        masses = normalised_weights(np.array([mode.log_mass for mode in modes]))
+        variance_terms = masses[:, None] * (offsets**2 + np.array([mode.sds for mode in modes]) ** 2)
+        influences = np.maximum(masses, (variance_terms / variance_terms.sum(axis=0)).max(axis=1))
 
-        def resolves(mode: Mode) -> bool:
-            spacing = np.hypot(self.scale, mode.u - self.centre) * self.step  # du/dt times the step
-            conditional_sds = 1 / np.linalg.norm(np.linalg.inv(mode.root), axis=0)
-            return bool((spacing <= conditional_sds).all())
-
-        least_log_mass = max(mode.log_mass for mode in self.modes) - _RESOLVED_DEPTH
-        return all(resolves(mode) for mode in self.modes if mode.log_mass > least_log_mass)
+        conditional_sds = 1 / np.linalg.norm(np.linalg.inv([mode.root for mode in modes]), axis=1)
+        steps = conditional_sds / np.hypot(self.scale, offsets)  # The divisor is du/dt.
+        return float(steps[influences > np.exp(-_RESOLVED_DEPTH)].min())
 
     def is_cut_off(self) -> bool:
         """Whether mass that matters lies at the grid's edge, or beside a node that could not be computed."""
@@ -280,7 +293,7 @@ class _Grid:
             np.moveaxis(is_edge, axis, 0)[[0, -1]] = True
         return bool((self.support(_CUT_OFF_DEPTH) & is_edge).any())
 
-    def marginal_cdf(self, axis: int, indices: Array, weights: Array) -> tuple[Array, Array]:
+    def marginal_cdf(self, axis: int, indices: Array, weights: Array, n_points: int) -> tuple[Array, Array]:
         """Finely spaced values of one coordinate, and its distribution function there, from the weighted nodes."""
         from scipy.integrate import cumulative_simpson
         from scipy.interpolate import make_interp_spline
@@ -293,18 +306,28 @@ class _Grid:
         floor = np.exp(-self.depth - 8) * masses.max()
         log_marginal = make_interp_spline(t, np.log(np.maximum(masses, floor)), k=5)
 
-        fine_t = np.linspace(t[0], t[-1], _CDF_POINTS)
+        fine_t = np.linspace(t[0], t[-1], n_points)
         cdf = np.maximum.accumulate(cumulative_simpson(np.exp(log_marginal(fine_t)), x=fine_t, initial=0))
         return self.centre[axis] + self.scale[axis] * np.sinh(fine_t), cdf / cdf[-1]
 
 
-def _lattice(grid: _Grid) -> tuple[Array, Array]:
+def _lattice(grid: _Grid) -> tuple[Array, Array] | None:
     """Coordinates and weights on a finer lattice over the grid's support, rotated so that no two nodes share a value.
 
     A grid gives each hyperparameter only a few values. Where the mean follows one closely, as in an equation, the
-    Gaussians at those few would not overlap, and their mixture would be lumpy.
+    Gaussians at those few would not overlap, and their mixture would be lumpy. The result is None if the
+    coefficients oscillate too quickly for any lattice that can be afforded.
     """
-    t = grid.t(_lattice_positions(grid.support(grid.depth)))
+    support = grid.support(grid.depth)
+    n_nodes = np.count_nonzero(support)
+    spacing = min(1.0, (n_nodes / _LATTICE_NODES) ** (1 / grid.size))
+    radians_per_node = _oscillation_of_coefficients(grid) * grid.step * spacing
+    if radians_per_node > _MOST_RADIANS_PER_NODE:
+        spacing *= _MOST_RADIANS_PER_NODE / radians_per_node
+        if n_nodes / spacing**grid.size > _MOST_LATTICE_NODES:
+            return None
+
+    t = grid.t(_lattice_positions(support, spacing))
     u = grid.u(t)
     log_weights = grid.density(u) + np.log(np.cosh(t)).sum(axis=1)
     log_weights -= np.nanmax(log_weights)
@@ -314,11 +337,27 @@ def _lattice(grid: _Grid) -> tuple[Array, Array]:
     return u[matters], normalised_weights(log_weights[matters])
 
 
-def _lattice_positions(support: Array) -> Array:
+@np.errstate(all="ignore")
+def _oscillation_of_coefficients(grid: _Grid) -> float:
+    """Roughly how many radians the coefficients go through for each unit of t, which evenly spaced nodes could alias.
+
+    Those of a wave's sine and cosine go round and round with its frequency, if the inputs lie far from zero. Their
+    slope at the mode is then far steeper than their change over an sd.
+    """
+    space = grid.density.space
+    steps = np.r_[0, _TINY_STEP, _STEPS_OF_AN_SD]
+    points = space.natural(grid.u(steps[:, None] * [parameter.in_mean for parameter in space.owners]))
+    parts = grid.density.solver.components(Learned(points=points), np.arange(len(points)), COEFFICIENTS)
+    at_mode, nearby, *further = np.vstack([part.mean() for _, part in parts])
+
+    changes = np.nanmax(np.abs([nearby, *further] - at_mode), axis=0) + 1e-6 * np.abs(at_mode)
+    return float(np.nan_to_num(2 * np.abs(nearby - at_mode) / _TINY_STEP / changes).max(initial=0.0))
+
+
+def _lattice_positions(support: Array, spacing: float) -> Array:
     """The nodes (B, K) of a rotated lattice that fall within this mask, as fractional indices into it."""
     size = support.ndim
     occupied = np.argwhere(support)
-    spacing = min(1.0, (len(occupied) / _LATTICE_NODES) ** (1 / size))
     rotation = np.eye(1)
     if size == 2:
         rotation = np.array([[1, _GOLDEN_SLOPE], [-_GOLDEN_SLOPE, 1]]) / np.hypot(1, _GOLDEN_SLOPE)

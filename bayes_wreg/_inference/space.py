@@ -9,10 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._priors.parameter import Differentiated
 from bayes_wreg._problem.problem import Problem
-
-COMPLEX_STEP = 1e-20
-"""With this h, f′(x) = Im f(x + ih) / h to full precision, since nothing is subtracted."""
 
 _EXTREME_MARGIN = 50.0
 """A log within this of the largest that can be computed counts as extreme."""
@@ -80,8 +78,12 @@ class Space:
                     log_prior += parameter.log_jacobian(u[..., entries])
         return points, log_prior
 
-    def with_derivatives(self, u: Array, jacobian: bool) -> tuple[Array, Array, Array, Array]:
-        """`with_prior` for a batch (B, K), then ∂points/∂u (B, K, K) and the gradient (B, K) of the log prior."""
-        stepped_along_each_axis = u[:, None] + 1j * COMPLEX_STEP * np.eye(self.size)
-        points, log_prior = self.with_prior(stepped_along_each_axis, jacobian)
-        return points[:, 0].real, log_prior[:, 0].real, points.imag / COMPLEX_STEP, log_prior.imag / COMPLEX_STEP
+    def differentiated(self, u: Array, jacobian: bool) -> Differentiated:
+        """`with_prior` for a batch (B, K), with the chain rule that leads back to u."""
+        parts = [(parameter.differentiated(u[:, entries], jacobian), entries) for parameter, entries in self._parts]
+
+        def pullback(by_point: Array) -> Array:
+            return np.hstack([part.pullback(by_point[:, entries]) for part, entries in parts])
+
+        points = np.hstack([part.values for part, _ in parts])
+        return Differentiated(points, np.sum([part.log_prior for part, _ in parts], axis=0), pullback)

@@ -38,6 +38,8 @@ _FALLING_PRECISION = -2.0
 
 _LINE_STEPS = np.arange(-4, 16, 0.5)
 """Where the density is evaluated along an axis through a mode, to stand for that value's marginal."""
+_MOST_MODES = 32
+"""The lines pass through this many of the highest modes."""
 _MOST_MISSED_SHARE = 0.15
 """The draws do not give a moment if more than this share of it lies beyond them."""
 
@@ -158,6 +160,7 @@ def orders_for_draws(density: Marginal, modes: list[Mode], tails: Tails, count: 
     """
     size = density.space.size
     orders = tails.orders.copy()
+    modes = modes[:_MOST_MODES]
     entries = _widely_spread_entries(density.space, modes)
     if not len(entries):
         return orders

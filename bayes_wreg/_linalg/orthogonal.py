@@ -15,30 +15,43 @@ _DEPENDENT = 1e-11
 
 _LEAST_SQUARE = 1e-280
 _MOST_SQUARE = 1e280
-"""A sum of squares outside these bounds is too near the limits of float64 to trust."""
+"""A sum of squares outside these bounds is too near the limits of float64 to trust, so the column is scaled first."""
+_LEAST_SIZE = 1e-295
+_MOST_SIZE = 1e295
+"""Beyond these, a column's largest entry leaves no room for its other entries or for its coefficient."""
 
 
 def orthogonalize(table: Array, count: int) -> Array:
     """Make the first `count` columns of each table orthonormal, and replace the others by their residuals, in place.
 
     `table` is (B, C, N): B tables of C columns and N rows. The result (B, count, C) is the top of the triangular factor
-    R. It is NaN where those columns are dependent, or their squares overflow or underflow.
+    R. It is NaN where those columns are dependent, or are themselves beyond float64.
     """
     n_tables, n_columns, _ = table.shape
     R = np.zeros((n_tables, count, n_columns))
     for j in range(count):
         column = table[:, j]
-        unexplained = np.vecdot(column, column)
-        explained = np.vecdot(R[:, :j, j], R[:, :j, j])
-        is_independent = unexplained > _DEPENDENT**2 * explained
-        is_in_range = (unexplained > _LEAST_SQUARE) & (unexplained < _MOST_SQUARE)
-        R[:, j, j] = np.sqrt(np.where(is_independent & is_in_range, unexplained, np.nan))
+        unexplained = _lengths(column)
+        is_independent = unexplained > _DEPENDENT * np.abs(R[:, :j, j]).max(axis=1, initial=0.0)
+        R[:, j, j] = np.where(is_independent, unexplained, np.nan)
 
         column *= 1 / R[:, j, j, None]
         for k in range(j + 1, n_columns):
             R[:, j, k] = np.vecdot(column, table[:, k])
             table[:, k] -= R[:, j, k, None] * column
     return R
+
+
+def _lengths(columns: Array) -> Array:
+    """The length of each of the columns (B, N), even where its square would overflow or underflow."""
+    squares = np.vecdot(columns, columns)
+    lengths = np.sqrt(squares)
+    is_extreme = (squares < _LEAST_SQUARE) | (squares > _MOST_SQUARE)
+    if is_extreme.any():
+        sizes = np.abs(columns[is_extreme]).max(axis=1)
+        sizes[(sizes < _LEAST_SIZE) | (sizes > _MOST_SIZE)] = np.nan
+        lengths[is_extreme] = sizes * np.linalg.norm(columns[is_extreme] / sizes[:, None], axis=1)
+    return lengths
 
 
 def back_substitute(R: Array, right: Array) -> Array:

@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 from scipy.special import betaln
 
-from bayes_wreg._common import EPS, Array
+from bayes_wreg._common import COMPLEX_STEP, EPS, Array
 from bayes_wreg._priors.families import Prior
-from bayes_wreg._priors.parameter import Parameter
+from bayes_wreg._priors.parameter import Differentiated, Parameter
 
 _NEARLY_ONE = 1 - 1e-16
 """The largest float below 1, whose inverse hyperbolic tangent is finite."""
@@ -150,6 +150,19 @@ class Correlations(Parameter):
             return constant + 0 * values[..., 0]
         pivots = np.diagonal(correlation_root(values, self.blocks), axis1=-2, axis2=-1)
         return constant + 2 * (self.eta - 1) * np.log(pivots).sum(axis=-1)
+
+    def differentiated(self, u: Array, jacobian: bool) -> Differentiated:
+        """A correlation depends on several coordinates, so each takes a complex step of its own."""
+        stepped = u[:, None] + 1j * COMPLEX_STEP * np.eye(self.size)
+        values = self.values(stepped)
+        log_prior = self.log_prior(values)
+        if jacobian:
+            log_prior = log_prior + self.log_jacobian(stepped)
+
+        def pullback(by_values: Array) -> Array:
+            return np.vecdot(values.imag / COMPLEX_STEP, by_values[:, None]) + log_prior.imag / COMPLEX_STEP
+
+        return Differentiated(values[:, 0].real, log_prior[:, 0].real, pullback)
 
     def typical(self) -> Array:
         return self.coordinates(np.zeros(self.size))

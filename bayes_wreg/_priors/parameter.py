@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import COMPLEX_STEP, Array
 from bayes_wreg._priors.families import Prior
 
 Values = Mapping[str, Any]
@@ -48,6 +48,18 @@ def filled(entries: Sequence[Any], learned: Any) -> tuple[Any, ...]:
         else:
             values.append(entry)
     return tuple(values)
+
+
+@dataclass(frozen=True)
+class Differentiated:
+    """Hyperparameters at B values of their coordinates u, with their log prior (B,).
+
+    `pullback` turns the gradient of a log likelihood by the `values` into that of the log posterior by u.
+    """
+
+    values: Array
+    log_prior: Array
+    pullback: Callable[[Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,15 +173,37 @@ class Parameter:
         scaled = values / self.unit
         return np.where(self.positive, np.log(np.where(self.positive, scaled, 1.0)), scaled)
 
+    def _log_slopes(self, u: Array) -> Array:
+        """log |∂value/∂u| for each entry."""
+        return u * self.positive + np.log(self.unit)
+
+    def _log_densities(self, values: Array) -> Array:
+        """The log prior density of each entry."""
+        if self._has_one_prior:
+            return self.priors[0]._log_density(values)
+        return np.stack([prior._log_density(values[..., index]) for index, prior in enumerate(self.priors)], axis=-1)
+
     def log_jacobian(self, u: Array) -> Array:
         """log |det ∂values/∂u|."""
-        return u @ self.positive + np.log(self.unit).sum()
+        return self._log_slopes(u).sum(axis=-1)
 
     def log_prior(self, values: Array) -> Array:
         """The log prior density of the values, without the Jacobian."""
-        if self._has_one_prior:
-            return self.priors[0]._log_density(values).sum(axis=-1)
-        return np.sum([prior._log_density(values[..., index]) for index, prior in enumerate(self.priors)], axis=0)
+        return self._log_densities(values).sum(axis=-1)
+
+    def differentiated(self, u: Array, jacobian: bool) -> Differentiated:
+        """The values at u (B, size), and their log prior; or with `jacobian`, that of u."""
+        # Each value and its prior depend on one coordinate only, so one complex step gives all their derivatives.
+        stepped = u + 1j * COMPLEX_STEP
+        values = self.values(stepped)
+        log_priors = self._log_densities(values)
+        if jacobian:
+            log_priors = log_priors + self._log_slopes(stepped)
+
+        def pullback(by_values: Array) -> Array:
+            return by_values * (values.imag / COMPLEX_STEP) + log_priors.imag / COMPLEX_STEP
+
+        return Differentiated(values.real, log_priors.real.sum(axis=-1), pullback)
 
     def typical(self) -> Array:
         """The coordinates of each prior's bulk, or 0 for an improper one."""

@@ -220,8 +220,8 @@ class _Standardized(Shape):
     def coordinates(self, values: Array) -> Array:
         return (values - self._prior.mu) / self._prior.sigma
 
-    def log_jacobian(self, u: Array) -> Array:
-        return np.full(u.shape[:-1], math.log(self._prior.sigma))
+    def _log_slopes(self, u: Array) -> Array:
+        return np.full(u.shape, math.log(self._prior.sigma))
 
 
 class _Bounded(_Standardized):
@@ -235,11 +235,11 @@ class _Bounded(_Standardized):
         with np.errstate(all="ignore"):
             return self.quantile(self._prior._level(values)).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
 
-    def log_jacobian(self, u: Array) -> Array:
-        """The Jacobian is the density of u over the density of the value."""
+    def _log_slopes(self, u: Array) -> Array:
+        """The slope is the density of u over the density of the value."""
         log_odds = _minus_abs(u)
         log_logistic_density = log_odds - 2 * np.log1p(np.exp(log_odds))
-        return (log_logistic_density - self._prior._log_density(self.values(u)))[..., 0]
+        return log_logistic_density - self._prior._log_density(self.values(u))
 
     def quantile(self, levels: Array) -> Array:
         return np.log(levels) - np.log1p(-levels)

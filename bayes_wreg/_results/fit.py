@@ -19,7 +19,7 @@ from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._progress import Progress
-from bayes_wreg._results.marginals import GaussianMixtures, Marginals, StudentTs
+from bayes_wreg._results.marginals import GaussianMixtures, StudentTs
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solver import Components, One, Solver
 
@@ -90,7 +90,7 @@ class Fit:
             return np.ones((size, 1))
         return np.sqrt(self.student_dof / rng.chisquare(self.student_dof, (size, 1)))
 
-    def marginals(self, weights: Array, mean: Array, variance: Array) -> Marginals:
+    def marginals(self, weights: Array, mean: Array, variance: Array) -> GaussianMixtures | StudentTs:
         """The distribution functions of values with these moments (B, M) in the components."""
         if self.student_dof is None:
             return GaussianMixtures.of(weights, mean, variance)

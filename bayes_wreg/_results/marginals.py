@@ -86,6 +86,12 @@ class GaussianMixtures(Marginals):
     def take(self, which: Array) -> Marginals:
         return GaussianMixtures(self.weights, self.mean[which], self.sd[which])
 
+    def times(self, factors: Array) -> Marginals:
+        """The marginals of the values times these positive factors."""
+        if (factors == 1).all():
+            return self
+        return GaussianMixtures(self.weights, self.mean * factors[:, None], self.sd * factors[:, None])
+
     def _in_blocks(self, function: Callable[[Array, Array, Array], Array], arguments: Array) -> Array:
         """Apply `function` to each of `arguments` (size, K), with the means and sds of the value that it belongs to."""
         flat = arguments.ravel()
@@ -123,6 +129,10 @@ class StudentTs(Marginals):
 
     def take(self, which: Array) -> Marginals:
         return StudentTs(self.dof, self.centre[which], self.scale[which])
+
+    def times(self, factors: Array) -> Marginals:
+        """The marginals of the values times these positive factors."""
+        return StudentTs(self.dof, self.centre * factors, self.scale * factors)
 
     def cdf(self, x: Array) -> Array:
         with np.errstate(over="ignore"):

@@ -22,6 +22,12 @@ _NEGLIGIBLE_ENTRY = 1e-10
 """An entry of a direction that is under this share of the largest is rounding."""
 _CANCELLED = 1e-9
 """A sum that is under this share of the sizes of its terms is zero."""
+_FAINT_MASS = 1e-6
+_MOST_IN_FAINT_MASS = 0.1
+"""If the faintest nodes hold this share of a moment, about 1% of it lies beyond the last."""
+_OUTERMOST_DRAWS = 0.002
+_MOST_IN_OUTERMOST_DRAWS = {1: 0.5, 2: 0.75}
+"""By the order of a moment. A log-normal's outermost draws hold so much once its log has an sd of about 3, or 2."""
 
 
 def _too_heavy(learned: Learned, tail_orders: Array, order: int) -> Array:
@@ -38,6 +44,24 @@ def _dominated(mean: Array, variance: Array | float) -> Array:
     contributions = variance + (mean - mean.mean(axis=0)) ** 2
     largest_share = max(0.25, 100 / len(contributions))
     return contributions.max(axis=0) > largest_share * contributions.sum(axis=0)
+
+
+def _rests_on_outskirts(fit: Fit, mean: Array, variance: Array, order: int) -> Array:
+    """Whether a moment of the components' means (B, M) lies so far out that more of it must lie beyond them.
+
+    That befalls what grows exponentially with an equation's parameter, as `a` does with k in a·exp(−k·year).
+    """
+    weights = fit.weights[:, None]
+    terms = weights * np.abs(mean - mean[fit.weights.argmax()]) ** order
+    whole = np.sum(terms + weights * variance ** (order / 2), axis=0)
+    if fit.learned.chains:
+        n_outermost = 1 + int(_OUTERMOST_DRAWS * len(terms))
+        outermost = np.partition(terms, -n_outermost, axis=0)[-n_outermost:]
+        return outermost.sum(axis=0) > _MOST_IN_OUTERMOST_DRAWS[order] * whole
+
+    lightest_first = np.argsort(fit.weights)
+    faintest = lightest_first[np.cumsum(fit.weights[lightest_first]) < _FAINT_MASS]
+    return terms[faintest].sum(axis=0) > _MOST_IN_FAINT_MASS * whole
 
 
 def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array | None:
@@ -89,4 +113,6 @@ def curve_has_no_moment(
 
     if learned.chains and order == 2 and moments is not None:
         no_moment |= _dominated(*moments())
+    if not (problem.mean.has_fixed_columns or learned.is_single) and moments is not None:
+        no_moment |= _rests_on_outskirts(fit, *moments(), order)
     return no_moment

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bayes_wreg._common import Array, memory_limit, slices
+from bayes_wreg._common import Array, memory_limit, slices, units_of
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.tails import PROBE_GAP
 from bayes_wreg._problem.query import COEFFICIENTS, Query
@@ -107,10 +107,23 @@ class Predictive(Distribution):
         return np.broadcast_to(noise.variance(self._fit.problem.split(points)), shape)
 
     @cached_property
+    def _units(self) -> Array | float:
+        """What the values are divided by before they are squared. That of `a` in a·exp(k·year) may be 10⁻²⁰⁰."""
+        if self._fit.problem.mean.has_fixed_columns or self._query.inputs:
+            return 1.0
+        return units_of(self._fit.central.mean(self._query))
+
+    @cached_property
+    def _query_in_units(self) -> Query:
+        if np.all(self._units == 1):
+            return self._query
+        return self._query.combined(np.diag(1 / np.asarray(self._units)))
+
+    @cached_property
     def _all_moments(self) -> tuple[Array, Array]:
-        """The means and variances (B, M) of the curve in each component."""
+        """The means and variances (B, M) of the curve in each component, in `_units`."""
         self._verify()
-        return self._fit.moments(self._query)
+        return self._fit.moments(self._query_in_units)
 
     @property
     def _solves_again(self) -> bool:
@@ -121,7 +134,12 @@ class Predictive(Distribution):
     def _blocks(self) -> Iterator[tuple[Array, Array, Array]]:
         """The components' means, curve variances and noise variances, for as many values at a time as memory suits."""
         n_components = len(self._points)
-        if self._query.X is None or n_components == 1 or n_components * self._size <= _MOST_MOMENTS:
+        if (
+            self._query.X is None
+            or self._query_in_units is not self._query
+            or n_components == 1
+            or n_components * self._size <= _MOST_MOMENTS
+        ):
             yield *self._all_moments, self._noise_variance(self._points)
             return
 
@@ -150,7 +168,8 @@ class Predictive(Distribution):
                 means = np.tile(mean[:, part], (len(shares), 1))
                 variances = curve_variance[:, part] + noise_variance[:, part] / multipliers[..., None]
                 positions = start + np.arange(part.start, part.stop)
-                yield positions, self._fit.marginals(weights, means, variances.reshape(len(weights), -1))
+                marginals = self._fit.marginals(weights, means, variances.reshape(len(weights), -1))
+                yield positions, marginals.times(np.broadcast_to(self._units, self._size)[positions])
             start += mean.shape[1]
 
     @property
@@ -170,7 +189,7 @@ class Predictive(Distribution):
             mean = means[0] + weights @ (means - means[0])
             variance = weights @ (curve_variance + self._variance_ratio * noise_variance + (means - mean) ** 2)
             blocks.append(np.array([mean, np.sqrt(variance)]))
-        return np.hstack(blocks)
+        return np.hstack(blocks) * self._units
 
     def _mean_and_sd_in_one_pass(self) -> Array:
         """As `_mean_and_sd`, solving each component only once."""
@@ -198,9 +217,12 @@ class Predictive(Distribution):
     def _cov(self) -> Array:
         self._verify()
         weights = self._fit.weights
-        covariance = self._fit.within_covariance(self._query)
+        covariance = self._fit.within_covariance(self._query_in_units)
         if len(weights) > 1:
             covariance += weighted_covariance(self._all_moments[0], weights)
+        if self._query_in_units is not self._query:
+            with np.errstate(over="ignore"):
+                covariance = covariance * self._units * np.reshape(self._units, (-1, 1))
 
         if self._noise is not None:
             factor, extra_sd = self._noise.scaling(self._values)
@@ -232,7 +254,7 @@ class Predictive(Distribution):
 
         # The probes are two points far out in each heavy tail of the hyperparameters.
         for pair, order in zip(learned.probes, learned.probe_orders, strict=True):
-            curve = np.array([self._fit.solver.solve(point).variance(self._query) for point in pair])
+            curve = np.array([self._fit.solver.solve(point).variance(self._query_in_units) for point in pair])
             near, far = curve + self._noise_variance(pair)
             # Along a tail a variance either levels off or grows as the square of the value, by exp(2·gap).
             grows = far > near * np.exp(PROBE_GAP)
@@ -249,4 +271,7 @@ class Predictive(Distribution):
             return super()._monte_carlo_error()
         mean, variance = self._all_moments
         variance = variance + self._variance_ratio * self._noise_variance(self._points)
-        return draw_errors(mean, variance + (mean - self._mean) ** 2, self._sd, self._fit.learned.chains)
+        units = self._units
+        to_variance = variance + (mean - self._mean / units) ** 2
+        mean_error, sd_error = draw_errors(mean, to_variance, self._sd / units, self._fit.learned.chains)
+        return mean_error * units, sd_error * units

@@ -15,7 +15,7 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._gaussian.at_parameters import AtParameters, Linearised
 from bayes_wreg._gaussian.frame import Frame
 from bayes_wreg._gaussian.linear_gaussian import Constants, Gaussians, LinearGaussian, mean_coordinates
-from bayes_wreg._gaussian.solution import log_marginal
+from bayes_wreg._gaussian.solution import log_marginal, squares
 from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._linalg.orthogonal import orthogonalize
 from bayes_wreg._means.columns import IN_CACHE
@@ -26,6 +26,9 @@ from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, Resca
 from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._solvers.tables import Reduced, TableConditional
 from bayes_wreg._structures.structure import Structure
+
+_PERFECT_FIT = 1e-12
+"""Residuals with a smaller share of y's sum of squares may be mere rounding, whose direction means nothing."""
 
 
 class _LeastSquares:
@@ -174,13 +177,40 @@ class EquationSolver(Solver):
         """`chi2`; and by θ, the gradient (B, K) and approximate Hessian (B, K, K) of half of it."""
         return self._in_batches(points, _LeastSquares.gauss_newton)
 
+    @np.errstate(all="ignore")
+    def turn(self, points: Array, others: Array) -> Array:
+        """(B,): about how many radians the whitened columns and the residuals turn, from each point to the other.
+
+        For the columns it is the root sum of the squared sines of the angles between the two spaces that they span.
+        """
+        turns = np.empty(len(points))
+        for part in slices(len(points), self._batch_size):
+            before, after = (
+                _LeastSquares(self._model, at[part], self._covariances(at[part])) for at in (points, others)
+            )
+            basis = before.table[:, :-1]
+            change = after.table - before.table
+            out_of_span = change[:, :-1] - (change[:, :-1] @ basis.mT) @ basis
+            rounding = _PERFECT_FIT * squares(before.factors[:, -1])
+            of_residuals = squares(change[:, -1]) / (before.chi2 + after.chi2 + rounding)
+            turns[part] = np.sqrt(squares(out_of_span).sum(axis=1) + of_residuals)
+        return turns
+
+    def gradient(self, points: Array) -> tuple[Array, Array]:
+        if not self.is_least_squares:
+            return super().gradient(points)
+        chi2, by_theta, _ = self.gauss_newton(points)
+        dof = self.problem.data.n_rows - len(self.problem.coefficients.mean)
+        by_scale = (chi2[:, None] - dof) / points[:, : self._n_others]
+        return self._marginal_from(chi2, points), np.hstack([by_scale, -by_theta])
+
     def log_marginal(self, points: Array) -> Array:
         if self.is_least_squares:
             return self._least_squares_marginal(points)
         return self._in_batches(points, lambda fitted: (fitted.gaussian().log_marginal,))[0]
 
     def _least_squares_marginal(self, points: Array) -> Array:
-        """Jeffreys' prior cancels the determinant, and points that differ only in the noise's factor share a χ²."""
+        """Points that differ only in the noise's factor share a χ²."""
         theta = points[:, self._n_others :]
         order = np.lexsort(theta.T)
         is_new = np.r_[True, np.diff(theta[order], axis=0).any(axis=1)]
@@ -188,12 +218,15 @@ class EquationSolver(Solver):
         unscaled[:, : self._n_others] = 1.0
         chi2 = np.empty(len(points))
         chi2[order] = (self.chi2(unscaled) * self._factor(unscaled) ** 2)[np.cumsum(is_new) - 1]
+        return self._marginal_from(chi2 / self._factor(points) ** 2, points)
 
+    def _marginal_from(self, chi2: Array, points: Array) -> Array:
+        """The log marginal likelihood where it `is_least_squares`. Jeffreys' prior cancels the determinant."""
         n_rows = self.problem.data.n_rows
         n_coefs = len(self.problem.coefficients.mean)
         variance = self._factor(points) ** 2
         logdet_noise = self.equation.reference.logdet - n_rows * np.log(variance)
-        return log_marginal(-n_coefs * np.log(variance), logdet_noise, 0.0, chi2 / variance, n_rows - n_coefs)
+        return log_marginal(-n_coefs * np.log(variance), logdet_noise, 0.0, chi2, n_rows - n_coefs)
 
     @np.errstate(all="ignore")
     def _factors(self, learned: Points, which: Array) -> Array:

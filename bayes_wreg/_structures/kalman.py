@@ -21,8 +21,6 @@ from bayes_wreg._structures.series_solution import SeriesSolution, state_space
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
 
-_MOST_FOR_NUTS = 500
-"""Rows. PyMC's graph is dense."""
 _FEWEST_FOR_THREADS = 6000
 """On fewer rows, threads lose more in waiting for the interpreter than they gain in the compiled loops."""
 
@@ -33,7 +31,6 @@ class Series(DenseKernel):
     def __init__(self, process: Process, groups: Groups | None, inputs: Array, time: Any) -> None:
         super().__init__(process, groups, inputs)
         self.timeline = Timeline.of(inputs[:, time])
-        self.suits_nuts = len(inputs) <= _MOST_FOR_NUTS
         self.suits_threads = len(inputs) >= _FEWEST_FOR_THREADS
 
     def base(self, terms: KernelTerms, G: Precision) -> Kalman:

@@ -45,8 +45,6 @@ class Structure(ABC):
         "primal" or "dual", as `Posterior.form` reports it.
     reads_rows
         Whether a solution goes back to the fitted rows for its variances.
-    suits_nuts
-        Whether NUTS, which knows nothing of this structure, is quick enough to take over unasked.
     suits_threads
         Whether several points are solved sooner on several threads.
     effects
@@ -55,7 +53,6 @@ class Structure(ABC):
 
     form = "primal"
     reads_rows = False
-    suits_nuts = True
     suits_threads = False
     effects: tuple[Effects, ...] = ()
 

@@ -9,9 +9,8 @@ import numpy as np
 import nutpie
 import pymc as pm
 import xarray as xr
-from arviz_base import convert_to_datatree
 
-from bayes_wreg._threads import one_blas_thread
+from bayes_wreg._nutpie import run
 from bayes_wreg.pymc._compile import PYMC_5, interpreted
 
 # nutpie renamed this setting between the releases that go with PyMC 5 and 6.
@@ -38,19 +37,6 @@ def compiled(model: pm.Model, start: Mapping[str, Any] | None = None) -> Any:
         settings = {"initial_points": points, "jitter_rvs": set()}
     with interpreted():
         return nutpie.compile_pymc_model(model, **settings)
-
-
-def run(program: Any, **settings: Any) -> xr.DataTree:
-    """One nutpie run of a compiled model."""
-    with one_blas_thread():
-        # Left to block, nutpie would swallow Ctrl-C and return the draws so far.
-        sampler = nutpie.sample(program, save_warmup=False, blocking=False, **settings)
-        try:
-            trace = sampler.wait()
-        except BaseException:
-            sampler.cancel()
-            raise
-    return convert_to_datatree(trace)
 
 
 def sample(

@@ -120,7 +120,7 @@ def test_a_best_fit_beyond_float64_is_an_error(decay, table, method):
 def test_a_range_too_ragged_to_search_is_an_error():
     x = np.random.default_rng(0).uniform(0, 1e4, 12)
     model = bw.Model("y = a * sin(k * x)", parameters={"k": bw.Uniform(0, 1e3)})
-    with pytest.raises(bw.FitError, match="the search may have missed"):
+    with pytest.raises(bw.FitError, match=r"changes so quickly with 'k'.*Narrow the range: [\d.]+ to [\d.]+ would do"):
         model.fit({"x": x, "y": np.sin(3 * x)}, noise_sd=0.01, method="optimize")
 
 

@@ -11,8 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bayes_wreg as bw
 from bayes_wreg import _common, _threads
-from bayes_wreg._inference import importance as sampler
-from bayes_wreg._inference import ladder as learn
 from bayes_wreg._results import predictive
 from bayes_wreg.kernels import Matern12, Matern32, Oscillator
 
@@ -136,15 +134,6 @@ def test_pymc_has_the_oscillators_density_and_gradient(quality):
     value, gradient = pytensor.function([values], [graph, pytensor.grad(graph, values)], mode=mode)(at)
     assert_allclose(value, total(at, np), rtol=1e-12)
     assert_allclose(gradient, [(total(at + h, np) - total(at - h, np)) / 2e-6 for h in 1e-6 * np.eye(3)], rtol=1e-6)
-
-
-def test_doubtful_draws_of_a_long_series_are_an_error_and_do_not_start_dense_nuts(monkeypatch):
-    monkeypatch.setattr(learn, "sample", lambda *arguments: (sampler.sample(*arguments)[0], "they stuck"))
-    model = bw.Model(kernel=Matern12(PRIOR, PRIOR), noise=bw.Noise(extra_sd=PRIOR))
-    table = rhythm(501)
-    with pytest.raises(bw.FitError, match="cannot be trusted: they stuck") as raised:
-        model.fit(table["t"], table["y"] - 3, noise_sd=table["sd"], draws=100, rng=0)
-    assert raised.value.posterior._fit.learned.method == "sampler"
 
 
 def test_the_moments_of_many_predictions_take_one_pass(monkeypatch):

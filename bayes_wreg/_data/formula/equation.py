@@ -13,8 +13,9 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._data.formula.evaluate import Evaluation
-from bayes_wreg._data.formula.expression import Call, Column, Expression, names_in
+from bayes_wreg._data.formula.expression import Call, Column, Expression, calls, is_call_of, names_in
 from bayes_wreg._data.formula.factors import values_at
+from bayes_wreg._data.formula.functions import FUNCTIONS, SUMS
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.linearity import ZERO, linear_parts
 from bayes_wreg._data.formula.parse import RIGHT, Formula, parse
@@ -135,6 +136,39 @@ class EquationDesign(FormulaDesign):
                 column[:] = evaluation.value(part)
             Inputs(inputs, rows, self.state).require_finite("The equation", column)
         return matrix
+
+    def _learned_in(self, expression: Expression) -> list[str]:
+        return [name for name in names_in(expression) if name in self.learned]
+
+    @cached_property
+    def inside_jumps(self) -> list[str]:
+        """The parameters inside a comparison, a remainder or the like, by which the equation may be discontinuous."""
+        jumps = [
+            call for call in calls(self.right) if call.function in FUNCTIONS and FUNCTIONS[call.function].has_jumps
+        ]
+        return [name for name in self.learned if any(name in names_in(call) for call in jumps)]
+
+    def phases_beside(self, name: str) -> list[str]:
+        """The parameters that are added, inside a sine or a cosine, to something that depends on `name`."""
+        angles = [call.arguments[0] for call in calls(self.right) if is_call_of(call, "sin", "cos")]
+        sums = [call for angle in angles if name in names_in(angle) for call in calls(angle) if is_call_of(call, *SUMS)]
+        added = [part for call in sums for part in call.arguments]
+        return [other for other in self.learned if other != name and Column(other) in added]
+
+    @cached_property
+    def summands(self) -> list[tuple[list[int], list[str]]]:
+        """Each set of columns that depend on the same parameters, with those of them that nothing else depends on."""
+        by_parameters: dict[tuple[str, ...], list[int]] = {}
+        for column, part in enumerate(self.parts[:-1]):
+            by_parameters.setdefault(tuple(self._learned_in(part)), []).append(column)
+
+        summands = []
+        for names, columns in by_parameters.items():
+            other_parts = [part for column, part in enumerate(self.parts) if column not in columns]
+            exclusive = [name for name in names if not any(name in names_in(part) for part in other_parts)]
+            if exclusive:
+                summands.append((columns, exclusive))
+        return summands
 
     def trades(self) -> Iterator[Exchange]:
         """The learned parameters of two summands, wherever exchanging them only reorders the columns."""

@@ -15,7 +15,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
-from bayes_wreg._inference.importance import Proposal, log_sum_exp, normalised_weights
+from bayes_wreg._inference.importance import Proposal, normalised_weights
 from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._solvers.conditional import Conditioned, LocalTerm
 from bayes_wreg._terms.effects import level_sums
@@ -124,7 +124,7 @@ class MoveHyperparameters:
         trial[:, entries] = self.proposal.draw(len(u), rng)
         current = np.nan_to_num(density(u), nan=-np.inf)
         proposed = density(trial)
-        back, forth = np.split(log_sum_exp(self.proposal.log_terms(np.vstack([u, trial])[:, entries])), 2)
+        back, forth = np.split(self.proposal.log_density(np.vstack([u, trial])[:, entries]), 2)
         is_accepted = accepts(proposed - current + back - forth, rng)
         u = np.where(is_accepted[:, None], trial, u)
         current = np.where(is_accepted, proposed, current)
@@ -149,7 +149,7 @@ class Jump(Move):
         self.adapts = adapts
 
     def _log_weights(self, states: Array) -> Array:
-        return self.joint(states) - log_sum_exp(self.proposal.log_terms(states))
+        return self.joint(states) - self.proposal.log_density(states)
 
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         current = np.hstack([state.u, state.coordinates])

@@ -34,7 +34,7 @@ from bayes_wreg._inference.gibbs.moves import (
 )
 from bayes_wreg._inference.gibbs.unreached import missed_mode, without_unreached_sds
 from bayes_wreg._inference.importance import Proposal, chain_fault
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.trusted_rows import find_joint_modes
@@ -177,7 +177,7 @@ class Gibbs:
         n_watched = 0 if self.model.is_explicit else _WATCHED_ROWS
         return state, np.argsort(mean**2 - mean_square)[:n_watched]
 
-    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
+    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, Fault | None]:
         """Draws, and why they cannot be trusted if thinning did not mend that."""
         runs = math.gcd(draws, max(1, _MOST_RUNS // chains)) if self.model.is_cheap else 1
         state, watched_rows = self._warm_up(self._start(chains * runs, rng), rng)
@@ -188,15 +188,21 @@ class Gibbs:
                     sweep = self._sweep(state, rng)
                     state = sweep.state
                 kept.put((slice(None), draw), sweep, watched=state.residuals[:, watched_rows])
-            fault = chain_fault(np.concatenate([kept.arrays[name] for name in ("u", "w", "watched")], axis=2))
+            watched = np.concatenate([kept.arrays[name] for name in ("u", "w", "watched")], axis=2)
+            fault = chain_fault(watched, self._watched_names(kept.arrays["w"].shape[2], watched_rows))
             if fault is None:
                 break
         learned, missed = kept.learned("gibbs", chains, rng)
         return learned, fault or missed
 
+    def _watched_names(self, n_coordinates: int, rows: Array) -> list[str]:
+        """The coordinates of w may mix the coefficients, so they are blamed together."""
+        curves = [f"the curve at row {row}" for row in self.problem.rows.rows[rows]]
+        return [*self.space.names, *["the coefficients"] * n_coordinates, *curves]
+
     def from_draws(
         self, points: Array, drawn: dict[str, Array], chains: int, rng: np.random.Generator
-    ) -> tuple[Learned, str | None]:
+    ) -> tuple[Learned, Fault | None]:
         """Gaussians for PyMC's draws of the hyperparameters and of its variables; and any mode that they miss."""
         data = self.problem.rows
         u = self.space.coordinates(self.density.relabelled(points))
@@ -232,7 +238,7 @@ class _Kept:
         values = problem.split(self.sampler.space.natural(state.u))
         self.total_weight += problem.likelihood.row_weights(values, residuals).sum(axis=0)
 
-    def learned(self, method: str, chains: int, rng: np.random.Generator) -> tuple[Learned, str | None]:
+    def learned(self, method: str, chains: int, rng: np.random.Generator) -> tuple[Learned, Fault | None]:
         """The posterior, and any mode that it lacks."""
         sampler = self.sampler
         count = math.prod(self.shape)

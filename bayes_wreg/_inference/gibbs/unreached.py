@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.gibbs.joint import Joint
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.search.trusted_rows import JointMode, leverages
 from bayes_wreg._inference.tails import FOR_DRAWS
 
@@ -24,13 +24,13 @@ _MOST_UNREACHED = 0.15
 """The share of a variance that may lie beyond the draws."""
 
 
-def missed_mode(modes: list[JointMode], states: Array) -> str | None:
+def missed_mode(modes: list[JointMode], states: Array) -> Fault | None:
     """A fault, if the draws of (u, w) lack a mode that holds some of the mass."""
     if len(modes) == 1:  # One mode cannot be missed, though with many rows the search may have placed it far out.
         return None
     for mode in modes:
         if np.exp(mode.log_mass - modes[0].log_mass) > _HEAVY_SHARE and not mode.visits(states):
-            return "the chains never visited a mode in which other rows are the outliers"
+            return Fault("the chains never visited a mode in which other rows are the outliers", [])
     return None
 
 

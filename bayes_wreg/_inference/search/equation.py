@@ -5,9 +5,12 @@ is kept, and the posterior is then integrated or sampled as for any other model.
 
     equation_density      the marginal density, with exchangeable terms in order
     variable_projection   local least squares over θ
+    equation_scans        scans of one parameter, in steps set by how fast the columns turn
+    equation_cells        a grid for the parameters that move a jump
     equation_starts       least squares from all over the priors, which gives the optimiser its starts
     least_squares         the estimate of method="optimize"
     ridges                proposals that follow a curved posterior
+    unneeded              which summand the data do not need
     equation_warnings     what the user must be told of bounds, edges and several solutions
 """
 
@@ -16,11 +19,14 @@ from __future__ import annotations
 from typing import cast
 
 import numpy as np
+from scipy.special import logsumexp
 
+from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.poles import with_poles
+from bayes_wreg._inference.search.equation_cells import Cells
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_starts import find_minima, starts_at_minima
 from bayes_wreg._inference.search.equation_warnings import require_computable, review_posterior
@@ -28,10 +34,19 @@ from bayes_wreg._inference.search.least_squares import least_squares_estimate
 from bayes_wreg._inference.search.mode_search import ModeSearch
 from bayes_wreg._inference.search.modes import Mode, modes_from, without_negligible
 from bayes_wreg._inference.search.ridges import along_ridges
+from bayes_wreg._inference.search.unneeded import unneeded_summand
+from bayes_wreg._inference.search.variable_projection import Quadratics, covariance_root
 from bayes_wreg._inference.tails import Tails
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.solver import Solver
+
+_MOST_CLIMBS = 16
+"""The optimiser climbs from the best minima. At the rest, the least-squares Gaussian will do to propose from."""
+_MOST_CELLS = 1000
+"""The heaviest cells get a Gaussian each, and the rest get one between them."""
+_SD_PER_SIDE = 0.7
+"""A cell's Gaussian overlaps its neighbours', so that together they are smooth."""
 
 
 class EquationSearch(ModeSearch):
@@ -48,8 +63,14 @@ class EquationSearch(ModeSearch):
     def estimate(cls, solver: Solver, progress: Progress) -> Learned:
         return least_squares_estimate(cast(EquationSolver, solver), progress)
 
-    def centres(self, rng: np.random.Generator) -> list[Mode]:
+    def centres(self, rng: np.random.Generator) -> tuple[list[Mode], Fault | None]:
+        if self.density.cells is not None:
+            return self.modes + _gaussians_on_cells(self.density, self.density.cells, self.modes[0]), None
         return along_ridges(self.density, self.modes, rng)
+
+    def unneeded_term(self, learned: Learned) -> str | None:
+        starts = np.array([mode.u[self.density.n_others :] for mode in self.modes[:_MOST_CLIMBS]])
+        return unneeded_summand(self.density, learned, starts) or super().unneeded_term(learned)
 
     def with_poles(self, tails: Tails, learned: Learned) -> Tails:
         return with_poles(self.density.solver, self.density.progress, tails, learned)
@@ -68,7 +89,8 @@ def find_equation_modes(density: EquationMarginal) -> list[Mode]:
     for _ in range(n_passes):
         other_values = density.values_of_others(others)
         minima = find_minima(density, other_values)
-        modes = modes_from(density, starts_at_minima(density, minima, others), known=modes)
+        starts = starts_at_minima(density, minima.take(slice(_MOST_CLIMBS)), others)
+        modes = modes_from(density, starts, known=[] if density.has_jumps else modes)
         if not modes:
             # If the data have a fault that no value can mend, solving raises the error that names it.
             density.solver.solve(density.projected_cost(other_values).points(minima.u)[0])
@@ -76,4 +98,45 @@ def find_equation_modes(density: EquationMarginal) -> list[Mode]:
         others = modes[0].u[: density.n_others]
 
     require_computable(density)
-    return without_negligible(modes)
+    modes += _unclimbed_modes(density, modes[0], minima)
+    return without_negligible(sorted(modes, key=lambda mode: -mode.log_density))
+
+
+def _unclimbed_modes(density: EquationMarginal, best: Mode, minima: Quadratics) -> list[Mode]:
+    """A mode at each further minimum, with the other hyperparameters as at the best but for the size of the noise."""
+    further = minima.take(slice(_MOST_CLIMBS, None))
+    if not len(further.u):
+        return []
+    n_others = density.n_others
+    log_noise_factors = np.log(further.chi2 / minima.chi2[0])[:, None] / 2
+    u = np.hstack([best.u[:n_others] + density.space.of_noise[:n_others] * log_noise_factors, further.u])
+
+    roots = np.tile(np.diag(best.sds), (len(u), 1, 1))
+    roots[:, n_others:, n_others:] = covariance_root(further.hessian)
+    return _modes_at(u, density(u), roots)
+
+
+@np.errstate(all="ignore")
+def _gaussians_on_cells(density: EquationMarginal, cells: Cells, best: Mode) -> list[Mode]:
+    """Gaussians that follow the steps of a staircase. Along the smooth axes they are as at the best mode."""
+    heavy = cells.take(slice(_MOST_CELLS))
+    light = cells.take(slice(min(_MOST_CELLS, len(cells.u) - 1), None))
+    mean_of_light, sd_of_light = light.mean_and_sd
+    sds = np.vstack([_SD_PER_SIDE * heavy.sides, sd_of_light])
+
+    jumping = density.n_others + cells.axes
+    smooth = np.setdiff1d(np.arange(density.space.size), jumping)
+    u = np.tile(best.u, (len(sds), 1))
+    u[:, jumping] = np.vstack([heavy.u[:, cells.axes], mean_of_light])
+    roots = np.zeros((*u.shape, density.space.size))
+    roots[:, jumping, jumping] = sds
+    roots[:, smooth[:, None], smooth] = np.linalg.cholesky(best.root[smooth] @ best.root[smooth].T)
+
+    light_cost = np.log(sd_of_light).sum() - logsumexp(light.log_masses)
+    log_densities = best.log_density + cells.costs.min() - np.r_[heavy.costs, light_cost]
+    return _modes_at(density.relabelled(u), log_densities, roots)
+
+
+def _modes_at(u: Array, log_densities: Array, roots: Array) -> list[Mode]:
+    places = zip(u, log_densities, roots, strict=True)
+    return [Mode(*place, converged=True) for place in places if np.isfinite(place[1])]

@@ -15,6 +15,7 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.search.equation_cells import Cells
 from bayes_wreg._inference.search.variable_projection import ProjectedCost
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
@@ -31,6 +32,7 @@ class EquationMarginal(Marginal):
         families: For each set of T exchangeable terms with S parameters each, their positions (T, S) in a point.
         sort_keys: For each family, which of the S parameters puts its terms in order.
         edge: The edge that the best θ of the last search lies beside, if any.
+        cells: Those of the last search, if it found the equation discontinuous.
     """
 
     solver: EquationSolver
@@ -42,7 +44,12 @@ class EquationMarginal(Marginal):
         self.families = [self.n_others + family for family in solver.equation.families]
         self.sort_keys = [0] * len(self.families)
         self.edge: Edge | None = None
+        self.cells: Cells | None = None
         self._log_n_labellings = sum(math.lgamma(len(family) + 1) for family in self.families)
+
+    @property
+    def has_jumps(self) -> bool:  # type: ignore[override]
+        return self.cells is not None
 
     @property
     def theta_depends_on_others(self) -> bool:
@@ -57,8 +64,20 @@ class EquationMarginal(Marginal):
 
     def with_gradient(self, u: Array) -> tuple[Array, Array]:
         """The log density and its gradient. The order of the terms is ignored, so that a climb meets no wall."""
-        log_density, gradient = super().with_gradient(u)
+        log_density, gradient = super().with_gradient(u) if self.cells is None else self._smoothed(u, self.cells)
         return log_density + self._log_n_labellings, gradient
+
+    def _smoothed(self, u: Array, cells: Cells) -> tuple[Array, Array]:
+        """A staircase cannot be climbed. So along its axes a Gaussian stands for it: as wide, and on its top step."""
+        axes = self.n_others + cells.axes
+        on_top_step = u.copy()
+        on_top_step[:, axes] = cells.best[cells.axes]
+        log_density, gradient = super().with_gradient(on_top_step)
+
+        _, sds = cells.mean_and_sd
+        scores = (u - on_top_step)[:, axes] / sds
+        gradient[:, axes] = -scores / sds
+        return log_density - np.sum(scores**2, axis=1) / 2, gradient
 
     def relabelled(self, points: Array) -> Array:
         """Points or their coordinates, with the exchangeable terms put in order."""

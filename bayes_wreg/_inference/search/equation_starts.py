@@ -2,18 +2,20 @@
 
 Variable projection descends from Sobol points all over the priors. Then each parameter is scanned over its whole prior
 through the best minimum so far, and descents begin again from the scans' local minima, until that gains nothing.
+Parameters that move a jump are then searched together, on a grid.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError, Rows, listed, mark_unsound
+from bayes_wreg._common import Array, units_of
+from bayes_wreg._errors import FitError, InputError, Rows, listed
+from bayes_wreg._inference.search.equation_cells import Cells, find_cells, jump_axes
 from bayes_wreg._inference.search.equation_density import Edge, EquationMarginal
+from bayes_wreg._inference.search.equation_scans import Line, Scan, scan
 from bayes_wreg._inference.search.modes import Start
 from bayes_wreg._inference.search.variable_projection import ProjectedCost, Quadratics, covariance_root, descend
 
@@ -23,17 +25,15 @@ _DESCENTS_PER_PARAMETER = 12
 _MOST_ROUNDS = 8
 _WORTHWHILE_GAIN = 0.5
 """A round of scans that lowers the cost by less than this is the last."""
-_MOST_STARTS = 48
-"""How many of the minima are handed to the optimiser."""
-
-_SCAN_POINTS = 192
-_FINE_SCAN_POINTS = 32 * _SCAN_POINTS
-"""A scan has this many points instead if the equation is undefined at all of the usual ones."""
-_MOST_SCAN_POINTS = 2**15
-_MOST_REFINEMENTS = 6
-_QUARTERS = np.array([0.25, 0.5, 0.75])
-"""Where a refinement puts new points in an interval."""
+_MOST_MINIMA = 2**13
+"""The most minima that may hold mass, which a sampler must tell apart."""
+_CROSSING_COST = 12.0
+"""Minima on different axes are combined where their costs, above the least, add up to less than this."""
 _POINTS_TO_DIAGNOSE = 64
+_EDGE_PROBES = np.r_[0.1, np.arange(0.5, 5, 0.5)]
+"""In sds from the best θ."""
+_EDGE_COST = 7.0
+"""An edge matters if the cost beside it is within this of the least."""
 
 
 def starts_at_minima(density: EquationMarginal, minima: Quadratics, others: Array) -> list[Start]:
@@ -45,7 +45,7 @@ def starts_at_minima(density: EquationMarginal, minima: Quadratics, others: Arra
     sds_of_others = np.where(is_noise, (2 * dof) ** -0.5, 1.0)
 
     starts = []
-    for u, chi2, hessian in zip(minima.u[:_MOST_STARTS], minima.chi2, minima.hessian, strict=False):
+    for u, chi2, hessian in zip(minima.u, minima.chi2, minima.hessian, strict=True):
         log_noise_factor = np.log(chi2 / dof + 1e-60) / 2  # It stays finite for a perfect fit.
         root = np.diag(np.r_[sds_of_others, np.zeros(len(u))])
         root[n_others:, n_others:] = covariance_root(hessian)
@@ -57,10 +57,14 @@ def starts_at_minima(density: EquationMarginal, minima: Quadratics, others: Arra
 def find_minima(density: EquationMarginal, others: Array) -> Quadratics:
     """The distinct minima of the least-squares cost, best first, given the values of the other hyperparameters.
 
-    The best of them sets the density's `edge`, and the order in which it labels exchangeable terms.
+    The best of them sets the density's `edge`, its `cells`, and the order in which it labels exchangeable terms.
     """
     cost = density.projected_cost(others)
     minima = _search_priors(cost)
+    axes = jump_axes(cost, minima.u[0])
+    if len(axes):
+        density.cells, minima = _with_jumps(cost, minima, axes)
+
     best = minima.u[0]
     root = covariance_root(minima.hessian[0])
     density.edge = _edge_beside(cost, best, root)
@@ -75,30 +79,81 @@ def find_minima(density: EquationMarginal, others: Array) -> Quadratics:
 
 def _search_priors(cost: ProjectedCost) -> Quadratics:
     """All the minima that the descents reach, best first, and some of them many times."""
-    n_parameters = len(cost.parameters)
-    if n_parameters == 1:
-        scans = [_scan(cost, np.zeros(1), axis=0)]
-        minima = descend(cost, scans[0].minima)
-    else:
-        minima = descend(cost, _sobol_starts(cost))
-        for _ in range(_MOST_ROUNDS):
-            best = minima.u[0]
-            previous_cost = minima.cost[0]
-            scans = [_scan(cost, best, axis) for axis in range(n_parameters)]
-            starts = [*(scan.minima for scan in scans), _with_terms_exchanged(cost, best), minima.distinct().u]
-            minima = descend(cost, np.vstack(starts))
-            if previous_cost - minima.cost[0] < _WORTHWHILE_GAIN:
-                break
+    if len(cost.parameters) == 1:
+        (only_scan,) = _scans(cost, np.zeros(1))
+        if not len(only_scan.minima):
+            line = Line(cost, np.zeros(1), 0)
+            raise _nowhere_defined_error(cost, line.at(line.even_levels(_POINTS_TO_DIAGNOSE)))
+        return descend(cost, only_scan.minima)
 
-    unresolved = [parameter.name for parameter, scan in zip(cost.parameters, scans, strict=True) if scan.is_too_coarse]
-    if unresolved:
-        mark_unsound(
-            f"The fit changes so quickly with {listed(sorted(unresolved))} that the search may have missed the "
-            "best value.",
-            cure="Narrow the range.",
-            argument="parameters",
-        )
-    return minima
+    minima = descend(cost, _sobol_starts(cost))
+    for _ in range(_MOST_ROUNDS):
+        best = minima.u[0]
+        previous_cost = minima.cost[0]
+        scans = _scans(cost, best)
+        starts = [*(scan.minima for scan in scans), _with_terms_exchanged(cost, best), minima.distinct().u]
+        minima = descend(cost, np.vstack(starts))
+        if previous_cost - minima.cost[0] < _WORTHWHILE_GAIN:
+            break
+
+    crossings = _crossings(cost, minima.take(slice(1)), scans)
+    return descend(cost, np.vstack([minima.distinct().u, crossings])) if len(crossings) else minima
+
+
+def _with_jumps(cost: ProjectedCost, minima: Quadratics, axes: Array) -> tuple[Cells, Quadratics]:
+    """The cells of the parameters that move a jump, and the minima over any others in the best of those cells."""
+    cells = find_cells(cost, minima.u[0], axes)
+    if len(axes) == len(cost.parameters):
+        return cells, cost.quadratics(cells.best[None])
+    minima = descend(cost, np.vstack([cells.best, minima.distinct().u]))
+    cells = find_cells(cost, minima.u[0], axes)
+    starts = minima.distinct().u
+    starts[:, axes] = cells.best[axes]
+    return cells, cost.quadratics(starts).best_first()
+
+
+def _scans(cost: ProjectedCost, through: Array) -> list[Scan]:
+    """One along each axis."""
+    lines = [Line(cost, through, axis) for axis in range(len(through))]
+    inside_jumps = cost.solver.equation.design.inside_jumps
+    scans = [scan(line, _MOST_DESCENTS // len(lines), may_jump=line.name in inside_jumps) for line in lines]
+    for line, result in zip(lines, scans, strict=True):
+        # Through a poor θ, every ripple of the noise looks as good as any other. The best of them lead on.
+        if result.n_promising > _MOST_MINIMA and len(lines) == 1:
+            raise _too_many_minima_error([line.name])
+    return [Scan(result.minima[:_MOST_MINIMA], result.n_promising) for result in scans]
+
+
+def _crossings(cost: ProjectedCost, best: Quadratics, scans: list[Scan]) -> Array:
+    """Starts (B, K) that take another minimum on several axes at once, as where two frequencies each have aliases."""
+    names = [parameter.name for parameter in cost.parameters]
+    if crowded := [name for name, result in zip(names, scans, strict=True) if result.n_promising > _MOST_MINIMA]:
+        raise _too_many_minima_error(crowded)
+    axes = [axis for axis, result in enumerate(scans) if result.n_promising > 1]
+    if len(axes) < 2:
+        return best.u[:0]
+
+    u = best.u
+    excess = np.zeros(1)
+    for axis in axes:
+        minima = descend(cost, scans[axis].minima[: scans[axis].n_promising]).distinct()
+        totals = excess[:, None] + (minima.cost - best.cost).clip(0)
+        earlier, on_axis = np.nonzero(totals < _CROSSING_COST)
+        if len(earlier) > _MOST_MINIMA:
+            raise _too_many_minima_error([names[axis] for axis in axes])
+        u = u[earlier]
+        u[:, axis] = minima.u[on_axis, axis]
+        excess = totals[earlier, on_axis]
+    return u
+
+
+def _too_many_minima_error(names: list[str]) -> FitError:
+    return FitError(
+        f"Over {_MOST_MINIMA:,} separate values of {listed(names)} fit about equally well, so the data may hold no "
+        "such signal.",
+        cure="Narrow the ranges. Or fit the model without that term, and compare the fits with bw.compare.",
+        argument="parameters",
+    )
 
 
 def _sobol_starts(cost: ProjectedCost) -> Array:
@@ -122,64 +177,6 @@ def _sobol_starts(cost: ProjectedCost) -> Array:
     return u[np.union1d(best, unranked)]
 
 
-@dataclass(frozen=True)
-class _Scan:
-    """The coordinates (B, K) of a scan's best local minima, and whether it ran out of points while still zigzagging."""
-
-    minima: Array
-    is_too_coarse: bool
-
-
-def _scan(cost: ProjectedCost, through: Array, axis: int) -> _Scan:
-    """Vary one parameter over the quantiles of its prior, more finely wherever the cost zigzags."""
-
-    def line(levels: Array) -> Array:
-        u = np.tile(through, (len(levels), 1))
-        u[:, axis] = cost.parameters[axis].quantile(levels)
-        return u
-
-    for count in (_SCAN_POINTS, _FINE_SCAN_POINTS):
-        levels = (np.arange(count) + 0.5) / count
-        costs = cost(line(levels))
-        if np.isfinite(costs).any():
-            break
-
-    is_too_coarse = False
-    for _ in range(_MOST_REFINEMENTS):
-        intervals = _zigzagging_intervals(costs)
-        if not len(intervals):
-            break
-        if len(levels) + len(_QUARTERS) * len(intervals) > _MOST_SCAN_POINTS:
-            is_too_coarse = True
-            break
-        new_levels = (levels[intervals, None] + np.diff(levels)[intervals, None] * _QUARTERS).ravel()
-        levels = np.r_[levels, new_levels]
-        costs = np.r_[costs, cost(line(new_levels))]
-        order = np.argsort(levels)
-        levels = levels[order]
-        costs = costs[order]
-
-    padded = np.r_[np.inf, costs, np.inf]
-    minima = np.flatnonzero((costs < padded[:-2]) & (costs <= padded[2:]))
-    if not len(minima) and len(through) == 1:
-        raise _nowhere_defined_error(cost, line(levels))
-    best = minima[np.argsort(costs[minima])[: _MOST_DESCENTS // len(through)]]
-    return _Scan(line(levels[best]), is_too_coarse)
-
-
-def _zigzagging_intervals(costs: Array) -> Array:
-    """The intervals of a scan near which the cost changes direction at three of six points, and so is not resolved."""
-    rises = np.diff(costs)
-    # A ripple counts as level if it is small, or small beside its height above the best cost.
-    heights = np.fmin(costs[1:], costs[:-1]) - costs.min()
-    directions = np.where(np.abs(rises) > 0.01 + 1e-4 * heights, np.sign(rises), 0.0)
-    changes_direction = np.diff(directions) != 0
-
-    window = np.ones(6)
-    zigzags = np.convolve(changes_direction, window, "same") >= 3
-    return np.flatnonzero(np.convolve(zigzags, window)[2:-2])
-
-
 def _with_terms_exchanged(cost: ProjectedCost, u: Array) -> Array:
     """Copies of u in which two terms of the same form, but with different priors, have traded their parameters."""
     pairs = [pair for pair, has_same_priors in cost.solver.equation.trades if not has_same_priors]
@@ -193,13 +190,26 @@ def _with_terms_exchanged(cost: ProjectedCost, u: Array) -> Array:
 
 
 def _edge_beside(cost: ProjectedCost, u: Array, root: Array) -> Edge | None:
-    """Why the cost cannot be computed within a tenth of an sd of u, or None if it can."""
-    neighbours = u + 0.1 * np.vstack([root.T, -root.T])
-    failed = neighbours[np.isinf(cost(neighbours))]
-    if not len(failed):
+    """Why the cost cannot be computed somewhere near the best θ, or None if it can.
+
+    Where the equation is undefined there is no mass, which matters only right beside u. Where float64 ends there may
+    be some, which matters wherever the cost is still low.
+    """
+    directions = np.vstack([root.T, -root.T])
+    probes = u + np.r_[0, _EDGE_PROBES][:, None, None] * directions
+    costs = cost(probes.reshape(-1, len(u))).reshape(probes.shape[:2])
+    is_edge = np.isinf(costs[1:]) & (costs[:-1] < costs[0] + _EDGE_COST)
+    if not is_edge.any():
         return None
-    table = _table(cost, cost.points(failed))
-    return "undefined" if np.isnan(table).any() and not np.isinf(table).any() else "out of range"
+
+    tables = _table(cost, cost.points(probes[1:][is_edge]))
+    is_beyond_float64 = np.isinf(tables).any(axis=(1, 2)) | ~np.isnan(tables).any(axis=(1, 2))
+    is_beside = np.nonzero(is_edge)[0] == 0
+    if (is_beside & ~is_beyond_float64).any():
+        return "undefined"
+    sizes = np.abs(tables[:, :-1]).max(axis=2)
+    is_extreme = (units_of(sizes) != 1).any(axis=1) | np.isinf(sizes).any(axis=1)
+    return "out of range" if (is_beyond_float64 & (is_beside | is_extreme)).any() else None
 
 
 def _table(cost: ProjectedCost, points: Array) -> Array:

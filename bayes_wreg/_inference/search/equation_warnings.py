@@ -10,12 +10,11 @@ from typing import cast
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import COMPLEX_STEP, Array
 from bayes_wreg._errors import listed, mark_unsound, warn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.search.equation_density import EquationMarginal
-from bayes_wreg._inference.search.modes import Mode
-from bayes_wreg._inference.space import COMPLEX_STEP
+from bayes_wreg._inference.search.modes import Mode, separate_modes
 from bayes_wreg._priors.ranges import Range
 
 _NEAR_BOUND_IN_SDS = 0.2
@@ -23,11 +22,6 @@ _MOST_MASS_NEAR_BOUND = 0.02
 """With this much mass so near a bound, the density there is a quarter of a normal's peak."""
 _MOST_VARIANCE_NEAR_BOUND = 0.1
 """Even a faint tail makes the result depend on the bound, if it holds this share of the variance there."""
-_COMPARABLE_LOG_MASS = 4.0
-"""A mode counts as another solution if its log mass is within this of the heaviest's."""
-_VALLEY_DEPTH = 2.0
-"""Two modes are separate if the log density between them falls this far below the lower."""
-_POINTS_BETWEEN_MODES = 9
 _SOLUTIONS_SHOWN = 3
 _SEPARATE_THE_RANGES = "Give them ranges that do not overlap."
 
@@ -69,7 +63,7 @@ def review_posterior(density: EquationMarginal, modes: list[Mode], learned: Lear
 
     _warn_of_undefined_edge(density)
     _warn_of_labelling(density)
-    centres = np.array([mode.u for mode in _separate_modes(density, modes)])
+    centres = np.array([mode.u for mode in separate_modes(density, modes)])
     solutions = density.space.natural(centres)[:, density.n_others :]
     consequence = "The posterior holds them all, so its means and sds mix them: do not use those as estimates."
     _warn_of_solutions(density, solutions, consequence)
@@ -92,21 +86,6 @@ def _presses_on_bound(distances: Array, values: Array, weights: Array) -> bool:
     holds_mass = is_near @ weights > _MOST_MASS_NEAR_BOUND
     holds_variance = is_near @ variance_terms > _MOST_VARIANCE_NEAR_BOUND * variance_terms.sum()
     return bool(holds_mass or holds_variance)
-
-
-def _separate_modes(density: EquationMarginal, modes: list[Mode]) -> list[Mode]:
-    """Of modes that are highest first, the heavy ones that a valley parts from each higher one."""
-
-    def is_joined(lower: Mode, higher: Mode) -> bool:
-        between = density(np.linspace(lower.u, higher.u, _POINTS_BETWEEN_MODES))
-        return bool((between > lower.log_density - _VALLEY_DEPTH).all())
-
-    least_log_mass = max(mode.log_mass for mode in modes) - _COMPARABLE_LOG_MASS
-    separate: list[Mode] = []
-    for mode in modes:
-        if mode.log_mass > least_log_mass and not any(is_joined(mode, higher) for higher in separate):
-            separate.append(mode)
-    return separate
 
 
 def _warn_of_bounds(name: str, prior: Range, at_lower: bool, at_upper: bool) -> None:
@@ -160,7 +139,7 @@ def _warn_of_solutions(density: EquationMarginal, solutions: Array, consequence:
         if any(_is_exchange(solution, solutions[0], pair) for solution in solutions)
     ]
     warn(
-        f"{len(solutions)} separate solutions fit about equally well, such as {'; and '.join(examples)}. ",
+        f"{len(solutions):,} separate solutions fit about equally well, such as {'; and '.join(examples)}. ",
         *(f"The terms with {listed(names[a])} and with {listed(names[b])} trade places. " for a, b in exchanged),
         consequence,
         cure=_SEPARATE_THE_RANGES if exchanged else "Narrow the ranges to the one that is meant.",

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, find_modes
 from bayes_wreg._inference.search.random_effects import over_centred_slopes
+from bayes_wreg._inference.search.unneeded import unneeded_random_term
 from bayes_wreg._inference.tails import Tails
 from bayes_wreg._problem.propriety import require_scatter
 from bayes_wreg._progress import Progress
@@ -38,9 +39,13 @@ class ModeSearch:
     def _best(self) -> tuple[Marginal, Mode]:
         return self.density, self.modes[0]
 
-    def centres(self, rng: np.random.Generator) -> list[Mode]:
-        """The local Gaussians that a sampler should propose from."""
-        return self.modes
+    def centres(self, rng: np.random.Generator) -> tuple[list[Mode], Fault | None]:
+        """The local Gaussians that a sampler should propose from; and why they do not cover the mass, if so."""
+        return self.modes, None
+
+    def unneeded_term(self, learned: Learned) -> str | None:
+        """A term that the data do not need, as a message names it; or None."""
+        return unneeded_random_term(self.density, learned)
 
     def with_poles(self, tails: Tails, learned: Learned) -> Tails:
         """`tails`, with any points at which the coefficients grow without bound."""

@@ -12,6 +12,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -36,6 +37,11 @@ _REAL_GAIN = 0.01
 """Two climbs to the same mode end with log densities that differ by less than this."""
 _NEGLIGIBLE = 20.0
 """A mode is dropped if both its log density and its log mass are this far below the best."""
+_COMPARABLE_LOG_MASS = 4.0
+"""A mode counts as another solution if its log mass is within this of the heaviest's."""
+_VALLEY_DEPTH = 2.0
+"""Two modes are separate if the log density between them falls this far below the lower."""
+_SHARES_OF_WAY = np.linspace(0, 1, 9)[1:-1, None, None]
 _MOST_NEWTON_STEPS = 40
 _MOST_ROUNDS = 4
 _MOST_STARTS_PER_ROUND = 32
@@ -50,7 +56,7 @@ class Mode:
     root: Array
     converged: bool
 
-    @property
+    @cached_property
     def log_mass(self) -> float:
         """Laplace's approximation to the log of the mass around the mode, less a constant that all modes share."""
         return self.log_density + float(np.linalg.slogdet(self.root)[1])
@@ -154,6 +160,21 @@ def without_negligible(modes: list[Mode]) -> list[Mode]:
     least_log_density = max(mode.log_density for mode in modes) - _NEGLIGIBLE
     least_log_mass = max(mode.log_mass for mode in modes) - _NEGLIGIBLE
     return [mode for mode in modes if mode.log_density > least_log_density or mode.log_mass > least_log_mass]
+
+
+def separate_modes(density: Marginal, modes: list[Mode]) -> list[Mode]:
+    """Of modes that are highest first, the heavy ones that a valley parts from the nearest one that is higher."""
+    least_log_mass = max(mode.log_mass for mode in modes) - _COMPARABLE_LOG_MASS
+    highest, *others = (mode for mode in modes if mode.log_mass > least_log_mass)
+    if not others:
+        return [highest]
+
+    u = np.array([mode.u for mode in [highest, *others]])
+    nearest = [mode.distance(u[:rank]).argmin() for rank, mode in enumerate(others, 1)]
+    between = u[1:] + _SHARES_OF_WAY * (u[nearest] - u[1:])
+    floors = density(between.reshape(-1, u.shape[1])).reshape(between.shape[:2]).min(axis=0)
+    is_joined = floors > np.array([mode.log_density for mode in others]) - _VALLEY_DEPTH
+    return [highest, *compress(others, ~is_joined)]
 
 
 def is_sharp(density: Marginal, mode: Mode) -> bool:

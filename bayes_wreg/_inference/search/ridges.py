@@ -7,11 +7,13 @@ becomes the centre of another. That is repeated until the ridges are covered for
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from bayes_wreg._common import LOG_2PI, Array
-from bayes_wreg._errors import listed, mark_unsound
 from bayes_wreg._inference.importance import Proposal
+from bayes_wreg._inference.learned import Fault
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.variable_projection import covariance_root
@@ -30,29 +32,28 @@ _NARROWING = 0.8
 
 
 @np.errstate(all="ignore")
-def along_ridges(density: EquationMarginal, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
-    """The modes, followed by Gaussians along the ridges that lead from them."""
+def along_ridges(
+    density: EquationMarginal, modes: list[Mode], rng: np.random.Generator
+) -> tuple[list[Mode], Fault | None]:
+    """The modes, followed by Gaussians along the ridges that lead from them; and a fault if those have no end."""
     ridges = _Ridges(density, modes)
     gaussians = list(modes)
     newest = modes
     while newest:
         if len(gaussians) > len(modes) + _MOST_ADDED:
-            names = listed(density.space.names[density.n_others :])
-            fault = f"The posterior of {names} winds too far to be followed to its ends."
-            mark_unsound(fault, cure="Narrow the ranges, fix a parameter, or remove a term that the data do not need.")
-            break
+            spreads = np.std([gaussian.u for gaussian in gaussians[len(modes) :]], axis=0) / modes[0].sds
+            farthest = density.n_others + spreads[density.n_others :].argmax()
+            return gaussians, Fault("the posterior winds too far to be followed", [density.space.names[farthest]])
 
         equal_shares = np.full(len(newest), 1 / len(newest))
         u = _mixture(newest, equal_shares).draw(_DRAWS_PER_AXIS * density.space.size, rng)
         newest = ridges.gaussians_to_cover(u, gaussians)
         gaussians += newest
-    return gaussians
+    return gaussians, None
 
 
 def _mixture(gaussians: list[Mode], shares: Array) -> Proposal:
-    centres = np.array([gaussian.u for gaussian in gaussians])
-    roots = np.array([gaussian.root for gaussian in gaussians])
-    return Proposal(shares, centres, roots)
+    return replace(Proposal.at_modes(gaussians), shares=shares)
 
 
 class _Ridges:
@@ -61,6 +62,7 @@ class _Ridges:
     def __init__(self, density: EquationMarginal, modes: list[Mode]) -> None:
         self._density = density
         self._modes = modes
+        self._at_modes = Proposal.at_modes(modes)
         self._cost = density.projected_cost(density.values_of_others(modes[0].u[: density.n_others]))
         self._largest_log_mass = max(mode.log_mass for mode in modes)
 
@@ -94,7 +96,7 @@ class _Ridges:
 
         fall = np.maximum(highest - log_density, 0.0)
         gaussian_distance = np.sqrt(2 * fall + 1)
-        distance = np.min([mode.distance(u) for mode in self._modes], axis=0)
+        distance = np.sqrt(self._at_modes.squared_distances(u).min(axis=0))
         return holds_mass & (distance > _BEYOND_GAUSSIAN * gaussian_distance)
 
     def _gaussian_at(self, u: Array, log_density: float) -> Mode:

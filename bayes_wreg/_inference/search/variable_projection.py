@@ -11,8 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayes_wreg._common import Array
-from bayes_wreg._inference.space import COMPLEX_STEP
+from bayes_wreg._common import COMPLEX_STEP, Array
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 
@@ -27,7 +26,7 @@ _DAMPING_AFTER_SUCCESS = 0.2
 _DAMPING_AFTER_FAILURE = 6.0
 _HOPELESS_DAMPING = 1e9
 """Damping is multiplied by one of the two factors after each step, and a descent is given up when it gets this high."""
-_NEGLIGIBLE_COST = 25.0
+NEGLIGIBLE_COST = 25.0
 """A minimum whose cost is this far above the least holds no mass."""
 _SAME_MINIMUM_IN_SDS = 2.0
 _LEAST_CURVATURE = 1e-2
@@ -38,9 +37,9 @@ _MOST_POLISHING_STEPS = 4
 
 
 def covariance_root(hessian: Array) -> Array:
-    """A root of the covariance of the Gaussian whose negative log density has this Hessian."""
+    """A root of the covariance of the Gaussian whose negative log density has this Hessian; or of each of them."""
     curvatures, axes = np.linalg.eigh(hessian)
-    return axes / np.sqrt(curvatures.clip(_LEAST_CURVATURE))
+    return axes / np.sqrt(curvatures.clip(_LEAST_CURVATURE))[..., None, :]
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Quadratics:
     gradient: Array
     hessian: Array
 
-    def take(self, rows: Array) -> Quadratics:
+    def take(self, rows: Array | slice) -> Quadratics:
         """Only these rows, in this order."""
         return Quadratics(self.u[rows], self.cost[rows], self.chi2[rows], self.gradient[rows], self.hessian[rows])
 
@@ -77,14 +76,18 @@ class Quadratics:
 
     def distinct(self) -> Quadratics:
         """Of minima that are best first, those worth starting from: not far worse than the best, and not repeats."""
-        kept: list[int] = []
-        for row in np.flatnonzero(self.cost < self.cost[0] + _NEGLIGIBLE_COST):
-            offsets = self.u[row] - self.u[kept]
-            mean_hessians = (self.hessian[kept] + self.hessian[row]) / 2
-            squared_distances = np.einsum("bi,bij,bj->b", offsets, mean_hessians, offsets)
-            if (squared_distances > _SAME_MINIMUM_IN_SDS**2).all():
-                kept.append(int(row))
-        return self.take(np.array(kept))
+        candidates = self.take(np.flatnonzero(self.cost < self.cost[0] + NEGLIGIBLE_COST))
+        # A repeat is near in every coordinate, so one coordinate alone rules out most of the others.
+        first_entries = candidates.u[:, 0].copy()
+        reaches = 2 * _SAME_MINIMUM_IN_SDS * np.linalg.norm(covariance_root(candidates.hessian)[:, 0], axis=1)
+
+        is_kept = np.zeros(len(first_entries), bool)
+        for row, (u, hessian) in enumerate(zip(candidates.u, candidates.hessian, strict=True)):
+            near = np.flatnonzero(is_kept[:row] & (np.abs(first_entries[:row] - u[0]) < reaches[row]))
+            offsets = u - candidates.u[near]
+            squared_distances = np.einsum("bi,bij,bj->b", offsets, (candidates.hessian[near] + hessian) / 2, offsets)
+            is_kept[row] = (squared_distances > _SAME_MINIMUM_IN_SDS**2).all()
+        return candidates.take(np.flatnonzero(is_kept))
 
 
 class ProjectedCost:
@@ -130,6 +133,11 @@ class ProjectedCost:
         """(B,): the cost, which is infinite where it cannot be computed."""
         points, log_priors = self._points_and_log_priors(u)
         return self._cost(self.solver.chi2(points), log_priors)
+
+    def turn(self, u: Array, other: Array) -> Array:
+        """(B,): how far the columns turn, in radians, from each θ to the other. NaN where it cannot be computed."""
+        self._progress.advance(2 * len(u))
+        return self.solver.turn(self.points(u), self.points(other))
 
     def quadratics(self, u: Array) -> Quadratics:
         """The cost with its derivatives. Where those cannot be computed the gradient is zero, which ends a descent."""

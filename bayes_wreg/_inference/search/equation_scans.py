@@ -1,0 +1,177 @@
+"""Scans of one of an equation's parameters over the whole of its prior.
+
+The cost can change only as fast as the equation's columns turn. So a scan steps by that: a frequency, for example, by a
+fraction of a cycle over the span of the rows. A position in a prior is its *level*: its cdf, from 0 to 1.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from bayes_wreg._common import Array
+from bayes_wreg._errors import FitError
+from bayes_wreg._inference.search.variable_projection import NEGLIGIBLE_COST, ProjectedCost
+
+_TURN_PER_STEP = 0.4
+"""In radians. A wave's cost then has about ten points on each of its ripples."""
+_FEWEST_POINTS = 192
+_POINTS_IF_UNDEFINED = 32 * _FEWEST_POINTS
+"""A scan has this many points instead if the equation is undefined at all of the usual ones."""
+_MOST_POINTS = (2**15, 2**18)
+_MOST_ENTRIES = 2**26
+"""Points times rows, which take a few seconds. That sets the most points of a scan, within the two limits above."""
+
+_FIRST_KNOTS = 48
+_MOST_KNOTS = 2048
+"""The speed of turning is measured at a few levels, and again at more if it proves high."""
+_TINY_STEP = 1e-8
+_MARGINS = {True: 1e-6, False: 1 / 400}
+"""How far short of 0 and 1 the levels end, by whether the prior is a range. The others have thin, endless tails."""
+
+_MOST_REFINEMENTS = 6
+_QUARTERS = np.array([0.25, 0.5, 0.75])
+"""Where a refinement puts new points in an interval."""
+
+
+def most_points(cost: ProjectedCost) -> int:
+    """The limit on the work of one scan."""
+    return int(np.clip(_MOST_ENTRIES // cost.solver.problem.data.n_rows, *_MOST_POINTS))
+
+
+@dataclass(frozen=True)
+class Line:
+    """The values of θ that differ from the coordinates `through` along one axis only."""
+
+    cost: ProjectedCost
+    through: Array
+    axis: int
+
+    @property
+    def name(self) -> str:
+        return self.cost.parameters[self.axis].name
+
+    def at(self, levels: Array) -> Array:
+        """(B, K): the coordinates at these levels."""
+        u = np.tile(self.through, (len(levels), 1))
+        u[:, self.axis] = self.cost.parameters[self.axis].quantile(levels)
+        return u
+
+    def turn(self, levels: Array, other_levels: Array) -> Array:
+        """(B,): how far the columns turn from each level to the other."""
+        return self.cost.turn(self.at(levels), self.at(other_levels))
+
+    def even_levels(self, count: int) -> Array:
+        """Evenly spaced levels over the whole prior."""
+        margin = _MARGINS[self.cost.parameters[self.axis].priors[0]._bounded]
+        return np.linspace(margin, 1 - margin, count)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A scan's local minima (B, K), best first, of which the first `n_promising` may hold mass."""
+
+    minima: Array
+    n_promising: int
+
+
+def scan(line: Line, fewest_minima: int, may_jump: bool) -> Scan:
+    """The minima along a line: all that may hold mass, and the next best if those are few."""
+    levels = _levels_by_turning(line)
+    costs = line.cost(line.at(levels))
+    if not np.isfinite(costs).any():
+        levels = line.even_levels(_POINTS_IF_UNDEFINED)
+        costs = line.cost(line.at(levels))
+    if not may_jump:  # A staircase would zigzag however finely it were scanned.
+        levels, costs = _refined(line, levels, costs)
+
+    padded = np.r_[np.inf, costs, np.inf]
+    minima = np.flatnonzero((costs < padded[:-2]) & (costs <= padded[2:]))
+    # A parabola through three points falls below the middle one by less than its rise to the higher neighbour.
+    neighbours = np.where(np.isfinite(padded), padded, -np.inf)
+    rises = np.maximum(neighbours[minima], neighbours[minima + 2]) - costs[minima]
+    is_promising = costs[minima] - rises.clip(0) / 4 < costs.min() + NEGLIGIBLE_COST
+
+    n_promising = int(is_promising.sum())
+    kept = minima[np.lexsort([costs[minima], ~is_promising])[: max(n_promising, fewest_minima)]]
+    return Scan(line.at(levels[kept]), n_promising)
+
+
+def _levels_by_turning(line: Line) -> Array:
+    """Levels between which the columns turn by little. A range that would take too many is refused."""
+    knots, n_steps = _steps_to_knots(line, _FIRST_KNOTS)
+    if n_steps[-1] > 4 * _FEWEST_POINTS:
+        knots, n_steps = _steps_to_knots(line, _MOST_KNOTS)
+    if n_steps[-1] > most_points(line.cost):
+        _refuse_range(line, knots, n_steps)
+    return np.interp(np.linspace(0, n_steps[-1], math.ceil(n_steps[-1])), n_steps, knots)
+
+
+def _steps_to_knots(line: Line, n_knots: int) -> tuple[Array, Array]:
+    """Evenly spaced levels, and the number of steps that a scan takes to reach each of them."""
+    knots = line.even_levels(n_knots)
+    speeds = np.nan_to_num(line.turn(knots, knots + _TINY_STEP)) / _TINY_STEP
+    # The median of three ignores a knot that happens to lie on a jump.
+    padded = np.pad(speeds, 1, "edge")
+    speeds = np.median([padded[:-2], speeds, padded[2:]], axis=0)
+
+    steps_per_level = np.maximum(np.maximum(speeds[:-1], speeds[1:]) / _TURN_PER_STEP, _FEWEST_POINTS)
+    return knots, np.r_[0, np.cumsum(steps_per_level * np.diff(knots))]
+
+
+def _refuse_range(line: Line, knots: Array, n_steps: Array) -> NoReturn:
+    """Name the widest part of the range that could be scanned, and any better way to write the equation."""
+    limit = most_points(line.cost)
+    ends = np.interp(n_steps + 0.9 * limit, n_steps, knots)
+    widest = np.argmax(ends - knots)
+    low, high = line.cost.values(line.at(np.array([knots[widest], ends[widest]])))[:, line.axis]
+    digits = 2 + max(0, math.ceil(math.log10(max(abs(low), abs(high)) / (high - low))))
+
+    cure = f"Narrow the range: {low:.{digits}g} to {high:.{digits}g} would do."
+    if phases := line.cost.solver.equation.design.phases_beside(line.name):
+        cure = (
+            f"Write a*sin(z + {phases[0]}) in the sine and cosine form, a*sin(z) + b*cos(z), which has no phase to "
+            f"search. Or measure the input from near the data. Otherwise, {cure[0].lower()}{cure[1:]}"
+        )
+    raise FitError(
+        f"The equation changes so quickly with {line.name!r} that a scan of its range would take {n_steps[-1]:,.0f} "
+        f"steps, and the limit on these rows is {limit:,}.",
+        cure=cure,
+        argument="parameters",
+    )
+
+
+def _refined(line: Line, levels: Array, costs: Array) -> tuple[Array, Array]:
+    """The scan with more points wherever its cost zigzags, as where a few rows turn much faster than the rest."""
+    for _ in range(_MOST_REFINEMENTS):
+        intervals = _zigzagging_intervals(costs)
+        if not len(intervals):
+            break
+        if len(levels) + len(_QUARTERS) * len(intervals) > 2 * most_points(line.cost):
+            fault = f"The fit changes so quickly with {line.name!r} that a scan of its range would miss the best value."
+            raise FitError(fault, cure="Narrow the range to a quarter or less.", argument="parameters")
+
+        new_levels = (levels[intervals, None] + np.diff(levels)[intervals, None] * _QUARTERS).ravel()
+        levels = np.r_[levels, new_levels]
+        costs = np.r_[costs, line.cost(line.at(new_levels))]
+        order = np.argsort(levels)
+        levels = levels[order]
+        costs = costs[order]
+    return levels, costs
+
+
+def _zigzagging_intervals(costs: Array) -> Array:
+    """The intervals of a scan near which the cost changes direction at three of six points, and so is not resolved."""
+    rises = np.diff(costs)
+    # A ripple counts as level if it is small, or small beside its height above the best cost.
+    heights = np.fmin(costs[1:], costs[:-1]) - costs.min()
+    is_steep = np.abs(rises) > 0.01 + 1e-3 * heights
+    directions = np.where(is_steep, np.sign(rises), 0.0)
+    changes_direction = directions[:-1] * directions[1:] < 0
+
+    window = np.ones(6)
+    zigzags = np.convolve(changes_direction, window, "same") >= 3
+    return np.flatnonzero(np.convolve(zigzags, window)[2:-2])
