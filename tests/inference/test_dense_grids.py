@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bayes_wreg as bw
-from tests import audit
-from tests.audit import assert_agrees_with_grid
+from tests.audit import assert_agrees_with_grid, noise_comparison
+from tests.audit.reference import UnresolvedError
 from tests.outcomes import REFUSALS, distort
 
 QUICK_SEEDS = [*range(10), 390]
@@ -81,8 +81,8 @@ def test_an_error_of_five_percent_fails(moment, seed, monkeypatch):
 
 def test_an_unlisted_grid_that_does_not_settle_fails(monkeypatch):
     def never_settle(*arguments):
-        raise audit.UnresolvedError
+        raise UnresolvedError
 
-    monkeypatch.setattr(audit, "posterior", never_settle)
-    with pytest.raises(AssertionError, match="grid unresolved"):
+    monkeypatch.setattr(noise_comparison, "posterior", never_settle)
+    with pytest.raises(AssertionError, match="oracle did not settle"):
         assert_agrees_with_grid(SOUND_SEED)
