@@ -9,11 +9,11 @@ REFUSED_PAIRS = [{ERRORS_IN_X, other} for other in (GROUPS, KERNEL, EQUATION)]
 SINGLES = [(part,) for part in PARTS]
 PAIRS = [pair for pair in combinations(PARTS, 2) if set(pair) not in REFUSED_PAIRS]
 
-CYCLE = 125
-"""The kinds repeat after this many seeds, so any 2,000 seeds in a row hold 16 cycles."""
-PARTS_BY_PLACE = [*SINGLES, *PAIRS] * 2 + SINGLES + [(EQUATION,)] * 4
-"""The start of each cycle. Equations vary most, so they have most places. The rest of it is noise problems, which cost
-a tenth as much."""
+CYCLE = 200
+"""The kinds repeat after this many seeds, so 2,000 seeds in a row hold each part and each pair at least 30 times."""
+PARTS_BY_PLACE = [*SINGLES, *PAIRS] * 3 + [(EQUATION,)] * 11
+"""The start of each cycle. Equations vary most and are quick alone, so they have further places. The rest of the cycle
+is noise problems, which cost least."""
 
 NOISE_TITLES = {
     "independent": "independent noise",
