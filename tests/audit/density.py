@@ -38,7 +38,7 @@ LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
 class Density:
     """Called on coordinates (K, points), it gives the log density, and the mean and variance of each of `names`."""
 
-    def __init__(self, problem, settings):
+    def __init__(self, problem, settings, ignores_faint_poles=True):
         self.problem = problem
         self.n_rows = len(problem.y)
         self.has_heavy_tails = "dof" in settings
@@ -69,9 +69,8 @@ class Density:
         self.names = [*self.coefficients, *CURVES, *self.unknowns]
 
         self.has_jeffreys_prior = bool(problem.mean.parameters) and not problem.prior_sd
-        self.may_have_pole = (
-            np.arange(len(self.names)) < len(self.coefficients) + PREDICTIONS
-        ) & self.has_jeffreys_prior
+        is_linear = np.array([name not in self.unknowns for name in self.names])
+        self.may_have_pole = is_linear & (self.has_jeffreys_prior and ignores_faint_poles)
 
     def __call__(self, u):
         own, log_multipliers, depths = np.split(u, np.cumsum([len(self.unknowns), self.n_multipliers]))

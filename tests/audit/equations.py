@@ -24,6 +24,8 @@ class Mean:
     """A range for each."""
     features: dict = field(default_factory=dict)
     """For some parameters, about how many separate modes their range has room for."""
+    turns: dict = field(default_factory=dict)
+    """For a frequency, how often the best coefficients go round a circle over its range, if x is far from zero."""
 
 
 def constant(rng, origin, span):
@@ -122,6 +124,7 @@ def sinusoid(rng, origin, span):
         lambda x, omega: [np.sin(omega * x), np.cos(omega * x)],
         {"omega": frequencies(span, cycles)},
         {"omega": cycles},
+        {"omega": round(cycles * origin / span)},
     )
 
 

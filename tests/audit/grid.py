@@ -11,12 +11,14 @@ from tests.audit.reference import Reference, mixture_moments, weights_by_quantit
 from tests.audit.unknowns import Bounded, logistic_log_density
 
 MOST_COORDINATES = 2
-MOST_NODES = 300_000
+MOST_NODES = 150_000
 """Beyond this, importance sampling is quicker."""
 FIRST_STEPS = {1: 2048, 2: 64}
 """On each axis, by the number of axes."""
 STEPS_PER_FEATURE = 32
 """With so many, no alias of a sinusoid falls between two nodes unseen."""
+STEPS_PER_TURN = 4
+"""With fewer, a grid and every second node of it can alias a turning coefficient alike, and agree on a wrong mean."""
 FARTHEST = 40.0
 """The reach of an unbounded coordinate, which is at least 8 decades on each side of its prior's median."""
 EDGE = 1e-9
@@ -83,16 +85,23 @@ class Grid:
         return np.array([axis[[start, end]] for axis, start, end in zip(self.axes, first, last, strict=True)])
 
 
+def first_steps(density):
+    turns = density.problem.mean.turns
+    return np.array([
+        max(FIRST_STEPS[density.size], STEPS_PER_FEATURE * unknown.features, STEPS_PER_TURN * turns.get(name, 0))
+        for name, unknown in density.unknowns.items()
+    ])
+
+
 def suits(density):
-    return 0 < density.size == len(density.unknowns) <= MOST_COORDINATES
+    return 0 < density.size == len(density.unknowns) <= MOST_COORDINATES and first_steps(density).prod() <= MOST_NODES
 
 
 def references(density, is_wanted, fine):
     """Ever better references for the moments that `is_wanted` (2, M) marks. `fine` starts from a denser grid."""
     unknowns = density.unknowns.values()
     box = np.array([(EDGE, 1 - EDGE) if isinstance(each, Bounded) else (-FARTHEST, FARTHEST) for each in unknowns])
-    steps = np.array([max(FIRST_STEPS[density.size], STEPS_PER_FEATURE * each.features) for each in unknowns])
-    steps *= 3 if fine else 1
+    steps = first_steps(density) * (3 if fine else 1)
 
     while True:
         grid = Grid(density, box, steps)

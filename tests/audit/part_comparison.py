@@ -5,7 +5,7 @@ import numpy as np
 from tests.audit import grid, importance
 from tests.audit.density import CURVES, Density
 from tests.audit.reference import Reference, UnresolvedError
-from tests.audit.report import ERRORS, MOMENTS, SHARE
+from tests.audit.report import ERRORS, MOMENTS, SHARE, Report
 
 ORACLE_SHARE = 1 / 4
 """The oracle's own error may be at most this share of a tolerance. It is never added to the tolerance."""
@@ -47,22 +47,10 @@ def widths_without_sd(distributions, moments):
     ]
 
 
-def compare_with_oracle(report, problem, post, seed, fine):
-    density = Density(problem, problem.settings_in(post.model))
-    answer, _ = report.ask("summary", lambda: quantities(problem, post, density.names))
-    if answer is None:
-        return
-
-    distributions, fit_errors = answer
-    moments = report.ask_moments(distributions)
-    if moments is None:
-        return
-
+def judge(report, names, moments, fit_errors, widths, references):
+    """Compare each finite moment with the first of the `references` that decides the matter, or else with the last."""
     is_wanted = np.isfinite(moments)
-    widths, _ = report.ask("summary", lambda: widths_without_sd(distributions, moments))
-    report.is_sampled = bool(np.any(fit_errors > 0))
-
-    for reference in references(density, is_wanted, fine, seed):
+    for reference in references:
         tolerances = np.fmax(SHARE * np.where(is_wanted[1], reference.moments[1], widths), ERRORS * fit_errors)
         excess = np.abs(moments - reference.moments) - tolerances
         is_precise = reference.errors <= ORACLE_SHARE * tolerances
@@ -73,7 +61,36 @@ def compare_with_oracle(report, problem, post, seed, fine):
 
     is_settled = is_precise | is_clearly_off
     for where in map(tuple, np.argwhere(is_wanted & is_settled)):
-        what = f"{MOMENTS[where[0]]} of {density.names[where[1]]}"
+        what = f"{MOMENTS[where[0]]} of {names[where[1]]}"
         report.compare(what, moments[where], reference.moments[where], tolerances[where])
-    if not report.faults and not is_settled[is_wanted].all():
+    return is_settled[is_wanted].all()
+
+
+def compare_with_oracle(report, problem, post, seed, fine):
+    settings = problem.settings_in(post.model)
+    density = Density(problem, settings)
+    answer, _ = report.ask("summary", lambda: quantities(problem, post, density.names))
+    if answer is None:
+        return
+
+    distributions, fit_errors = answer
+    moments = report.ask_moments(distributions)
+    if moments is None:
+        return
+
+    widths, _ = report.ask("summary", lambda: widths_without_sd(distributions, moments))
+    report.is_sampled = bool(np.any(fit_errors > 0))
+
+    def is_settled_by(density, report):
+        oracle = references(density, np.isfinite(moments), fine, seed)
+        return judge(report, density.names, moments, fit_errors, widths, oracle)
+
+    is_settled = is_settled_by(density, report)
+    if not report.faults and not is_settled:
         raise UnresolvedError
+
+    # A fit may ignore a faint pole, but need not: the moments of the whole posterior are right too.
+    if report.faults and fine and density.may_have_pole.any():
+        whole = Report()
+        if is_settled_by(Density(problem, settings, ignores_faint_poles=False), whole) and not whole.faults:
+            report.faults = []
