@@ -280,7 +280,8 @@ def _compute(total: Any, leaves: list[Any], progress: bool | None) -> Any:
 
 def _compute_locally(total: Any, leaves: set[Any], bar: Progress) -> Any:
     def after_task(key: Any, *_: Any) -> None:
-        bar.advance(1 if key in leaves else 0)  # Even a step of 0 shows the bar once it is due.
+        if key in leaves:
+            bar.advance()
 
     with Callback(posttask=after_task):
         return total.compute()

@@ -21,6 +21,7 @@ from bayes_wreg._likelihoods.noise import states_errors
 from bayes_wreg._posterior import Posterior, sound_posterior
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Description
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._stats import SufficientStats, Summarizer
 from bayes_wreg._types import Form, Inputs, Method, Missing, PerRow
 
@@ -83,6 +84,7 @@ class Model(Description):
     array([0.8, 1.5])
     """
 
+    @shows_progress("Fitting")
     def fit(
         self,
         X: Inputs | SufficientStats,
@@ -137,7 +139,7 @@ class Model(Description):
         rng, draws, chains
             The seed, the draws per chain and the number of chains, where the hyperparameters are sampled.
         progress
-            Whether to show a progress bar. By default one appears after two seconds.
+            Whether to show a line that says what the fit is doing. By default it appears after two seconds.
 
         Returns
         -------
@@ -158,8 +160,8 @@ class Model(Description):
         Notes
         -----
         Lists, NumPy arrays of any real type, pandas and polars all work. A 1-D X is one input. Arguments that carry a
-        pandas index must carry the same one. `noise_cov` may be `scipy.sparse`. The progress bar needs a terminal, or
-        a notebook with ipywidgets.
+        pandas index must carry the same one. `noise_cov` may be `scipy.sparse`. Progress shows only on a terminal or
+        in a notebook.
 
         Inputs are never changed, and results are read-only. An X of up to 64 MB is copied. A larger one is referred
         to, and may be float32 or memory-mapped. Before a later use of its rows, such as `loo()`, the posterior
@@ -199,6 +201,7 @@ class Model(Description):
                 observe(source, model._noise, noise, missing)
                 raise
 
+    @shows_progress("Summarising the rows")
     def summarize(
         self,
         X: Inputs,
@@ -239,6 +242,7 @@ class Model(Description):
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         return Summarizer(self, missing)(X, y, noise)
 
+    @shows_progress("Writing the model in PyMC")
     def to_pymc(
         self,
         X: Inputs,
@@ -316,6 +320,7 @@ class Model(Description):
         return marginal_model(problem) if marginalize else joint_model(problem)
 
 
+@shows_progress("Loading")
 def load(path: str | os.PathLike[str]) -> Posterior[Model]:
     """Read a posterior that `Posterior.save` wrote. No code from the file is ever run.
 

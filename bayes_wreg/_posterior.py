@@ -24,6 +24,7 @@ from bayes_wreg._fitting import refit
 from bayes_wreg._infer import Options
 from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._problem.description import Described
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
 from bayes_wreg._results.diagnostics import diagnostics
@@ -79,6 +80,7 @@ class Posterior(Generic[Described]):
 
     __iter__ = None
 
+    @shows_progress("Selecting")
     def __getitem__(self, names: str | Sequence[str]) -> Distribution:
         """The posterior of one row of `summary`, or the joint posterior of several, by their printed names.
 
@@ -127,6 +129,7 @@ class Posterior(Generic[Described]):
         return Predictive(self._fit)
 
     @cached_property
+    @shows_progress("Describing the hyperparameters")
     def hyper(self) -> Mapping[str, Distribution]:
         """The marginal posterior of each hyperparameter, by name. Under "optimize" it holds the estimate alone.
 
@@ -140,6 +143,7 @@ class Posterior(Generic[Described]):
         return ByName(hyper_distributions(self._fit))
 
     @cached_property
+    @shows_progress("Describing the effects")
     def effects(self) -> Mapping[str, Distribution]:
         """By grouping, the posterior of its effects, shape (levels, columns): each level's departure from `coef`."""
         return effects_of(self._fit)
@@ -155,6 +159,7 @@ class Posterior(Generic[Described]):
         weights = self._fit.learned.row_weight
         return frozen(np.ones(len(self.rows)) if weights is None else weights)
 
+    @shows_progress("Predicting")
     def predict(self, X: Inputs, *, effects: bool = True, new_levels: bool = False) -> Distribution:
         """The posterior of the curve at new inputs, without measurement noise or `extra_sd`.
 
@@ -180,6 +185,7 @@ class Posterior(Generic[Described]):
         """
         return Predictive.at(self._fit, observe_at(self._fit.problem.data.design, X, effects, new_levels))
 
+    @shows_progress("Predicting")
     def predict_observed(
         self,
         X: Inputs,
@@ -218,6 +224,7 @@ class Posterior(Generic[Described]):
         rows = observe_at(data.design, X, effects, new_levels, noise, data.noise)
         return Predictive.at(self._fit, rows, observed=True)
 
+    @shows_progress("Deriving")
     def derive(
         self, expression: str | Callable[[dict[str, Array]], ArrayLike], *, draws: int = 100_000, rng: Seed = None
     ) -> Distribution:
@@ -256,10 +263,12 @@ class Posterior(Generic[Described]):
         return derive(self._fit, expression, draws, rng)
 
     @cached_property
+    @shows_progress("Estimating the true values")
     def true_values(self) -> Distribution:
         """Each row without its stated error: the curve plus its share of `extra_sd`. These are metafor's `blup`."""
         return true_values(self._fit)
 
+    @shows_progress("Measuring the heterogeneity")
     def heterogeneity(self) -> Heterogeneity:
         """Measure how far the rows differ beyond their stated errors, in a fit with one `extra_sd`.
 
@@ -281,16 +290,19 @@ class Posterior(Generic[Described]):
         return heterogeneity(self._fit)
 
     @property
+    @shows_progress("Computing the evidence")
     def log_evidence(self) -> float:
         """The log marginal likelihood log p(y), with optimised values plugged in. It raises if any prior is flat."""
         return log_evidence(self._fit)
 
     @cached_property
+    @shows_progress("Computing the dual coefficients")
     def dual_coef(self) -> Array:
         """a = G(y − Xμ), one per row. For a kernel model these are the weights of its columns k(·, xₙ)."""
         return frozen(self._fit.average("dual_coef", lambda solution: solution.dual_coef))
 
     @cached_property
+    @shows_progress("Computing the leverages")
     def leverage(self) -> Array:
         """The hat matrix's diagonal: how far each fitted value follows its own measurement."""
         return frozen(self._fit.average("leverage", lambda solution: solution.leverage()))
@@ -300,6 +312,7 @@ class Posterior(Generic[Described]):
         """The hat matrix's trace: the effective number of parameters."""
         return float(self.leverage.sum())
 
+    @shows_progress("Computing the hat matrix")
     def hat_matrix(self) -> Array:
         """The matrix XΣXᵀG, which takes y − Xm₀ to the fitted values less Xm₀.
 
@@ -317,6 +330,7 @@ class Posterior(Generic[Described]):
         require_memory(2.0 * self.n_rows**2, f"The hat matrix of {self.n_rows:,} rows", "Use leverage, its diagonal.")
         return self._fit.average("hat_matrix", lambda solution: solution.hat_matrix())
 
+    @shows_progress("Summarising")
     def summary(self, prob: float = 0.95) -> pd.DataFrame:
         """Tabulate each coefficient and hyperparameter.
 
@@ -340,6 +354,7 @@ class Posterior(Generic[Described]):
         """
         return report.summary(self._fit, self._parts(), prob)
 
+    @shows_progress("Diagnosing the draws")
     def diagnostics(self) -> pd.DataFrame:
         """Tabulate how well each row of `summary` was sampled.
 
@@ -358,6 +373,7 @@ class Posterior(Generic[Described]):
         """
         return diagnostics(self._fit, self._parts())
 
+    @shows_progress("Exporting")
     def to_datatree(
         self,
         *,
@@ -409,6 +425,7 @@ class Posterior(Generic[Described]):
 
         return to_datatree(self._fit, draws, chains, rng, groups, predictions, names)
 
+    @shows_progress("Checking")
     def check(self, *, trace: xr.DataTree | None = None, draws: int = 1000, chains: int = 4, rng: Seed = None) -> Check:
         """Set the primal, the dual, the MAP estimate and PyMC's draws side by side.
 
@@ -451,6 +468,7 @@ class Posterior(Generic[Described]):
         """
         return check(self._fit, trace=trace, draws=draws, chains=chains, rng=rng)
 
+    @shows_progress("Cross-validating")
     def loo(self, *, by: str | None = None) -> ELPDData:
         """Leave-one-out cross-validation, exact given the hyperparameters; under Student-t noise, by PSIS.
 
@@ -479,6 +497,7 @@ class Posterior(Generic[Described]):
         """
         return loo(self._fit) if by is None else loo_by(self._fit, by)
 
+    @shows_progress("Testing the fit")
     def goodness_of_fit(self) -> GoodnessOfFit:
         """Test whether the error bars are believable.
 
@@ -508,6 +527,7 @@ class Posterior(Generic[Described]):
         """
         return GoodnessOfFit._of(self._fit)
 
+    @shows_progress("Inverting")
     def invert(
         self,
         y: ArrayLike,
@@ -557,6 +577,7 @@ class Posterior(Generic[Described]):
         noise = noise_arguments(noise_sd, noise_var, noise_precision, None, noise_group, None)
         return invert(self._fit, y, bounds, noise, x, given)
 
+    @shows_progress("Updating")
     def update(
         self,
         X: Inputs | SufficientStats,
@@ -626,6 +647,7 @@ class Posterior(Generic[Described]):
             fit = refit(self._fit, both, options, notices)
             return sound_posterior(cast(Described, fit.model), fit)
 
+    @shows_progress("Saving")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the posterior to one NetCDF file, which `load` reads back.
 
@@ -655,9 +677,11 @@ class Posterior(Generic[Described]):
         coefficients = [self.coef] if self.coef_names else []
         return [*coefficients, *self.hyper.values()]
 
+    @shows_progress("Summarising")
     def __repr__(self) -> str:
         return report.text(self._fit, self._parts())
 
+    @shows_progress("Summarising")
     def _repr_html_(self) -> str:
         return report.html(self._fit, self._parts())
 
@@ -672,6 +696,7 @@ def sound_posterior(model: Described, fit: Fit) -> Posterior[Described]:
     return posterior
 
 
+@shows_progress("Comparing")
 def compare(fits: Mapping[str, Posterior[Any]]) -> pd.DataFrame:
     """Rank fits of the same rows by leave-one-out cross-validation.
 

@@ -220,11 +220,12 @@ def test_an_error_names_its_partition(table):
 
 @pytest.fixture
 def bars(monkeypatch):
-    """The progress bars that were closed, as (done, total, shown)."""
+    """The steps over partitions that were closed, as (done, total, wanted)."""
     closed, close = [], Progress.__exit__
 
     def note(bar, *_):
-        closed.append((bar.done, bar.total, bar._bar is not None))
+        if bar.description == "Partitions":
+            closed.append((bar.done, bar.total, bar.wanted))
         close(bar)
 
     monkeypatch.setattr(Progress, "__exit__", note)

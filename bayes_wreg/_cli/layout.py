@@ -23,6 +23,7 @@ from bayes_wreg._cli.missing_codes import refuse_codes
 from bayes_wreg._cli.names import column_key, locate, matches, possible_names, with_expressions
 from bayes_wreg._cli.totals import refuse_total_above, refuse_total_at_end
 from bayes_wreg._errors import InputError, Rows, listed
+from bayes_wreg._progress import shows_progress
 
 Lines: TypeAlias = dict[int, list[str]]
 """The cells of each line, by its number in the file."""
@@ -46,6 +47,7 @@ _NO_RESULT = re.compile(rf"{NON_DETECT.pattern}|#[A-Z/0]+[!?]|\?+|n\.a\.?|(?i:-?
 """What stands for a result that was not obtained."""
 
 
+@shows_progress("Reading the file")
 def read_table(
     options: argparse.Namespace, uses: Uses, messages: Messages, optional: Collection[str] = ()
 ) -> tuple[pd.DataFrame, pd.DataFrame]:

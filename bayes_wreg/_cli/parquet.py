@@ -22,6 +22,7 @@ from bayes_wreg._common import require_memory
 from bayes_wreg._data.formula.first_fit import TableSource
 from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError
+from bayes_wreg._progress import shows_progress
 
 PIECE = 2**18
 """About how many rows are in memory at a time."""
@@ -139,6 +140,7 @@ def _without_missing(column: pd.Series, options: argparse.Namespace) -> pd.Serie
     return column.cat.remove_unused_categories() if column.dtype == "category" else column
 
 
+@shows_progress("Opening the files")
 def _open(path: Path) -> tuple[Any, dict[str, str]]:
     """The files as one dataset, and what is wrong with each column whose types in them have none in common.
 
@@ -210,6 +212,7 @@ def _numeric_folders(dataset: Any) -> dict[str, str]:
     return kinds
 
 
+@shows_progress("Reading the file")
 def read_whole(source: Source, *, every_column: bool = False) -> pd.DataFrame:
     """The source's columns in memory; or all that the file has, to be written out as text."""
     names = [name for name in source.dataset.schema.names if not name.startswith("__") and name not in source.conflicts]

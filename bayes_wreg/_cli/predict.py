@@ -15,6 +15,7 @@ from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._model import load
+from bayes_wreg._progress import Progress
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._view import view
 
@@ -42,9 +43,11 @@ def write(
         results["note"] = notes
 
     header = _renamed_apart(list(cells.columns), results)
-    table = cells.set_axis(range(len(header)), axis=1).apply(harmless, decimal=options.decimal)
     names = [*harmless(pd.Series(header, dtype=str), "."), *results]
-    table.assign(**results).to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
+    show = False if sys.stdout.isatty() else None  # On a terminal, the line would mix with the rows.
+    with Progress("Writing the table", show):
+        table = cells.set_axis(range(len(header)), axis=1).apply(harmless, decimal=options.decimal)
+        table.assign(**results).to_csv(sys.stdout, header=names, index=False, lineterminator="\n")
 
 
 def _renamed_apart(header: list[str], results: Collection[str]) -> list[str]:

@@ -12,6 +12,7 @@ import pandas as pd
 from bayes_wreg._cli.messages import printable
 from bayes_wreg._errors import InputError, Piece, Rows, quietly, warn
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import FLAGGED
 from bayes_wreg._view import view
@@ -118,6 +119,7 @@ def require_picture(path: Path) -> None:
         raise InputError(f"--plot {path} needs the suffix of a picture.", cure="Use .png, .svg or .pdf.")
 
 
+@shows_progress("Plotting")
 def draw(post: Posterior, path: Path) -> None:
     """Draw the data and the curve."""
     from matplotlib.figure import Figure

@@ -25,19 +25,20 @@ def fit(
     messages: Messages,
 ) -> Posterior:
     """Summarise each piece with `data_arguments`, add the summaries up, and fit their sum with `fit_arguments`."""
-    summaries = (model.summarize(piece, **data_arguments) for piece in _checked_pieces(source, messages))
-    return model.fit(reduce(add, summaries), **fit_arguments)
+    with Progress("Reading rows", total=source.n_rows) as progress:
+        pieces = _checked_pieces(source, messages, progress)
+        summaries = reduce(add, (model.summarize(piece, **data_arguments) for piece in pieces))
+    return model.fit(summaries, **fit_arguments)
 
 
-def _checked_pieces(source: parquet.Source, messages: Messages) -> Iterator[pd.DataFrame]:
+def _checked_pieces(source: parquet.Source, messages: Messages, progress: Progress) -> Iterator[pd.DataFrame]:
     """Yield each piece. After the last, look for missing-value codes in a sample of them all."""
     samples = []
-    with Progress("Rows", None, source.n_rows) as bar:
-        for piece in source.pieces():
-            messages.rows = piece.index
-            samples.append(representative_rows(piece, source.uses))
-            yield piece
-            bar.advance(len(piece))
+    for piece in source.pieces():
+        messages.rows = piece.index
+        samples.append(representative_rows(piece, source.uses))
+        yield piece
+        progress.advance(len(piece))
 
     sample = pd.concat(samples)
     messages.rows = sample.index

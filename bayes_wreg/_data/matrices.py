@@ -7,6 +7,7 @@ from scipy.linalg import lapack
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._errors import Argument, InputError, Rows
+from bayes_wreg._progress import in_lapack
 
 ASYMMETRY = 1e-8
 """Two correlations on opposite sides of the diagonal that differ by less than this differ only by rounding."""
@@ -46,7 +47,8 @@ def require_positive_definite(matrix: Array, argument: str, rows: Array | None =
 
 def _first_failed_pivot(matrix: Array) -> int | None:
     """The first row at which Cholesky's factorisation fails, or leaves a pivot that is only rounding."""
-    factor, failed_from_one = lapack.dpotrf(matrix, lower=True)
+    with in_lapack(len(matrix)):
+        factor, failed_from_one = lapack.dpotrf(matrix, lower=True)
     if failed_from_one:
         return failed_from_one - 1
     lost = np.flatnonzero(np.diagonal(factor) ** 2 <= _PIVOT_ROUNDINGS * len(matrix) * EPS * np.diagonal(matrix))

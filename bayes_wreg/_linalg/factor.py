@@ -17,6 +17,7 @@ from scipy.linalg import lapack
 
 from bayes_wreg._common import Array
 from bayes_wreg._linalg.compensated import Double, product, times
+from bayes_wreg._progress import in_lapack
 from bayes_wreg._threads import one_blas_thread
 
 EASY = 1e3
@@ -122,7 +123,7 @@ def plain_factor(matrix: Array) -> PlainFactor | None:
         return PlainFactor(matrix, matrix, 1.0)
 
     threads = one_blas_thread() if len(matrix) in _MIDDLING_SIZES else nullcontext()
-    with threads, np.errstate(all="ignore"):
+    with threads, in_lapack(len(matrix)), np.errstate(all="ignore"):
         upper, failed = lapack.dpotrf(matrix)
         if failed:
             return None

@@ -18,6 +18,7 @@ from scipy.linalg import lapack
 from bayes_wreg._common import Array
 from bayes_wreg._linalg import level_loops as loops
 from bayes_wreg._linalg.level_pattern import LevelPattern, Span, SparseRows
+from bayes_wreg._progress import in_lapack
 
 _SMALL = 24
 """Up to this size, dense matrices go to LAPACK as one batch."""
@@ -38,7 +39,8 @@ def _invert(uppers: Array) -> None:
         uppers[:] = inverse_roots @ inverse_roots.mT
         return
     for upper in uppers:
-        lapack.dpotri(upper.T, lower=True, overwrite_c=True)
+        with in_lapack(len(upper)):
+            lapack.dpotri(upper.T, lower=True, overwrite_c=True)
 
 
 def _factor(squares: Array) -> None:
@@ -50,7 +52,8 @@ def _factor(squares: Array) -> None:
         except np.linalg.LinAlgError:
             pass  # NumPy does not say which one failed, so they are taken one by one.
     for square in squares:
-        _, failed = lapack.dpotrf(square.T, lower=True, overwrite_a=True)
+        with in_lapack(len(square)):
+            _, failed = lapack.dpotrf(square.T, lower=True, overwrite_a=True)
         if failed:
             square[:] = np.nan
 

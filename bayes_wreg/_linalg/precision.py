@@ -17,6 +17,7 @@ from scipy.linalg import block_diag, lapack, solve_triangular
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.compensated import Double
+from bayes_wreg._progress import in_lapack
 
 _STIFF_RATIO = 1e4
 """A row that is this many times as precise as another is fitted so closely that its residual needs extra digits."""
@@ -205,7 +206,10 @@ class Full(Precision):
 
     def _root_matrix(self) -> Array:
         """R, which is Lᵀ, or L⁻¹ if `inverted`."""
-        return lapack.dtrtri(self.lower, lower=True)[0] if self.inverted else self.lower.T
+        if not self.inverted:
+            return self.lower.T
+        with in_lapack(len(self.lower)):
+            return lapack.dtrtri(self.lower, lower=True)[0]
 
     def condition(self) -> float:
         row_norms = np.sqrt(np.einsum("ij,ij->i", self.lower, self.lower))
@@ -226,12 +230,14 @@ class Full(Precision):
 
     def root(self, A: Array) -> Array:
         if self.inverted:
-            return solve_triangular(self.lower, A, lower=True, check_finite=False)
+            with in_lapack(len(A), A):
+                return solve_triangular(self.lower, A, lower=True, check_finite=False)
         return self.lower.T @ A
 
     def root_transposed(self, A: Array) -> Array:
         if self.inverted:
-            return solve_triangular(self.lower, A, lower=True, trans="T", check_finite=False)
+            with in_lapack(len(A), A):
+                return solve_triangular(self.lower, A, lower=True, trans="T", check_finite=False)
         return self.lower @ A
 
     def extended(self, count: int) -> Full:

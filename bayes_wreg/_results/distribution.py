@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from bayes_wreg._common import Array, Seed, choice, count, frozen, generator, probability, require_memory, slices
 from bayes_wreg._errors import Argument, InputError, warn
 from bayes_wreg._numbers import floats
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.labels import Labels, NoEntryError, matrix_over, positions
 from bayes_wreg._results.marginals import Empirical, Marginals
 
@@ -76,16 +77,19 @@ class Distribution(ABC):
         return list(axes[0] if len(axes) == 1 else itertools.product(*axes))
 
     @property
+    @shows_progress("Computing means")
     def mean(self) -> Array:
         """The mean: (M,), or 0-d for one number."""
         return self._where_it_exists(self._mean, 1)
 
     @property
+    @shows_progress("Computing sds")
     def sd(self) -> Array:
         """The standard deviation, shaped as `mean`. It never builds `cov`."""
         return self._where_it_exists(self._sd, 2)
 
     @property
+    @shows_progress("Computing the covariance")
     def cov(self) -> Array:
         """The covariance: (M, M), or the 0-d variance of one number."""
         require_memory(3.0 * self._size**2, f"A covariance of {self._size:,} values", "Use sd, or ask for fewer.")
@@ -95,6 +99,7 @@ class Distribution(ABC):
             covariance = np.where(absent[:, None] | absent, np.nan, covariance)
         return frozen(covariance.reshape(self._shape * 2))
 
+    @shows_progress("Computing quantiles")
     def quantile(self, q: ArrayLike) -> Array:
         """The value below which each entry lies with probability `q`: exact for a Gaussian or a mixture.
 
@@ -117,6 +122,7 @@ class Distribution(ABC):
 
         return self._from_marginals(levels.size, quantiles).reshape(self._shape + levels.shape)
 
+    @shows_progress("Computing probabilities")
     def cdf(self, x: ArrayLike) -> Array:
         """The probability that each entry is at most `x`: exact for a Gaussian or a mixture.
 
@@ -147,6 +153,7 @@ class Distribution(ABC):
         result[order] = self._from_marginals(per_entry, lambda block, marginals: marginals.cdf(by_entry[block])).ravel()
         return result.reshape(values.shape)
 
+    @shows_progress("Computing intervals")
     def interval(self, prob: float = 0.95, *, kind: Literal["eti", "hdi"] = "eti") -> Array:
         """The credible interval of each entry.
 
@@ -167,6 +174,7 @@ class Distribution(ABC):
             return self.quantile([(1 - prob) / 2, (1 + prob) / 2])
         return self._from_marginals(2, lambda _, marginals: marginals.shortest(prob)).reshape(*self._shape, 2)
 
+    @shows_progress("Combining")
     def linear(self, A: ArrayLike | Mapping[Hashable, float]) -> Distribution:
         """The distribution of A times the vector, with all its correlations.
 
@@ -195,6 +203,7 @@ class Distribution(ABC):
             return result._alone(0)
         return result._labelled(list(getattr(A, "index", ())) if hasattr(A, "iloc") else None)
 
+    @shows_progress("Summarising")
     def to_frame(self, prob: float = 0.95) -> pd.DataFrame:
         """Tabulate each entry, as `Posterior.summary` does.
 
@@ -214,6 +223,7 @@ class Distribution(ABC):
         names = self.names if self._shape else [self._title]
         return pd.DataFrame(table, None if names is None else pd.Index(names), ["mean", "sd", "lower", "upper"])
 
+    @shows_progress("Selecting")
     def __getitem__(self, key: Key | tuple[Key, ...]) -> Distribution:
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) > len(self._shape):
@@ -241,6 +251,7 @@ class Distribution(ABC):
             result._title = (self.names or range(self._size))[flat[0]]
         return result
 
+    @shows_progress("Drawing")
     def sample(self, size: int, *, rng: Seed = None) -> Array:
         """Draw all the entries jointly.
 
@@ -261,6 +272,7 @@ class Distribution(ABC):
         draws = self._sample(size, generator(rng)) if size and self._size else np.empty(0)
         return draws.reshape(size, *self._shape)
 
+    @shows_progress("Summarising")
     def __repr__(self) -> str:
         mean, sd = (np.array2string(moment, precision=6, threshold=12) for moment in (self.mean, self.sd))
         return f"Distribution(mean={mean}, sd={sd})"

@@ -16,6 +16,7 @@ from bayes_wreg._data.noise import EXTRA_SD, SCALE
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, Piece, Rows, warn
 from bayes_wreg._problem.query import COEFFICIENTS
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.conflicts import prior_conflict
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import leave_each_out
@@ -151,6 +152,7 @@ class GoodnessOfFit:
         return cls(chi2, dof, np.nan if _why_untested(fit, dof) else float(chdtrc(dof, chi2)), fit, is_due_to_outliers)
 
     @cached_property
+    @shows_progress("Scoring the residuals")
     def z(self) -> Array:
         """Each row's residual from the fit to the other rows, over its sd: standard normal under the model.
 
@@ -184,6 +186,7 @@ class GoodnessOfFit:
             return None
         return FitWarning(f"{self._figures}: {fault}", cure=cure)
 
+    @shows_progress("Testing the fit")
     def __repr__(self) -> str:
         return for_stdout(self._text())
 

@@ -15,6 +15,7 @@ from bayes_wreg._data.arrays import ArraySource, pandas_index
 from bayes_wreg._data.observe import _require_same_index, observe_new
 from bayes_wreg._errors import Argument, InputError, Piece, Rows, listed, near_miss, warn
 from bayes_wreg._numbers import floats
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.invert_density import Densities, Search
@@ -70,6 +71,7 @@ class Inverted(Distribution):
     def _sd(self) -> Array:
         return np.where(self._has_moments, self._normal.moments[1], np.nan)
 
+    @shows_progress("Computing quantiles")
     def quantile(self, q: ArrayLike) -> Array:
         """As for any distribution, but NaN where it falls between two solutions, as a parabola's median does."""
         quantiles = super().quantile(q)

@@ -18,6 +18,7 @@ from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError, listed, quietly, warn
 from bayes_wreg._inference.ladder import log_integral, refitted
 from bayes_wreg._problem.bind import bind
+from bayes_wreg._progress import Progress
 from bayes_wreg._results.effects import priors_of
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import ARVIZ_GOOD_K
@@ -132,7 +133,13 @@ def _refitted(fit: Fit, grouping: Grouping, levels: Array) -> Array:
         log_whole = log_integral(fit.solver)
     else:
         log_whole = learned.log_evidence
-    return log_whole - np.array([_log_marginal_of(fit, np.flatnonzero(grouping.codes != level)) for level in levels])
+
+    log_others = []
+    with Progress("Refitting", total=len(levels)) as progress:
+        for level in levels:
+            log_others.append(_log_marginal_of(fit, np.flatnonzero(grouping.codes != level)))
+            progress.advance()
+    return log_whole - np.array(log_others)
 
 
 def _log_marginal_of(fit: Fit, rows: Array) -> float:

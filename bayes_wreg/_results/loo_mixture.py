@@ -15,6 +15,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, quietly
 from bayes_wreg._inference.ladder import log_integral
 from bayes_wreg._likelihoods.likelihood import log_normal
+from bayes_wreg._progress import Progress
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.left_out import MOST_REFITS, LeftOut, log_fitted, normal_score, solver_without
 from bayes_wreg._results.loo_components import Block, all_blocks
@@ -96,11 +97,13 @@ def reweighted(fit: Fit) -> LeftOut:
     log_evidence = fit.learned.log_evidence
     if len(refits) and np.isnan(log_evidence):
         log_evidence = log_integral(fit.solver)
-    for row in refits:
-        refitted = log_evidence + _log_ratio_without(fit, row)
-        if np.isfinite(refitted):
-            log_density[row] = refitted
-            unreliable[row] = False
+    with Progress("Refitting", total=len(refits)) as progress:
+        for row in refits:
+            refitted = log_evidence + _log_ratio_without(fit, row)
+            if np.isfinite(refitted):
+                log_density[row] = refitted
+                unreliable[row] = False
+            progress.advance()
 
     # The smaller tail's mass lies where the row fits, so the components cover it even where they miss the total.
     total = sums.prior - log_density

@@ -16,6 +16,7 @@ from bayes_wreg._errors import InputError, Rows
 from bayes_wreg._linalg.precision import Full, Precision
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
+from bayes_wreg._progress import in_lapack
 from bayes_wreg._structures.kernel_matrices import require_kernel_memory
 from bayes_wreg._structures.kernel_solution import KernelSolution
 from bayes_wreg._structures.kernel_terms import MOST_REMEMBERED, KernelTerms
@@ -69,7 +70,8 @@ class DenseKernel(Structure):
                 argument="kernel",
             )
         G.inverse().add_to(C)
-        lower, failed = lapack.dpotrf(C, lower=True, overwrite_a=True)
+        with in_lapack(len(C)):
+            lower, failed = lapack.dpotrf(C, lower=True, overwrite_a=True)
         if failed:
             raise InputError(
                 "K + G⁻¹ is not positive definite in float64, first at ",

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bayes_wreg._common import Array, require_memory, slices
+from bayes_wreg._progress import in_lapack
 from bayes_wreg._threads import share
 from bayes_wreg.kernels import Kernel, _Custom
 
@@ -49,7 +50,8 @@ def singular_root(covariance: Array) -> Array:
     """
     sd = np.sqrt(covariance.diagonal())
     sd[sd == 0] = 1
-    factor, order, rank, _ = lapack.dpstrf(covariance / np.outer(sd, sd), lower=True, tol=_NUMERICAL_RANK)
+    with in_lapack(len(sd)):
+        factor, order, rank, _ = lapack.dpstrf(covariance / np.outer(sd, sd), lower=True, tol=_NUMERICAL_RANK)
     root = np.empty((len(sd), rank))
     root[order - 1] = np.tril(factor)[:, :rank]
     return sd[:, None] * root

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.check import Check
 from bayes_wreg.plots._drawing import COLOURS, axes, caption, plain
 
@@ -33,6 +34,7 @@ _METHODS = (
 )
 
 
+@shows_progress("Plotting")
 def check(check: Check, *, ax: Axes | None = None) -> Axes:
     """Draw each quantity's mean ± 1 sd by the primal, the dual, the MAP and PyMC's draws.
 

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from bayes_wreg._common import Array, probability
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._progress import shows_progress
 from bayes_wreg.plots._curves import Curve, Section
 from bayes_wreg.plots._drawing import (
     COLOURS,
@@ -40,6 +41,7 @@ _OFF_SCALE = 10
 """A curve that spans this many times its range at the rows, as at a pole, runs off the plot."""
 
 
+@shows_progress("Plotting")
 def fit(
     post: Posterior[Any],
     *,

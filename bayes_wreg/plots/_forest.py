@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from bayes_wreg._common import Array
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg.plots._covariates import of_typical_row
 from bayes_wreg.plots._drawing import COLOURS, axes, legend, plain
@@ -36,6 +37,7 @@ class _Estimate(NamedTuple):
     label: str
 
 
+@shows_progress("Plotting")
 def forest(
     post: Posterior[Any],
     *,

@@ -11,6 +11,7 @@ from scipy.special import ndtri
 from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._progress import shows_progress
 from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, density, legend, marker_size, plain
 from bayes_wreg.plots._inputs import Inputs
 
@@ -19,6 +20,7 @@ _SAMPLED_ROWS = 200
 """The funnel's slope is the median over at most this many rows."""
 
 
+@shows_progress("Plotting")
 def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
     """Draw each row against its stated sd, the most precise at the top. A lopsided cloud suggests missing studies.
 

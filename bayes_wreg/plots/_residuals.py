@@ -11,6 +11,7 @@ from scipy.special import ndtri, stdtrit
 
 from bayes_wreg._common import Array
 from bayes_wreg._posterior import Posterior
+from bayes_wreg._progress import shows_progress
 from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, bin_means, caption, density, legend, marker_size
 from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Inputs, Subset
 from bayes_wreg.plots._limits import draw_limits
@@ -31,6 +32,7 @@ class _Residuals:
     title: str = ""
 
 
+@shows_progress("Plotting")
 def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | None = None) -> Axes:
     """Draw `goodness_of_fit().z`: each row's residual from the fit to the other rows, over its sd.
 

@@ -17,6 +17,7 @@ from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._common import Array, Seed, generator, slices
 from bayes_wreg._errors import Argument, InputError, listed
+from bayes_wreg._progress import shows_progress
 from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import interpreted
 from bayes_wreg.pymc._density import Layout, Whitened
@@ -26,6 +27,7 @@ _BATCH_NUMBERS = 2**21
 """Draws are made in batches whose matrices hold about this many numbers, to bound the memory."""
 
 
+@shows_progress("Recovering the coefficients")
 def recover_coef(trace: xr.DataTree, *, model: pm.Model, rng: Seed = None) -> xr.DataTree:
     """Draw the coefficients that each `MarginalRegression` integrated out.
 

@@ -11,6 +11,7 @@ import pymc as pm
 import xarray as xr
 from arviz_base import convert_to_datatree
 
+from bayes_wreg._progress import Progress
 from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import PYMC_5, interpreted
 
@@ -36,7 +37,7 @@ def compiled(model: pm.Model, start: Mapping[str, Any] | None = None) -> Any:
         logs = {f"log_{name}": np.log(value) for name, value in start.items() if f"log_{name}" in free}
         points = {name: value for name, value in {**logs, **start}.items() if name in free}
         settings = {"initial_points": points, "jitter_rvs": set()}
-    with interpreted():
+    with Progress("Compiling the model"), interpreted():
         return nutpie.compile_pymc_model(model, **settings)
 
 
@@ -71,16 +72,17 @@ def sample(
     program = compiled(model, start)
     adaptation = {} if curved else LOW_RANK
     for target_accept in _TARGET_ACCEPTANCES:
-        trace = run(
-            program,
-            draws=draws,
-            tune=_WARM_UP,
-            chains=chains,
-            seed=int(rng.integers(1, 2**31)),
-            target_accept=target_accept,
-            progress_bar=bool(progress),
-            **adaptation,
-        )
+        with Progress("Sampling with NUTS", show=progress or None):
+            trace = run(
+                program,
+                draws=draws,
+                tune=_WARM_UP,
+                chains=chains,
+                seed=int(rng.integers(1, 2**31)),
+                target_accept=target_accept,
+                progress_bar=False,  # nutpie's own bar would write over the line, and stay afterwards.
+                **adaptation,
+            )
         if not adaptation and trace["sample_stats"]["n_steps"].mean() > _LONG_TRAJECTORY:
             adaptation = LOW_RANK
         elif not trace["sample_stats"]["diverging"].any():

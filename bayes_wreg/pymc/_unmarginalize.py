@@ -10,12 +10,14 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
 from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._progress import shows_progress
 from bayes_wreg.pymc._coefficients import independent, partly_flat
 from bayes_wreg.pymc._compile import at_some_point
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._variable import layout_of
 
 
+@shows_progress("Writing the model in PyMC")
 def unmarginalize(model: pm.Model) -> pm.Model:
     """Copy a model, with each `MarginalRegression` as coefficients and an ordinary likelihood.
 
