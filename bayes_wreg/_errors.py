@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -149,6 +150,23 @@ def recording(*, quiet: bool = False) -> Iterator[Notices]:
 def quietly() -> AbstractContextManager[Notices]:
     """Collect them without showing the warnings, for work that the user did not ask for by name."""
     return recording(quiet=True)
+
+
+@contextmanager
+def ignoring(message: str) -> Iterator[None]:
+    """Ignore a library's warnings whose text starts with the regular expression `message`.
+
+    One filter is put first, and that one is taken out again. `warnings.catch_warnings` would restore the whole list,
+    and so undo what another thread did to it meanwhile.
+    """
+    filters: Any = warnings.filters
+    ignore = ("ignore", re.compile(message), Warning, None, 0)
+    filters.insert(0, ignore)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The filters were reset meanwhile.
+            filters.remove(ignore)
 
 
 def warn(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:

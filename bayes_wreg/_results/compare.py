@@ -14,7 +14,7 @@ from arviz_stats import compare as arviz_compare
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.response import untransformed
-from bayes_wreg._errors import InputError, Rows, listed, quietly, warn
+from bayes_wreg._errors import InputError, Rows, ignoring, listed, quietly, warn
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.loo import loo
 from bayes_wreg._results.stacking import stacking_weights
@@ -113,7 +113,7 @@ def _ranked(scores: Mapping[str, Any], log_density: Mapping[str, Array]) -> pd.D
         score.elpd_i = score.elpd_i.copy(data=by_row)
 
     unrounded = {"round_to": "none"} if "round_to" in inspect.signature(arviz_compare).parameters else {}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), ignoring("The inplace keyword"):  # ArviZ uses it, and pandas 3.1 deprecates it.
         return arviz_compare(scores, method="pseudo-BMA", **unrounded)
 
 

@@ -159,6 +159,7 @@ class Predictive(Distribution):
         return 1.0 if self._noise is None else self._noise.variance_ratio(self._values)
 
     @cached_property
+    @np.errstate(over="ignore")  # Far beyond the data a variance may exceed float64, and is then infinite.
     def _mean_and_sd(self) -> Array:
         """(2, M), by the law of total variance."""
         if self._solves_again:
@@ -195,6 +196,7 @@ class Predictive(Distribution):
         return self._mean_and_sd[1]
 
     @cached_property
+    @np.errstate(over="ignore")  # Far beyond the data a variance may exceed float64, and is then infinite.
     def _cov(self) -> Array:
         self._verify()
         weights = self._fit.weights

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import Argument, InputError
+from bayes_wreg._errors import Argument, InputError, ignoring
 
 MOST_POINTS = 2000
 """Beyond this many rows, their density is drawn."""
@@ -65,6 +65,7 @@ def caption(ax: Axes, *sentences: str) -> None:
     ax.set_title("\n".join(plain(line, width) for line in lines), fontsize="small")
 
 
+@ignoring(r"Glyph \d+ .* missing from")  # Text is only measured here. Matplotlib says so itself when it draws.
 def legend(ax: Axes) -> None:
     """Put a legend at the top of the axes, in as few rows as fit, and raise the y limit so that it covers nothing."""
     figure = ax.figure.figure

@@ -11,6 +11,7 @@ import pymc as pm
 import xarray as xr
 from arviz_base import convert_to_datatree
 
+from bayes_wreg._errors import ignoring
 from bayes_wreg._progress import Progress
 from bayes_wreg._threads import one_blas_thread
 from bayes_wreg.pymc._compile import PYMC_5, interpreted
@@ -37,7 +38,9 @@ def compiled(model: pm.Model, start: Mapping[str, Any] | None = None) -> Any:
         logs = {f"log_{name}": np.log(value) for name, value in start.items() if f"log_{name}" in free}
         points = {name: value for name, value in {**logs, **start}.items() if name in free}
         settings = {"initial_points": points, "jitter_rvs": set()}
-    with Progress("Compiling the model"), interpreted():
+
+    # PyTensor leaves a loop over more than 32 arrays in several parts, and warns. The density is the same.
+    with Progress("Compiling the model"), interpreted(), ignoring("Loop fusion failed"):
         return nutpie.compile_pymc_model(model, **settings)
 
 
