@@ -17,6 +17,9 @@ from tests.outcomes import BY_CHANCE, REFUSALS, recorded_warnings, warning_kind
 RUNS = 100
 """Enough to catch, nine times in ten, one unknown among five whose sd is 30% too small."""
 
+LONG_RUNS = 250
+"""Those of benchmarks/calibration.py: enough to catch as often one unknown among eight whose sd is 20% too small."""
+
 WIDTH_LEVEL = 0.002
 SHIFT_LEVEL = 0.001
 """The chances that a right posterior fails each of the two tests."""

@@ -127,9 +127,9 @@ def test_a_loop_that_is_too_wide_to_fuse(silence, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_check_in_a_new_process_without_a_compiler(tmp_path):
+def test_pymc_in_a_new_process_without_a_compiler(tmp_path):
     """PyTensor logs that g++ is missing as it is imported."""
-    code = "import bayes_wreg as bw; bw.Model().fit([1, 2], [2, 4], noise_sd=1).check(draws=100, chains=1, rng=0)"
+    code = "import bayes_wreg as bw; bw.Model().to_pymc([1, 2], [2, 4], noise_sd=1)"
     done = subprocess.run(
         [sys.executable, "-c", code],
         capture_output=True,

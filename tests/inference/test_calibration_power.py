@@ -7,20 +7,23 @@ import pytest
 from scipy import special
 
 import bayes_wreg as bw
-from tests.calibration import RUNS, assert_calibrated, is_miscalibrated
+from tests.calibration import LONG_RUNS, RUNS, assert_calibrated, is_miscalibrated
 from tests.outcomes import REFUSALS
 
 UNKNOWNS = 5
 """No simulation of limits, Student-t noise or errors in x has more."""
 
+MOST_UNKNOWNS = 8
+"""No simulation of the long run has more."""
+
 correlations = pytest.mark.parametrize("correlation", [0, 0.9])
 
 
-def share_that_fail(repeats, correlation, sd_factor=1.0, shift=0.0):
+def share_that_fail(repeats, correlation, sd_factor=1.0, shift=0.0, runs=RUNS, unknowns=UNKNOWNS):
     """Of whole calibrations, where each posterior's sds are multiplied by a factor and its means moved by some sds."""
     rng = np.random.default_rng(0)
-    common = np.sqrt(correlation) * rng.normal(size=(repeats, RUNS, 1))
-    scores = common + np.sqrt(1 - correlation) * rng.normal(size=(repeats, RUNS, UNKNOWNS))
+    common = np.sqrt(correlation) * rng.normal(size=(repeats, runs, 1))
+    scores = common + np.sqrt(1 - correlation) * rng.normal(size=(repeats, runs, unknowns))
     return is_miscalibrated(special.ndtr((scores - shift) / sd_factor)).any(axis=-1).mean()
 
 
@@ -33,6 +36,12 @@ def test_a_right_posterior_fails_under_once_in_200(correlation):
 @pytest.mark.parametrize("sd_factor", [0.7, [0.7, 1, 1, 1, 1]], ids=["all unknowns", "one unknown"])
 def test_sds_30_percent_too_small_are_caught_nine_times_in_ten(sd_factor, correlation):
     assert share_that_fail(2000, correlation, sd_factor=np.array(sd_factor)) > 0.9
+
+
+@correlations
+def test_the_long_run_catches_one_sd_20_percent_too_small_nine_times_in_ten(correlation):
+    sd_factor = np.r_[0.8, np.ones(MOST_UNKNOWNS - 1)]
+    assert share_that_fail(3000, correlation, sd_factor, runs=LONG_RUNS, unknowns=MOST_UNKNOWNS) > 0.9
 
 
 @pytest.mark.parametrize("error", [{"sd_factor": 1.5}, {"shift": 0.6}], ids=["too wide", "shifted"])
