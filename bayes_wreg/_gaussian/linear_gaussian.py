@@ -61,8 +61,8 @@ class LinearGaussian:
     @classmethod
     def of_factors(cls, factors: Array, chi2: Array, constants: Constants, is_reliable: Any = True) -> LinearGaussian:
         """From triangles that a QR factorisation or rotations gave."""
-        pivots = factors.diagonal(axis1=1, axis2=2)[:, :-1] ** 2
-        logdet = np.log(pivots).sum(axis=1) - 2 * constants.logdet_frame
+        diagonal = np.abs(factors.diagonal(axis1=1, axis2=2)[:, :-1])
+        logdet = 2 * (np.log(diagonal).sum(axis=1) - constants.logdet_frame)
         result = log_marginal(logdet, constants.logdet_rows, constants.logdet_prior, chi2, constants.dof)
         return cls(factors, np.where(is_reliable, result, np.nan))
 

@@ -22,12 +22,17 @@ _NEGLIGIBLE_ENTRY = 1e-10
 """An entry of a direction that is under this share of the largest is rounding."""
 _CANCELLED = 1e-9
 """A sum that is under this share of the sizes of its terms is zero."""
+_TAIL_SHARE = 0.01
+_FEWEST_IN_TAIL = 20
+_HEAVY_SHAPE = 0.8
+_MOST_IN_TAIL = 0.3
+"""A log-normal's variance meets both limits once its log has an sd of 1.2. Then 4,000 draws miss 15% of it."""
 _FAINT_MASS = 1e-6
 _MOST_IN_FAINT_MASS = 0.1
 """If the faintest nodes hold this share of a moment, about 1% of it lies beyond the last."""
 _OUTERMOST_DRAWS = 0.002
-_MOST_IN_OUTERMOST_DRAWS = {1: 0.5, 2: 0.75}
-"""By the order of a moment. A log-normal's outermost draws hold so much once its log has an sd of about 3, or 2."""
+_MOST_IN_OUTERMOST_DRAWS = 0.5
+"""A log-normal's outermost draws hold this share of its mean once its log has an sd of about 3."""
 
 
 def _too_heavy(learned: Learned, tail_orders: Array, order: int) -> Array:
@@ -37,13 +42,20 @@ def _too_heavy(learned: Learned, tail_orders: Array, order: int) -> Array:
 
 
 def _dominated(mean: Array, variance: Array | float) -> Array:
-    """Whether one drawn component of (B, M) holds so much of a variance that the next such draw would change it.
+    """Whether a few drawn components of (B, M) hold so much of a variance that further draws would change it.
 
-    That is so if it holds over a quarter of the variance, and over 100 times its share.
+    That is so if one holds over a quarter of the variance, and over 100 times its share; or if the largest hold much
+    of it, and have a tail so heavy that much more lies beyond them.
     """
     contributions = variance + (mean - mean.mean(axis=0)) ** 2
-    largest_share = max(0.25, 100 / len(contributions))
-    return contributions.max(axis=0) > largest_share * contributions.sum(axis=0)
+    total = contributions.sum(axis=0)
+    n_in_tail = max(_FEWEST_IN_TAIL, int(_TAIL_SHARE * len(contributions)))
+    threshold, *tail = np.partition(contributions, -n_in_tail - 1, axis=0)[-n_in_tail - 1 :]
+    with np.errstate(all="ignore"):
+        pareto_shape = np.log(tail / threshold).mean(axis=0)  # Hill's estimator.
+
+    has_heavy_tail = (pareto_shape > _HEAVY_SHAPE) & (np.sum(tail, axis=0) > _MOST_IN_TAIL * total)
+    return has_heavy_tail | (np.max(tail, axis=0) > max(0.25, 100 / len(contributions)) * total)
 
 
 def _rests_on_outskirts(fit: Fit, mean: Array, variance: Array, order: int) -> Array:
@@ -57,7 +69,7 @@ def _rests_on_outskirts(fit: Fit, mean: Array, variance: Array, order: int) -> A
     if fit.learned.chains:
         n_outermost = 1 + int(_OUTERMOST_DRAWS * len(terms))
         outermost = np.partition(terms, -n_outermost, axis=0)[-n_outermost:]
-        return outermost.sum(axis=0) > _MOST_IN_OUTERMOST_DRAWS[order] * whole
+        return outermost.sum(axis=0) > _MOST_IN_OUTERMOST_DRAWS * whole
 
     lightest_first = np.argsort(fit.weights)
     faintest = lightest_first[np.cumsum(fit.weights[lightest_first]) < _FAINT_MASS]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._linalg.kalman import NotDefiniteError
 from bayes_wreg._linalg.precision import Diagonal, Precision
+from bayes_wreg._linalg.stacked import cholesky_each
 from bayes_wreg._means.columns import times_root
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
@@ -24,6 +27,17 @@ from bayes_wreg._threads import share
 
 _UNFACTORED = (InputError, NotDefiniteError)
 """What says that float64 cannot factor C at a point, which then has no density."""
+_FEW_ROWS = 32
+_MOST_STACKED = 2**21
+"""The entries of all the matrices in one batch."""
+_LEAST_PIVOT = 1e-6
+"""A pivot with a smaller share of its row's variance has lost six digits. The structure's own factor may lose fewer."""
+
+
+def has_few_rows(problem: Problem) -> bool:
+    """Whether C, with its terms, is quicker to factor whole and in a batch than by its structure."""
+    is_independent = isinstance(problem.data.noise.covariance, Independent)
+    return bool(problem.terms) and is_independent and problem.data.n_rows <= _FEW_ROWS
 
 
 class Covariances(Protocol):
@@ -75,13 +89,52 @@ class Rescaled:
         return times_root(self.G, tables) / self.factor, self.logdet
 
 
-class EachPoint:
-    """C is factored by its structure, once for each distinct point."""
+class _WithTerms(ABC):
+    """C is the noise's covariance plus those of some terms."""
 
     def __init__(self, source: CovarianceSource, points: Array) -> None:
         self.source = source
         self.points = points
         self.values = source.problem.split(points)
+
+    @abstractmethod
+    def draw_process(self, size: int, rng: np.random.Generator) -> Array:
+        """(size, B, N): draws of any Gaussian process at the rows, from its prior."""
+
+    @abstractmethod
+    def solve(self, vectors: Array) -> Array:
+        """C⁻¹ times vectors (S, B, N)."""
+
+    def noise(self, residuals: Array, spreads: Array, rng: np.random.Generator) -> tuple[Array, Callable[[], Any]]:
+        """By Matheron's rule. Each summand of C is drawn from its prior, and then takes its share of what is left over.
+
+        That share is its own covariance times C⁻¹, so no posterior covariance is ever factored.
+        """
+        effects = self.source.structure.effects
+        precisions = self.source.precisions(self.values)
+        spreads = spreads[:, None, None]
+        prior_noise = spreads * rng.standard_normal(residuals.shape) / np.sqrt(precisions)
+        prior_effects = [spreads * prior.draw(self.values, residuals.shape[:2], rng) for prior in effects]
+        left_over = residuals - prior_noise - sum(prior_effects)
+        if spreads.any():
+            left_over -= spreads * self.draw_process(len(spreads), rng)
+        solved = self.solve(left_over)
+
+        def local_terms() -> list[LocalTerm]:
+            return [
+                LocalTerm(
+                    prior.grouping.codes,
+                    drawn[0] + prior.covariance_times(self.values, solved[0]),
+                    partial(prior.draw, self.values, (len(self.points),)),
+                )
+                for prior, drawn in zip(effects, prior_effects, strict=True)
+            ]
+
+        return prior_noise + solved / precisions, local_terms
+
+
+class EachPoint(_WithTerms):
+    """C is factored by its structure, once for each distinct point."""
 
     def whiten(self, tables: Array) -> tuple[Array, Any]:
         whitened = None
@@ -123,40 +176,61 @@ class EachPoint:
             fill(positions)
         return forms, logdet
 
-    def noise(self, residuals: Array, spreads: Array, rng: np.random.Generator) -> tuple[Array, Callable[[], Any]]:
-        """By Matheron's rule. Each summand of C is drawn from its prior, and then takes its share of what is left over.
-
-        That share is its own covariance times C⁻¹, so no posterior covariance is ever factored.
-        """
-        structure = self.source.structure
-        precisions = self.source.precisions(self.values)
-        spreads = spreads[:, None, None]
-        prior_noise = spreads * rng.standard_normal(residuals.shape) / np.sqrt(precisions)
-        prior_effects = [spreads * prior.draw(self.values, residuals.shape[:2], rng) for prior in structure.effects]
-        left_over = residuals - prior_noise - sum(prior_effects)
-
-        solved = np.full(residuals.shape, np.nan)
+    def draw_process(self, size: int, rng: np.random.Generator) -> Array:
+        draws = np.full((size, len(self.points), self.source.problem.data.n_rows), np.nan)
         for index, point in enumerate(self.points):
-            try:
-                whitener = self.source.whitener(self.points, index)
-                if spreads.any():
-                    process = structure.draw_process(self.source.problem.split(point), len(spreads), rng)
-                    left_over[:, index] -= spreads[:, 0] * process
-                solved[:, index] = whitener.times(left_over[:, index].T).T
-            except _UNFACTORED:
-                continue
+            with suppress(*_UNFACTORED):
+                self.source.whitener(self.points, index)  # Where C cannot be factored, the kernel may not be finite.
+                draws[:, index] = self.source.structure.draw_process(self.source.problem.split(point), size, rng)
+        return draws
 
-        def local_terms() -> list[LocalTerm]:
-            return [
-                LocalTerm(
-                    prior.grouping.codes,
-                    drawn[0] + prior.covariance_times(self.values, solved[0]),
-                    partial(prior.draw, self.values, (len(self.points),)),
-                )
-                for prior, drawn in zip(structure.effects, prior_effects, strict=True)
-            ]
+    def solve(self, vectors: Array) -> Array:
+        solved = np.full(vectors.shape, np.nan)
+        for index in range(len(self.points)):
+            with suppress(*_UNFACTORED):
+                solved[:, index] = self.source.whitener(self.points, index).times(vectors[:, index].T).T
+        return solved
 
-        return prior_noise + solved / precisions, local_terms
+
+class FewRows(_WithTerms):
+    """C is so small that Python's own work on it would cost more than the arithmetic. So all B are factored at once."""
+
+    def __init__(self, source: CovarianceSource, points: Array) -> None:
+        super().__init__(source, points)
+        rows = source.problem.rows
+        self._terms = {term: term.covariances(self.values, rows) for term in source.problem.terms}
+        variances = np.ones((len(points), rows.n_rows)) / source.precisions(self.values)
+        C = sum(self._terms.values(), variances[..., None] * np.eye(rows.n_rows))
+
+        self._lower = cholesky_each(C.copy())
+        pivots = self._lower.diagonal(axis1=1, axis2=2) ** 2
+        self.logdet = -np.log(pivots).sum(axis=1)
+        self.is_accurate = bool((pivots > _LEAST_PIVOT * C.diagonal(axis1=1, axis2=2)).all())
+
+    @cached_property
+    def _roots(self) -> Array:
+        """(B, N, N): R with C⁻¹ = RᵀR."""
+        return np.linalg.inv(self._lower)
+
+    def whiten(self, tables: Array) -> tuple[Array, Any]:
+        return tables @ self._roots.mT, self.logdet
+
+    def forms(self, table: RowForms) -> tuple[Array, Any]:
+        tables = np.tile(table.rows.T, (len(self.points), 1, 1))
+        if self.source.shifts is not None:
+            tables[:, -1] += self.source.shifts
+        whitened, logdet = self.whiten(tables)
+        return (whitened @ whitened.mT).reshape(len(tables), -1), logdet
+
+    def draw_process(self, size: int, rng: np.random.Generator) -> Array:
+        draws = np.zeros((size, *self._lower.shape[:2]))
+        for covariance in (covariance for term, covariance in self._terms.items() if not term.has_levels):
+            variances, axes = np.linalg.eigh(covariance)
+            draws += np.vecdot(axes, (np.sqrt(variances.clip(0)) * rng.standard_normal(draws.shape))[..., None, :])
+        return draws
+
+    def solve(self, vectors: Array) -> Array:
+        return (vectors[..., None, :] @ self._roots.mT @ self._roots)[..., 0, :]
 
 
 class CovarianceSource:
@@ -176,6 +250,8 @@ class CovarianceSource:
         self.shifts = None if completed is None else completed.shifts
         self.is_diagonal = not problem.terms and isinstance(problem.data.noise.covariance, Independent)
 
+        self._has_few_rows = has_few_rows(problem)
+
         parameters = [*problem.likelihood.parameters, *(p for term in problem.terms for p in term.parameters)]
         self._entries = np.r_[(np.empty(0, int), *(problem.entries[parameter.name] for parameter in parameters))]
         self._whiteners: dict[tuple[int, bytes], Whitener] = {}
@@ -183,6 +259,9 @@ class CovarianceSource:
 
     def __call__(self, points: Array) -> Covariances:
         if not self.is_diagonal:
+            is_small = self._has_few_rows and len(points) * self.problem.data.n_rows**2 <= _MOST_STACKED
+            if is_small and (stacked := FewRows(self, points)).is_accurate:
+                return stacked
             return EachPoint(self, points)
         sizes = points[:, self._entries]
         latest = self._latest

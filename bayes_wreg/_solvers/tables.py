@@ -15,7 +15,7 @@ from bayes_wreg._gaussian.linear_gaussian import LinearGaussian, draw_coordinate
 from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._solvers.conditional import Conditional, Conditioned, Drawn
-from bayes_wreg._solvers.covariances import Covariances, CovarianceSource
+from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, has_few_rows
 from bayes_wreg._structures.structure import Structure
 
 _CHEAP_ENTRIES = 2000
@@ -62,7 +62,8 @@ class TableConditional(Conditional):
         self.structure = structure
         self.frame = frame
         self.prior = PriorForms(problem.coefficients, frame)
-        self.is_cheap = self.is_explicit and problem.data.n_rows * frame.matrix.shape[1] <= _CHEAP_ENTRIES
+        is_small = problem.data.n_rows * frame.matrix.shape[1] <= _CHEAP_ENTRIES
+        self.is_cheap = is_small and (self.is_explicit or has_few_rows(problem))
 
     @abstractmethod
     def reduce(self, points: Array, covariances: Covariances, shifts: Array | None) -> Reduced:

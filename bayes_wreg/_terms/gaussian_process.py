@@ -134,6 +134,9 @@ class Process(Term):
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
         return self.at(values)._matrix(data.kernel_inputs, data.kernel_inputs, xp)
 
+    def covariances(self, values: Values, data: Observations) -> Array:
+        return self.covariance({p.name: values[p.name][:, None, None] for p in self.parameters}, data)
+
     def nearest_correlations(self, values: Values, data: Observations) -> Array:
         kernel = self.at(values)
         inputs = data.kernel_inputs

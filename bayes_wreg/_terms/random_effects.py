@@ -131,6 +131,14 @@ class Groups(Term):
             total = total + xp.dot(xp.dot(Z, prior.covariance(values, xp)), Z.T) * (codes[:, None] == codes)
         return total
 
+    def covariances(self, values: Values, data: Observations) -> Array:
+        total = np.zeros((1, 1, 1))
+        for prior in self.effects:
+            codes = prior.grouping.codes
+            loadings = prior.grouping.matrix @ prior.root(values)
+            total = total + (loadings @ loadings.mT) * (codes[:, None] == codes)
+        return total
+
     def level_variance(self, values: Values) -> Array:
         """The diagonal of `covariance`."""
         return np.sum(self.columns(values, self.fitted).entries ** 2, axis=1)

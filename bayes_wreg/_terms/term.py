@@ -69,6 +69,10 @@ class Term(ABC):
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
         """Its N×N prior covariance at the rows, as an array or a tensor."""
 
+    @abstractmethod
+    def covariances(self, values: Values, data: Observations) -> Array:
+        """`covariance` for a batch of values. It broadcasts to (B, N, N)."""
+
     def nearest_correlations(self, values: Values, data: Observations) -> Array:
         """If it `is_full_rank`: each row's highest prior correlation with any other, or that of a fair sample."""
         raise NotImplementedError

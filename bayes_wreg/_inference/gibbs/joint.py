@@ -21,6 +21,12 @@ class Joint:
     density: Marginal
     model: Conditional
 
+    @property
+    def of_likelihood(self) -> Array:
+        """Whether each entry of u belongs to the likelihood."""
+        parameters = self.model.problem.likelihood.parameters
+        return np.array([owner in parameters for owner in self.density.space.owners], bool)
+
     def with_prior(self, u: Array) -> tuple[Array, Array]:
         """The points and their log prior. Summands that can trade places are kept in one order."""
         points, log_prior = self.density.space.with_prior(u)

@@ -105,31 +105,39 @@ class MoveNoise(Move):
 
 
 class MoveHyperparameters:
-    """Some hyperparameters given the completed rows: one independent proposal, and then steps of a random walk."""
+    """Some hyperparameters given the completed rows: independent proposals, and then steps of a random walk.
+
+    `proposal` is of the walk's entries. `across_aliases` is of all that do not belong to the likelihood.
+    """
 
     is_tuning = True
 
-    def __init__(self, joint: Joint, walk: RandomWalk, proposal: Proposal) -> None:
+    def __init__(self, joint: Joint, walk: RandomWalk, proposal: Proposal, across_aliases: Proposal | None) -> None:
         self.joint = joint
         self.walk = walk
         self.proposal = proposal
+        self.across_aliases = across_aliases
 
     def __call__(self, u: Array, posteriors: Callable[[Array], Conditioned], rng: np.random.Generator) -> Array:
         def density(u: Array) -> Array:
             points, log_prior = self.joint.with_prior(u)
             return log_prior + posteriors(points).log_marginal
 
-        entries = self.walk.entries
-        trial = u.copy()
-        trial[:, entries] = self.proposal.draw(len(u), rng)
-        current = np.nan_to_num(density(u), nan=-np.inf)
-        proposed = density(trial)
-        back, forth = np.split(self.proposal.log_density(np.vstack([u, trial])[:, entries]), 2)
-        is_accepted = accepts(proposed - current + back - forth, rng)
-        u = np.where(is_accepted[:, None], trial, u)
-        current = np.where(is_accepted, proposed, current)
+        proposals = [(self.walk.entries, self.proposal)]
+        if self.across_aliases is not None:
+            proposals.append((np.flatnonzero(~self.joint.of_likelihood), self.across_aliases))
 
-        for _ in range((len(entries) + 1) // 2):
+        current = np.nan_to_num(density(u), nan=-np.inf)
+        for entries, proposal in proposals:
+            trial = u.copy()
+            trial[:, entries] = proposal.draw(len(u), rng)
+            proposed = density(trial)
+            back, forth = np.split(proposal.log_density(np.vstack([u, trial])[:, entries]), 2)
+            is_accepted = accepts(proposed - current + back - forth, rng)
+            u = np.where(is_accepted[:, None], trial, u)
+            current = np.where(is_accepted, proposed, current)
+
+        for _ in range((len(self.walk.entries) + 1) // 2):
             u, current = self.walk.step(u, current, density, rng, self.is_tuning)
         return u
 

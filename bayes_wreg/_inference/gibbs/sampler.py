@@ -83,7 +83,9 @@ class Gibbs:
         model = density.solver.conditional(self.space.natural(face_value_modes[0].u))
         what = f"{self.problem.non_gaussian_part} on {self.problem.data.n_rows:,} rows"
         require_memory(2.0 * count * model.record_size, what, "Use fewer draws, rows or columns.")
-        self.joint, self.modes = find_joint_modes(Joint(density, model), face_value_modes)
+        self.search = find_joint_modes(Joint(density, model), face_value_modes)
+        self.joint = self.search.joint
+        self.modes = self.search.modes
         if not self.modes:
             raise _too_unequal()
 
@@ -106,7 +108,7 @@ class Gibbs:
             is_skewed = has_limits or not self.problem.mean.has_fixed_columns
             moves.append(Jump(self.joint, self._joint_proposal(), adapts=is_skewed))
         if likelihood.parameters:
-            entries = np.flatnonzero([owner in likelihood.parameters for owner in self.space.owners])
+            entries = np.flatnonzero(self.joint.of_likelihood)
             moves.append(MoveNoise(self.joint, RandomWalk(entries, self.modes[0].root_of(entries))))
         if has_limits:
             moves.append(MoveBehindLimits(self.joint))
@@ -114,7 +116,7 @@ class Gibbs:
 
     def _hyperparameter_move(self) -> MoveHyperparameters | None:
         """The size of the noise is among them where the curve can take the noise's place, and so holds it fast."""
-        of_likelihood = np.array([owner in self.problem.likelihood.parameters for owner in self.space.owners], bool)
+        of_likelihood = self.joint.of_likelihood
         is_moved = ~of_likelihood if self.model.is_explicit else ~of_likelihood | self.space.of_noise
         entries = np.flatnonzero(is_moved)
         if not len(entries):
@@ -122,7 +124,15 @@ class Gibbs:
         centres = np.array([mode.u[entries] for mode in self.modes])
         roots = np.array([mode.root_of(entries) for mode in self.modes])
         proposal = Proposal.of(np.array([mode.log_mass for mode in self.modes]), centres, roots)
-        return MoveHyperparameters(self.joint, RandomWalk(entries, roots[0]), proposal)
+        return MoveHyperparameters(self.joint, RandomWalk(entries, roots[0]), proposal, self._across_aliases())
+
+    def _across_aliases(self) -> Proposal | None:
+        """A proposal for all but the likelihood's entries, where an equation has several modes or a jump."""
+        search = self.search.given_rows
+        if search is None or (len(search.modes) == 1 and not search.density.has_jumps):
+            return None
+        centres, _ = search.centres(np.random.default_rng(0))
+        return Proposal.at_modes(centres)
 
     def _joint_proposal(self) -> Proposal:
         """Of u and w together, around each mode."""

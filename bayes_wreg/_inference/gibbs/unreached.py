@@ -30,7 +30,7 @@ def missed_mode(modes: list[JointMode], states: Array) -> Fault | None:
         return None
     for mode in modes:
         if np.exp(mode.log_mass - modes[0].log_mass) > _HEAVY_SHARE and not mode.visits(states):
-            return Fault("the chains never visited a mode in which other rows are the outliers", [])
+            return Fault("the chains never visited a mode that holds some of the mass", [])
     return None
 
 

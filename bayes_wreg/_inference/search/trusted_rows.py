@@ -14,7 +14,7 @@ from itertools import combinations, islice
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._errors import InputError, quietly
+from bayes_wreg._errors import FitError, InputError, quietly
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.search.equation import EquationSearch
@@ -35,6 +35,7 @@ _NEGLIGIBLE = 8.0
 _DISTINCT = 9.0
 """The squared distance, in sds, beyond which two modes are not the same."""
 _MOST_FROM_A_SEARCH = 6
+_MOST_FROM_LAST_SEARCH = 64
 _HALVINGS = 3
 """An equation is fitted to each half of so many random splits, of which one lacks any single outlier."""
 _SEED = 0
@@ -71,9 +72,10 @@ class JointMode:
         return np.linalg.inv(self.location_root).T
 
     def visits(self, states: Array) -> int:
-        """How many draws of (u, w) lie within it."""
-        size = len(self.location)
-        distances = squares((states[:, states.shape[1] - size :] - self.location) @ self._whitener)
+        """How many draws of (u, w) lie within it. An equation's go by θ alone, since w may follow that on any curve."""
+        size = len(self.location) - len(self.coordinates) or len(self.location)
+        offsets = states[:, -len(self.location) :] - self.location
+        distances = squares(offsets[:, :size] @ self._whitener[:size, :size])
         return int(np.sum(distances <= _DISTINCT + 3 * size))
 
 
@@ -97,29 +99,47 @@ class _Starts:
         return cls(np.tile(u, (len(multipliers), 1)), np.tile(axes, (len(multipliers), 1, 1)), Completed(multipliers))
 
 
-def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> tuple[Joint, list[JointMode]]:
-    """The model in a frame at its heaviest mode, and the modes that matter, heaviest first."""
+@dataclass(frozen=True)
+class JointSearch:
+    """The `joint` density in a frame at its heaviest mode, and the `modes` that matter, heaviest first.
+
+    `given_rows` is an equation's own search, with the rows as at that mode. It knows of every alias, however many.
+    """
+
+    joint: Joint
+    modes: list[JointMode]
+    given_rows: EquationSearch | None = None
+
+
+def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> JointSearch:
     starts = _first_starts(joint, face_value_modes[0])
-    has_equation = not joint.model.problem.mean.has_fixed_columns
+    mean = joint.model.problem.mean
+    has_equation = not mean.has_fixed_columns
     if has_equation:
-        weightings = _weightings_for_equation(joint, starts.u[0])
-        further = [_equation_starts(joint, starts.u[0], starts.axes[0], Completed(row)) for row in weightings]
+        u = starts.u[0]
+        searches = [_search_given(joint, u, Completed(row)) for row in _weightings_for_equation(joint, u)]
+        further = [_equation_starts(joint, u, starts.axes[0], search, _MOST_FROM_A_SEARCH) for search in searches]
         starts = _Starts.joined([starts, *(part for parts in further for part in parts)])
+    elif not mean.has_exact_inputs:
+        # At face value, a steep line can explain an outlier by its error in x. So start at the plain line too.
+        size = joint.density.space.size
+        starts = _Starts.joined([starts, _first_starts(joint, Mode(np.zeros(size), 0.0, np.eye(size) / 2, True))])
     modes = _search(joint, starts)
     if not modes:
-        return joint, modes
+        return JointSearch(joint, modes)
 
     best = modes[0]
     u = np.array([mode.u for mode in modes])
     rows = joint.completed(u, np.array([mode.residuals for mode in modes]), None)
     starts = _Starts(u, np.array([mode.axes for mode in modes]), rows)
     if has_equation:
-        starts = _Starts.joined([starts, *_equation_starts(joint, best.u, best.axes, rows[0])])
-    elif joint.model.is_explicit:
-        joint = replace(joint, model=joint.model.moved_to(best.coordinates, np.linalg.inv(best.location_root).T))
-    else:
-        return joint, modes
-    return joint, _search(joint, starts)
+        last = _search_given(joint, best.u, rows[0])
+        starts = _Starts.joined([starts, *_equation_starts(joint, best.u, best.axes, last, _MOST_FROM_LAST_SEARCH)])
+        return JointSearch(joint, _search(joint, starts), last.search)
+    if not joint.model.is_explicit:
+        return JointSearch(joint, modes)
+    joint = replace(joint, model=joint.model.moved_to(best.coordinates, np.linalg.inv(best.location_root).T))
+    return JointSearch(joint, _search(joint, starts))
 
 
 # Starts.
@@ -206,20 +226,33 @@ def _weightings_for_equation(joint: Joint, u: Array) -> list[Array]:
     return [stated, *(equal * np.where(rows, 1.0, faint) for rows in trusted)]
 
 
-def _equation_starts(joint: Joint, u: Array, axes: Array, rows: Completed) -> list[_Starts]:
-    """The modes that a search over all of θ's range finds, with the noise as at u and the rows as in `rows`."""
+@dataclass(frozen=True)
+class _SearchGiven:
+    """A search over all of θ's range, with the rows as in `rows`. It is None if those rows could not be searched."""
+
+    rows: Completed
+    search: EquationSearch | None
+
+
+def _search_given(joint: Joint, u: Array, rows: Completed) -> _SearchGiven:
+    """The noise is held as at u."""
     problem = joint.model.problem
-    space = joint.density.space
     try:
         with quietly():
-            reweighted = problem.given_rows(problem.split(space.natural(u)), rows)
-            modes = EquationSearch(plan(reweighted), joint.density.progress).modes
-    except InputError:
-        return []
+            reweighted = problem.given_rows(problem.split(joint.density.space.natural(u)), rows)
+            return _SearchGiven(rows, EquationSearch(plan(reweighted), joint.density.progress))
+    except (InputError, FitError):
+        return _SearchGiven(rows, None)
 
-    searched = np.flatnonzero([owner not in problem.likelihood.parameters for owner in space.owners])
+
+def _equation_starts(joint: Joint, u: Array, axes: Array, given: _SearchGiven, most: int) -> list[_Starts]:
+    """A start at each of the highest modes of a search."""
+    if given.search is None:
+        return []
+    rows = given.rows
+    searched = np.flatnonzero(~joint.of_likelihood)
     starts = []
-    for mode in modes[:_MOST_FROM_A_SEARCH]:
+    for mode in given.search.modes[:most]:
         moved = u.copy()
         moved[searched] = mode.u
         moved_axes = np.diag(np.linalg.norm(axes, axis=1))
@@ -255,7 +288,7 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
     problem = joint.model.problem
     space = joint.density.space
     rng = np.random.default_rng(_SEED)  # A mean takes nothing from it.
-    of_likelihood = np.array([owner in problem.likelihood.parameters for owner in space.owners], bool)
+    of_likelihood = joint.of_likelihood
     noise_axes = np.tile(np.eye(space.size)[:, of_likelihood] / 4, (len(starts.u), 1, 1))
     other_axes = np.zeros((len(starts.u), space.size, np.count_nonzero(~of_likelihood)))
     if other_axes.size:
@@ -326,7 +359,7 @@ def _squared_distance(mode: JointMode, other: JointMode, precisions: Array) -> f
 def _search(joint: Joint, starts: _Starts) -> list[JointMode]:
     """The distinct modes that the starts lead to, heaviest first."""
     ends = []
-    for part in slices(len(starts.u), len(starts.u) if joint.density.solver.batched else 4):
+    for part in slices(len(starts.u), len(starts.u) if joint.density.solver.batched or joint.model.is_cheap else 4):
         ends += _reweighted(joint, _Starts(starts.u[part], starts.axes[part], starts.rows[part]))
 
     kept: list[tuple[JointMode, Array]] = []
