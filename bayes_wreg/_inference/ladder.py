@@ -167,7 +167,7 @@ def _integrate(search: ModeSearch, tails: Tails, method: str, run: Run) -> Learn
         if fault is not None and _gradient_can_help(search):
             learned, fault = sample_by_nuts(density, search.modes, run.draws, run.chains, run.rng) or (learned, fault)
 
-    if fault is None and not search.modes[0].converged:
+    if fault is None and density.solver.problem.is_gaussian and not search.modes[0].converged:
         widest = space.names[search.modes[0].sds.argmax()]
         fault = Fault("the search for the mode did not settle, so mass may lie where it cannot be computed", [widest])
     if fault is not None:

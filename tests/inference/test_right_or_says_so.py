@@ -132,7 +132,8 @@ def test_diagnostics_and_printed_digits_match_the_spread_over_seeds():
     assert list(table) == ["ess", "r_hat", "mcse"] and table.index.equals(fits[0].summary().index)
     assert (table["ess"] > 400).all() and (table["r_hat"] < 1.02).all()
     spread = np.std([each.summary()["mean"] for each in fits], axis=0, ddof=1)
-    assert (np.abs(np.log(table["mcse"] / spread)) < np.log(2.5)).all()
+    typical_error = np.sqrt(np.mean([each.diagnostics()["mcse"] ** 2 for each in fits], axis=0))
+    assert (np.abs(np.log(typical_error / spread)) < np.log(2)).all()
     for line, error in zip(repr(fits[0]).splitlines()[2:], spread, strict=True):
         last_digit = 10.0 ** -len(line.split()[1].partition(".")[2])
         assert error / 5 < last_digit < 30 * error

@@ -32,7 +32,7 @@ from bayes_wreg._inference.gibbs.moves import (
     RandomWalk,
     State,
 )
-from bayes_wreg._inference.gibbs.unreached import missed_mode, without_unreached_sds
+from bayes_wreg._inference.gibbs.unreached import missed_mode, without_moments_of_far_modes, without_unreached_sds
 from bayes_wreg._inference.importance import Proposal, chain_fault
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
@@ -45,9 +45,9 @@ _WARM_UP = 400
 _ADAPT_AFTER = (100, 250)
 """The sweeps after which the moves learn from the last two thirds of the warm-up so far."""
 _THINNINGS = (2, 12)
-_LATENT_THINNINGS = (1, 8)
+_LATENT_THINNINGS = (1, 10)
 """The sweeps for each draw: at first, and then if that proves too few. With latent terms, a sweep does more."""
-_MOST_RUNS = 16
+_MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
 _STARTING_MASS = 3.0
 """With no jump between modes, chains start only in those whose log mass is within this of the heaviest's."""
@@ -267,5 +267,5 @@ class _Kept:
         learned = Learned(method, points, np.full(count, 1 / count), centre, chains, **fields)
         learned = replace(learned, row_weight=self.total_weight / count)
         if not sampler.model.is_explicit:
-            return learned, None
+            return without_moments_of_far_modes(learned, sampler.search.modes, states[:, u.shape[1] :]), None
         return without_unreached_sds(learned, sampler.joint, sampler.modes, states), missed_mode(sampler.modes, states)

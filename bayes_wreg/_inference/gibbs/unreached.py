@@ -1,4 +1,4 @@
-"""Mass that a Gibbs sampler's draws do not reach, where the hyperparameters and w fix the curve."""
+"""Mass that a Gibbs sampler's draws do not reach."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bayes_wreg._common import Array
+from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.search.trusted_rows import JointMode, leverages
@@ -18,6 +19,8 @@ _HEAVY_SHARE = 0.05
 _FEW_VISITS = 10
 _SETS_AN_SD = 0.04
 """A mode that adds this share to a variance adds 2% to its sd."""
+_SETS_A_MEAN = 0.1
+"""The shift of a mean, in sds, that stands out from its Monte Carlo error."""
 _MOST_ENTRIES = 100
 """In the table. With more rows, the tails of a coefficient are light."""
 _MOST_UNREACHED = 0.15
@@ -41,6 +44,23 @@ def without_unreached_sds(learned: Learned, joint: Joint, modes: list[JointMode]
     if _has_heavy_tails(joint, learned) and _unreached_variance(joint, modes[0], states) > _MOST_UNREACHED:
         return replace(learned, coefficient_order=2.0)
     return learned
+
+
+def without_moments_of_far_modes(learned: Learned, modes: list[JointMode], coordinates: Array) -> Learned:
+    """The same beside a latent term, where a mode has no shape to test. Only w's drawn `coordinates` can show it."""
+    mean = coordinates.mean(axis=0)
+    sd = coordinates.std(axis=0)
+    heaviest = (coordinates - modes[0].coordinates) / sd
+    order = np.inf
+    for mode in modes[1:]:
+        visits = np.sum(squares((coordinates - mode.coordinates) / sd) < squares(heaviest))
+        share = np.exp(mode.log_mass - modes[0].log_mass)
+        distance = np.max(np.abs(mode.coordinates - mean) / sd, initial=0.0)
+        if visits < _FEW_VISITS and share * distance > _SETS_A_MEAN:
+            order = 1.0
+        elif visits < _FEW_VISITS and share * distance**2 > _SETS_AN_SD:
+            order = min(order, 2.0)
+    return replace(learned, coefficient_order=order)
 
 
 def _has_rare_far_mode(modes: list[JointMode], states: Array) -> bool:
