@@ -19,6 +19,8 @@ WARNING_KINDS = {
     "Only their priors": "only priors tell apart",
     "does not exist": "no moment",
     "is unreliable for": "unreliable rows",
+    "presses against": "presses against a bound",
+    "separate solutions": "separate modes",
 }
 """A short name for a warning, by some words of its message. Any other warning goes by its whole message."""
 

@@ -1,6 +1,7 @@
 """What the tests expect of each problem that they use: right numbers, and just the events that are listed here."""
 
 from tests.audit.examination import examine
+from tests.audit.kinds import problem_of
 from tests.audit.noise_problems import generate
 
 
@@ -34,6 +35,15 @@ EXPECTED_EVENTS = {
 }
 """By the seed of `noise_problems.generate`, every refusal, warning, NaN and unsettled grid."""
 
+AT_BOUND = {"fit warns: presses against a bound"}
+SEPARATE_MODES = {"fit warns: separate modes"}
+EXPECTED_OF_PARTS = {
+    **dict.fromkeys([14, 20, 25, 55, 57, 58, 64, 214, 243, 413, 802, 846], AT_BOUND),
+    54: AT_BOUND | SEPARATE_MODES,
+    434: without_moments("sd of Intercept", "sd of x", "sd of curve 0", "sd of curve 1"),
+}
+"""The same, by the seed of `kinds.problem_of`."""
+
 
 def assert_as_expected(report, events, seed):
     """Every number is right, and the events are just those listed: no more, and no fewer."""
@@ -43,3 +53,7 @@ def assert_as_expected(report, events, seed):
 
 def assert_agrees_with_grid(seed):
     assert_as_expected(examine(generate(seed), seed), EXPECTED_EVENTS.get(seed, set()), seed)
+
+
+def assert_agrees_with_oracle(seed):
+    assert_as_expected(examine(problem_of(seed)[1], seed), EXPECTED_OF_PARTS.get(seed, set()), seed)

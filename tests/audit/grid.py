@@ -87,10 +87,12 @@ class Grid:
 
 def first_steps(density):
     turns = density.problem.mean.turns
-    return np.array([
-        max(FIRST_STEPS[density.size], STEPS_PER_FEATURE * unknown.features, STEPS_PER_TURN * turns.get(name, 0))
-        for name, unknown in density.unknowns.items()
-    ])
+    return np.array(
+        [
+            max(FIRST_STEPS[density.size], STEPS_PER_FEATURE * unknown.features, STEPS_PER_TURN * turns.get(name, 0))
+            for name, unknown in density.unknowns.items()
+        ]
+    )
 
 
 def suits(density):
