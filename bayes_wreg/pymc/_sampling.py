@@ -9,9 +9,10 @@ import numpy as np
 import nutpie
 import pymc as pm
 import xarray as xr
-from arviz_base import convert_to_datatree
 
-from bayes_wreg._threads import one_blas_thread
+from bayes_wreg._errors import ignoring
+from bayes_wreg._nutpie import run
+from bayes_wreg._progress import Progress
 from bayes_wreg.pymc._compile import PYMC_5, interpreted
 
 # nutpie renamed this setting between the releases that go with PyMC 5 and 6.
@@ -36,21 +37,10 @@ def compiled(model: pm.Model, start: Mapping[str, Any] | None = None) -> Any:
         logs = {f"log_{name}": np.log(value) for name, value in start.items() if f"log_{name}" in free}
         points = {name: value for name, value in {**logs, **start}.items() if name in free}
         settings = {"initial_points": points, "jitter_rvs": set()}
-    with interpreted():
+
+    # PyTensor leaves a loop over more than 32 arrays in several parts, and warns. The density is the same.
+    with Progress("Compiling the model"), interpreted(), ignoring("Loop fusion failed"):
         return nutpie.compile_pymc_model(model, **settings)
-
-
-def run(program: Any, **settings: Any) -> xr.DataTree:
-    """One nutpie run of a compiled model."""
-    with one_blas_thread():
-        # Left to block, nutpie would swallow Ctrl-C and return the draws so far.
-        sampler = nutpie.sample(program, save_warmup=False, blocking=False, **settings)
-        try:
-            trace = sampler.wait()
-        except BaseException:
-            sampler.cancel()
-            raise
-    return convert_to_datatree(trace)
 
 
 def sample(
@@ -71,16 +61,17 @@ def sample(
     program = compiled(model, start)
     adaptation = {} if curved else LOW_RANK
     for target_accept in _TARGET_ACCEPTANCES:
-        trace = run(
-            program,
-            draws=draws,
-            tune=_WARM_UP,
-            chains=chains,
-            seed=int(rng.integers(1, 2**31)),
-            target_accept=target_accept,
-            progress_bar=bool(progress),
-            **adaptation,
-        )
+        with Progress("Sampling with NUTS", show=progress or None):
+            trace = run(
+                program,
+                draws=draws,
+                tune=_WARM_UP,
+                chains=chains,
+                seed=int(rng.integers(1, 2**31)),
+                target_accept=target_accept,
+                progress_bar=False,  # nutpie's own bar would write over the line, and stay afterwards.
+                **adaptation,
+            )
         if not adaptation and trace["sample_stats"]["n_steps"].mean() > _LONG_TRAJECTORY:
             adaptation = LOW_RANK
         elif not trace["sample_stats"]["diverging"].any():
