@@ -32,6 +32,8 @@ _STRIDES = (4, -4, 1.5, -1.5, 0.5, -0.5, 0.15, -0.15)
 """The steps that are tried along each axis of the hyperparameters, in sds of the fit at face value."""
 _NEGLIGIBLE = 8.0
 """How far a mode's log mass, or its part in a variance, may lie below the heaviest's."""
+_NEGLIGIBLE_BY_MASS = 16.0
+"""The same beside a latent term, where a mode's part in the variance of w is not known before the chains have run."""
 _DISTINCT = 9.0
 """The squared distance, in sds, beyond which two modes are not the same."""
 _MOST_FROM_A_SEARCH = 6
@@ -349,7 +351,7 @@ def _location_roots(joint: Joint, posteriors: Callable[[Array], Conditioned], u:
 
 
 def _squared_distance(mode: JointMode, other: JointMode, precisions: Array) -> float:
-    """In the other's sds: of their curves at the rows, or of their locations if that is more."""
+    """Between their curves at the rows, under these precisions; or in the other's sds of location, if that is more."""
     distance = float(precisions @ (mode.residuals - other.residuals) ** 2)
     if other.location_root.size:
         return max(distance, float(squares((mode.location - other.location) @ other._whitener)))
@@ -362,15 +364,16 @@ def _search(joint: Joint, starts: _Starts) -> list[JointMode]:
     for part in slices(len(starts.u), len(starts.u) if joint.density.solver.batched or joint.model.is_cheap else 4):
         ends += _reweighted(joint, _Starts(starts.u[part], starts.axes[part], starts.rows[part]))
 
+    negligible = _NEGLIGIBLE if joint.model.is_explicit else _NEGLIGIBLE_BY_MASS
     kept: list[tuple[JointMode, Array]] = []
     for mode, precisions in sorted(
         (end for end in ends if np.isfinite(end[0].log_mass)), key=lambda end: -end[0].log_mass
     ):
-        distances = [_squared_distance(mode, *other) for other in kept]
+        distances = [_squared_distance(mode, other, np.maximum(precisions, theirs)) for other, theirs in kept]
         if not kept:
             kept.append((mode, precisions))
         elif min(distances) > _DISTINCT:
             weight_in_variance = mode.log_mass + np.log(distances[0] / _DISTINCT)
-            if weight_in_variance > kept[0][0].log_mass - _NEGLIGIBLE:
+            if weight_in_variance > kept[0][0].log_mass - negligible:
                 kept.append((mode, precisions))
     return [mode for mode, _ in kept]
