@@ -54,7 +54,8 @@ def _dominated(mean: Array, variance: Array | float) -> Array:
     with np.errstate(all="ignore"):
         pareto_shape = np.log(tail / threshold).mean(axis=0)  # Hill's estimator.
 
-    has_heavy_tail = (pareto_shape > _HEAVY_SHAPE) & (np.sum(tail, axis=0) > _MOST_IN_TAIL * total)
+    most_in_tail = _MOST_IN_TAIL * np.sqrt(n_in_tail / len(contributions) / _TAIL_SHARE)  # A longer tail holds more.
+    has_heavy_tail = (pareto_shape > _HEAVY_SHAPE) & (np.sum(tail, axis=0) > most_in_tail * total)
     return has_heavy_tail | (np.max(tail, axis=0) > max(0.25, 100 / len(contributions)) * total)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import mark_unsound, quietly
+from bayes_wreg._errors import InputError, mark_unsound, quietly
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_starts import find_minima
@@ -71,7 +71,11 @@ def _least_squares_minima(density: EquationMarginal) -> tuple[ProjectedCost, Qua
     cost = density.projected_cost(density.values_of_others(density.first_guess_at_others()))
     minima = find_minima(density, cost.others)
     if density.theta_depends_on_others:
-        cost = density.projected_cost(_reestimated_others(cost, minima.u[0], density.progress))
+        try:
+            others = _reestimated_others(cost, minima.u[0], density.progress)
+        except InputError:  # There is no tangent model, as at a jump. The residuals still serve to size a prior.
+            return cost, minima
+        cost = density.projected_cost(others)
         minima = find_minima(density, cost.others)
     return cost, minima
 

@@ -30,6 +30,8 @@ _ROUNDS_PER_STEP = 4
 _FIRST_STRIDES = (-64, 64, -16, 16, 8, -8, 4, -4, 2, -2, 1, -1, 0.5, -0.5)
 _STRIDES = (4, -4, 1.5, -1.5, 0.5, -0.5, 0.15, -0.15)
 """The steps that are tried along each axis of the hyperparameters, in sds of the fit at face value."""
+_STEPS_ACROSS = 0.01 * np.sinh(np.linspace(-9, 9, 16))
+"""Where the density is summed along an axis, to measure a mode's width."""
 _NEGLIGIBLE = 8.0
 """How far a mode's log mass, or its part in a variance, may lie below the heaviest's."""
 _NEGLIGIBLE_BY_MASS = 16.0
@@ -324,8 +326,20 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
         roots = np.empty((len(u), 0))
         working = log_normal(residuals if rows.shifts is None else residuals + rows.shifts, 1 / precisions).sum(axis=1)
         log_masses = conditioned.log_marginal + joint.given_residuals(u, residuals) - working
+        log_masses += _log_volumes(partial(_given_rows, joint, posteriors), u, np.flatnonzero(~of_likelihood))
     ends = zip(u, coordinates, residuals, starts.axes, log_masses, locations, roots, strict=True)
     return [(JointMode(*end), row) for end, row in zip(ends, precisions, strict=True)]
+
+
+def _log_volumes(density: Callable[[Array], Array], u: Array, entries: Array) -> Array:
+    """The log of the product of the density's widths along these entries, through each of the points u."""
+    peak = density(u)
+    total = np.zeros(len(u))
+    for axis in np.eye(u.shape[1])[entries]:
+        # Beside a point that is not quite a peak the density may rise, but that mass belongs to another point.
+        heights = np.exp(np.minimum([density(u + step * axis) - peak for step in _STEPS_ACROSS], 0.0))
+        total += np.log(np.gradient(_STEPS_ACROSS) @ np.nan_to_num(heights) + np.abs(_STEPS_ACROSS).min())
+    return total
 
 
 def _location_roots(joint: Joint, posteriors: Callable[[Array], Conditioned], u: Array, theta_axes: Array) -> Array:
