@@ -17,7 +17,7 @@ import numpy as np
 from scipy import special
 
 from tests.audit.regression import CORRELATION, PREDICTIONS, SCATTER, column_of, grouping_of
-from tests.audit.unknowns import Slope, logistic_log_density, multiplier_log_prior, unknown_under
+from tests.audit.unknowns import Slope, logistic_log_density, multiplier_log_prior, multiplier_width, unknown_under
 
 KERNELS = {
     "Matern12": lambda r: np.exp(-r),
@@ -79,6 +79,10 @@ class Density:
 
         log_prior = sum(unknown.log_prior(row) for unknown, row in zip(self.unknowns.values(), own, strict=True))
         log_prior = log_prior + logistic_log_density(depths).sum(axis=0)
+        if "dof" in learned:
+            width = multiplier_width(learned["dof"])
+            log_multipliers = width * log_multipliers
+            log_prior += self.n_rows * np.log(width)
         if self.has_heavy_tails:
             log_prior += multiplier_log_prior(log_multipliers, values["dof"]).sum(axis=0)
 

@@ -56,7 +56,7 @@ def judge(report, names, moments, fit_errors, widths, references):
         is_precise = reference.errors <= ORACLE_SHARE * tolerances
         is_clearly_right = is_precise & (excess < -MARGIN * reference.errors)
         is_clearly_off = excess > MARGIN * reference.errors
-        if is_clearly_right[is_wanted].all() or is_clearly_off[is_wanted].any():
+        if is_clearly_right[is_wanted].all() or (is_precise & is_clearly_off)[is_wanted].any():
             break
 
     is_settled = is_precise | is_clearly_off

@@ -92,3 +92,8 @@ def multiplier_log_prior(u, dof):
     """Student-t noise is normal noise whose precision has a Gamma(dof/2, dof/2) multiplier. u is its logarithm."""
     half = dof / 2
     return half * (np.log(half) + u - np.exp(u)) - special.gammaln(half)
+
+
+def multiplier_width(dof):
+    """About the sd of a multiplier's logarithm. Unless it scales their coordinates, a learned dof makes a funnel."""
+    return np.sqrt(4 / (dof + 3))

@@ -40,12 +40,10 @@ THREE_VALUES = 55
 """An equation that takes the importance sampler."""
 NEAR_RUNS = 11
 """A sinusoid whose two runs lie close together, so that it has few aliases."""
-SLOW_SEEDS = [*range(6), *range(18, 24), *range(56, 65), 9, 14, 15, 25, 26, 27, 33, 54]
+SLOW_SEEDS = [*range(6), *range(18, 24), *range(56, 65), 9, 14, 15, 25, 26, 27, 33, 40, 54, 459, 654]
 
 STILL_OFF = {
     35: "every chain stays on a steep line that explains an outlier through the errors in x",
-    459: "the quadrature aliases coefficients that turn with the frequency",
-    654: "an sd rests on a faint pole, and depends on where the quadrature stops",
 }
 
 
