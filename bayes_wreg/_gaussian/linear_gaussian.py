@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from bayes_wreg._common import Array, slices
+from bayes_wreg._common import EPS, Array, slices
 from bayes_wreg._gaussian.solution import log_marginal, squares
 from bayes_wreg._linalg.stacked import back_substitute, cholesky_each
 
 _LEAST_PIVOT = 1e-9
 """A squared pivot below this share of its diagonal entry has cancelled too far for the point to have a density."""
+_ROUNDINGS = 100
 _LIFT = 1e-6
 """The share of its diagonal entry by which χ² is raised in a factorisation, so that its pivot stays positive."""
 _SMALL = 12
@@ -80,7 +81,11 @@ class LinearGaussian:
         diagonal = forms[:, :: size + 1].copy("K")
         factors = cholesky_each(forms.reshape(-1, size, size))
         pivots = factors.diagonal(axis1=1, axis2=2) ** 2
-        return cls.of_factors(factors, pivots[:, -1] - lift, constants, (pivots > _LEAST_PIVOT * diagonal).all(axis=1))
+        chi2 = pivots[:, -1] - lift
+        is_reliable = (pivots > _LEAST_PIVOT * diagonal).all(axis=1)
+        if may_fit_exactly:  # Its rounding error must be small beside χ² or beside 1, or a search would climb on that.
+            is_reliable &= _ROUNDINGS * EPS * diagonal[:, -1] < np.maximum(chi2, 1.0)
+        return cls.of_factors(factors, chi2, constants, is_reliable)
 
     @classmethod
     def joined(cls, parts: list[LinearGaussian]) -> LinearGaussian:

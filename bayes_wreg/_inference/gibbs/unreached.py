@@ -21,6 +21,8 @@ _SETS_AN_SD = 0.04
 """A mode that adds this share to a variance adds 2% to its sd."""
 _SETS_A_MEAN = 0.1
 """The shift of a mean, in sds, that stands out from its Monte Carlo error."""
+_ROUGHNESS = 5.0
+"""Beside a latent term, Laplace's approximation may fall short of a mode's mass by about this factor."""
 _MOST_ENTRIES = 100
 """In the table. With more rows, the tails of a coefficient are light."""
 _MOST_UNREACHED = 0.15
@@ -54,7 +56,7 @@ def without_moments_of_far_modes(learned: Learned, modes: list[JointMode], coord
     order = np.inf
     for mode in modes[1:]:
         visits = np.sum(squares((coordinates - mode.coordinates) / sd) < squares(heaviest))
-        share = np.exp(mode.log_mass - modes[0].log_mass)
+        share = _ROUGHNESS * np.exp(mode.log_mass - modes[0].log_mass)
         distance = np.max(np.abs(mode.coordinates - mean) / sd, initial=0.0)
         if visits < _FEW_VISITS and share * distance > _SETS_A_MEAN:
             order = 1.0

@@ -28,11 +28,12 @@ from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.poles import with_poles
 from bayes_wreg._inference.search.equation_cells import Cells
 from bayes_wreg._inference.search.equation_density import EquationMarginal
+from bayes_wreg._inference.search.equation_scans import Line, scan
 from bayes_wreg._inference.search.equation_starts import find_minima, starts_at_minima
 from bayes_wreg._inference.search.equation_warnings import require_computable, review_posterior
 from bayes_wreg._inference.search.least_squares import least_squares_estimate
 from bayes_wreg._inference.search.mode_search import ModeSearch
-from bayes_wreg._inference.search.modes import Mode, modes_from, without_negligible
+from bayes_wreg._inference.search.modes import Mode, Start, modes_from, without_negligible
 from bayes_wreg._inference.search.ridges import along_ridges
 from bayes_wreg._inference.search.unneeded import unneeded_summand
 from bayes_wreg._inference.search.variable_projection import Quadratics, covariance_root
@@ -43,6 +44,7 @@ from bayes_wreg._solvers.solver import Solver
 
 _MOST_CLIMBS = 16
 """The optimiser climbs from the best minima. At the rest, the least-squares Gaussian will do to propose from."""
+_MOST_PEAKS = 256
 _MOST_CELLS = 1000
 """The heaviest cells get a Gaussian each, and the rest get one between them."""
 _SD_PER_SIDE = 0.7
@@ -99,7 +101,44 @@ def find_equation_modes(density: EquationMarginal) -> list[Mode]:
 
     require_computable(density)
     modes += _unclimbed_modes(density, modes[0], minima)
+    if not (density.solver.is_least_squares or density.has_jumps):
+        modes = modes_from(density, _starts_that_least_squares_lacks(density, modes), known=modes)
     return without_negligible(sorted(modes, key=lambda mode: -mode.log_density))
+
+
+@np.errstate(all="ignore")
+def _starts_that_least_squares_lacks(density: EquationMarginal, modes: list[Mode]) -> list[Start]:
+    """Peaks of the density itself along each of θ's axes, which lie in none of the modes.
+
+    The density also has a determinant, which favours θ at which the columns are small or alike.
+    """
+    n_others = density.n_others
+    others, theta = np.split(modes[0].u, [n_others])
+    projected = density.projected_cost(density.values_of_others(others))
+
+    def with_others(thetas: Array) -> Array:
+        return np.hstack([np.tile(others, (len(thetas), 1)), thetas])
+
+    def cost(thetas: Array) -> Array:
+        return np.nan_to_num(-density(with_others(thetas)), nan=np.inf, posinf=np.inf)
+
+    scans = [scan(Line(projected, theta, axis), 0, cost) for axis in range(len(theta))]
+    peaks = np.vstack([result.minima[:_MOST_PEAKS] for result in scans])
+    centres = np.array([mode.u[n_others:] for mode in modes])
+    sds = np.array([mode.sds[n_others:] for mode in modes])
+    new_peaks = [peak for peak in peaks if not (np.abs(peak - centres) < sds).all(axis=1).any()][:_MOST_CLIMBS]
+    if not new_peaks:
+        return []
+
+    roots = _roots_at(density, modes[0], projected.quadratics(np.array(new_peaks)))
+    return [Start(u, root) for u, root in zip(with_others(np.array(new_peaks)), roots, strict=True)]
+
+
+def _roots_at(density: EquationMarginal, best: Mode, quadratics: Quadratics) -> Array:
+    """Roots of covariances: θ's from the least-squares cost, and the others' as at the best mode."""
+    roots = np.tile(np.diag(best.sds), (len(quadratics.u), 1, 1))
+    roots[:, density.n_others :, density.n_others :] = covariance_root(quadratics.hessian)
+    return roots
 
 
 def _unclimbed_modes(density: EquationMarginal, best: Mode, minima: Quadratics) -> list[Mode]:
@@ -110,10 +149,7 @@ def _unclimbed_modes(density: EquationMarginal, best: Mode, minima: Quadratics) 
     n_others = density.n_others
     log_noise_factors = np.log(further.chi2 / minima.chi2[0])[:, None] / 2
     u = np.hstack([best.u[:n_others] + density.space.of_noise[:n_others] * log_noise_factors, further.u])
-
-    roots = np.tile(np.diag(best.sds), (len(u), 1, 1))
-    roots[:, n_others:, n_others:] = covariance_root(further.hessian)
-    return _modes_at(u, density(u), roots)
+    return _modes_at(u, density(u), _roots_at(density, best, further))
 
 
 @np.errstate(all="ignore")

@@ -7,6 +7,7 @@ fraction of a cycle over the span of the rows. A position in a prior is its *lev
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -78,15 +79,20 @@ class Scan:
     n_promising: int
 
 
-def scan(line: Line, fewest_minima: int, may_jump: bool) -> Scan:
-    """The minima along a line: all that may hold mass, and the next best if those are few."""
+def scan(line: Line, fewest_minima: int, cost: Callable[[Array], Array] | None = None) -> Scan:
+    """The minima along a line, of its cost or another: all that may hold mass, and the next best if those are few."""
+
+    def costs_at(levels: Array) -> Array:
+        return (cost or line.cost)(line.at(levels))
+
     levels = _levels_by_turning(line)
-    costs = line.cost(line.at(levels))
+    costs = costs_at(levels)
     if not np.isfinite(costs).any():
         levels = line.even_levels(_POINTS_IF_UNDEFINED)
-        costs = line.cost(line.at(levels))
+        costs = costs_at(levels)
+    may_jump = line.name in line.cost.solver.equation.design.inside_jumps
     if not may_jump:  # A staircase would zigzag however finely it were scanned.
-        levels, costs = _refined(line, levels, costs)
+        levels, costs = _refined(line, levels, costs, costs_at)
 
     padded = np.r_[np.inf, costs, np.inf]
     minima = np.flatnonzero((costs < padded[:-2]) & (costs <= padded[2:]))
@@ -144,7 +150,7 @@ def _refuse_range(line: Line, knots: Array, n_steps: Array) -> NoReturn:
     )
 
 
-def _refined(line: Line, levels: Array, costs: Array) -> tuple[Array, Array]:
+def _refined(line: Line, levels: Array, costs: Array, costs_at: Callable[[Array], Array]) -> tuple[Array, Array]:
     """The scan with more points wherever its cost zigzags, as where a few rows turn much faster than the rest."""
     for _ in range(_MOST_REFINEMENTS):
         intervals = _zigzagging_intervals(costs)
@@ -156,7 +162,7 @@ def _refined(line: Line, levels: Array, costs: Array) -> tuple[Array, Array]:
 
         new_levels = (levels[intervals, None] + np.diff(levels)[intervals, None] * _QUARTERS).ravel()
         levels = np.r_[levels, new_levels]
-        costs = np.r_[costs, line.cost(line.at(new_levels))]
+        costs = np.r_[costs, costs_at(new_levels)]
         order = np.argsort(levels)
         levels = levels[order]
         costs = costs[order]

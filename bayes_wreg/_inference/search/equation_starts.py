@@ -115,8 +115,7 @@ def _with_jumps(cost: ProjectedCost, minima: Quadratics, axes: Array) -> tuple[C
 def _scans(cost: ProjectedCost, through: Array) -> list[Scan]:
     """One along each axis."""
     lines = [Line(cost, through, axis) for axis in range(len(through))]
-    inside_jumps = cost.solver.equation.design.inside_jumps
-    scans = [scan(line, _MOST_DESCENTS // len(lines), may_jump=line.name in inside_jumps) for line in lines]
+    scans = [scan(line, _MOST_DESCENTS // len(lines)) for line in lines]
     for line, result in zip(lines, scans, strict=True):
         # Through a poor θ, every ripple of the noise looks as good as any other. The best of them lead on.
         if result.n_promising > _MOST_MINIMA and len(lines) == 1:

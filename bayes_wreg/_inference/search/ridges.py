@@ -47,9 +47,18 @@ def along_ridges(
 
         equal_shares = np.full(len(newest), 1 / len(newest))
         u = _mixture(newest, equal_shares).draw(_DRAWS_PER_AXIS * density.space.size, rng)
+        if newest is modes:
+            u = np.vstack([u, _over_priors(density, u, rng)])
         newest = ridges.gaussians_to_cover(u, gaussians)
         gaussians += newest
     return gaussians, None
+
+
+def _over_priors(density: EquationMarginal, u: Array, rng: np.random.Generator) -> Array:
+    """Copies of u with θ from its priors. A weak signal leaves a plateau there, which no ridge need lead to."""
+    levels = rng.random((len(density.solver.equation.parameters), len(u)))
+    theta = [parameter.quantile(row) for parameter, row in zip(density.solver.equation.parameters, levels, strict=True)]
+    return density.relabelled(np.column_stack([u[:, : density.n_others], *theta]))
 
 
 def _mixture(gaussians: list[Mode], shares: Array) -> Proposal:
