@@ -80,3 +80,11 @@ def test_leave_one_out_with_mass_on_a_thin_ridge():
         return special.logsumexp(prior - (fit + (len(y) - 1) * np.log(variance) + np.log(of_mean)) / 2)
 
     assert_allclose(loo.elpd_i[7], evidence(case.y) - evidence(np.delete(case.y, 7)), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_a_scale_whose_variance_lies_in_faint_student_t_tails_has_no_sd():
+    """The draws give about two thirds of the sd that a grid gives."""
+    post = generate(9743).fit(9743)
+    with pytest.warns(bw.FitWarning, match="scale has tails so heavy that its sd"):
+        assert np.isnan(post.hyper["scale"].sd)

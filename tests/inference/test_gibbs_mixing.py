@@ -106,3 +106,22 @@ def test_limits_beside_errors_in_x_that_are_far_larger_than_those_in_y():
     log_density = (by_row + stats.norm.logpdf(x, mean, np.sqrt(scatter**2 + 0.16))).sum(axis=-1)
     log_density += (stats.norm.logpdf(np.log(scatter), np.log(x.std())) + stats.norm.logpdf(slope, 0, 10))[..., 0]
     assert_moments(post["x"], slopes, logsumexp(log_density, axis=(1, 2)))
+
+
+def test_a_level_with_two_good_rows_and_two_outliers_sides_with_the_other_levels():
+    rng = np.random.default_rng(0)
+    level = np.repeat(np.arange(8), 4)
+    y = rng.normal(0, 0.3, 8)[level] + rng.normal(0, 0.2, 32)
+    y[:4] = [-0.05, 0.15, 8.0, 8.1]
+    model = bw.Model("y ~ 1 + (1 | level)", group_sd=bw.HalfNormal(1), noise=bw.Noise(dof=4))
+    post = model.fit({"y": y, "level": level}, noise_sd=0.2, rng=0)
+    assert post.diagnostics()["r_hat"].max() < 1.02
+
+    effects = np.arange(-3, 11, 0.01)
+    likelihood = stats.t(4).pdf((y - effects[:, None]) / 0.2).reshape(-1, 8, 4).prod(axis=2)
+    density = 0
+    for sd in np.linspace(0.02, 4, 200):
+        prior = stats.norm.pdf(effects, np.linspace(-2, 3, 101)[:, None], sd)
+        of_others = (prior @ likelihood[:, 1:]).prod(axis=1)
+        density += stats.halfnorm.pdf(sd) * (of_others @ prior) * likelihood[:, 0]
+    assert_moments(post.predict({"level": [0]}), effects, np.log(density))

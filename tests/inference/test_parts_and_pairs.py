@@ -42,10 +42,6 @@ NEAR_RUNS = 11
 """A sinusoid whose two runs lie close together, so that it has few aliases."""
 SLOW_SEEDS = [*range(6), *range(18, 24), *range(56, 65), 9, 14, 15, 25, 26, 27, 33, 40, 54, 459, 654]
 
-STILL_OFF = {
-    35: "every chain stays on a steep line that explains an outlier through the errors in x",
-}
-
 
 @pytest.mark.parametrize(("kind", "seed"), [*QUICK_SEEDS.items(), ("equation", THREE_VALUES)])
 def test_each_part_and_pair_against_its_oracle(kind, seed):
@@ -61,9 +57,14 @@ def test_further_problems_against_their_oracles(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.xfail(reason=why, strict=True)) for seed, why in STILL_OFF.items()]
+    "seed",
+    [
+        pytest.param(35, id="a steep line explains an outlier by its error in x"),
+        pytest.param(1035, id="a search runs off to where χ² is all rounding"),
+        pytest.param(1038, id="the determinant makes a mode that least squares lacks"),
+    ],
 )
-def test_problems_that_are_still_off(seed):
+def test_problems_with_a_misleading_mode(seed):
     assert examine_fit(problem_of(seed)[1], seed).verdict == "right"
 
 
