@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
-BENCHMARKS ?= accuracy audit auto_priors sound_fits limits_coverage fixed_noise learned_noise groups curves errors_in_x kernel series marginal_pymc pieces answers
+BENCHMARKS ?= accuracy audit calibration auto_priors sound_fits limits_coverage fixed_noise learned_noise groups curves errors_in_x kernel series marginal_pymc pieces answers
 
 # Without bytecode, each of the many subprocesses would compile its libraries anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,0 +1,91 @@
+"""Simulation-based calibration of a sampled equation, of the Gibbs sampler beside groups, and of NUTS.
+
+`tests/calibration.py` has the method, and `benchmarks/calibration.py` the long run.
+"""
+
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+
+import bayes_wreg as bw
+from bayes_wreg._inference import ladder
+from bayes_wreg._inference.gibbs import sampler
+from bayes_wreg._inference.learned import Fault
+from tests.calibration import SAMPLING, assert_calibrated
+from tests.inference import test_calibration as learned_noise
+
+pytestmark = pytest.mark.slow
+SD_PRIOR = bw.LogNormal(-0.7, 0.4)
+DOF = 4
+LIMIT = -0.5
+
+FEW_RUNS = 15
+"""For fits that take a second each. So few catch only a gross fault, such as an sd that is a third of the right one."""
+
+
+def with_limits_and_student_t_beside_groups(rng, n=20, n_levels=4):
+    """About four rows in ten are limits, so that now and then a level has nothing else."""
+    truth = {"w": rng.normal(size=2), "group_sd.g": rng.lognormal(-0.7, 0.4), "scale": rng.lognormal(-0.7, 0.4)}
+    table = pd.DataFrame({"x": rng.normal(size=n), "g": np.arange(n) % n_levels, "sd": rng.uniform(0.5, 1.5, n)})
+    effects = rng.normal(0, truth["group_sd.g"], n_levels)
+    curve = truth["w"][0] + truth["w"][1] * table["x"] + effects[table["g"]]
+    y = curve + truth["scale"] * table["sd"] * rng.standard_t(DOF, n)
+
+    model = bw.Model("y ~ x + (1 | g)", prior_sd=[1, 1], group_sd=SD_PRIOR, noise=bw.Noise(scale=SD_PRIOR, dof=DOF))
+    reported = table.assign(y=y.clip(LIMIT))
+    return partial(model.fit, reported, noise_sd="sd", below=y < LIMIT, **SAMPLING, rng=rng), truth
+
+
+def with_an_equation(rng, n=14):
+    """A logistic step. Its place, its width and the noise are three learned values, too many for quadrature."""
+    truth = {
+        "w": rng.normal(0, 3, size=1),
+        "mid": rng.normal(0, 1),
+        "width": rng.lognormal(-0.7, 0.4),
+        "scale": rng.lognormal(-0.7, 0.4),
+    }
+    x = rng.uniform(-3, 3, n)
+    y = rng.normal(truth["w"] * special.expit((x - truth["mid"]) / truth["width"]), truth["scale"])
+
+    model = bw.Model(
+        "y = a / (1 + exp((mid - x) / width))",
+        prior_sd=[3],
+        parameters={"mid": bw.Normal(0, 1), "width": bw.LogNormal(-0.7, 0.4)},
+        noise=bw.Noise(scale=SD_PRIOR),
+    )
+    return partial(model.fit, {"x": x, "y": y}, noise_sd=1, **SAMPLING, rng=rng), truth
+
+
+def with_a_short_warm_up(simulate, rng):
+    """Nearly all the time of a small Gibbs fit goes on its warm-up. A shorter one only makes the test harder."""
+    fit, truth = simulate(rng)
+    shortened = mock.patch.multiple(sampler, _WARM_UP=120, _ADAPT_AFTER=(30, 75))
+    return shortened(partial(fit, chains=4)), truth
+
+
+def by_nuts(rng):
+    """Six learned values. The ladder is told that the importance-based sampler failed, and so goes on to NUTS."""
+    fit, truth = learned_noise.simulate(learned_noise.KINDS["all together"], rng)
+    by_importance = ladder._by_importance
+
+    def failing(search, run):
+        learned, _ = by_importance(search, run)
+        return learned, Fault("NUTS did not take over", [])
+
+    return mock.patch.object(ladder, "_by_importance", failing)(partial(fit, chains=1, draws=200)), truth
+
+
+def test_a_sampled_equation():
+    assert_calibrated(with_an_equation)
+
+
+def test_limits_and_student_t_beside_groups():
+    assert_calibrated(partial(with_a_short_warm_up, with_limits_and_student_t_beside_groups), FEW_RUNS)
+
+
+def test_nuts():
+    assert_calibrated(by_nuts, FEW_RUNS)
