@@ -33,7 +33,7 @@ SIMULATIONS = {
     "Gibbs, limits": partial(with_a_short_warm_up, with_limits),
     "Gibbs, Student-t": partial(with_a_short_warm_up, partial(simulate, KINDS["student"])),
     "Gibbs, both beside groups": partial(with_a_short_warm_up, with_limits_and_student_t_beside_groups),
-    "NUTS, six learned values": by_nuts,
+    "NUTS, three learned values": by_nuts,
 }
 
 

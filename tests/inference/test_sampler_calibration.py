@@ -68,8 +68,8 @@ def with_a_short_warm_up(simulate, rng):
 
 
 def by_nuts(rng):
-    """Six learned values. The ladder is told that the importance-based sampler failed, and so goes on to NUTS."""
-    fit, truth = learned_noise.simulate(learned_noise.KINDS["all together"], rng)
+    """Two noise groups and a slope. The ladder is told that the importance-based sampler failed, so it runs NUTS."""
+    fit, truth = learned_noise.simulate({"scale", "groups", "scale_slope"}, rng)
     by_importance = ladder._by_importance
 
     def failing(search, run):
