@@ -32,7 +32,7 @@ from bayes_wreg._inference.gibbs.moves import (
     RandomWalk,
     State,
 )
-from bayes_wreg._inference.gibbs.unreached import missed_mode, without_unreached_sds
+from bayes_wreg._inference.gibbs.unreached import missed_mode, without_moments_of_far_modes, without_unreached_sds
 from bayes_wreg._inference.importance import Proposal, chain_fault
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
@@ -45,9 +45,9 @@ _WARM_UP = 400
 _ADAPT_AFTER = (100, 250)
 """The sweeps after which the moves learn from the last two thirds of the warm-up so far."""
 _THINNINGS = (2, 12)
-_LATENT_THINNINGS = (1, 8)
+_LATENT_THINNINGS = (1, 10)
 """The sweeps for each draw: at first, and then if that proves too few. With latent terms, a sweep does more."""
-_MOST_RUNS = 16
+_MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
 _STARTING_MASS = 3.0
 """With no jump between modes, chains start only in those whose log mass is within this of the heaviest's."""
@@ -83,7 +83,9 @@ class Gibbs:
         model = density.solver.conditional(self.space.natural(face_value_modes[0].u))
         what = f"{self.problem.non_gaussian_part} on {self.problem.data.n_rows:,} rows"
         require_memory(2.0 * count * model.record_size, what, "Use fewer draws, rows or columns.")
-        self.joint, self.modes = find_joint_modes(Joint(density, model), face_value_modes)
+        self.search = find_joint_modes(Joint(density, model), face_value_modes)
+        self.joint = self.search.joint
+        self.modes = self.search.modes
         if not self.modes:
             raise _too_unequal()
 
@@ -106,7 +108,7 @@ class Gibbs:
             is_skewed = has_limits or not self.problem.mean.has_fixed_columns
             moves.append(Jump(self.joint, self._joint_proposal(), adapts=is_skewed))
         if likelihood.parameters:
-            entries = np.flatnonzero([owner in likelihood.parameters for owner in self.space.owners])
+            entries = np.flatnonzero(self.joint.of_likelihood)
             moves.append(MoveNoise(self.joint, RandomWalk(entries, self.modes[0].root_of(entries))))
         if has_limits:
             moves.append(MoveBehindLimits(self.joint))
@@ -114,7 +116,7 @@ class Gibbs:
 
     def _hyperparameter_move(self) -> MoveHyperparameters | None:
         """The size of the noise is among them where the curve can take the noise's place, and so holds it fast."""
-        of_likelihood = np.array([owner in self.problem.likelihood.parameters for owner in self.space.owners], bool)
+        of_likelihood = self.joint.of_likelihood
         is_moved = ~of_likelihood if self.model.is_explicit else ~of_likelihood | self.space.of_noise
         entries = np.flatnonzero(is_moved)
         if not len(entries):
@@ -122,7 +124,15 @@ class Gibbs:
         centres = np.array([mode.u[entries] for mode in self.modes])
         roots = np.array([mode.root_of(entries) for mode in self.modes])
         proposal = Proposal.of(np.array([mode.log_mass for mode in self.modes]), centres, roots)
-        return MoveHyperparameters(self.joint, RandomWalk(entries, roots[0]), proposal)
+        return MoveHyperparameters(self.joint, RandomWalk(entries, roots[0]), proposal, self._across_aliases())
+
+    def _across_aliases(self) -> Proposal | None:
+        """A proposal for all but the likelihood's entries, where an equation has several modes or a jump."""
+        search = self.search.given_rows
+        if search is None or (len(search.modes) == 1 and not search.density.has_jumps):
+            return None
+        centres, _ = search.centres(np.random.default_rng(0))
+        return Proposal.at_modes(centres)
 
     def _joint_proposal(self) -> Proposal:
         """Of u and w together, around each mode."""
@@ -257,5 +267,5 @@ class _Kept:
         learned = Learned(method, points, np.full(count, 1 / count), centre, chains, **fields)
         learned = replace(learned, row_weight=self.total_weight / count)
         if not sampler.model.is_explicit:
-            return learned, None
+            return without_moments_of_far_modes(learned, sampler.search.modes, states[:, u.shape[1] :]), None
         return without_unreached_sds(learned, sampler.joint, sampler.modes, states), missed_mode(sampler.modes, states)
