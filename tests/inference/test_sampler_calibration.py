@@ -1,6 +1,7 @@
 """Simulation-based calibration of a sampled equation, of the Gibbs sampler beside groups, and of NUTS.
 
-`tests/calibration.py` has the method, and `benchmarks/calibration.py` the long run.
+`tests/calibration.py` has the method, and `benchmarks/calibration.py` the long run. The simulation with groups is too
+slow for any run but that one.
 """
 
 from functools import partial
@@ -23,8 +24,8 @@ SD_PRIOR = bw.LogNormal(-0.7, 0.4)
 DOF = 4
 LIMIT = -0.5
 
-FEW_RUNS = 15
-"""For fits that take a second each. So few catch only a gross fault, such as an sd that is a third of the right one."""
+FEW_RUNS = 20
+"""The fewest of which one may warn by chance, since 5% may. They catch only a gross fault, but each takes a second."""
 
 
 def with_limits_and_student_t_beside_groups(rng, n=20, n_levels=4):
@@ -81,10 +82,6 @@ def by_nuts(rng):
 
 def test_a_sampled_equation():
     assert_calibrated(with_an_equation)
-
-
-def test_limits_and_student_t_beside_groups():
-    assert_calibrated(partial(with_a_short_warm_up, with_limits_and_student_t_beside_groups), FEW_RUNS)
 
 
 def test_nuts():
