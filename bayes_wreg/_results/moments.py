@@ -101,6 +101,7 @@ def lone_rows(fit: Fit) -> tuple[Array, Array]:
     return rows, directions
 
 
+@np.errstate(over="ignore", invalid="ignore")  # Far beyond the data, the moments may exceed float64.
 def curve_has_no_moment(
     fit: Fit, query: Query, tail_orders: Array, order: int, moments: Callable[[], tuple[Array, Array]] | None
 ) -> Array:
