@@ -47,7 +47,7 @@ def without_auto(model: Described, data: Observations | Summaries) -> Described:
         return rough
 
     solver = cast(EquationSolver, plan(bind(rough, data), "auto"))
-    with quietly(), Progress("Sizing the priors", show=False) as progress:  # The fit itself will report any fault.
+    with quietly(), Progress("Sizing the priors") as progress:  # The fit itself will report any fault.
         residuals = least_squares_residuals(solver, progress)
     return auto.resolved(model, data, FittedCurve(data.rows, residuals, n_unknowns))
 

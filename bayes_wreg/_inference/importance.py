@@ -96,6 +96,13 @@ class Proposal:
             log_masses, np.array([mode.u for mode in modes]), widening * np.array([mode.root for mode in modes])
         )
 
+    def with_standard_axes(self, count: int) -> Proposal:
+        """With this many further axes, each centred on 0 with a scale of 1."""
+        size = self.centres.shape[1]
+        roots = np.tile(np.eye(size + count), (len(self.shares), 1, 1))
+        roots[:, :size, :size] = self.roots
+        return Proposal(self.shares, np.pad(self.centres, ((0, 0), (0, count))), roots)
+
     @property
     def _dof(self) -> float:
         # Heavy enough for the exponential tails of a log scale, yet not wasteful in many dimensions.

@@ -9,8 +9,9 @@ import numpy as np
 
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
+from bayes_wreg._inference.gibbs.input_jump import MOST_ROWS, JumpOverInputs
 from bayes_wreg._inference.gibbs.sampler import Gibbs
-from bayes_wreg._inference.importance import sample
+from bayes_wreg._inference.importance import Proposal, sample
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode, find_modes
@@ -18,6 +19,9 @@ from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._solvers.given_slopes import GivenSlopes
 
 _STEP = 1e-4
+_MOST_MODES = 4
+_WIDE_SLOPES = 10.0
+"""In the slopes' sds at face value."""
 
 
 class _Differenced(Marginal):
@@ -29,6 +33,35 @@ class _Differenced(Marginal):
         heights = self(around.reshape(-1, self.space.size)).reshape(len(u), -1)
         up, down = np.hsplit(heights[:, 1:], 2)
         return heights[:, 0], (up - down) / (2 * _STEP)
+
+
+class _GibbsWithInputs(Gibbs):
+    """On few rows, it also jumps between lines."""
+
+    def __init__(self, density: Marginal, face_value_modes: list[Mode], count: int) -> None:
+        super().__init__(density, face_value_modes, count)
+        if self.problem.data.n_rows > MOST_ROWS:
+            return
+        best = self.modes[0]
+        reference = self.joint.completed(best.u[None], best.residuals[None], None)
+        jump = JumpOverInputs(self.joint, cast(GivenSlopes, density.solver), reference, self._lines(face_value_modes))
+        jump.adapt([], np.random.default_rng(0))
+        self.moves.insert(1, jump)  # It needs the latest w, which only the first move leaves as it is.
+
+    def _lines(self, face_value_modes: list[Mode]) -> Proposal:
+        """Equal shares for the modes at face value, the best modes over the rows' unknowns, and a wide range of slopes.
+
+        Those last modes tell little of the likelihood's parameters, since the true inputs can take up every residual.
+        """
+        centres = [mode.u for mode in face_value_modes]
+        roots = [mode.root for mode in face_value_modes]
+        is_slope = np.array([owner.name == "slope" for owner in self.space.owners])
+        for mode in self.search.modes[:_MOST_MODES]:
+            centres.append(np.where(self.joint.of_likelihood & ~self.space.of_noise, 0.0, mode.u))
+            roots.append(np.eye(self.space.size))
+        centres.append(face_value_modes[0].u)
+        roots.append(np.diag(np.where(is_slope, _WIDE_SLOPES, 1.0)))
+        return Proposal.of(np.zeros(len(centres)), np.array(centres), np.array(roots))
 
 
 class WithSlopes:
@@ -53,7 +86,7 @@ class WithSlopes:
                 fields = self.solver.kept(drawn.points, self.solver.draw(drawn.points, rng), None, rng)
                 learned = Learned("sampler", drawn.points, drawn.weights, drawn.centre, chains)
                 return self._finished(replace(learned, **fields)), None
-        learned, fault = Gibbs(self.density, modes, draws * chains).sample(draws, chains, rng)
+        learned, fault = _GibbsWithInputs(self.density, modes, draws * chains).sample(draws, chains, rng)
         return self._finished(learned), fault
 
     def from_draws(

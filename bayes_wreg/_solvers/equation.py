@@ -49,6 +49,8 @@ class _LeastSquares:
         np.subtract(y, self.plain[:, -1], out=self.plain[:, -1])
         self.table, self.logdet_rows = covariances.whiten(self.plain)
 
+        self.n_rows = self.table.shape[-1]
+
         self.logdet_prior: Any = 0.0
         if not problem.coefficients.flat.all():
             prior_rows, self.logdet_prior = model.prior.weighted_rows(values, len(points))
@@ -74,10 +76,43 @@ class _LeastSquares:
         """
         slopes, _ = self.covariances.whiten(self.columns.mean_slopes(mean_coordinates(self.factors)))
         basis = self.table[:, :-1]
-        n_rows = slopes.shape[-1]
-        jacobian = -(slopes @ basis[..., :n_rows].mT) @ basis
-        jacobian[..., :n_rows] += slopes
-        return self.chi2, -np.vecdot(jacobian, self.table[:, -1:]), jacobian @ jacobian.mT
+        jacobian = -(slopes @ basis[..., : self.n_rows].mT) @ basis
+        jacobian[..., : self.n_rows] += slopes
+        gradient = -np.vecdot(jacobian, self.table[:, -1:])
+        if np.count_nonzero(~self.model.problem.coefficients.flat) > 1:
+            jacobian = self._without_rotation(jacobian)
+        return self.chi2, gradient, jacobian @ jacobian.mT
+
+    def _without_rotation(self, jacobian: Array) -> Array:
+        """The whole Jacobian, less the part that only turns the prior's residuals, and so leaves χ² as it is.
+
+        A wave's two coefficients go round with its frequency. On inputs far from zero, that would pass for curvature.
+        """
+        n_coefs = self.table.shape[1] - 1
+        of_rows, of_prior = np.split(self.table[:, -1:], [self.n_rows], axis=-1)
+        slopes_by_column = (self.columns.slopes(column[:, None]) for column in np.eye(n_coefs, n_coefs + 1))
+        pulls = np.stack([np.vecdot(self.covariances.whiten(slopes)[0], of_rows) for slopes in slopes_by_column], -1)
+        lower = np.nan_to_num(self.factors[:, :-1, :-1], nan=1.0) * np.tri(n_coefs)
+        whole = jacobian + np.linalg.solve(lower, pulls.mT).mT @ self.table[:, :-1]
+
+        outward = of_prior / np.sqrt(squares(of_prior) + 1e-300)[..., None]
+        return np.concatenate([whole[..., : self.n_rows], whole[..., self.n_rows :] @ outward.mT], axis=-1)
+
+    def turn_to(self, other: _LeastSquares) -> Array:
+        """(B,): about how many radians the whitened columns and the residuals turn, from each point to the other's.
+
+        For the columns it is the size of the change in the hat matrix. Under flat priors, that is the root sum of the
+        squared sines of the angles between the two spaces that they span.
+        """
+        change = (other.table - self.table)[..., : self.n_rows]
+        basis = (other.table + self.table)[:, :-1, : self.n_rows] / 2
+        of_basis = change[:, :-1]
+        cross = basis @ of_basis.mT
+        of_columns = np.sum((of_basis @ of_basis.mT) * (basis @ basis.mT) + cross * cross.mT, axis=(1, 2))
+
+        rounding = _PERFECT_FIT * squares(self.factors[:, -1])
+        of_residuals = squares(change[:, -1]) / (self.chi2 + other.chi2 + rounding)
+        return np.sqrt(of_columns.clip(0) + of_residuals)
 
 
 def _residuals(table: Array, w: Array) -> Array:
@@ -179,21 +214,11 @@ class EquationSolver(Solver):
 
     @np.errstate(all="ignore")
     def turn(self, points: Array, others: Array) -> Array:
-        """(B,): about how many radians the whitened columns and the residuals turn, from each point to the other.
-
-        For the columns it is the root sum of the squared sines of the angles between the two spaces that they span.
-        """
+        """(B,): about how many radians the fit turns, from each point to the other."""
         turns = np.empty(len(points))
         for part in slices(len(points), self._batch_size):
-            before, after = (
-                _LeastSquares(self._model, at[part], self._covariances(at[part])) for at in (points, others)
-            )
-            basis = before.table[:, :-1]
-            change = after.table - before.table
-            out_of_span = change[:, :-1] - (change[:, :-1] @ basis.mT) @ basis
-            rounding = _PERFECT_FIT * squares(before.factors[:, -1])
-            of_residuals = squares(change[:, -1]) / (before.chi2 + after.chi2 + rounding)
-            turns[part] = np.sqrt(squares(out_of_span).sum(axis=1) + of_residuals)
+            here, there = (_LeastSquares(self._model, at[part], self._covariances(at[part])) for at in (points, others))
+            turns[part] = here.turn_to(there)
         return turns
 
     def gradient(self, points: Array) -> tuple[Array, Array]:

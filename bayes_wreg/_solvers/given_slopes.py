@@ -15,8 +15,9 @@ from typing import Any, cast
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._gaussian.linear_gaussian import Constants, LinearGaussian, draw_coordinates
+from bayes_wreg._gaussian.linear_gaussian import Constants, LinearGaussian
 from bayes_wreg._likelihoods.likelihood import Completed
+from bayes_wreg._linalg.stacked import back_substitute
 from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._means.population import Measured, inverted, times
 from bayes_wreg._priors.parameter import Values
@@ -66,8 +67,19 @@ class _Posteriors:
 
     def draw(self, rng: np.random.Generator, spread: float = 1.0) -> Array:
         """(u, γ) side by side."""
-        free = draw_coordinates(self.gaussian.factors, rng, spread=spread)
+        return self.at_scores(spread * rng.standard_normal((len(self.maps), self.maps.shape[2] - 1)))
+
+    def at_scores(self, scores: Array) -> Array:
+        """The (u, γ) whose free coordinates have these standard normal scores."""
+        factors = self.gaussian.factors
+        free = back_substitute(factors[:, :-1, :-1], factors[:, -1, :-1] + scores)
         return np.einsum("bij,bj->bi", self.maps[:, :-1, :-1], free) - self.maps[:, :-1, -1]
+
+    def scores_of(self, coordinates: Array) -> Array:
+        """The inverse of `at_scores`. The maps have orthonormal columns."""
+        factors = self.gaussian.factors
+        free = np.einsum("bij,bi->bj", self.maps[:, :-1, :-1], coordinates + self.maps[:, :-1, -1])
+        return np.einsum("bij,bi->bj", factors[:, :-1, :-1], free) - factors[:, -1, :-1]
 
 
 class GivenSlopes(Solver):
@@ -96,6 +108,7 @@ class GivenSlopes(Solver):
         self.n_inputs = len(population.columns)
         width = population.basis.shape[1]
         self.size = self.n_coefs + self.n_inputs * width + 1
+        self.n_free = self.size - self.n_inputs - 1
         tables = [np.column_stack([population.basis, left]) for left in population.left] + [self.plain.table.rows]
         self.entries = [np.r_[self.n_coefs + width * k + np.arange(width), -1] for k in range(self.n_inputs)]
         self.entries.append(np.r_[: self.n_coefs, -1])

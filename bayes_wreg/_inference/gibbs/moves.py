@@ -173,13 +173,19 @@ class Jump(Move):
             return
         states = np.concatenate([np.hstack([state.u, state.coordinates]) for state in history])
         self.proposal = self.proposal.refitted(states, np.full(len(states), 1 / len(states)))
-        count = 1000 + 100 * states.shape[1]
-        for _ in range(_IMPORTANCE_ROUNDS):
-            drawn = self.proposal.draw(count, rng)
-            weights = normalised_weights(np.nan_to_num(self._log_weights(drawn), nan=-np.inf))
-            self.proposal = self.proposal.refitted(drawn, weights)
-            if 1 / squares(weights) > count / 2:  # Half of the draws are effective.
-                break
+        self.proposal = fitted_by_importance(self.proposal, self.joint, rng)
+
+
+def fitted_by_importance(proposal: Proposal, density: Callable[[Array], Array], rng: np.random.Generator) -> Proposal:
+    """A proposal for this log density, refitted to its own importance draws until half of them are effective."""
+    count = 1000 + 100 * proposal.centres.shape[1]
+    for _ in range(_IMPORTANCE_ROUNDS):
+        drawn, log_weights = proposal.weigh(density, count, rng)
+        weights = normalised_weights(log_weights)
+        proposal = proposal.refitted(drawn, weights)
+        if 1 / squares(weights) > count / 2:
+            break
+    return proposal
 
 
 class MoveLevels(Move):

@@ -45,7 +45,7 @@ _WARM_UP = 400
 _ADAPT_AFTER = (100, 250)
 """The sweeps after which the moves learn from the last two thirds of the warm-up so far."""
 _THINNINGS = (2, 12)
-_LATENT_THINNINGS = (1, 10)
+_LATENT_THINNINGS = (1, 6)
 """The sweeps for each draw: at first, and then if that proves too few. With latent terms, a sweep does more."""
 _MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
@@ -91,7 +91,7 @@ class Gibbs:
 
         self.model = self.joint.model
         if not self.model.is_explicit:
-            self.modes = [mode for mode in self.modes if mode.log_mass > self.modes[0].log_mass - _STARTING_MASS]
+            self.modes = [mode for mode in self.modes if mode.log_mass >= self.modes[0].log_mass - _STARTING_MASS]
         self.moves = self._moves()
         self.move_hyperparameters = self._hyperparameter_move()
 
