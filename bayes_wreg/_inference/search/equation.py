@@ -35,6 +35,7 @@ from bayes_wreg._inference.search.least_squares import least_squares_estimate
 from bayes_wreg._inference.search.mode_search import ModeSearch
 from bayes_wreg._inference.search.modes import Mode, Start, modes_from, without_negligible
 from bayes_wreg._inference.search.ridges import along_ridges
+from bayes_wreg._inference.search.starts import beyond_a_valley, further_starts
 from bayes_wreg._inference.search.unneeded import unneeded_summand
 from bayes_wreg._inference.search.variable_projection import Quadratics, covariance_root
 from bayes_wreg._inference.tails import Tails
@@ -44,6 +45,7 @@ from bayes_wreg._solvers.solver import Solver
 
 _MOST_CLIMBS = 16
 """The optimiser climbs from the best minima. At the rest, the least-squares Gaussian will do to propose from."""
+_MOST_OTHER_VARIANCES = 6
 _MOST_PEAKS = 256
 _MOST_CELLS = 1000
 """The heaviest cells get a Gaussian each, and the rest get one between them."""
@@ -88,7 +90,7 @@ def find_equation_modes(density: EquationMarginal) -> list[Mode]:
 
     modes: list[Mode] = []
     others = density.first_guess_at_others()
-    for _ in range(n_passes):
+    for passes_left in reversed(range(n_passes)):
         other_values = density.values_of_others(others)
         minima = find_minima(density, other_values)
         starts = starts_at_minima(density, minima.take(slice(_MOST_CLIMBS)), others)
@@ -97,6 +99,8 @@ def find_equation_modes(density: EquationMarginal) -> list[Mode]:
             # If the data have a fault that no value can mend, solving raises the error that names it.
             density.solver.solve(density.projected_cost(other_values).points(minima.u)[0])
             raise InputError("The equation has no slope at its best fit.", cure="Narrow the ranges of its parameters.")
+        if passes_left and not density.has_jumps:
+            modes = modes_from(density, _starts_with_other_variances(density, modes[0]), known=modes)
         others = modes[0].u[: density.n_others]
 
     require_computable(density)
@@ -139,6 +143,17 @@ def _roots_at(density: EquationMarginal, best: Mode, quadratics: Quadratics) -> 
     roots = np.tile(np.diag(best.sds), (len(quadratics.u), 1, 1))
     roots[:, density.n_others :, density.n_others :] = covariance_root(quadratics.hessian)
     return roots
+
+
+def _starts_with_other_variances(density: EquationMarginal, best: Mode) -> list[Start]:
+    """The same θ, with the scatter explained in other ways: as noise, or by one term or another."""
+    n_others = density.n_others
+    u = np.reshape(further_starts(density, best.u, best.distance), (-1, density.space.size))
+    u[:, n_others:] = best.u[n_others:]
+    u = beyond_a_valley(density, u[best.distance(u) > 1], best.u)
+    likeliest = np.argsort(-np.nan_to_num(density(u), nan=-np.inf))[:_MOST_OTHER_VARIANCES] if len(u) else []
+    root = np.diag(np.r_[np.ones(n_others), best.sds[n_others:]])
+    return [Start(start, root) for start in u[likeliest]]
 
 
 def _unclimbed_modes(density: EquationMarginal, best: Mode, minima: Quadratics) -> list[Mode]:

@@ -75,7 +75,7 @@ def further_starts(density: Marginal, mode: Array, distance: Callable[[Array], A
 
 def beyond_a_valley(density: Marginal, starts: Array, mode: Array) -> Array:
     """Drop the starts from which the density rises all the way to the mode, if the solver can tell in one batch."""
-    if not density.solver.batched:
+    if not (density.solver.batched and len(starts)):
         return starts
     paths = starts[:, None] + _SHARES_OF_PATH[:, None] * (mode - starts)[:, None]
     heights = _log_densities(density, paths)
