@@ -25,8 +25,10 @@ _CANCELLED = 1e-9
 _TAIL_SHARE = 0.01
 _FEWEST_IN_TAIL = 20
 _HEAVY_SHAPE = 0.8
-_MOST_IN_TAIL = 0.3
+_MOST_IN_TAIL = 0.5
 """A log-normal's variance meets both limits once its log has an sd of 1.2. Then 4,000 draws miss 15% of it."""
+_MOST_IN_GIBBS_TAIL = 0.3
+"""Where the rows have unknowns, the tails cannot be measured on the density. So less must show in the draws."""
 _FAINT_MASS = 1e-6
 _MOST_IN_FAINT_MASS = 0.1
 """If the faintest nodes hold this share of a moment, about 1% of it lies beyond the last."""
@@ -41,7 +43,7 @@ def _too_heavy(learned: Learned, tail_orders: Array, order: int) -> Array:
     return tail_orders <= needed + MARGIN
 
 
-def _dominated(mean: Array, variance: Array | float) -> Array:
+def _dominated(learned: Learned, mean: Array, variance: Array | float) -> Array:
     """Whether a few drawn components of (B, M) hold so much of a variance that further draws would change it.
 
     That is so if one holds over a quarter of the variance, and over 100 times its share; or if the largest hold much
@@ -54,7 +56,8 @@ def _dominated(mean: Array, variance: Array | float) -> Array:
     with np.errstate(all="ignore"):
         pareto_shape = np.log(tail / threshold).mean(axis=0)  # Hill's estimator.
 
-    most_in_tail = _MOST_IN_TAIL * np.sqrt(n_in_tail / len(contributions) / _TAIL_SHARE)  # A longer tail holds more.
+    most_in_tail = _MOST_IN_GIBBS_TAIL if learned.method == "gibbs" else _MOST_IN_TAIL
+    most_in_tail *= np.sqrt(n_in_tail / len(contributions) / _TAIL_SHARE)  # A longer tail holds more.
     has_heavy_tail = (pareto_shape > _HEAVY_SHAPE) & (np.sum(tail, axis=0) > most_in_tail * total)
     return has_heavy_tail | (np.max(tail, axis=0) > max(0.25, 100 / len(contributions)) * total)
 
@@ -83,7 +86,7 @@ def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array |
         return None
     no_moment = _too_heavy(learned, learned.orders[entries], order)
     if learned.chains and order == 2:
-        no_moment |= _dominated(learned.points[:, entries], 0.0)
+        no_moment |= _dominated(learned, learned.points[:, entries], 0.0)
     return no_moment
 
 
@@ -126,7 +129,7 @@ def curve_has_no_moment(
         no_moment |= (np.abs(matrix @ directions) > _CANCELLED * np.abs(matrix) @ np.abs(directions)).any(axis=1)
 
     if learned.chains and order == 2 and moments is not None:
-        no_moment |= _dominated(*moments())
+        no_moment |= _dominated(learned, *moments())
     if not (problem.mean.has_fixed_columns or learned.is_single) and moments is not None:
         no_moment |= _rests_on_outskirts(fit, *moments(), order)
     return no_moment

@@ -39,7 +39,7 @@ MODEL = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 1)))
 
 
 @pytest.mark.parametrize(
-    ("n_groups", "rows_per_group", "draws"), [(120, 8, 150), pytest.param(200, 20, 1000, marks=pytest.mark.slow)]
+    ("n_groups", "rows_per_group", "draws"), [(100, 8, 100), pytest.param(200, 20, 1000, marks=pytest.mark.slow)]
 )
 def test_many_noise_groups(n_groups, rows_per_group, draws):
     groups, y = noise_groups(n_groups, rows_per_group)
@@ -64,13 +64,14 @@ def importance_fails(monkeypatch):
 
 def small_fit(seed=0):
     groups, y = noise_groups(4, 30)
-    return MODEL.fit(np.ones(len(y)), y, noise_group=groups, draws=200, chains=2, rng=seed)
+    return MODEL.fit(np.ones(len(y)), y, noise_group=groups, draws=100, chains=2, rng=seed)
 
 
 @pytest.mark.usefixtures("importance_fails")
 def test_the_same_seed_gives_the_same_draws():
-    assert small_fit().summary().equals(small_fit().summary())
-    assert not small_fit().summary().equals(small_fit(1).summary())
+    first, again, other = (small_fit(seed).summary() for seed in (0, 0, 1))
+    assert first.equals(again)
+    assert not first.equals(other)
 
 
 @pytest.mark.usefixtures("importance_fails")

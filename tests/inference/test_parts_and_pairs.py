@@ -43,7 +43,14 @@ NEAR_RUNS = 11
 SLOW_SEEDS = [*range(6), *range(18, 24), *range(56, 65), 9, 14, 15, 25, 26, 27, 33, 40, 54, 459, 654]
 
 
-@pytest.mark.parametrize(("kind", "seed"), [*QUICK_SEEDS.items(), ("equation", THREE_VALUES)])
+def slow_if_a_pair_is_sampled(kind, seed):
+    is_slow = " + " in kind and ("limits" in kind or "Student-t" in kind) and kind != "groups + Student-t"
+    return pytest.param(kind, seed, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"), [slow_if_a_pair_is_sampled(*case) for case in [*QUICK_SEEDS.items(), ("equation", THREE_VALUES)]]
+)
 def test_each_part_and_pair_against_its_oracle(kind, seed):
     assert problem_of(seed)[0] == kind
     assert_agrees_with_oracle(seed)

@@ -125,9 +125,10 @@ def test_an_sd_that_draws_cannot_give(seed):
     assert np.isfinite(post.coef.sd).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*tails so heavy")
 def test_diagnostics_and_printed_digits_match_the_spread_over_seeds():
-    fits = [heavy(seed) for seed in range(12)]
+    fits = [heavy(seed) for seed in range(48)]
     table = fits[0].diagnostics()
     assert list(table) == ["ess", "r_hat", "mcse"] and table.index.equals(fits[0].summary().index)
     assert (table["ess"] > 400).all() and (table["r_hat"] < 1.02).all()

@@ -78,7 +78,7 @@ def test_a_fit_error_holds_a_posterior_that_stays_unsound(tmp_path):
 
 def test_a_fit_error_is_exit_status_3_and_prints_no_numbers(tmp_path, capsys):
     year = np.arange(2010, 2021.0)
-    y = 1 + 5 * np.exp(-(year - 2010) / 4) + np.random.default_rng(0).normal(0, 0.05, 11)
+    y = 1 + 5 * np.exp(-(year - 2010) / 2) + np.random.default_rng(0).normal(0, 0.05, 11)
     pd.DataFrame({"year": year, "y": y}).to_csv(tmp_path / "decay.csv", index=False)
     arguments = ["y = b + a*exp(-year/tau)", "--sd", "0.05", "--range", "tau=1:100", "--save", str(tmp_path / "fit.nc")]
     assert main(["fit", str(tmp_path / "decay.csv"), *arguments]) == 3
