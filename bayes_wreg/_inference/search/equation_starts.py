@@ -84,6 +84,8 @@ def _search_priors(cost: ProjectedCost) -> Quadratics:
         if not len(only_scan.minima):
             line = Line(cost, np.zeros(1), 0)
             raise _nowhere_defined_error(cost, line.at(line.even_levels(_POINTS_TO_DIAGNOSE)))
+        if only_scan.n_promising > _MOST_MINIMA:
+            raise _too_many_minima_error([cost.parameters[0].name])
         return descend(cost, only_scan.minima)
 
     minima = descend(cost, _sobol_starts(cost))
@@ -91,7 +93,9 @@ def _search_priors(cost: ProjectedCost) -> Quadratics:
         best = minima.u[0]
         previous_cost = minima.cost[0]
         scans = _scans(cost, best)
-        starts = [*(scan.minima for scan in scans), _with_terms_exchanged(cost, best), minima.distinct().u]
+        # Through a poor θ, every ripple of the noise looks as good as any other. The best of them lead on.
+        on_scans = [result.minima[:_MOST_MINIMA] for result in scans]
+        starts = [*on_scans, _with_terms_exchanged(cost, best), minima.distinct().u]
         minima = descend(cost, np.vstack(starts))
         if previous_cost - minima.cost[0] < _WORTHWHILE_GAIN:
             break
@@ -114,13 +118,7 @@ def _with_jumps(cost: ProjectedCost, minima: Quadratics, axes: Array) -> tuple[C
 
 def _scans(cost: ProjectedCost, through: Array) -> list[Scan]:
     """One along each axis."""
-    lines = [Line(cost, through, axis) for axis in range(len(through))]
-    scans = [scan(line, _MOST_DESCENTS // len(lines)) for line in lines]
-    for line, result in zip(lines, scans, strict=True):
-        # Through a poor θ, every ripple of the noise looks as good as any other. The best of them lead on.
-        if result.n_promising > _MOST_MINIMA and len(lines) == 1:
-            raise _too_many_minima_error([line.name])
-    return [Scan(result.minima[:_MOST_MINIMA], result.n_promising) for result in scans]
+    return [scan(Line(cost, through, axis), _MOST_DESCENTS // len(through)) for axis in range(len(through))]
 
 
 def _crossings(cost: ProjectedCost, best: Quadratics, scans: list[Scan]) -> Array:

@@ -249,14 +249,14 @@ def _search_given(joint: Joint, u: Array, rows: Completed) -> _SearchGiven:
         return _SearchGiven(rows, None)
 
 
-def _equation_starts(joint: Joint, u: Array, axes: Array, given: _SearchGiven, most: int) -> list[_Starts]:
+def _equation_starts(joint: Joint, u: Array, axes: Array, searched_rows: _SearchGiven, most: int) -> list[_Starts]:
     """A start at each of the highest modes of a search."""
-    if given.search is None:
+    if searched_rows.search is None:
         return []
-    rows = given.rows
+    rows = searched_rows.rows
     searched = np.flatnonzero(~joint.of_likelihood)
     starts = []
-    for mode in given.search.modes[:most]:
+    for mode in searched_rows.search.modes[:most]:
         moved = u.copy()
         moved[searched] = mode.u
         moved_axes = np.diag(np.linalg.norm(axes, axis=1))
