@@ -132,8 +132,9 @@ class Linearised(Wrapped):
         except InputError:
             raise InputError(
                 f"At the best fit, the data do not identify all of {listed(tangent.data.design.coef_names, 20)}: some "
-                "have no slope, or undo each other, or they outnumber the rows. So there is no linearised error bar.",
-                cure='Fix one of them, or leave out method="optimize".',
+                "have no slope, as at a jump; or they undo each other, or outnumber the rows. So there is no "
+                "linearised error bar.",
+                cure='Fix one of them, or use method="auto".',
                 argument="method",
             ) from None
         self.solution = solution

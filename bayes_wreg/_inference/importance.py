@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,7 @@ from bayes_wreg._inference.interpolant import Interpolant
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode
+from bayes_wreg._inference.tails import FOR_DRAWS
 
 _LEAST_SHARE = 0.03
 _FLOORS_IN_ALL = 0.5
@@ -52,6 +53,8 @@ _WARM_UP = 50
 _MOST_THINNING = 16
 _HOPELESS_EFFICIENCY = 0.003
 """If the last pilot run is less efficient than this, no thinning that is allowed will give enough effective draws."""
+_MOST_LOG_VARIANCE_RATIO = 0.3
+"""For 4,000 draws. It is 15% in an sd, or about ten Monte Carlo errors of a normal's."""
 _EVIDENCE_DRAWS = 4000
 
 
@@ -237,7 +240,23 @@ def sample(
     points = density.space.natural(states.reshape(chains * draws, -1))
     equal_weights = np.full(len(points), 1 / len(points))
     centre = density.space.natural(modes[0].u)
-    return Learned("sampler", points, equal_weights, centre, chains, **_evidence(batch.log_weights)), fault
+    learned = Learned("sampler", points, equal_weights, centre, chains, **_evidence(batch.log_weights))
+    if len(modes) > 1:
+        orders = _orders_beside_rare_modes(points, density.space.natural(batch.u), batch.weights)
+        learned = replace(learned, orders=orders)
+    return learned, fault
+
+
+@np.errstate(all="ignore")
+def _orders_beside_rare_modes(draws: Array, proposed: Array, weights: Array) -> Array:
+    """`Learned.orders`, by which a value has no sd if that rests on modes too rare to be drawn in due proportion.
+
+    The proposals visit even those often, so their weighted variance shows what the draws' should have been.
+    """
+    is_weighted = weights > 0
+    variances = weights[is_weighted] @ (proposed[is_weighted] - draws.mean(axis=0)) ** 2
+    is_amiss = np.abs(np.log(variances / draws.var(axis=0))) > _MOST_LOG_VARIANCE_RATIO * np.sqrt(4000 / len(draws))
+    return np.where(is_amiss, 2 * FOR_DRAWS, np.inf)
 
 
 @dataclass(frozen=True)

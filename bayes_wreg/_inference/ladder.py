@@ -28,7 +28,7 @@ from bayes_wreg._inference.nuts import from_nuts_draws, nuts_fault, sample_by_nu
 from bayes_wreg._inference.quadrature import integrate
 from bayes_wreg._inference.search.equation import EquationSearch
 from bayes_wreg._inference.search.mode_search import ModeSearch
-from bayes_wreg._inference.search.modes import Mode, separate_modes
+from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._problem.propriety import require_integrable
 from bayes_wreg._progress import Progress
@@ -164,7 +164,7 @@ def _integrate(search: ModeSearch, tails: Tails, method: str, run: Run) -> Learn
         return learned
     else:
         learned, fault = _by_importance(search, run)
-        if fault is not None and _gradient_can_help(search):
+        if fault is not None and search.gradient_can_help(learned):
             learned, fault = sample_by_nuts(density, search.modes, run.draws, run.chains, run.rng) or (learned, fault)
 
     if fault is None and density.solver.problem.is_gaussian and not search.modes[0].converged:
@@ -185,11 +185,6 @@ def _by_importance(search: ModeSearch, run: Run) -> tuple[Learned, Fault | None]
     centres, fault = search.centres(run.rng)
     learned, sampling_fault = sample(search.density, centres, run.draws, run.chains, run.rng, persists=fault is None)
     return learned, fault or sampling_fault
-
-
-def _gradient_can_help(search: ModeSearch) -> bool:
-    """NUTS cannot feel a jump, and stays in the mode where it starts."""
-    return not search.density.has_jumps and len(separate_modes(search.density, search.modes)) == 1
 
 
 def _mark_untrusted(fault: Fault, unneeded_term: str | None) -> None:

@@ -44,7 +44,8 @@ def log_prior(fit: Fit, points: Array, w: Array | None) -> Variables:
     densities: Variables = {}
     if w is not None and prior.values.ndim == 1:
         precision = np.where(prior.flat, 1.0, prior.diagonal(problem.split(points)))
-        by_coefficient = np.where(prior.flat, 0.0, log_normal(w - prior.mean, 1 / precision))
+        departures = np.where(prior.flat, 0.0, w - prior.mean)  # A flat coefficient may be too large to square.
+        by_coefficient = np.where(prior.flat, 0.0, log_normal(departures, 1 / precision))
         densities[problem.w_name] = ({"coef": problem.data.design.coef_names}, by_coefficient)
     elif w is not None:
         densities[problem.w_name] = ({}, _log_correlated_prior(prior, w))

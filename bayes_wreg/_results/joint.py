@@ -54,14 +54,15 @@ class Joint(Distribution):
         means[:, ~gaussian] = fit.learned.points[fit.active][:, self._learned_columns]
         within = np.zeros((self._size, self._size))
         if gaussian.any():
-            means[:, gaussian] = fit.moments(self._query)[0]
-            within[np.ix_(gaussian, gaussian)] = fit.within_covariance(self._query)
+            query = Predictive(fit, self._query)._query_in_units  # The rescaling below puts the units back.
+            means[:, gaussian] = fit.moments(query)[0]
+            within[np.ix_(gaussian, gaussian)] = fit.within_covariance(query)
         covariance = within + weighted_covariance(means, fit.weights)
 
         # The components may be a thinned set of draws, so the sds are those of the entries themselves.
         with np.errstate(all="ignore"):
             rescaling = self._sd / np.sqrt(covariance.diagonal())
-            return covariance * np.outer(rescaling, rescaling)
+            return covariance * rescaling * rescaling[:, None]
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
         for position, entry in enumerate(self._entries):

@@ -112,7 +112,8 @@ class _LeastSquares:
 
         rounding = _PERFECT_FIT * squares(self.factors[:, -1])
         of_residuals = squares(change[:, -1]) / (self.chi2 + other.chi2 + rounding)
-        return np.sqrt(of_columns.clip(0) + of_residuals)
+        is_lost_on_the_way = np.isnan(self.chi2) != np.isnan(other.chi2)  # As where a box comes to hold no row.
+        return np.where(is_lost_on_the_way, 1.0, np.sqrt(of_columns.clip(0) + of_residuals))
 
 
 def _residuals(table: Array, w: Array) -> Array:

@@ -241,6 +241,14 @@ def test_a_coefficient_that_spans_decades_has_quantiles_but_no_mean():
     assert_allclose(np.log(raw["a"].interval()), centred.derive("log(a) - 2015*k", rng=0).interval(), atol=0.3)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not exist")
+def test_a_huge_coefficient_is_exported_without_overflow():
+    raw, _ = on_years("y = b + a*exp(-year/k)", bw.LogUniform(0.1, 100), DECAY)
+    with np.errstate(over="raise"):
+        assert (raw.to_datatree(rng=0, names="formula")["posterior"]["a"] > 1e160).all()
+        assert raw[["a", "k"]].cov[1, 1] == pytest.approx(raw["k"].sd ** 2)
+
+
 def test_a_posterior_that_reaches_the_end_of_float64_is_refused():
     y = 1 + 5 * np.exp(-np.linspace(0, 10, 30) / 3.2) + np.random.default_rng(0).normal(0, 0.2, 30)
     with pytest.raises(bw.FitError, match="Measure an input that lies far from zero from near the data"):
@@ -263,3 +271,37 @@ def test_a_peak_too_many_is_named_and_the_models_can_be_compared(shared):
     fits = {name: model.fit(case["data"], method="reml") for name, model in [("with", larger), ("without", smaller)]}
     table = bw.compare(fits)
     assert table.loc["with", "elpd"] - table.loc["without", "elpd"] < 4
+
+
+@pytest.mark.filterwarnings("ignore:.*conflict")
+def test_aliases_far_in_the_tail_of_a_normal_prior():
+    rng = np.random.default_rng(2)
+    x = np.r_[rng.uniform(0, 6, 10), 200 + rng.uniform(0, 6, 10)]
+    y = np.sin(1.9 * x) + rng.normal(0, 0.3, 20)
+    post = bw.Model(WAVE, parameters={"w": bw.Normal(1, 0.2)}).fit({"x": x, "y": y}, noise_sd=0.3, rng=0)
+
+    grid = np.linspace(0.2, 2.6, 24_001)
+    weights = special.softmax(-chi2_at(wave_columns(np.outer(grid, x)), y) / 2 / 0.3**2 - (grid - 1) ** 2 / 2 / 0.2**2)
+    assert weights @ grid > 1.7
+    assert_matches_grid(post["w"], grid, weights, cdf_within=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*conflict")
+def test_a_peak_seven_prior_sds_away_is_found():
+    x = np.linspace(0, 100, 200)
+    y = 5 * np.exp(-0.5 * (x - 85) ** 2) + np.random.default_rng(0).normal(0, 0.3, 200)
+    post = bw.Model("y = m + a*exp(-0.5*(x - c)**2)", parameters={"c": bw.Normal(50, 5)}).fit({"x": x, "y": y}, rng=0)
+    assert post["c"].mean == pytest.approx(85, abs=0.2)
+
+
+def test_a_thin_box_has_no_mass_where_it_holds_no_row():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 100, 100)
+    y = 1 - 2.0 * (np.abs(x - x[60]) < 0.25) + rng.normal(0, 0.3, 100)
+    model = bw.Model("y = m + d*(abs(x - c) < 0.25)", parameters={"c": bw.Uniform(0, 100)})
+    post = model.fit({"x": x, "y": y}, noise_sd=0.3, rng=0)
+
+    grid = np.linspace(0, 100, 50_001)
+    with np.errstate(invalid="ignore"):
+        chi2 = np.nan_to_num(chi2_of_two_levels(np.abs(x - grid[:, None]) < 0.25, y), nan=np.inf)
+    assert_matches_grid(post["c"], grid, special.softmax(-chi2 / 2 / 0.3**2), cdf_within=0.05)

@@ -60,9 +60,18 @@ class EquationSearch(ModeSearch):
             return self.modes + gaussians_on_cells(self.density, self.density.cells, self.modes[0]), None
         return along_ridges(self.density, self.modes, rng)
 
+    def gradient_can_help(self, learned: Learned) -> bool:
+        """Nor can it feel a jump, or cross the plateau of a summand that is not needed."""
+        if self.density.has_jumps or not super().gradient_can_help(learned):
+            return False
+        return self._unneeded_summand(learned) is None
+
     def unneeded_term(self, learned: Learned) -> str | None:
+        return self._unneeded_summand(learned) or super().unneeded_term(learned)
+
+    def _unneeded_summand(self, learned: Learned) -> str | None:
         starts = np.array([mode.u[self.density.n_others :] for mode in self.modes[:_MOST_STARTS]])
-        return unneeded_summand(self.density, learned, starts) or super().unneeded_term(learned)
+        return unneeded_summand(self.density, learned, starts)
 
     def with_poles(self, tails: Tails, learned: Learned) -> Tails:
         return with_poles(self.density.solver, self.density.progress, tails, learned)

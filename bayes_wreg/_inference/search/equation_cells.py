@@ -19,7 +19,8 @@ from bayes_wreg._errors import FitError, listed
 from bayes_wreg._inference.search.equation_scans import Line, most_points
 from bayes_wreg._inference.search.variable_projection import ProjectedCost
 
-_INTERVALS_BISECTED = 32
+_INTERVALS = 255
+_INTERVALS_BISECTED = 16
 _BISECTIONS = 30
 _LEAST_JUMP = 1e-4
 """In radians. A turn that is larger than this over a billionth of an interval is a jump."""
@@ -47,9 +48,13 @@ def jump_axes(cost: ProjectedCost, through: Array) -> Array:
 
 def _has_jump(line: Line) -> bool:
     """Bisect some intervals toward wherever the columns turn most. Only at a jump does that turn not vanish."""
-    levels = line.even_levels(_INTERVALS_BISECTED + 1)
-    low = levels[:-1]
-    high = levels[1:]
+    levels = line.even_levels(_INTERVALS + 1)
+    turns = line.turn(levels[:-1], levels[1:])
+    if np.isnan(turns).all():  # The equation exists only on islands between these levels.
+        return True
+    steepest = np.argsort(-np.nan_to_num(turns))[:_INTERVALS_BISECTED]
+    low = levels[steepest]
+    high = levels[steepest + 1]
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         turns = np.nan_to_num(line.turn(np.r_[low, middle], np.r_[middle, high])).reshape(2, -1)

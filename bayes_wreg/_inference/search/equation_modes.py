@@ -96,7 +96,9 @@ def _starts_with_other_variances(density: EquationMarginal, best: Mode) -> list[
     u = np.reshape(further_starts(density, best.u, best.distance), (-1, density.space.size))
     u[:, n_others:] = best.u[n_others:]
     u = beyond_a_valley(density, u[best.distance(u) > 1], best.u)
-    likeliest = np.argsort(-np.nan_to_num(density(u), nan=-np.inf))[:_MOST_OTHER_VARIANCES] if len(u) else []
+    if not len(u):
+        return []
+    likeliest = np.argsort(-np.nan_to_num(density(u), nan=-np.inf))[:_MOST_OTHER_VARIANCES]
     root = np.diag(np.r_[np.ones(n_others), best.sds[n_others:]])
     return [Start(start, root) for start in u[likeliest]]
 

@@ -2,6 +2,7 @@
 
 The cost can change only as fast as the equation's columns turn. So a scan steps by that: a frequency, for example, by a
 fraction of a cycle over the span of the rows. A position in a prior is its *level*: its cdf, from 0 to 1.
+The data may pull a parameter far into the tail of a prior that is not a range, so its levels go on to −1 and 2.
 """
 
 from __future__ import annotations
@@ -30,8 +31,14 @@ _FIRST_KNOTS = 48
 _MOST_KNOTS = 2048
 """The speed of turning is measured at a few levels, and again at more if it proves high."""
 _TINY_STEP = 1e-8
-_MARGINS = {True: 1e-6, False: 1 / 400}
-"""How far short of 0 and 1 the levels end, by whether the prior is a range. The others have thin, endless tails."""
+_MARGIN_OF_RANGE = 1e-6
+_MARGIN_OF_BULK = 1 / 400
+"""How far short of 0 and 1 the levels end: for a range, and for the bulk of any other prior."""
+_TAIL_IN_SDS = 9.0
+"""Each tail is scanned this far beyond the bulk, which for a normal prior is 12 sds from its mean."""
+_TAIL_STEPS_PER_BULK_STEP = 4
+_FEWEST_TAIL_STEPS = 4096
+"""A tail's scan ends sooner if it takes more steps than both of these allow, as that toward a period of 0 would."""
 
 _MOST_REFINEMENTS = 6
 _QUARTERS = np.array([0.25, 0.5, 0.75])
@@ -55,10 +62,21 @@ class Line:
     def name(self) -> str:
         return self.cost.parameters[self.axis].name
 
+    @property
+    def is_bounded(self) -> bool:
+        return self.cost.parameters[self.axis].priors[0]._bounded
+
     def at(self, levels: Array) -> Array:
         """(B, K): the coordinates at these levels."""
         u = np.tile(self.through, (len(levels), 1))
-        u[:, self.axis] = self.cost.parameters[self.axis].quantile(levels)
+        parameter = self.cost.parameters[self.axis]
+        if self.is_bounded:
+            u[:, self.axis] = parameter.quantile(levels)
+        else:
+            in_bulk = levels.clip(_MARGIN_OF_BULK, 1 - _MARGIN_OF_BULK)
+            u[:, self.axis] = (
+                parameter.quantile(in_bulk) + (levels - in_bulk) * _TAIL_IN_SDS * parameter.precision**-0.5
+            )
         return u
 
     def turn(self, levels: Array, other_levels: Array) -> Array:
@@ -66,8 +84,8 @@ class Line:
         return self.cost.turn(self.at(levels), self.at(other_levels))
 
     def even_levels(self, count: int) -> Array:
-        """Evenly spaced levels over the whole prior."""
-        margin = _MARGINS[self.cost.parameters[self.axis].priors[0]._bounded]
+        """Evenly spaced levels over a range, or over the bulk of another prior."""
+        margin = _MARGIN_OF_RANGE if self.is_bounded else _MARGIN_OF_BULK
         return np.linspace(margin, 1 - margin, count)
 
 
@@ -108,24 +126,37 @@ def scan(line: Line, fewest_minima: int, cost: Callable[[Array], Array] | None =
 
 def _levels_by_turning(line: Line) -> Array:
     """Levels between which the columns turn by little. A range that would take too many is refused."""
-    knots, n_steps = _steps_to_knots(line, _FIRST_KNOTS)
+    knots = line.even_levels(_FIRST_KNOTS)
+    n_steps = _steps_to_knots(line, knots)
     if n_steps[-1] > 4 * _FEWEST_POINTS:
-        knots, n_steps = _steps_to_knots(line, _MOST_KNOTS)
+        knots = line.even_levels(_MOST_KNOTS)
+        n_steps = _steps_to_knots(line, knots)
     if n_steps[-1] > most_points(line.cost):
         _refuse_range(line, knots, n_steps)
-    return np.interp(np.linspace(0, n_steps[-1], math.ceil(n_steps[-1])), n_steps, knots)
+
+    bulk = np.interp(np.linspace(0, n_steps[-1], math.ceil(n_steps[-1])), n_steps, knots)
+    if line.is_bounded:
+        return bulk
+    most_steps = min(max(_TAIL_STEPS_PER_BULK_STEP * len(bulk), _FEWEST_TAIL_STEPS), most_points(line.cost) // 4)
+    return np.r_[_tail_levels(line, bulk[0], -1, most_steps)[::-1], bulk, _tail_levels(line, bulk[-1], 1, most_steps)]
 
 
-def _steps_to_knots(line: Line, n_knots: int) -> tuple[Array, Array]:
-    """Evenly spaced levels, and the number of steps that a scan takes to reach each of them."""
-    knots = line.even_levels(n_knots)
+def _tail_levels(line: Line, edge: float, direction: int, most_steps: int) -> Array:
+    """The levels of a scan outward from an edge of the bulk."""
+    knots = np.linspace(edge, edge + direction, _FIRST_KNOTS)
+    n_steps = _steps_to_knots(line, knots)
+    return np.interp(np.arange(1, min(n_steps[-1], most_steps)), n_steps, knots)
+
+
+def _steps_to_knots(line: Line, knots: Array) -> Array:
+    """The number of steps that a scan takes from the first of these levels to each."""
     speeds = np.nan_to_num(line.turn(knots, knots + _TINY_STEP)) / _TINY_STEP
     # The median of three ignores a knot that happens to lie on a jump.
     padded = np.pad(speeds, 1, "edge")
     speeds = np.median([padded[:-2], speeds, padded[2:]], axis=0)
 
     steps_per_level = np.maximum(np.maximum(speeds[:-1], speeds[1:]) / _TURN_PER_STEP, _FEWEST_POINTS)
-    return knots, np.r_[0, np.cumsum(steps_per_level * np.diff(knots))]
+    return np.r_[0, np.cumsum(steps_per_level * np.abs(np.diff(knots)))]
 
 
 def _refuse_range(line: Line, knots: Array, n_steps: Array) -> NoReturn:

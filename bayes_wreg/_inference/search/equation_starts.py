@@ -67,7 +67,7 @@ def find_minima(density: EquationMarginal, others: Array) -> Quadratics:
 
     best = minima.u[0]
     root = covariance_root(minima.hessian[0])
-    density.edge = _edge_beside(cost, best, root)
+    density.edge = None if density.has_jumps else _edge_beside(cost, best, root)
 
     if density.families:
         density.choose_sort_keys(best, np.linalg.norm(root, axis=1))

@@ -63,6 +63,8 @@ def review_posterior(density: EquationMarginal, modes: list[Mode], learned: Lear
 
     _warn_of_undefined_edge(density)
     _warn_of_labelling(density)
+    if density(density.space.coordinates(learned.centre[None]))[0] > modes[0].log_density + 1:
+        return  # Quadrature has come upon a better mode than any of these.
     centres = np.array([mode.u for mode in separate_modes(density, modes)])
     solutions = density.space.natural(centres)[:, density.n_others :]
     consequence = "The posterior holds them all, so its means and sds mix them: do not use those as estimates."
@@ -85,7 +87,9 @@ def _presses_on_bound(distances: Array, values: Array, weights: Array) -> bool:
     variance_terms = weights * (values - weights @ values) ** 2
     holds_mass = is_near @ weights > _MOST_MASS_NEAR_BOUND
     holds_variance = is_near @ variance_terms > _MOST_VARIANCE_NEAR_BOUND * variance_terms.sum()
-    return bool(holds_mass or holds_variance)
+    # One mode among several may be near the bound by that measure, and yet end well short of it.
+    reaches_bound = (distances < _NEAR_BOUND_IN_SDS * sd_of_distance / 4) @ weights > is_near @ weights / 50
+    return bool((holds_mass or holds_variance) and reaches_bound)
 
 
 def _warn_of_bounds(name: str, prior: Range, at_lower: bool, at_upper: bool) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.search.modes import Mode, find_modes
+from bayes_wreg._inference.search.modes import Mode, find_modes, separate_modes
 from bayes_wreg._inference.search.random_effects import over_centred_slopes
 from bayes_wreg._inference.search.unneeded import unneeded_random_term
 from bayes_wreg._inference.tails import Tails
@@ -42,6 +42,10 @@ class ModeSearch:
     def centres(self, rng: np.random.Generator) -> tuple[list[Mode], Fault | None]:
         """The local Gaussians that a sampler should propose from; and why they do not cover the mass, if so."""
         return self.modes, None
+
+    def gradient_can_help(self, learned: Learned) -> bool:
+        """Whether NUTS may reach a posterior that these draws did not. It stays in the mode where it starts."""
+        return len(separate_modes(self.density, self.modes)) == 1
 
     def unneeded_term(self, learned: Learned) -> str | None:
         """A term that the data do not need, as a message names it; or None."""
