@@ -32,6 +32,7 @@ _MOST_IN_GIBBS_TAIL = 0.3
 _FAINT_MASS = 1e-6
 _MOST_IN_FAINT_MASS = 0.1
 """If the faintest nodes hold this share of a moment, about 1% of it lies beyond the last."""
+_BEYOND_THE_DATA = 10.0
 _OUTERMOST_DRAWS = 0.002
 _MOST_IN_OUTERMOST_DRAWS = 0.5
 """A log-normal's outermost draws hold this share of its mean once its log has an sd of about 3."""
@@ -131,5 +132,8 @@ def curve_has_no_moment(
     if learned.chains and order == 2 and moments is not None:
         no_moment |= _dominated(learned, *moments())
     if not (problem.mean.has_fixed_columns or learned.is_single) and moments is not None:
-        no_moment |= _rests_on_outskirts(fit, *moments(), order)
+        mean, variance = moments()
+        # The wing of a peak also spans decades, but it stays within the size of y, beside which its error is nothing.
+        may_be_large = not query.inputs or np.ptp(mean, axis=0) > _BEYOND_THE_DATA * np.abs(problem.rows.y).max()
+        no_moment |= may_be_large & _rests_on_outskirts(fit, mean, variance, order)
     return no_moment

@@ -9,6 +9,8 @@ from tests.audit.report import ERRORS, MOMENTS, SHARE, Report
 
 ORACLE_SHARE = 1 / 4
 """The oracle's own error may be at most this share of a tolerance. It is never added to the tolerance."""
+NEGLIGIBLE_CURVE = 1e-4
+"""An equation's prediction whose sd is under this share of y's, as in a peak's far wing, is judged to that share."""
 MARGIN = 3
 """The oracle is refined until each difference lies so many of its errors from the tolerance, on either side."""
 
@@ -47,11 +49,12 @@ def widths_without_sd(distributions, moments):
     ]
 
 
-def judge(report, names, moments, fit_errors, widths, references):
+def judge(report, names, moments, fit_errors, widths, least_sds, references):
     """Compare each finite moment with the first of the `references` that decides the matter, or else with the last."""
     is_wanted = np.isfinite(moments)
     for reference in references:
         tolerances = np.fmax(SHARE * np.where(is_wanted[1], reference.moments[1], widths), ERRORS * fit_errors)
+        tolerances = np.where(reference.moments[1] < least_sds, np.fmax(tolerances, least_sds), tolerances)
         excess = np.abs(moments - reference.moments) - tolerances
         is_precise = reference.errors <= ORACLE_SHARE * tolerances
         is_clearly_right = is_precise & (excess < -MARGIN * reference.errors)
@@ -81,9 +84,12 @@ def compare_with_oracle(report, problem, post, seed, fine):
     widths, _ = report.ask("summary", lambda: widths_without_sd(distributions, moments))
     report.is_sampled = bool(np.any(fit_errors > 0))
 
+    least_sd = NEGLIGIBLE_CURVE * problem.y.std() if problem.mean.parameters else 0.0
+    least_sds = np.where(np.isin(density.names, CURVES), least_sd, 0.0)
+
     def is_settled_by(density, report):
         oracle = references(density, np.isfinite(moments), fine, seed)
-        return judge(report, density.names, moments, fit_errors, widths, oracle)
+        return judge(report, density.names, moments, fit_errors, widths, least_sds, oracle)
 
     is_settled = is_settled_by(density, report)
     if not report.faults and not is_settled:

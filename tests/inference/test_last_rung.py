@@ -112,6 +112,6 @@ def test_the_last_rung_compiles_no_pymc_model_and_prints_nothing():
         import sys, numpy as np, bayes_wreg as bw
         y = np.random.default_rng(0).normal(size=960)
         post = bw.Model().fit(np.ones(960), y, noise_group=np.arange(960) % 120, draws=100, rng=0)
-        assert "sampled by NUTS" in repr(post) and "pytensor" not in sys.modules"""
+        assert post._fit.learned.method == "nuts" and "pytensor" not in sys.modules"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -7,6 +7,7 @@ from scipy import special, stats
 
 import bayes_wreg as bw
 from bayes_wreg._inference import ladder as learn
+from bayes_wreg._inference.learned import Fault
 from bayes_wreg._results.goodness import residual_scores
 from tests.audit import Case, posterior
 
@@ -217,12 +218,11 @@ def test_draws_that_run_to_the_end_of_float64():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("without_compiler")
 def test_nuts_takes_over_from_chains_that_fail(monkeypatch):
     model = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 1)))
     data = {"X": np.ones(30), "y": Z[:30], "noise_group": np.arange(30) % 3, "rng": 0, "progress": False}
     sampled, sample = model.fit(**data), learn.sample
-    monkeypatch.setattr(learn, "sample", lambda *given: (sample(*given)[0], "they stuck"))
+    monkeypatch.setattr(learn, "sample", lambda *given, **named: (sample(*given, **named)[0], Fault("they stuck", [])))
     rescued = model.fit(**data)
     assert "NUTS" in repr(rescued) and "NUTS" not in repr(sampled)
     error = np.hypot(rescued.diagnostics()["mcse"], sampled.diagnostics()["mcse"])

@@ -305,3 +305,11 @@ def test_a_thin_box_has_no_mass_where_it_holds_no_row():
     with np.errstate(invalid="ignore"):
         chi2 = np.nan_to_num(chi2_of_two_levels(np.abs(x - grid[:, None]) < 0.25, y), nan=np.inf)
     assert_matches_grid(post["c"], grid, special.softmax(-chi2 / 2 / 0.3**2), cdf_within=0.05)
+
+
+def test_the_far_wing_of_a_peak_has_a_mean():
+    x = np.linspace(0, 60, 121)
+    y = 5 * np.exp(-0.5 * (x - 30) ** 2) + np.random.default_rng(0).normal(0, 0.2, 121)
+    ranges = {"c": bw.Uniform(0, 60), "s": bw.LogUniform(0.3, 10)}
+    post = bw.Model("y = a*exp(-0.5*((x - c)/s)**2)", parameters=ranges).fit({"x": x, "y": y}, noise_sd=0.2)
+    assert_allclose(post.predict({"x": [0, 10, 20]}).to_frame(), 0, atol=1e-9)

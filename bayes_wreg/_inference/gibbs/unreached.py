@@ -15,7 +15,7 @@ from bayes_wreg._inference.search.trusted_rows import JointMode, leverages
 from bayes_wreg._inference.tails import FOR_DRAWS
 
 _HEAVY_SHARE = 0.05
-"""A mode with this share of the heaviest's mass must be visited."""
+"""A mode with this share of the mass must be visited."""
 _FEW_VISITS = 10
 _SETS_AN_SD = 0.04
 """A mode that adds this share to a variance adds 2% to its sd."""
@@ -33,8 +33,8 @@ def missed_mode(modes: list[JointMode], states: Array) -> Fault | None:
     """A fault, if the draws of (u, w) lack a mode that holds some of the mass."""
     if len(modes) == 1:  # One mode cannot be missed, though with many rows the search may have placed it far out.
         return None
-    for mode in modes:
-        if np.exp(mode.log_mass - modes[0].log_mass) > _HEAVY_SHARE and not mode.visits(states):
+    for mode, share in zip(modes, softmax([mode.log_mass for mode in modes]), strict=True):
+        if share > _HEAVY_SHARE and not mode.visits(states):
             return Fault("the chains never visited a mode that holds some of the mass", [])
     return None
 
@@ -68,8 +68,8 @@ def without_moments_of_far_modes(learned: Learned, modes: list[JointMode], coord
 def _has_rare_far_mode(modes: list[JointMode], states: Array) -> bool:
     """However light a mode is, it may lie far enough away to set an sd, and be too rare to be drawn."""
     locations = states[:, -len(modes[0].location) :]
-    for mode in modes[1:]:
-        added_variance = np.exp(mode.log_mass - modes[0].log_mass) * (mode.location - locations.mean(axis=0)) ** 2
+    for mode, share in zip(modes[1:], softmax([mode.log_mass for mode in modes])[1:], strict=True):
+        added_variance = share * (mode.location - locations.mean(axis=0)) ** 2
         if mode.visits(states) < _FEW_VISITS and (added_variance > _SETS_AN_SD * locations.var(axis=0)).any():
             return True
     return False
