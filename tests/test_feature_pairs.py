@@ -50,7 +50,7 @@ SLOW = {"Student-t", "limits"}
 EXPECTED_WARNINGS = {}
 """The kinds of warning, by (feature, other feature or question). A feature paired with itself stands alone."""
 
-SAMPLING = {"rng": 1, "chains": 16, "draws": 440}
+SAMPLING = {"rng": 1, "chains": 16, "draws": 500}
 SHARE = 0.01
 """The tolerance where nothing is drawn: of an sd, of a log density, or of any other number of order 1."""
 ERRORS = 4

@@ -23,8 +23,8 @@ from bayes_wreg._inference.importance import Proposal, log_sum_exp
 from bayes_wreg._likelihoods.likelihood import Completed, log_normal
 from bayes_wreg._solvers.given_slopes import GivenSlopes
 
-MOST_ROWS = 64
-"""On more rows the estimate is too noisy for a jump to be accepted, and one mode outweighs the rest."""
+MOST_ROWS = 32
+"""On more rows the estimate grows noisy and costly, and one mode outweighs the rest."""
 _CANDIDATES = 16
 _LEAST_ADDED = 1e-20
 """The share of its noise's variance by which an exact row's inputs move the curve, so that the move has a density."""
