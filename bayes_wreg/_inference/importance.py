@@ -99,6 +99,16 @@ class Proposal:
             log_masses, np.array([mode.u for mode in modes]), widening * np.array([mode.root for mode in modes])
         )
 
+    def with_components_at(self, parts: list[Array]) -> Proposal:
+        """With a further, light component for each of these sets of points, which has their mean and covariance."""
+        moved = [
+            _moved_toward_moments(part.mean(axis=0), self.roots[0], part, np.full(len(part), 1 / len(part)))
+            for part in parts
+        ]
+        centres = np.array([*self.centres, *(centre for centre, _ in moved)])
+        roots = np.array([*self.roots, *(root for _, root in moved)])
+        return Proposal(_floored_shares(np.r_[self.shares, np.full(len(parts), _LEAST_SHARE)]), centres, roots)
+
     def with_standard_axes(self, count: int) -> Proposal:
         """With this many further axes, each centred on 0 with a scale of 1."""
         size = self.centres.shape[1]
@@ -202,9 +212,9 @@ def _moved_toward_moments(centre: Array, root: Array, u: Array, weights: Array) 
     """
     share_of_new = 1 / (1 + 2 * (u.shape[1] + 2) * squares(weights))
     mean = weights @ u
-    covariance = (u - mean).T * weights @ (u - mean)
-    scale = share_of_new * covariance + (1 - share_of_new) * root @ root.T
-    return centre + share_of_new * (mean - centre), np.linalg.cholesky(scale)
+    # The scale is never formed, since its axes may differ in length by more than its entries could hold.
+    rows = np.vstack([np.sqrt(share_of_new * weights)[:, None] * (u - mean), np.sqrt(1 - share_of_new) * root.T])
+    return centre + share_of_new * (mean - centre), np.transpose(np.linalg.qr(rows, mode="r"))
 
 
 def sample(

@@ -184,7 +184,7 @@ def _by_importance(search: ModeSearch, run: Run) -> tuple[Learned, Fault | None]
     """Where the search could not cover the posterior the fit fails in any case, so its draws are not worked at."""
     centres, fault = search.centres(run.rng)
     learned, sampling_fault = sample(search.density, centres, run.draws, run.chains, run.rng, persists=fault is None)
-    return learned, fault or sampling_fault
+    return search.with_rare_modes(learned), fault or sampling_fault
 
 
 def _mark_untrusted(fault: Fault, unneeded_term: str | None) -> None:

@@ -121,7 +121,9 @@ def curve_has_no_moment(
     # The noise's own tails are known in closed form, so they need no margin.
     no_moment = np.where(tail_orders == noise_order, tail_orders <= order, _too_heavy(learned, tail_orders, order))
     no_moment |= problem.coefficient_order <= order
-    no_moment |= learned.coefficient_order <= order
+    # In an equation's rare modes the coefficients may be far off, but the curve still passes through the rows.
+    if learned.method != "sampler" or not query.inputs:
+        no_moment |= learned.coefficient_order <= order
 
     if noise_order <= order:
         # What one row alone identifies has the tails of that row's noise.

@@ -24,6 +24,9 @@ _ACCEPTANCE = 0.3
 """The share of accepted steps that a random walk is tuned to. It is near the best in few dimensions."""
 _TUNING_RATE = 0.1
 _IMPORTANCE_ROUNDS = 8
+_FEW_COMPONENTS = 8
+_ENDS_IN_ALL = 8
+"""A jump's proposal with so few components gets more, each for an eighth of the states of the warm-up."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,16 @@ class Jump(Move):
             return
         states = np.concatenate([np.hstack([state.u, state.coordinates]) for state in history])
         self.proposal = self.proposal.refitted(states, np.full(len(states), 1 / len(states)))
+        if len(self.proposal.shares) <= _FEW_COMPONENTS:
+            self.proposal = self.proposal.with_components_at(self._ends(states))
         self.proposal = fitted_by_importance(self.proposal, self.joint, rng)
+
+    def _ends(self, states: Array) -> list[Array]:
+        """The states at each end of each of an equation's parameters. There, w may have quite another spread."""
+        n_at_end = len(states) // _ENDS_IN_ALL
+        in_mean = [owner.in_mean for owner in self.joint.density.space.owners]
+        orders = [np.argsort(states[:, axis]) for axis in np.flatnonzero(in_mean)]
+        return [states[end] for order in orders for end in (order[:n_at_end], order[-n_at_end:])]
 
 
 def fitted_by_importance(proposal: Proposal, density: Callable[[Array], Array], rng: np.random.Generator) -> Proposal:

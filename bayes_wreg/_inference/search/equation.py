@@ -17,10 +17,12 @@ is kept, and the posterior is then integrated or sampled as for any other model.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
+from bayes_wreg._inference.importance import normalised_weights
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.poles import with_poles
@@ -33,10 +35,15 @@ from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.ridges import along_ridges
 from bayes_wreg._inference.search.unneeded import unneeded_summand
 from bayes_wreg._inference.tails import Tails
+from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.solver import Solver
 
+_FEW_VISITS = 3
+_SETS_AN_SD = 0.03
+"""Modes that the draws are due to visit so few times set an sd if they add this share to its variance."""
+_MOST_COMPARED = 256
 _MOST_STARTS = 16
 """From so many of the best modes, the equation is fitted again without each of its terms."""
 
@@ -65,6 +72,28 @@ class EquationSearch(ModeSearch):
         if self.density.has_jumps or not super().gradient_can_help(learned):
             return False
         return self._unneeded_summand(learned) is None
+
+    @property
+    def _has_quick_gradient(self) -> bool:
+        return self.density.solver.is_least_squares
+
+    @np.errstate(all="ignore")
+    def with_rare_modes(self, learned: Learned) -> Learned:
+        """The coefficients may be far from their mean in such a mode, as where a phase wraps round and flips a sign."""
+        shares = normalised_weights(np.array([mode.log_mass for mode in self.modes]))
+        rare = np.flatnonzero(shares * len(learned.weights) < _FEW_VISITS)[:_MOST_COMPARED]
+        if not len(rare):
+            return learned
+
+        at_modes = self.density.space.natural(np.array([self.modes[index].u for index in rare]))
+        points = np.vstack([at_modes, learned.points[:: 1 + len(learned.points) // _MOST_COMPARED]])
+        parts = self.density.solver.components(Learned(points=points), np.arange(len(points)), COEFFICIENTS)
+        moments = np.concatenate([np.stack([part.mean(), part.variance()], axis=1) for _, part in parts])
+        in_modes, drawn = np.split(moments, [len(rare)])
+
+        variance = drawn[:, 0].var(axis=0) + drawn[:, 1].mean(axis=0)
+        added = shares[rare] @ ((in_modes[:, 0] - drawn[:, 0].mean(axis=0)) ** 2 + in_modes[:, 1])
+        return replace(learned, coefficient_order=2.0) if (added > _SETS_AN_SD * variance).any() else learned
 
     def unneeded_term(self, learned: Learned) -> str | None:
         return self._unneeded_summand(learned) or super().unneeded_term(learned)

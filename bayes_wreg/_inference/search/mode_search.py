@@ -14,6 +14,9 @@ from bayes_wreg._problem.propriety import require_scatter
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.solver import Solver
 
+_MANY_UNKNOWNS = 10
+"""With fewer, a slow gradient cannot repay its cost: a shape that defeats the proposals is hard for NUTS too."""
+
 
 class ModeSearch:
     """The marginal `density`, and its `modes` that matter, best first."""
@@ -45,7 +48,16 @@ class ModeSearch:
 
     def gradient_can_help(self, learned: Learned) -> bool:
         """Whether NUTS may reach a posterior that these draws did not. It stays in the mode where it starts."""
-        return len(separate_modes(self.density, self.modes)) == 1
+        is_worth_it = self._has_quick_gradient or self.density.space.size >= _MANY_UNKNOWNS
+        return is_worth_it and len(separate_modes(self.density, self.modes)) == 1
+
+    @property
+    def _has_quick_gradient(self) -> bool:
+        return self.density.solver.batched
+
+    def with_rare_modes(self, learned: Learned) -> Learned:
+        """Draws, with a note of any moment that rests on modes which they seldom visit."""
+        return learned
 
     def unneeded_term(self, learned: Learned) -> str | None:
         """A term that the data do not need, as a message names it; or None."""

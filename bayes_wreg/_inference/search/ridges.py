@@ -27,6 +27,8 @@ _BEYOND_GAUSSIAN = 1.5
 """A point is on a ridge if it is this many times further from each mode than a Gaussian would put its density."""
 _DEPTH = 7.0
 """A ridge is followed until its log density is this far below the best mode's, and one further for each dimension."""
+_SDS_TO_MODE = 3.0
+"""The log of a variance may have a long, even tail. A Gaussian out there reaches the mode in this many of its sds."""
 _NARROWING = 0.8
 """A Gaussian on a ridge is made narrower than the curvature there suggests, since the ridge bends away from it."""
 
@@ -109,8 +111,9 @@ class _Ridges:
         return holds_mass & (distance > _BEYOND_GAUSSIAN * gaussian_distance)
 
     def _gaussian_at(self, u: Array, log_density: float) -> Mode:
-        """θ has the local curvature of the least-squares cost, and the others have their sds at the highest mode."""
+        """θ has the local curvature of the least-squares cost, and the others widen as they leave the highest mode."""
         n_others = self._density.n_others
-        root = np.diag(self._modes[0].sds)
+        highest = self._modes[0]
+        root = np.diag(np.maximum(highest.sds, np.abs(u - highest.u) / _SDS_TO_MODE))
         root[n_others:, n_others:] = covariance_root(self._cost.quadratics(u[None, n_others:]).hessian[0])
         return Mode(u, log_density, _NARROWING * root, converged=True)
