@@ -18,6 +18,8 @@ GROUPS = np.tile(["a", "b"], 12)
 LINE = bw.basis.Polynomial(1)
 
 
+# Two coefficients say so little of prior_sd that draws may not give its sd. It must then be NaN in any units.
+@pytest.mark.filterwarnings("ignore:The posterior of prior_sd has tails")
 @pytest.mark.parametrize("factor", [1e6, 1e-6])
 @pytest.mark.parametrize(
     ("arguments", "data", "powers"),

@@ -16,7 +16,6 @@ from bayes_wreg._common import Array
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.importance import Proposal, normalised_weights
-from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._solvers.conditional import Conditioned, LocalTerm
 from bayes_wreg._terms.effects import level_sums
 
@@ -226,90 +225,3 @@ class MoveLevels(Move):
             residuals = np.where(is_accepted, trial, residuals)
             log_density = np.where(is_accepted, trial_density, log_density)
         return State(state.u, state.coordinates, residuals)
-
-
-class MoveBehindLimits(Move):
-    """The whole curve, along the directions in which little but limits holds it.
-
-    Without its limits, the posterior is a Gaussian. Elliptical slice sampling (Murray, Adams and MacKay 2010, AISTATS)
-    takes that for its prior, and the limits for its likelihood. It needs no step size, so it serves alike whether the
-    limits leave the curve one noise sd of room or a thousand. It rests where it would gain nothing.
-    """
-
-    _FAINT = 1e-6
-    """The multiplier that a limit keeps, so that the Gaussian exists even where only limits hold a flat coefficient."""
-    _STEPS = 4
-    _SHRINKS = 24
-    """Each rejection about halves the angle, so these reach a step of 1/1,000, which `_FAINT` can call for."""
-    _USUAL_SHRINKS = 6
-    _LOOSE = 4.0
-    _LOOSE_BESIDE_JUMPS = 50.0
-    """The move is worth its cost if, without the limits, the curve at one of them has this many noise variances."""
-    _PROBES = 16
-
-    def __init__(self, joint: Joint) -> None:
-        self.joint = joint
-        self.likelihood = joint.model.problem.likelihood
-        self.limited = self.likelihood.limited
-        self.at_limits = self.likelihood.of(self.likelihood.stated.rows_alone(self.limited))
-        self.is_needed: bool | None = None
-
-    def _without_limits(self, state: State, count: int, rng: np.random.Generator) -> Array:
-        """Residuals (1 + count, B, N): the mean of that Gaussian, and then draws from it."""
-        multipliers = self.joint.completed(state.u, state.residuals, rng).multipliers
-        multipliers[:, self.limited] = self._FAINT
-        posteriors = self.joint.model.given(Completed(multipliers))(self.joint.density.space.natural(state.u))
-        return posteriors.draw(np.r_[0.0, np.ones(count)], rng).residuals
-
-    def _variance(self, u: Array) -> Array:
-        return self.at_limits.variance(self.joint.model.problem.split(self.joint.density.space.natural(u)))
-
-    def adapt(self, history: list[State], rng: np.random.Generator) -> None:
-        state = history[-1]
-        drawn = self._without_limits(state, self._PROBES, rng)[1:, :, self.limited]
-        looseness = np.median((drawn.var(axis=0) / self._variance(state.u)).max(axis=1))
-        self.is_needed = bool(looseness > (self._LOOSE_BESIDE_JUMPS if self.joint.model.is_explicit else self._LOOSE))
-
-    def __call__(self, state: State, rng: np.random.Generator) -> State:
-        if self.is_needed is None:
-            self.adapt([state], rng)
-        if not self.is_needed:
-            return state
-
-        values = self.joint.model.problem.split(self.joint.density.space.natural(state.u))
-        faint_precision = self._FAINT / self._variance(state.u)
-
-        def log_likelihood(at_limits: Array) -> Array:
-            """That of the limits, over the faint Gaussian that stands in for them."""
-            return (self.at_limits.log_density(values, at_limits) + faint_precision * at_limits**2 / 2).sum(axis=-1)
-
-        mean, *draws = self._without_limits(state, self._STEPS, rng)
-        departure = state.residuals - mean
-        chains = np.arange(len(mean))
-        for drawn, angles in zip(draws, self._angles(len(mean), rng), strict=True):
-            other_axis = drawn - mean
-            ellipse = (mean[:, self.limited], departure[:, self.limited], other_axis[:, self.limited])
-            height = log_likelihood(ellipse[0] + ellipse[1]) - rng.exponential(size=len(mean))
-            for tried in (angles[: self._USUAL_SHRINKS], angles):
-                points = ellipse[0] + np.cos(tried)[..., None] * ellipse[1] + np.sin(tried)[..., None] * ellipse[2]
-                is_on_slice = log_likelihood(points) > height
-                if is_on_slice.any(axis=0).all():
-                    break
-            angle = np.where(is_on_slice.any(axis=0), angles[is_on_slice.argmax(axis=0), chains], 0.0)[:, None]
-            departure = np.where(angle != 0, np.cos(angle) * departure + np.sin(angle) * other_axis, departure)
-        return replace(state, residuals=np.where(np.isfinite(departure), mean + departure, state.residuals))
-
-    def _angles(self, n_chains: int, rng: np.random.Generator) -> Array:
-        """(steps, shrinks, B): the angles to try in turn. The present state is at 0.
-
-        After each rejection the bracket shrinks toward 0, so all of them are known beforehand.
-        """
-        shares = rng.random((self._SHRINKS, self._STEPS, n_chains))
-        angles = np.empty(shares.shape)
-        angles[0] = high = 2 * np.pi * shares[0]
-        low = high - 2 * np.pi
-        for shrink in range(1, self._SHRINKS):
-            angle = angles[shrink] = low + (high - low) * shares[shrink]
-            low = np.where(angle < 0, angle, low)
-            high = np.where(angle < 0, high, angle)
-        return angles.swapaxes(0, 1)

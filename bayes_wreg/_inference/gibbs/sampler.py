@@ -21,17 +21,9 @@ from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
+from bayes_wreg._inference.gibbs.behind_limits import JumpBehindLimits, MoveBehindLimits
 from bayes_wreg._inference.gibbs.joint import Joint
-from bayes_wreg._inference.gibbs.moves import (
-    Jump,
-    Move,
-    MoveBehindLimits,
-    MoveHyperparameters,
-    MoveLevels,
-    MoveNoise,
-    RandomWalk,
-    State,
-)
+from bayes_wreg._inference.gibbs.moves import Jump, Move, MoveHyperparameters, MoveLevels, MoveNoise, RandomWalk, State
 from bayes_wreg._inference.gibbs.unreached import missed_mode, without_moments_of_far_modes, without_unreached_sds
 from bayes_wreg._inference.importance import Proposal, chain_fault
 from bayes_wreg._inference.learned import Fault, Learned
@@ -110,6 +102,8 @@ class Gibbs:
         if likelihood.parameters:
             entries = np.flatnonzero(self.joint.of_likelihood)
             moves.append(MoveNoise(self.joint, RandomWalk(entries, self.modes[0].root_of(entries))))
+        if has_limits and not self.problem.mean.has_fixed_columns:
+            moves.append(JumpBehindLimits(self.joint, self.modes[0]))
         if has_limits:
             moves.append(MoveBehindLimits(self.joint))
         return moves

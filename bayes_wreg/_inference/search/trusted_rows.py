@@ -121,7 +121,7 @@ def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> JointSearch:
     has_equation = not mean.has_fixed_columns
     if has_equation:
         u = starts.u[0]
-        searches = [_search_given(joint, u, Completed(row)) for row in _weightings_for_equation(joint, u)]
+        searches = [search_given(joint, u, Completed(row)) for row in _weightings_for_equation(joint, u)]
         further = [_equation_starts(joint, u, starts.axes[0], search, _MOST_FROM_A_SEARCH) for search in searches]
         starts = _Starts.joined([starts, *(part for parts in further for part in parts)])
     elif not mean.has_exact_inputs:
@@ -137,7 +137,7 @@ def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> JointSearch:
     rows = joint.completed(u, np.array([mode.residuals for mode in modes]), None)
     starts = _Starts(u, np.array([mode.axes for mode in modes]), rows)
     if has_equation:
-        last = _search_given(joint, best.u, rows[0])
+        last = search_given(joint, best.u, rows[0])
         starts = _Starts.joined([starts, *_equation_starts(joint, best.u, best.axes, last, _MOST_FROM_LAST_SEARCH)])
         return JointSearch(joint, _search(joint, starts), last.search)
     if not joint.model.is_explicit:
@@ -231,25 +231,25 @@ def _weightings_for_equation(joint: Joint, u: Array) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class _SearchGiven:
+class SearchGiven:
     """A search over all of θ's range, with the rows as in `rows`. It is None if those rows could not be searched."""
 
     rows: Completed
     search: EquationSearch | None
 
 
-def _search_given(joint: Joint, u: Array, rows: Completed) -> _SearchGiven:
+def search_given(joint: Joint, u: Array, rows: Completed) -> SearchGiven:
     """The noise is held as at u."""
     problem = joint.model.problem
     try:
         with quietly():
             reweighted = problem.given_rows(problem.split(joint.density.space.natural(u)), rows)
-            return _SearchGiven(rows, EquationSearch(plan(reweighted), joint.density.progress))
+            return SearchGiven(rows, EquationSearch(plan(reweighted), joint.density.progress))
     except (InputError, FitError):
-        return _SearchGiven(rows, None)
+        return SearchGiven(rows, None)
 
 
-def _equation_starts(joint: Joint, u: Array, axes: Array, searched_rows: _SearchGiven, most: int) -> list[_Starts]:
+def _equation_starts(joint: Joint, u: Array, axes: Array, searched_rows: SearchGiven, most: int) -> list[_Starts]:
     """A start at each of the highest modes of a search."""
     if searched_rows.search is None:
         return []
