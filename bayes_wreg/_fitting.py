@@ -36,6 +36,8 @@ def under_method(model: Described, options: Options) -> Described:
 
 def without_auto(model: Described, data: Observations | Summaries) -> Described:
     """The model with each `Auto()` resolved. With few rows to spare, an equation is first fitted by least squares."""
+    if not auto.has_auto(model):
+        return model
     rough = auto.resolved(model, data)
     sizes_noise = auto.has_auto((model._noise.scale, model._noise.extra_sd))
     if not (model._learned and sizes_noise and isinstance(data, Observations)):
@@ -58,7 +60,7 @@ def fit_data(
     """The model with `Auto()` resolved, and its fit. `notices` are being recorded for this fit."""
     model._require_prior_mean_counts(data.design)
     resolved = without_auto(model, data)
-    as_written = model if auto.has_auto(model) else None
+    as_written = None if resolved is model else model
     fit = Fit(resolved, *_solve(resolved, data, options), as_written is not None, notices, as_written)
     _review(fit)
     return resolved, fit

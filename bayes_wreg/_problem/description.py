@@ -202,6 +202,8 @@ class Description:
         One number for all the coefficients need only count for some, as it does where just the intercept is flat.
         A vector may hold anything where a vector or matrix of the prior's spread says that a coefficient is flat.
         """
+        if isinstance(self.prior_mean, float) and self.prior_mean == 0:
+            return
         prior = self._layout(design)
         is_ignored = prior.flat & (prior.mean != 0)
         is_one_for_all = isinstance(self.prior_mean, float) and not prior.flat.all()

@@ -69,6 +69,10 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(35, id="a steep line explains an outlier by its error in x"),
         pytest.param(1035, id="a search runs off to where χ² is all rounding"),
         pytest.param(1038, id="the determinant makes a mode that least squares lacks"),
+        pytest.param(20054, id="a phase that wraps round flips the signs of the coefficients"),
+        pytest.param(20231, id="a peak behind limits may be tall if it is narrow"),
+        pytest.param(20432, id="a proposal's axes differ in length by more than its covariance can hold"),
+        pytest.param(20449, id="the coefficients have another spread at the end of a parameter's range"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):
