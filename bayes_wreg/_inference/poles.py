@@ -7,8 +7,6 @@ nearest one fell. So poles are sought from the outskirts of the posterior, and e
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from bayes_wreg._common import Array
@@ -41,10 +39,7 @@ def with_poles(solver: EquationSolver, progress: Progress, tails: Tails, learned
         # Under a density that goes as the distance to the power p, one over the distance has moments below 1 + p.
         farther, nearer = search.log_density(probes)
         power = (farther - nearer) / PROBE_GAP
-        order = 1 + max(0.0, np.round(power, 1))
-        tails = replace(
-            tails, probes=np.vstack([tails.probes, [probes]]), probe_orders=np.r_[tails.probe_orders, order]
-        )
+        tails = tails.with_probes(probes, 1 + max(0.0, np.round(power, 1)))
     return tails
 
 

@@ -7,7 +7,7 @@ far out in a direction in which the priors leave room for a heavy tail.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
@@ -59,6 +59,10 @@ class Tails:
     lower_orders: Array
     probes: Array
     probe_orders: Array
+
+    def with_probes(self, probes: Array, order: float) -> Tails:
+        """With one more heavy tail, of this order, in which these two points lie."""
+        return replace(self, probes=np.vstack([self.probes, [probes]]), probe_orders=np.r_[self.probe_orders, order])
 
 
 def measure_tails(density: Marginal, modes: list[Mode]) -> Tails:

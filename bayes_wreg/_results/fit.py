@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -24,7 +25,9 @@ from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solver import Components, One, Solver
 
 MOST_SOLVES = 1000
-"""Where every component needs a solve of its own, draws are thinned evenly to about this many."""
+_MOST_THINNING = 4
+"""Where every component needs a solve of its own, draws are thinned evenly to about that many. They are never thinned
+by more than this factor, which is that of a default fit, so that more draws still give more precise answers."""
 _AVERAGING = "Averaging over the hyperparameters"
 
 
@@ -100,7 +103,8 @@ class Fit:
         every = np.arange(len(self.learned.weights))
         if not self.learned.chains:
             return every
-        return every.reshape(self.learned.chains, -1)[:, :: -(-len(every) // MOST_SOLVES)].ravel()
+        thinning = min(math.ceil(len(every) / MOST_SOLVES), _MOST_THINNING)
+        return every.reshape(self.learned.chains, -1)[:, ::thinning].ravel()
 
     def in_form(self, form: str) -> Fit:
         """The same components, each solved in `form`."""

@@ -73,6 +73,9 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(20231, id="a peak behind limits may be tall if it is narrow"),
         pytest.param(20432, id="a proposal's axes differ in length by more than its covariance can hold"),
         pytest.param(20449, id="the coefficients have another spread at the end of a parameter's range"),
+        pytest.param(30010, id="Gaussians that fill in along the other values are no endless ridge"),
+        pytest.param(30646, id="a narrow peak in a gap holds most of its coefficient's variance"),
+        pytest.param(31048, id="a kernel explains an outlier at face value"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

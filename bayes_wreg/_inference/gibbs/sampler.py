@@ -43,6 +43,8 @@ _MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
 _STARTING_MASS = 3.0
 """With no jump between modes, chains start only in those whose log mass is within this of the heaviest's."""
+_STARTING_MASS_WITH_JUMPS = 16.0
+"""A lighter mode may set a variance, but no chain belongs there, and its noise may be too small to compute with."""
 _WATCHED_ROWS = 5
 """The rows whose curve varies most are diagnosed too, where it is more than the hyperparameters and w."""
 
@@ -154,7 +156,8 @@ class Gibbs:
 
     def _start(self, n_chains: int, rng: np.random.Generator) -> State:
         """The chains start in different modes, so that R-hat shows a failure to move between them."""
-        modes = [self.modes[chain % len(self.modes)] for chain in range(n_chains)]
+        likely = [mode for mode in self.modes if mode.log_mass >= self.modes[0].log_mass - _STARTING_MASS_WITH_JUMPS]
+        modes = [likely[chain % len(likely)] for chain in range(n_chains)]
         u = np.array([mode.u for mode in modes])
         completed = self.joint.completed(u, np.array([mode.residuals for mode in modes]), None)
         return self._draw_curves(u, completed, self.model.given(completed)(self.space.natural(u)), rng).state

@@ -25,6 +25,7 @@ import numpy as np
 from bayes_wreg._inference.importance import normalised_weights
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.near_poles import coefficient_moments, some_draws, with_near_poles
 from bayes_wreg._inference.poles import with_poles
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_modes import find_equation_modes, gaussians_on_cells
@@ -35,7 +36,6 @@ from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.ridges import along_ridges
 from bayes_wreg._inference.search.unneeded import unneeded_summand
 from bayes_wreg._inference.tails import Tails
-from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.solver import Solver
@@ -86,13 +86,11 @@ class EquationSearch(ModeSearch):
             return learned
 
         at_modes = self.density.space.natural(np.array([self.modes[index].u for index in rare]))
-        points = np.vstack([at_modes, learned.points[:: 1 + len(learned.points) // _MOST_COMPARED]])
-        parts = self.density.solver.components(Learned(points=points), np.arange(len(points)), COEFFICIENTS)
-        moments = np.concatenate([np.stack([part.mean(), part.variance()], axis=1) for _, part in parts])
-        in_modes, drawn = np.split(moments, [len(rare)])
+        means, variances = coefficient_moments(self.density, at_modes)
+        drawn_means, drawn_variances = coefficient_moments(self.density, some_draws(learned))
 
-        variance = drawn[:, 0].var(axis=0) + drawn[:, 1].mean(axis=0)
-        added = shares[rare] @ ((in_modes[:, 0] - drawn[:, 0].mean(axis=0)) ** 2 + in_modes[:, 1])
+        variance = drawn_means.var(axis=0) + drawn_variances.mean(axis=0)
+        added = shares[rare] @ ((means - drawn_means.mean(axis=0)) ** 2 + variances)
         return replace(learned, coefficient_order=2.0) if (added > _SETS_AN_SD * variance).any() else learned
 
     def unneeded_term(self, learned: Learned) -> str | None:
@@ -103,7 +101,8 @@ class EquationSearch(ModeSearch):
         return unneeded_summand(self.density, learned, starts)
 
     def with_poles(self, tails: Tails, learned: Learned) -> Tails:
-        return with_poles(self.density.solver, self.density.progress, tails, learned)
+        tails = with_poles(self.density.solver, self.density.progress, tails, learned)
+        return with_near_poles(self.density, tails, learned)
 
     def review(self, learned: Learned) -> None:
         review_posterior(self.density, self.modes, learned)

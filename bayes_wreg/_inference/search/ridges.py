@@ -29,6 +29,8 @@ _DEPTH = 7.0
 """A ridge is followed until its log density is this far below the best mode's, and one further for each dimension."""
 _SDS_TO_MODE = 3.0
 """The log of a variance may have a long, even tail. A Gaussian out there reaches the mode in this many of its sds."""
+_NEW_GROUND = 4.0
+"""A θ is new if it lies so many sds from each of the earlier Gaussians."""
 _NARROWING = 0.8
 """A Gaussian on a ridge is made narrower than the curvature there suggests, since the ridge bends away from it."""
 
@@ -43,20 +45,34 @@ def along_ridges(
     newest = modes
     while newest:
         if len(gaussians) > len(modes) + _MOST_ADDED:
-            spreads = np.std([gaussian.u for gaussian in gaussians[len(modes) :]], axis=0) / modes[0].sds
-            farthest = density.n_others + spreads[density.n_others :].argmax()
-            return gaussians, Fault("the posterior winds too far to be followed", [density.space.names[farthest]])
+            return gaussians, _endless_ridge(density, modes, gaussians[len(modes) :], newest)
 
         equal_shares = np.full(len(newest), 1 / len(newest))
         u = _mixture(newest, equal_shares).draw(_DRAWS_PER_AXIS * density.space.size, rng)
         if newest is modes:
-            u = np.vstack([u, _over_priors(density, u, rng)])
+            u = np.vstack([u, over_priors(density, u, rng)])
         newest = ridges.gaussians_to_cover(u, gaussians)
         gaussians += newest
     return gaussians, None
 
 
-def _over_priors(density: EquationMarginal, u: Array, rng: np.random.Generator) -> Array:
+def _endless_ridge(density: EquationMarginal, modes: list[Mode], added: list[Mode], newest: list[Mode]) -> Fault | None:
+    """A fault if the newest Gaussians still lead to new θ. Otherwise they only fill in along the other values."""
+    theta = slice(density.n_others, None)
+    earlier = modes + added[: len(added) // 2]
+    centres = np.array([gaussian.u[theta] for gaussian in earlier])
+    roots = np.array([np.linalg.qr(gaussian.root[theta].T, mode="r").T for gaussian in earlier])
+    in_theta = Proposal.of(np.zeros(len(earlier)), centres, roots)
+    distances = np.sqrt(in_theta.squared_distances(np.array([gaussian.u[theta] for gaussian in newest])).min(axis=0))
+    if distances.max() < _NEW_GROUND:
+        return None
+
+    spreads = np.std([gaussian.u for gaussian in added], axis=0) / modes[0].sds
+    farthest = density.n_others + spreads[theta].argmax()
+    return Fault("the posterior winds too far to be followed", [density.space.names[farthest]])
+
+
+def over_priors(density: EquationMarginal, u: Array, rng: np.random.Generator) -> Array:
     """Copies of u with θ from its priors. A weak signal leaves a plateau there, which no ridge need lead to."""
     levels = rng.random((len(density.solver.equation.parameters), len(u)))
     theta = [parameter.quantile(row) for parameter, row in zip(density.solver.equation.parameters, levels, strict=True)]

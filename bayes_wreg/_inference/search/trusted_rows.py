@@ -38,6 +38,8 @@ _NEGLIGIBLE_BY_MASS = 16.0
 """The same beside a latent term, where a mode's part in the variance of w is not known before the chains have run."""
 _DISTINCT = 9.0
 """The squared distance, in sds, beyond which two modes are not the same."""
+_UNUSUAL = 1.5
+"""The distance of a hyperparameter's logarithm from what is typical of its prior."""
 _MOST_FROM_A_SEARCH = 6
 _MOST_FROM_LAST_SEARCH = 64
 _HALVINGS = 3
@@ -128,6 +130,8 @@ def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> JointSearch:
         # At face value, a steep line can explain an outlier by its error in x. So start at the plain line too.
         size = joint.density.space.size
         starts = _Starts.joined([starts, _first_starts(joint, Mode(np.zeros(size), 0.0, np.eye(size) / 2, True))])
+    if (tame := _with_usual_terms(joint, starts.u[0])) is not None:
+        starts = _Starts.joined([starts, _first_starts(joint, replace(face_value_modes[0], u=tame))])
     modes = _search(joint, starts)
     if not modes:
         return JointSearch(joint, modes)
@@ -193,6 +197,18 @@ def _first_starts(joint: Joint, mode: Mode) -> _Starts:
     if quiet.sum() < u.sum() - 1:
         parts.append(_Starts.at(quiet, axes, _plain_weightings(_variance(joint, quiet))))
     return _Starts.joined(parts)
+
+
+def _with_usual_terms(joint: Joint, u: Array) -> Array | None:
+    """u with the random terms' values typical of their priors, if it is far from those and there may be outliers.
+
+    At face value, a kernel can explain an outlier by a large amplitude and a short lengthscale, and no step leads back.
+    """
+    problem = joint.model.problem
+    space = joint.density.space
+    parameters = [parameter for term in problem.terms for parameter in term.parameters]
+    usual = np.where([owner in parameters for owner in space.owners], space.typical(), u)
+    return usual if problem.likelihood.allows_outliers and (np.abs(usual - u) > _UNUSUAL).any() else None
 
 
 def _subsets(problem: Problem, point: Array, variance: Array, no_row: Array) -> list[Array]:
