@@ -79,12 +79,12 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         learned = _integrate(search, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
 
         # Heavy tails, and poles of an equation, leave a posterior only the moments below some order.
+        tails = search.with_poles(tails, learned)
         orders = tails.orders
         if learned.chains:
             orders = orders_for_draws(search.density, search.modes, tails, len(learned.weights))
         if learned.orders is not None:  # The sampler may know of further mass that its draws do not reach.
             orders = np.minimum(orders, learned.orders)
-        tails = search.with_poles(tails, learned)
     return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
 
 

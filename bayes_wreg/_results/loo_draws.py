@@ -233,7 +233,7 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
 def _averaged(refit: Fit, noise: Likelihood, silent_noise: Likelihood, row: slice) -> tuple[float, float] | None:
     """As `_refitted`, from the refit alone, with the curve integrated out of each of its Gaussians.
 
-    It is None if few of them come near the row.
+    It is None if few of them come near the row, or if a few take all the weight.
     """
     problem = refit.problem
     mean, variance = refit.moments(problem.query(problem.rows).take(row))
@@ -242,7 +242,7 @@ def _averaged(refit: Fit, noise: Likelihood, silent_noise: Likelihood, row: slic
 
     log_weights = log_softmax(-silent_noise.log_density(values, residuals))  # They take out the huge error's density.
     log_terms = log_weights + noise.log_density(values, residuals)
-    if not _effective_draws(log_terms)[0] >= _FEWEST_AVERAGED:
+    if not np.all(_effective_draws(np.hstack([log_terms, log_weights])) >= _FEWEST_AVERAGED):
         return None
     below, above = (logsumexp(log_weights + noise.log_cdf(values, side * residuals)) for side in (1, -1))
     return float(logsumexp(log_terms)), float(normal_score(below, above))

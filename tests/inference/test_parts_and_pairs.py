@@ -76,6 +76,7 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(30010, id="Gaussians that fill in along the other values are no endless ridge"),
         pytest.param(30646, id="a narrow peak in a gap holds most of its coefficient's variance"),
         pytest.param(31048, id="a kernel explains an outlier at face value"),
+        pytest.param(31610, id="a faint plateau holds much of a parameter's variance"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

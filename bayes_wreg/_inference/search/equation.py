@@ -25,7 +25,7 @@ import numpy as np
 from bayes_wreg._inference.importance import normalised_weights
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.near_poles import coefficient_moments, some_draws, with_near_poles
+from bayes_wreg._inference.outskirts import coefficient_moments, some_draws, with_outskirts
 from bayes_wreg._inference.poles import with_poles
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_modes import find_equation_modes, gaussians_on_cells
@@ -102,7 +102,7 @@ class EquationSearch(ModeSearch):
 
     def with_poles(self, tails: Tails, learned: Learned) -> Tails:
         tails = with_poles(self.density.solver, self.density.progress, tails, learned)
-        return with_near_poles(self.density, tails, learned)
+        return with_outskirts(self.density, tails, learned)
 
     def review(self, learned: Learned) -> None:
         review_posterior(self.density, self.modes, learned)

@@ -38,8 +38,10 @@ _NEGLIGIBLE_BY_MASS = 16.0
 """The same beside a latent term, where a mode's part in the variance of w is not known before the chains have run."""
 _DISTINCT = 9.0
 """The squared distance, in sds, beyond which two modes are not the same."""
-_UNUSUAL = 1.5
-"""The distance of a hyperparameter's logarithm from what is typical of its prior."""
+_FOLLOWS_A_ROW = 0.7
+"""With such a leverage, a row is mostly fitted by an effect of its own."""
+_SHRINKING = 3.0
+"""The log of the factor by which a random term is made too small for that."""
 _MOST_FROM_A_SEARCH = 6
 _MOST_FROM_LAST_SEARCH = 64
 _HALVINGS = 3
@@ -130,8 +132,7 @@ def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> JointSearch:
         # At face value, a steep line can explain an outlier by its error in x. So start at the plain line too.
         size = joint.density.space.size
         starts = _Starts.joined([starts, _first_starts(joint, Mode(np.zeros(size), 0.0, np.eye(size) / 2, True))])
-    if (tame := _with_usual_terms(joint, starts.u[0])) is not None:
-        starts = _Starts.joined([starts, _first_starts(joint, replace(face_value_modes[0], u=tame))])
+    starts = _Starts.joined([starts, *_starts_with_small_terms(joint, starts)])
     modes = _search(joint, starts)
     if not modes:
         return JointSearch(joint, modes)
@@ -199,16 +200,20 @@ def _first_starts(joint: Joint, mode: Mode) -> _Starts:
     return _Starts.joined(parts)
 
 
-def _with_usual_terms(joint: Joint, u: Array) -> Array | None:
-    """u with the random terms' values typical of their priors, if it is far from those and there may be outliers.
+def _starts_with_small_terms(joint: Joint, starts: _Starts) -> list[_Starts]:
+    """The same starts with the random terms small and of a usual shape, if those could explain an outlier.
 
-    At face value, a kernel can explain an outlier by a large amplitude and a short lengthscale, and no step leads back.
+    At face value a kernel does so by a large amplitude and a short lengthscale, from which no step leads back.
     """
     problem = joint.model.problem
     space = joint.density.space
     parameters = [parameter for term in problem.terms for parameter in term.parameters]
-    usual = np.where([owner in parameters for owner in space.owners], space.typical(), u)
-    return usual if problem.likelihood.allows_outliers and (np.abs(usual - u) > _UNUSUAL).any() else None
+    if not (parameters and problem.likelihood.allows_outliers):
+        return []
+    if joint.density.solver.solve_rows(space.natural(starts.u[0])).leverage().max() < _FOLLOWS_A_ROW:
+        return []
+    small = space.typical() - _SHRINKING * space.sd_power
+    return [replace(starts, u=np.where([owner in parameters for owner in space.owners], small, starts.u))]
 
 
 def _subsets(problem: Problem, point: Array, variance: Array, no_row: Array) -> list[Array]:

@@ -1,11 +1,14 @@
-"""Near poles: values of an equation's parameters θ at which a flat coefficient is huge, but not infinite.
+"""The outskirts of an equation's posterior, where draws seldom go, and which may yet hold much of a moment.
 
-A narrow peak in a gap between the rows must be very tall to reach any of them. Such θ may hold a thousandth of the mass
-and most of the coefficient's variance, or even of its mean. Draws seldom go there, and show no sign of it. So points
-from all over the priors are weighed, and a moment that rests on the outermost of them is recorded as a heavy tail.
+A narrow peak in a gap between the rows must be very tall to reach any of them. And where a kernel or the noise can
+stand in for the equation, its parameters θ may be anything. Such places may hold a thousandth of the mass and most of
+a variance, and the draws show no sign of it. So points from all over the priors on θ are weighed, and a moment that
+rests on the outermost of them is recorded as a heavy tail.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +32,9 @@ _FEW_DRAWS = 8
 _MOST_IN_FEW_DRAWS = 0.25
 """The draws do not give a moment if the mass of their outermost few holds this share of it. Of 4,000 draws of a
 log-normal, that is so for the variance once its log has an sd of 1.1, and for the mean at 2.2."""
+_FAR_BEYOND = 2.0
+_MOST_FAR_BEYOND = 0.04
+"""Mass at twice the distance of the farthest draw may add this share to a variance, which is 2% in an sd."""
 _STEPS_BACK = np.linspace(0, 1, 33)[:, None]
 
 
@@ -45,13 +51,33 @@ def some_draws(learned: Learned) -> Array:
 
 
 @np.errstate(all="ignore")
-def with_near_poles(density: EquationMarginal, tails: Tails, learned: Learned) -> Tails:
-    """`tails`, with a pair of probes for each flat coefficient that has a moment which the draws cannot give."""
-    flat = np.flatnonzero(density.solver.problem.coefficients.flat)
-    if not (len(flat) and learned.chains and np.isfinite(learned.log_evidence)):
+def with_outskirts(density: EquationMarginal, tails: Tails, learned: Learned) -> Tails:
+    """`tails`, with those moments ruled out that the draws cannot give."""
+    if not (learned.chains and np.isfinite(learned.log_evidence)):
         return tails
     u, masses = _over_the_priors(density, learned)
     if not len(u):
+        return tails
+
+    is_missed = _has_unreached_variance(density.space.natural(u), masses, learned.points)
+    is_missed[: density.n_others] = False  # Their tails are measured in `tails.py`.
+    tails = replace(tails, orders=np.where(is_missed, np.minimum(tails.orders, 2 * FOR_DRAWS), tails.orders))
+    return _with_huge_coefficients(density, tails, learned, u, masses)
+
+
+def _has_unreached_variance(points: Array, masses: Array, draws: Array) -> Array:
+    """(K,): whether these points, with their shares of the mass, hold variance far beyond all the draws."""
+    squared_distances = (points - draws.mean(axis=0)) ** 2
+    is_far = squared_distances > _FAR_BEYOND**2 * ((draws - draws.mean(axis=0)) ** 2).max(axis=0)
+    return masses @ (is_far * squared_distances) > _MOST_FAR_BEYOND * draws.var(axis=0)
+
+
+def _with_huge_coefficients(
+    density: EquationMarginal, tails: Tails, learned: Learned, u: Array, masses: Array
+) -> Tails:
+    """`tails`, with a pair of probes for each flat coefficient that has a moment on the outermost of the points u."""
+    flat = np.flatnonzero(density.solver.problem.coefficients.flat)
+    if not len(flat):
         return tails
 
     drawn_means, drawn_variances = coefficient_moments(density, some_draws(learned))
