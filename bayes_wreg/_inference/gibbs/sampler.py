@@ -264,5 +264,6 @@ class _Kept:
         learned = Learned(method, points, np.full(count, 1 / count), centre, chains, **fields)
         learned = replace(learned, row_weight=self.total_weight / count)
         if not sampler.model.is_explicit:
-            return without_moments_of_far_modes(learned, sampler.search.modes, states[:, u.shape[1] :]), None
+            coordinates = states[:, u.shape[1] :]
+            return without_moments_of_far_modes(learned, sampler.space, sampler.search.modes, coordinates), None
         return without_unreached_sds(learned, sampler.joint, sampler.modes, states), missed_mode(sampler.modes, states)

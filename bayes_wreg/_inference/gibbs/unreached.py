@@ -12,6 +12,7 @@ from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.search.trusted_rows import JointMode, leverages
+from bayes_wreg._inference.space import Space
 from bayes_wreg._inference.tails import FOR_DRAWS
 
 _HEAVY_SHARE = 0.05
@@ -48,21 +49,26 @@ def without_unreached_sds(learned: Learned, joint: Joint, modes: list[JointMode]
     return learned
 
 
-def without_moments_of_far_modes(learned: Learned, modes: list[JointMode], coordinates: Array) -> Learned:
-    """The same beside a latent term, where a mode has no shape to test. Only w's drawn `coordinates` can show it."""
-    mean = coordinates.mean(axis=0)
-    sd = coordinates.std(axis=0)
-    heaviest = (coordinates - modes[0].coordinates) / sd
-    order = np.inf
-    for mode in modes[1:]:
-        visits = np.sum(squares((coordinates - mode.coordinates) / sd) < squares(heaviest))
+def without_moments_of_far_modes(learned: Learned, space: Space, modes: list[JointMode], coordinates: Array) -> Learned:
+    """The same beside a latent term, where a mode has no shape to test. Only the draws can show how far it lies.
+
+    A term's sd that lies far off widens the coefficients and the curve with it, even where their means stay.
+    """
+    draws = np.hstack([learned.points, coordinates])
+    sd = draws.std(axis=0)
+    heaviest, *others = (np.r_[space.natural(mode.u), mode.coordinates] for mode in modes)
+    orders = np.full(draws.shape[1], np.inf)
+    for mode, place in zip(modes[1:], others, strict=True):
+        if np.sum(squares((draws - place) / sd) < squares((draws - heaviest) / sd)) >= _FEW_VISITS:
+            continue
         share = _ROUGHNESS * np.exp(mode.log_mass - modes[0].log_mass)
-        distance = np.max(np.abs(mode.coordinates - mean) / sd, initial=0.0)
-        if visits < _FEW_VISITS and share * distance > _SETS_A_MEAN:
-            order = 1.0
-        elif visits < _FEW_VISITS and share * distance**2 > _SETS_AN_SD:
-            order = min(order, 2.0)
-    return replace(learned, coefficient_order=order)
+        distances = np.abs(place - draws.mean(axis=0)) / sd
+        missed = np.select([share * distances > _SETS_A_MEAN, share * distances**2 > _SETS_AN_SD], [1.0, 2.0], np.inf)
+        orders = np.minimum(orders, missed)
+
+    of_values, of_coordinates = np.split(orders, [space.size])
+    by_spread = 2.0 if np.isfinite(of_values).any() else np.inf
+    return replace(learned, orders=FOR_DRAWS * of_values, coefficient_order=of_coordinates.min(initial=by_spread))
 
 
 def _has_rare_far_mode(modes: list[JointMode], states: Array) -> bool:
