@@ -79,12 +79,13 @@ def learn(solver: Solver, method: str, run: Run) -> Learned:
         learned = _integrate(search, tails, method, replace(run, draws=max(run.draws, LEAST_DRAWS)))
 
         # Heavy tails, and poles of an equation, leave a posterior only the moments below some order.
-        tails = search.with_poles(tails, learned)
         orders = tails.orders
         if learned.chains:
             orders = orders_for_draws(search.density, search.modes, tails, len(learned.weights))
         if learned.orders is not None:  # The sampler may know of further mass that its draws do not reach.
             orders = np.minimum(orders, learned.orders)
+        tails = search.with_poles(tails, learned)
+        learned = search.with_outskirts(learned)
     return replace(learned, orders=orders, probes=tails.probes, probe_orders=tails.probe_orders)
 
 
@@ -184,7 +185,7 @@ def _by_importance(search: ModeSearch, run: Run) -> tuple[Learned, Fault | None]
     """Where the search could not cover the posterior the fit fails in any case, so its draws are not worked at."""
     centres, fault = search.centres(run.rng)
     learned, sampling_fault = sample(search.density, centres, run.draws, run.chains, run.rng, persists=fault is None)
-    return search.with_rare_modes(learned), fault or sampling_fault
+    return learned, fault or sampling_fault
 
 
 def _mark_untrusted(fault: Fault, unneeded_term: str | None) -> None:

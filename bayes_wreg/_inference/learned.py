@@ -33,6 +33,8 @@ class Learned:
         orders: (K,) each value's moments exist below this order. See also `orders_for_draws`.
         probes, probe_orders: (P, 2, K) and (P,): for each tail too heavy for a third moment, two points far out in
             it, and the order below which moments exist for whatever grows along it.
+        outskirts, outskirt_masses: (R, K) and (R,): points where draws seldom go, and their shares of the mass. They
+            are no part of the mixture, but show which of its moments cannot be trusted.
         coefficient_order: The draws give the coefficients' moments only below this order.
         row_weight: (N,), where rows have unknowns: how far each is trusted. A point then does not fix its Gaussian, so
             each draw also has one of the next two.
@@ -55,6 +57,8 @@ class Learned:
     orders: Array | None = None
     probes: Array | None = None
     probe_orders: Array | None = None
+    outskirts: Array | None = None
+    outskirt_masses: Array | None = None
     frame: Array | None = None
     factors: Array | None = None
     multipliers: Array | None = None

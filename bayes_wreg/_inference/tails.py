@@ -26,6 +26,9 @@ MARGIN = 0.02
 FOR_DRAWS = 1.5
 """Draws give a moment only if those of this many times its order exist: its terms then have a Pareto k under 2/3."""
 
+FEW_DRAWS = 8
+"""A place that is due fewer draws than this is not drawn in due proportion."""
+
 PROBE_GAP = 2.0
 """The distance between the two probes of a tail, in the log of whatever grows along it."""
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._inference.tails import FOR_DRAWS, MARGIN
+from bayes_wreg._inference.outskirts import moments_at
+from bayes_wreg._inference.tails import FEW_DRAWS, FOR_DRAWS, MARGIN
 from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
 
@@ -36,6 +37,17 @@ _BEYOND_THE_DATA = 10.0
 _OUTERMOST_DRAWS = 0.002
 _MOST_IN_OUTERMOST_DRAWS = 0.5
 """A log-normal's outermost draws hold this share of its mean once its log has an sd of about 3."""
+_MOST_IN_FEW_DRAWS = 0.25
+"""The share of a moment that the mass of the outermost few draws may hold. In 4,000 draws of a log-normal, it holds
+that of the variance once the log has an sd of 1.1, and that of the mean at 2.2."""
+_FAR_BEYOND = 2.0
+_MOST_FAR_BEYOND = {1: 0.1, 2: 0.04}
+"""The share of each moment that may lie at twice the distance of the farthest draw. It moves a mean by less than its
+Monte Carlo error allows, and an sd by 2%."""
+_NEGLIGIBLE_CURVE = 1e-5
+"""A curve that moves by this share of y's range, as in the far wing of a peak, does not move."""
+
+_Moments = tuple[Array, Array | float]
 
 
 def _too_heavy(learned: Learned, tail_orders: Array, order: int) -> Array:
@@ -63,7 +75,7 @@ def _dominated(learned: Learned, mean: Array, variance: Array | float) -> Array:
     return has_heavy_tail | (np.max(tail, axis=0) > max(0.25, 100 / len(contributions)) * total)
 
 
-def _rests_on_outskirts(fit: Fit, mean: Array, variance: Array, order: int) -> Array:
+def _rests_on_outermost(fit: Fit, mean: Array, variance: Array, order: int) -> Array:
     """Whether a moment of the components' means (B, M) lies so far out that more of it must lie beyond them.
 
     That befalls what grows exponentially with an equation's parameter, as `a` does with k in a·exp(−k·year).
@@ -81,6 +93,26 @@ def _rests_on_outskirts(fit: Fit, mean: Array, variance: Array, order: int) -> A
     return terms[faintest].sum(axis=0) > _MOST_IN_FAINT_MASS * whole
 
 
+def _rests_on_outskirts(learned: Learned, drawn: _Moments, far: _Moments, order: int, least_size: float = 0.0) -> Array:
+    """Whether the outskirts hold much of a moment, or some of it from far beyond all the draws.
+
+    `drawn` and `far` are the means and variances of some values, in the draws and in `learned.outskirts`. A part of a
+    moment that is under `least_size`, in the values' own units, does not matter.
+    """
+    centre = np.median(drawn[0], axis=0)
+    drawn_sizes, far_sizes = (np.hypot(mean - centre, np.sqrt(variance)) for mean, variance in (drawn, far))
+    edge = np.quantile(drawn_sizes, 1 - FEW_DRAWS / len(learned.points), axis=0)
+    within = np.mean(np.minimum(drawn_sizes, edge) ** order, axis=0)
+
+    beyond_edge, far_beyond = (
+        learned.outskirt_masses @ np.where(far_sizes > limit, far_sizes**order, 0.0)
+        for limit in (edge, _FAR_BEYOND * drawn_sizes.max(axis=0))
+    )
+    is_large = beyond_edge > _MOST_IN_FEW_DRAWS * (beyond_edge + within)
+    is_unreached = far_beyond > _MOST_FAR_BEYOND[order] * within
+    return (is_large | is_unreached) & (beyond_edge > least_size**order)
+
+
 def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array | None:
     """The mask of these hyperparameters without a moment of this order."""
     if learned.orders is None:
@@ -88,6 +120,9 @@ def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array |
     no_moment = _too_heavy(learned, learned.orders[entries], order)
     if learned.chains and order == 2:
         no_moment |= _dominated(learned, learned.points[:, entries], 0.0)
+    if learned.outskirts is not None:
+        drawn = (learned.points[:, entries], 0.0)
+        no_moment |= _rests_on_outskirts(learned, drawn, (learned.outskirts[:, entries], 0.0), order)
     return no_moment
 
 
@@ -121,9 +156,7 @@ def curve_has_no_moment(
     # The noise's own tails are known in closed form, so they need no margin.
     no_moment = np.where(tail_orders == noise_order, tail_orders <= order, _too_heavy(learned, tail_orders, order))
     no_moment |= problem.coefficient_order <= order
-    # In an equation's rare modes the coefficients may be far off, but the curve still passes through the rows.
-    if learned.method != "sampler" or not query.inputs:
-        no_moment |= learned.coefficient_order <= order
+    no_moment |= learned.coefficient_order <= order
 
     if noise_order <= order:
         # What one row alone identifies has the tails of that row's noise.
@@ -137,5 +170,9 @@ def curve_has_no_moment(
         mean, variance = moments()
         # The wing of a peak also spans decades, but it stays within the size of y, beside which its error is nothing.
         may_be_large = not query.inputs or np.ptp(mean, axis=0) > _BEYOND_THE_DATA * np.abs(problem.rows.y).max()
-        no_moment |= may_be_large & _rests_on_outskirts(fit, mean, variance, order)
+        no_moment |= may_be_large & _rests_on_outermost(fit, mean, variance, order)
+        if learned.outskirts is not None:
+            in_outskirts = moments_at(fit.solver, learned.outskirts, query)
+            least_size = _NEGLIGIBLE_CURVE * np.ptp(problem.rows.y) if query.inputs else 0.0
+            no_moment |= _rests_on_outskirts(learned, (mean, variance), in_outskirts, order, least_size)
     return no_moment

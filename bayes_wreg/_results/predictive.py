@@ -266,7 +266,7 @@ class Predictive(Distribution):
     def _has_no_moment(self, order: int) -> Array | None:
         fit_in_memory = len(self._points) * self._size <= _MOST_MOMENTS
         moments = (lambda: self._all_moments) if fit_in_memory else None
-        return curve_has_no_moment(self._fit, self._query, self._orders, order, moments)
+        return curve_has_no_moment(self._fit, self._query_in_units, self._orders, order, moments)
 
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         if not self._fit.learned.chains:

@@ -54,6 +54,8 @@ _LEARNED = {
     "orders": "orders",
     "probes": "probes",
     "probe_orders": "probe_orders",
+    "outskirts": "outskirts",
+    "outskirt_masses": "outskirt_masses",
     "frame": "frame",
     "factors": "factors",
     "multipliers": "multipliers",

@@ -17,6 +17,8 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("learned", "population_mean"): None,
     # Format 3.
     ("learned", "coefficient_order"): {"type": "float", "text": "inf"},
+    ("learned", "outskirts"): None,
+    ("learned", "outskirt_masses"): None,
     ("auto_arguments",): {},
     ("learned", "multipliers"): None,
     ("learned", "shifts"): None,

@@ -77,6 +77,8 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(30646, id="a narrow peak in a gap holds most of its coefficient's variance"),
         pytest.param(31048, id="a kernel explains an outlier at face value"),
         pytest.param(31610, id="a faint plateau holds much of a parameter's variance"),
+        pytest.param(40443, id="faint aliases hold much of a prediction's variance"),
+        pytest.param(41046, id="a parameter's faint tail holds some of a coefficient's variance"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

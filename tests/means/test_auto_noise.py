@@ -49,3 +49,24 @@ def test_a_wave_that_fits_noise_by_chance_does_not_narrow_the_prior():
     noise = {"t": rng.uniform(0, 10, 6), "y": rng.normal(size=6)}
     model = bw.Model("y = a*sin(w*t) + b*cos(w*t)", parameters={"w": bw.Uniform(0.5, 30)})
     assert model.fit(noise, method="optimize").model.noise.scale.sigma > np.std(noise["y"])
+
+
+@pytest.mark.parametrize("term", ["groups", "kernel"])
+def test_what_a_random_term_explains_still_sizes_its_prior(term):
+    """The term is a hundred times the noise. A prior sized from what it leaves would hold it far too small."""
+    rng = np.random.default_rng(0)
+    t = np.linspace(0, 10, 24)
+    level = np.arange(24) % 6
+    departure = rng.normal(size=6)[level] if term == "groups" else np.sin(2 * t)
+    table = {"t": t, "level": level, "y": 20 * np.exp(-t / 3) + departure + 0.01 * rng.normal(size=24)}
+    parameters = {"tau": bw.LogUniform(0.5, 20)}
+    if term == "groups":
+        model, name = bw.Model("y = a * exp(-t / tau) + (1 | level)", parameters=parameters), "group_sd.level"
+    else:
+        kernel = bw.kernels.RBF(1.0, bw.Auto(), columns="t")
+        model, name = bw.Model("y = a * exp(-t / tau)", parameters=parameters, kernel=kernel), "kernel.amplitude"
+
+    post = model.fit(table, rng=0)
+    prior = post.model.group_sd["level"][0] if term == "groups" else post.model.kernel.amplitude
+    assert prior.sigma > departure.std() / 2
+    assert post.hyper[name].interval().max() > departure.std()

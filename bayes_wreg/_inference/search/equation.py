@@ -17,15 +17,13 @@ is kept, and the posterior is then integrated or sampled as for any other model.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from bayes_wreg._inference.importance import normalised_weights
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
-from bayes_wreg._inference.outskirts import coefficient_moments, some_draws, with_outskirts
+from bayes_wreg._inference.outskirts import with_outskirts
 from bayes_wreg._inference.poles import with_poles
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_modes import find_equation_modes, gaussians_on_cells
@@ -40,10 +38,6 @@ from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.solver import Solver
 
-_FEW_VISITS = 3
-_SETS_AN_SD = 0.03
-"""Modes that the draws are due to visit so few times set an sd if they add this share to its variance."""
-_MOST_COMPARED = 256
 _MOST_STARTS = 16
 """From so many of the best modes, the equation is fitted again without each of its terms."""
 
@@ -77,21 +71,8 @@ class EquationSearch(ModeSearch):
     def _has_quick_gradient(self) -> bool:
         return self.density.solver.is_least_squares
 
-    @np.errstate(all="ignore")
-    def with_rare_modes(self, learned: Learned) -> Learned:
-        """The coefficients may be far from their mean in such a mode, as where a phase wraps round and flips a sign."""
-        shares = normalised_weights(np.array([mode.log_mass for mode in self.modes]))
-        rare = np.flatnonzero(shares * len(learned.weights) < _FEW_VISITS)[:_MOST_COMPARED]
-        if not len(rare):
-            return learned
-
-        at_modes = self.density.space.natural(np.array([self.modes[index].u for index in rare]))
-        means, variances = coefficient_moments(self.density, at_modes)
-        drawn_means, drawn_variances = coefficient_moments(self.density, some_draws(learned))
-
-        variance = drawn_means.var(axis=0) + drawn_variances.mean(axis=0)
-        added = shares[rare] @ ((means - drawn_means.mean(axis=0)) ** 2 + variances)
-        return replace(learned, coefficient_order=2.0) if (added > _SETS_AN_SD * variance).any() else learned
+    def with_outskirts(self, learned: Learned) -> Learned:
+        return with_outskirts(self.density, self.modes, learned)
 
     def unneeded_term(self, learned: Learned) -> str | None:
         return self._unneeded_summand(learned) or super().unneeded_term(learned)
@@ -101,8 +82,7 @@ class EquationSearch(ModeSearch):
         return unneeded_summand(self.density, learned, starts)
 
     def with_poles(self, tails: Tails, learned: Learned) -> Tails:
-        tails = with_poles(self.density.solver, self.density.progress, tails, learned)
-        return with_outskirts(self.density, tails, learned)
+        return with_poles(self.density.solver, self.density.progress, tails, learned)
 
     def review(self, learned: Learned) -> None:
         review_posterior(self.density, self.modes, learned)

@@ -54,16 +54,17 @@ def least_squares_estimate(solver: EquationSolver, progress: Progress) -> Learne
 def least_squares_residuals(solver: EquationSolver, progress: Progress) -> Array:
     """The residuals from the least-squares curve, or from the worst of several solutions that the rows leave open.
 
-    The best of many solutions, such as the frequencies of a wave through a few rows, fits too well by chance.
+    The best of many solutions, such as the frequencies of a wave through a few rows, fits too well by chance. What
+    groups or a kernel explain stays in the residuals, since their priors are sized from these too.
     """
     cost, minima = _least_squares_minima(EquationMarginal(solver, False, progress))
     likelihoods = np.exp(minima.cost[0] - minima.cost)
     worst = np.searchsorted(np.cumsum(likelihoods), _OPEN_SHARE * likelihoods.sum())
 
     data = solver.problem.rows
-    query = solver.problem.query(data)
+    equation_alone = Query(data.X, solver.problem.mean.inputs(data))
     solution = solver.solve(cost.points(minima.u[[worst]])[0])
-    return data.response - solution.mean(query) - query.offset
+    return data.response - solution.mean(equation_alone) - data.offset
 
 
 def _least_squares_minima(density: EquationMarginal) -> tuple[ProjectedCost, Quadratics]:

@@ -55,8 +55,8 @@ class ModeSearch:
     def _has_quick_gradient(self) -> bool:
         return self.density.solver.batched
 
-    def with_rare_modes(self, learned: Learned) -> Learned:
-        """Draws, with a note of any moment that rests on modes which they seldom visit."""
+    def with_outskirts(self, learned: Learned) -> Learned:
+        """Draws, with any places which they seldom visit, and on which a moment may rest."""
         return learned
 
     def unneeded_term(self, learned: Learned) -> str | None:
