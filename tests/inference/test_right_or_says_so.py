@@ -201,6 +201,7 @@ def without_compiler():
         yield
 
 
+@pytest.mark.slow
 def test_draws_that_cannot_be_trusted():
     """Any one row may be the precise one, which makes many narrow modes; and summaries leave no NUTS to turn to."""
     model = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 6)))

@@ -126,10 +126,11 @@ def test_limits_alone_with_proper_priors():
 
 @QUIET_LOO
 def test_leave_one_out_is_that_of_the_grid(table, post, exact):
-    assert (post.loo().pareto_k.values[table["below"]] <= 0.7).all()
+    loo = post.loo()
+    assert (loo.pareto_k.values[table["below"]] <= 0.7).all()
     terms, log_prior, _ = exact
     whole = terms.sum(axis=0) + log_prior
-    np.testing.assert_allclose(post.loo().elpd_i, logsumexp(whole) - logsumexp(whole - terms, axis=1), atol=0.1)
+    np.testing.assert_allclose(loo.elpd_i, logsumexp(whole) - logsumexp(whole - terms, axis=1), atol=0.1)
 
 
 def test_the_export_scores_a_limit_by_its_probability(table, post):
@@ -152,6 +153,7 @@ def test_new_measurements_are_not_cut_off(post, exact):
 
 
 @QUIET_LOO
+@pytest.mark.slow
 def test_a_saved_fit_keeps_its_limits(post, tmp_path):
     post.save(tmp_path / "fit.nc")
     loaded = bw.load(tmp_path / "fit.nc")

@@ -179,6 +179,7 @@ def test_two_crews_with_prior_and_noise_learned():
     assert check.table["dual_sd"].notna().all()
 
 
+@pytest.mark.slow
 def test_bcg_with_extra_scatter():
     post = bw.Model("y ~ ablat", noise=bw.Noise(extra_sd=bw.Auto())).fit(bw.datasets.bcg(), noise_sd="sd")
     check = post.check(rng=0)
