@@ -116,4 +116,5 @@ class WithSlopes:
         points = learned.points[:, : self.space.size]
         centre = self.space.natural(np.median(self.space.coordinates(points), axis=0))
         row_weight = learned.row_weight if self.solver.problem.likelihood.allows_outliers else None
-        return replace(learned, points=points, centre=centre, row_weight=row_weight)
+        orders = None if learned.orders is None else learned.orders[: self.space.size]
+        return replace(learned, points=points, centre=centre, row_weight=row_weight, orders=orders)

@@ -79,6 +79,8 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(31610, id="a faint plateau holds much of a parameter's variance"),
         pytest.param(40443, id="faint aliases hold much of a prediction's variance"),
         pytest.param(41046, id="a parameter's faint tail holds some of a coefficient's variance"),
+        pytest.param(31012, id="a kernel and heavy tails each explain an outlier about as well"),
+        pytest.param(31809, id="a group's effect and heavy tails do so"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

@@ -88,12 +88,8 @@ class JumpBehindLimits(_BehindLimits):
         drawn = conditioned.draw(ONE_DRAW, rng)
         trial_weight += log_likelihood(drawn.residuals[0][:, self.limited])
 
-        is_accepted = accepts(trial_weight - weight, rng)[:, None]
-        return State(
-            np.where(is_accepted, trial, state.u),
-            np.where(is_accepted, drawn.coordinates[0], state.coordinates),
-            np.where(is_accepted, drawn.residuals[0], state.residuals),
-        )
+        is_accepted = accepts(trial_weight - weight, rng)
+        return state.replaced_where(is_accepted, State(trial, drawn.coordinates[0], drawn.residuals[0]))
 
     def adapt(self, history: list[State], rng: np.random.Generator) -> None:
         """The states have felt the limits, which the search did not."""

@@ -54,12 +54,9 @@ class JumpOverInputs(Move):
         trial = self._lines(self.proposal.draw(len(state.u), rng), rng)
         current = self._lines(self._with_scores(state), rng, state.residuals)
         back, forth = (self.proposal.log_density(lines.states) for lines in (current, trial))
-        is_accepted = accepts(trial.log_density - current.log_density + back - forth, rng)[:, None]
-        return State(
-            np.where(is_accepted, trial.states[:, : state.u.shape[1]], state.u),
-            np.where(is_accepted, trial.coordinates, state.coordinates),
-            np.where(is_accepted, trial.residuals, state.residuals),
-        )
+        is_accepted = accepts(trial.log_density - current.log_density + back - forth, rng)
+        u = trial.states[:, : state.u.shape[1]]
+        return state.replaced_where(is_accepted, State(u, trial.coordinates, trial.residuals))
 
     def adapt(self, history: list[State], rng: np.random.Generator) -> None:
         """Fit the proposal to its own importance draws. The chains may all be stuck, so it learns nothing from them."""

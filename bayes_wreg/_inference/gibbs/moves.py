@@ -37,6 +37,14 @@ class State:
     residuals: Array
     local_terms: Callable[[], list[LocalTerm]] = list
 
+    def replaced_where(self, is_accepted: Array, trial: State) -> State:
+        """With the trial's state in each chain that accepts it."""
+        return State(
+            np.where(is_accepted[:, None], trial.u, self.u),
+            np.where(is_accepted[:, None], trial.coordinates, self.coordinates),
+            np.where(is_accepted[:, None], trial.residuals, self.residuals),
+        )
+
 
 def accepts(log_ratio: Array, rng: np.random.Generator) -> Array:
     """The Metropolis–Hastings decision. A NaN is a rejection."""

@@ -23,13 +23,14 @@ from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
 from bayes_wreg._inference.gibbs.behind_limits import JumpBehindLimits, MoveBehindLimits
 from bayes_wreg._inference.gibbs.joint import Joint
+from bayes_wreg._inference.gibbs.mode_jump import MOST_ROWS, JumpBetweenModes
 from bayes_wreg._inference.gibbs.moves import Jump, Move, MoveHyperparameters, MoveLevels, MoveNoise, RandomWalk, State
 from bayes_wreg._inference.gibbs.unreached import missed_mode, without_moments_of_far_modes, without_unreached_sds
 from bayes_wreg._inference.importance import Proposal, chain_fault
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode
-from bayes_wreg._inference.search.trusted_rows import find_joint_modes
+from bayes_wreg._inference.search.trusted_rows import JointMode, find_joint_modes
 from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._solvers.conditional import ONE_DRAW, Conditioned
 
@@ -41,10 +42,11 @@ _LATENT_THINNINGS = (1, 6)
 """The sweeps for each draw: at first, and then if that proves too few. With latent terms, a sweep does more."""
 _MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
-_STARTING_MASS = 3.0
-"""With no jump between modes, chains start only in those whose log mass is within this of the heaviest's."""
-_STARTING_MASS_WITH_JUMPS = 16.0
-"""A lighter mode may set a variance, but no chain belongs there, and its noise may be too small to compute with."""
+_STARTING_MASS = 16.0
+"""Chains start only in modes whose log mass is within this of the heaviest's. A lighter one may set a variance, but no
+chain belongs there, and its noise may be too small to compute with."""
+_STARTING_MASS_BESIDE_TERMS = 3.0
+"""The same beside a latent term, where a chain may never leave its mode."""
 _WATCHED_ROWS = 5
 """The rows whose curve varies most are diagnosed too, where it is more than the hyperparameters and w."""
 
@@ -85,9 +87,12 @@ class Gibbs:
 
         self.model = self.joint.model
         if not self.model.is_explicit:
-            self.modes = [mode for mode in self.modes if mode.log_mass >= self.modes[0].log_mass - _STARTING_MASS]
+            self.modes = self._modes_within(_STARTING_MASS_BESIDE_TERMS)
         self.moves = self._moves()
         self.move_hyperparameters = self._hyperparameter_move()
+
+    def _modes_within(self, log_ratio: float) -> list[JointMode]:
+        return [mode for mode in self.modes if mode.log_mass >= self.modes[0].log_mass - log_ratio]
 
     # The moves that suit the model.
 
@@ -98,6 +103,9 @@ class Gibbs:
         moves: list[Move] = []
         if not self.model.is_explicit:
             moves.append(MoveLevels(self.joint))
+            is_small = self.model.is_cheap and self.problem.data.n_rows <= MOST_ROWS
+            if is_small and self.problem.terms and self.space.size and len(self.search.modes) > 1:
+                moves.append(JumpBetweenModes(self.joint, self.search.modes))
         elif len(self.modes) > 1 or has_limits:
             is_skewed = has_limits or not self.problem.mean.has_fixed_columns
             moves.append(Jump(self.joint, self._joint_proposal(), adapts=is_skewed))
@@ -156,7 +164,7 @@ class Gibbs:
 
     def _start(self, n_chains: int, rng: np.random.Generator) -> State:
         """The chains start in different modes, so that R-hat shows a failure to move between them."""
-        likely = [mode for mode in self.modes if mode.log_mass >= self.modes[0].log_mass - _STARTING_MASS_WITH_JUMPS]
+        likely = self._modes_within(_STARTING_MASS)
         modes = [likely[chain % len(likely)] for chain in range(n_chains)]
         u = np.array([mode.u for mode in modes])
         completed = self.joint.completed(u, np.array([mode.residuals for mode in modes]), None)
