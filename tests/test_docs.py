@@ -1,5 +1,6 @@
 """The Python examples of the README and the docs run, page by page, and their links lead somewhere."""
 
+import json
 import re
 from pathlib import Path
 
@@ -35,3 +36,10 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
     readme = PAGES[0].read_text(encoding="utf-8")
     assert all(f"docs/{page.name}" in readme for page in PAGES[1:])
+
+
+@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_stored_notebook_shows_no_stray_warning(notebook):
+    """Python prints a warning with the path of the file that caused it, which means nothing to a reader."""
+    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    assert not [output for cell in cells for output in cell.get("outputs", []) if output.get("name") == "stderr"]
