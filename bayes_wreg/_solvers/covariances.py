@@ -28,16 +28,18 @@ from bayes_wreg._threads import share
 _UNFACTORED = (InputError, NotDefiniteError)
 """What says that float64 cannot factor C at a point, which then has no density."""
 _FEW_ROWS = 32
+_FEW_COMPLETED_ROWS = 64
+"""The Gibbs sampler's chains each have their own C, so that its structure saves less."""
 _MOST_STACKED = 2**21
 """The entries of all the matrices in one batch."""
 _LEAST_PIVOT = 1e-6
 """A pivot with a smaller share of its row's variance has lost six digits. The structure's own factor may lose fewer."""
 
 
-def has_few_rows(problem: Problem) -> bool:
+def has_few_rows(problem: Problem, most: int = _FEW_ROWS) -> bool:
     """Whether C, with its terms, is quicker to factor whole and in a batch than by its structure."""
     is_independent = isinstance(problem.data.noise.covariance, Independent)
-    return bool(problem.terms) and is_independent and problem.data.n_rows <= _FEW_ROWS
+    return bool(problem.terms) and is_independent and problem.data.n_rows <= most
 
 
 class Covariances(Protocol):
@@ -250,7 +252,7 @@ class CovarianceSource:
         self.shifts = None if completed is None else completed.shifts
         self.is_diagonal = not problem.terms and isinstance(problem.data.noise.covariance, Independent)
 
-        self._has_few_rows = has_few_rows(problem)
+        self._has_few_rows = has_few_rows(problem, _FEW_ROWS if completed is None else _FEW_COMPLETED_ROWS)
 
         parameters = [*problem.likelihood.parameters, *(p for term in problem.terms for p in term.parameters)]
         self._entries = np.r_[(np.empty(0, int), *(problem.entries[parameter.name] for parameter in parameters))]
