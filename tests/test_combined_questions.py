@@ -116,6 +116,7 @@ def test_reml_is_that_of_dense_matrices(name):
 
 
 @pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.slow
 def test_the_export_draws_what_the_fit_reports(name):
     post = fitted(name)
     tree = post.to_datatree(draws=DRAWS, rng=1, predictions=NEW, names="formula")

@@ -45,7 +45,7 @@ FEATURES = {
     "errors in x": ({}, {}, {"input_sd": {"x": 0.1}}),
     "limits": ({}, {}, {"below": np.arange(N) < 2}),
 }
-SLOW = {"Student-t", "limits", "errors in x"}
+SLOW = {"Student-t", "limits", "errors in x", "equation", "group terms", "noise groups", "sparse noise"}
 
 EXPECTED_WARNINGS = {}
 """The kinds of warning, by (feature, other feature or question). A feature paired with itself stands alone."""

@@ -44,7 +44,11 @@ SLOW_SEEDS = [*range(6), *range(18, 24), *range(56, 65), 9, 14, 15, 25, 26, 27, 
 
 
 def slow_if_a_pair_is_sampled(kind, seed):
-    is_slow = " + " in kind and ("limits" in kind or "Student-t" in kind) and kind != "groups + Student-t"
+    is_slow = (
+        " + " in kind
+        and any(part in kind for part in ("limits", "Student-t", "equation"))
+        and kind != "groups + Student-t"
+    )
     return pytest.param(kind, seed, marks=[pytest.mark.slow] * is_slow)
 
 

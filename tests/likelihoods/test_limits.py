@@ -125,6 +125,7 @@ def test_limits_alone_with_proper_priors():
 
 
 @QUIET_LOO
+@pytest.mark.slow
 def test_leave_one_out_is_that_of_the_grid(table, post, exact):
     loo = post.loo()
     assert (loo.pareto_k.values[table["below"]] <= 0.7).all()
@@ -172,6 +173,7 @@ def test_update_joins_limits_to_rows_without_any(table):
 
 
 @QUIET_LOO
+@pytest.mark.slow
 def test_plots_draw_limits_as_arrows(table, post):
     for plot in (bw.plots.fit, bw.plots.residuals):
         (arrows,) = [line for line in plot(post, ax=Figure().subplots()).lines if line.get_label() == "upper limit"]

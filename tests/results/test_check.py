@@ -80,6 +80,7 @@ def test_analytic_moments_equal_sampled_ones(case):
     bw.testing.assert_matches_samples(fit(case, "dual" if "tall" in case else "primal"), check.trace)
 
 
+@pytest.mark.slow
 def test_fails_for_ignored_weights():
     post = bw.Model(basis=POLYNOMIAL, prior_precision=0.1).fit(CREWS["x"], CREWS["y"], noise_sd=1.0)
     with pytest.raises(AssertionError, match=r"(?s)Check: fail.*mcmc_mean.*draws' mean differs"):

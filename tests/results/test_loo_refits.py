@@ -13,6 +13,7 @@ SD = np.array([1, 1, 1, 1, 1, 1, 0.03])
 
 
 @pytest.mark.parametrize("kind", ["Student-t", "limits"])
+@pytest.mark.slow
 def test_a_precise_row_has_the_score_of_a_dense_grid(kind):
     family = stats.t(4) if kind == "Student-t" else stats.norm
     below = (np.arange(7) == 0) & (kind == "limits")

@@ -204,6 +204,7 @@ def test_serial_correlation_is_found_in_a_long_table_and_about_an_equation():
         bw.Model("y = a * exp(-t / tau)", parameters={"tau": bw.LogUniform(1, 100)}).fit(table)
 
 
+@pytest.mark.slow
 def test_serial_correlation_is_seldom_missed_and_seldom_imagined():
     rng = np.random.default_rng(0)
 

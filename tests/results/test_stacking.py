@@ -22,6 +22,7 @@ def weight_by_bisection(first, second):
     return 0.0 if slope(1e-13) < 0 else brentq(slope, 1e-13, 1 - 1e-13, xtol=1e-14)
 
 
+@pytest.mark.slow
 def test_a_line_takes_all_the_weight_from_a_constant_on_half_a_million_rows():
     rng = np.random.default_rng(0)
     x = rng.normal(size=500_000)
