@@ -88,7 +88,7 @@ def measure_tails(density: Marginal, modes: list[Mode]) -> Tails:
     # Where the likelihood levels off, however far out that is, the tail is the prior's.
     for entry, (parameter, prior) in enumerate(zip(space.owners, space.priors, strict=True)):
         if parameter.levels_off_at_infinity and prior._heavy and prior._proper:
-            orders[entry] = min(orders[entry], _order_of_prior(space, entry))
+            orders[entry] = min(orders[entry], order_of_prior(space, entry))
 
     is_heavy = probe_orders <= 2 * FOR_DRAWS + MARGIN
     return Tails(orders, lower_orders, space.natural(probes[is_heavy]), probe_orders[is_heavy])
@@ -151,7 +151,7 @@ def _require_proper(space: Space, direction: Array, order: float) -> None:
         )
 
 
-def _order_of_prior(space: Space, entry: int) -> float:
+def order_of_prior(space: Space, entry: int) -> float:
     """The order of the upper tail of one entry's prior."""
     probes = np.tile(space.typical(), (2, 1))
     probes[:, entry] += _PRIOR_PROBE_DISTANCES

@@ -85,6 +85,7 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(41046, id="a parameter's faint tail holds some of a coefficient's variance"),
         pytest.param(31012, id="a kernel and heavy tails each explain an outlier about as well"),
         pytest.param(31809, id="a group's effect and heavy tails do so"),
+        pytest.param(60244, id="limits on one side leave a group's sd the tail of its prior"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

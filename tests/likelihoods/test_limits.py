@@ -199,3 +199,11 @@ def test_a_limit_whose_chance_underflows_still_pulls_as_a_measurement_there_woul
     grid = np.linspace(-1, 1, 2001)
     mass = softmax(stats.t.logpdf(y - grid[:, None], 1000).sum(axis=1))
     assert post.coef.mean[0] == pytest.approx(mass @ grid, abs=0.005)
+
+
+def test_one_measured_row_beside_limits_on_one_side_leaves_cauchy_tails():
+    """Below the limits, only the one row holds the level, so that its density falls as 1/w², and it has no mean."""
+    table = {"y": [0.0, 3.0, 3.0, 3.0], "below": [False, True, True, True]}
+    post = bw.Model("y ~ 1", noise=bw.Noise(dof=1)).fit(table, noise_sd=1, below="below", rng=0, draws=250)
+    with pytest.warns(bw.FitWarning, match="tails so heavy"):
+        assert np.isnan(post.coef.mean).all()

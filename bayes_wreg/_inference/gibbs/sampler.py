@@ -25,7 +25,12 @@ from bayes_wreg._inference.gibbs.behind_limits import JumpBehindLimits, MoveBehi
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.gibbs.mode_jump import MOST_ROWS, JumpBetweenModes
 from bayes_wreg._inference.gibbs.moves import Jump, Move, MoveHyperparameters, MoveLevels, MoveNoise, RandomWalk, State
-from bayes_wreg._inference.gibbs.unreached import missed_mode, without_moments_of_far_modes, without_unreached_sds
+from bayes_wreg._inference.gibbs.unreached import (
+    missed_mode,
+    without_moments_behind_limits,
+    without_moments_of_far_modes,
+    without_unreached_sds,
+)
 from bayes_wreg._inference.importance import Proposal, chain_fault
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
@@ -38,8 +43,10 @@ _WARM_UP = 400
 _ADAPT_AFTER = (100, 250)
 """The sweeps after which the moves learn from the last two thirds of the warm-up so far."""
 _THINNINGS = (2, 12)
+_THINNINGS_BEHIND_LIMITS = (2, 7)
 _LATENT_THINNINGS = (1, 6)
-"""The sweeps for each draw: at first, and then if that proves too few. With latent terms, a sweep does more."""
+"""The sweeps for each draw: at first, and then if that proves too few. A sweep does more where an equation has limits,
+and more still with latent terms."""
 _MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
 _STARTING_MASS = 16.0
@@ -96,6 +103,10 @@ class Gibbs:
 
     # The moves that suit the model.
 
+    @property
+    def _has_equation_and_limits(self) -> bool:
+        return len(self.problem.likelihood.limited) > 0 and not self.problem.mean.has_fixed_columns
+
     def _moves(self) -> list[Move]:
         """In this order: the levels need the latest draw's effects, and the last move leaves w behind."""
         likelihood = self.problem.likelihood
@@ -112,7 +123,7 @@ class Gibbs:
         if likelihood.parameters:
             entries = np.flatnonzero(self.joint.of_likelihood)
             moves.append(MoveNoise(self.joint, RandomWalk(entries, self.modes[0].root_of(entries))))
-        if has_limits and not self.problem.mean.has_fixed_columns:
+        if self._has_equation_and_limits:
             moves.append(JumpBehindLimits(self.joint, self.modes[0]))
         if has_limits:
             moves.append(MoveBehindLimits(self.joint))
@@ -192,11 +203,17 @@ class Gibbs:
         n_watched = 0 if self.model.is_explicit else _WATCHED_ROWS
         return state, np.argsort(mean**2 - mean_square)[:n_watched]
 
+    @property
+    def _thinnings(self) -> tuple[int, int]:
+        if not self.model.is_explicit:
+            return _LATENT_THINNINGS
+        return _THINNINGS_BEHIND_LIMITS if self._has_equation_and_limits else _THINNINGS
+
     def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, Fault | None]:
         """Draws, and why they cannot be trusted if thinning did not mend that."""
         runs = math.gcd(draws, max(1, _MOST_RUNS // chains)) if self.model.is_cheap else 1
         state, watched_rows = self._warm_up(self._start(chains * runs, rng), rng)
-        for thinning in _THINNINGS if self.model.is_explicit else _LATENT_THINNINGS:
+        for thinning in self._thinnings:
             kept = _Kept(self, chains * runs, draws // runs)
             for draw in range(draws // runs):
                 for _ in range(thinning):
@@ -273,5 +290,9 @@ class _Kept:
         learned = replace(learned, row_weight=self.total_weight / count)
         if not sampler.model.is_explicit:
             coordinates = states[:, u.shape[1] :]
-            return without_moments_of_far_modes(learned, sampler.space, sampler.search.modes, coordinates), None
-        return without_unreached_sds(learned, sampler.joint, sampler.modes, states), missed_mode(sampler.modes, states)
+            learned = without_moments_of_far_modes(learned, sampler.space, sampler.search.modes, coordinates)
+            fault = None
+        else:
+            learned = without_unreached_sds(learned, sampler.joint, sampler.modes, states)
+            fault = missed_mode(sampler.modes, states)
+        return without_moments_behind_limits(learned, sampler.problem, sampler.space), fault

@@ -13,7 +13,8 @@ from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.search.trusted_rows import JointMode, leverages
 from bayes_wreg._inference.space import Space
-from bayes_wreg._inference.tails import FOR_DRAWS
+from bayes_wreg._inference.tails import FOR_DRAWS, MARGIN, order_of_prior
+from bayes_wreg._problem.problem import Problem
 
 _HEAVY_SHARE = 0.05
 """A mode with this share of the mass must be visited."""
@@ -26,6 +27,8 @@ _ROUGHNESS = 5.0
 """Beside a latent term, Laplace's approximation may fall short of a mode's mass by about this factor."""
 _MOST_ENTRIES = 100
 """In the table. With more rows, the tails of a coefficient are light."""
+_NEARLY_ALONE = 0.99
+"""With such a leverage, the other rows hardly hold what a row sets."""
 _MOST_UNREACHED = 0.15
 """The share of a variance that may lie beyond the draws."""
 
@@ -69,6 +72,29 @@ def without_moments_of_far_modes(learned: Learned, space: Space, modes: list[Joi
     of_values, of_coordinates = np.split(orders, [space.size])
     by_spread = 2.0 if np.isfinite(of_values).any() else np.inf
     return replace(learned, orders=FOR_DRAWS * of_values, coefficient_order=of_coordinates.min(initial=by_spread))
+
+
+def without_moments_behind_limits(learned: Learned, problem: Problem, space: Space) -> Learned:
+    """A limit holds the curve on one side only, so on the other the measured rows alone must hold its tails.
+
+    They do not if one of them sets a flat coefficient under heavy-tailed noise. Nor do they if an sd has a heavy prior
+    and they have few to spare, since each spare row adds at most one to the order of that prior's tail.
+    """
+    limited = problem.likelihood.limited
+    if not (len(limited) and problem.mean.has_exact_inputs):
+        return learned
+    columns = problem.given_parameters(problem.split(learned.centre)).rows.dense_X[:, problem.coefficients.flat]
+    measured = np.delete(columns, limited, axis=0)
+    order = learned.coefficient_order
+
+    if np.any(squares(np.linalg.qr(measured)[0]) > _NEARLY_ALONE):
+        order = min(order, problem.likelihood.moment_order(problem.split(learned.points)))
+
+    n_spare = max(0, len(measured) - measured.shape[1])
+    for entry, prior in enumerate(space.priors):
+        if space.sd_power[entry] > 0 and prior._heavy and prior._proper:
+            order = min(order, (order_of_prior(space, entry) + n_spare - MARGIN) / FOR_DRAWS)
+    return replace(learned, coefficient_order=order if order <= 2 else np.inf)
 
 
 def _has_rare_far_mode(modes: list[JointMode], states: Array) -> bool:
