@@ -38,9 +38,8 @@ def posterior_of_noise_groups(groups, y):
 MODEL = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 1)))
 
 
-@pytest.mark.parametrize(
-    ("n_groups", "rows_per_group", "draws"), [(100, 8, 100), pytest.param(200, 20, 1000, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("n_groups", "rows_per_group", "draws"), [(100, 8, 100), (200, 20, 1000)])
+@pytest.mark.slow
 def test_many_noise_groups(n_groups, rows_per_group, draws):
     groups, y = noise_groups(n_groups, rows_per_group)
     post = MODEL.fit(np.ones(len(y)), y, noise_group=groups, draws=draws, rng=0)

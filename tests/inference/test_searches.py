@@ -140,6 +140,7 @@ def chi2_of_two_levels(is_inside, y):
     return y @ y - (is_inside @ y) ** 2 * len(y) / (count * (len(y) - count))
 
 
+@pytest.mark.slow
 def test_a_periodic_box_has_the_posterior_of_a_grid():
     table = transits()
     ranges = {"P": bw.Uniform(1, 10), "t0": bw.Uniform(0, 3)}

@@ -21,6 +21,7 @@ def on_grid(columns, y, covariance):
 @pytest.mark.filterwarnings("ignore:The posterior of 'tau' presses")
 @pytest.mark.parametrize("correlation", [0, 0.4])
 @pytest.mark.parametrize("units", [1, 1000])
+@pytest.mark.slow
 def test_each_left_out_row_is_scored_under_the_prior_that_the_others_give(correlation, units):
     x = np.linspace(0, 10, 12)
     y = units * (1 + 5 * np.exp(-2 * x) + np.random.default_rng(0).normal(0, 0.2, 12))

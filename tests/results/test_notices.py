@@ -180,6 +180,7 @@ def test_a_limit_that_is_easily_met_leaves_the_chi2_of_the_other_rows():
 
 
 @pytest.mark.parametrize("method", ["auto", "reml"])
+@pytest.mark.slow
 def test_serially_correlated_residuals_are_warned_of_and_the_cure_is_not(method):
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"month": np.arange(120.0)})

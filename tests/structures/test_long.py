@@ -46,6 +46,7 @@ QUESTIONS = {
 
 @pytest.mark.filterwarnings("ignore::bayes_wreg.FitWarning")
 @pytest.mark.parametrize("question", QUESTIONS)
+@pytest.mark.slow
 def test_no_question_is_quadratic(question, long):
     QUESTIONS[question](*long)  # Imports and compiles.
     tracemalloc.start()
