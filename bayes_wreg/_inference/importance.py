@@ -64,6 +64,11 @@ def log_sum_exp(terms: Array) -> Array:
     return largest + np.log(np.exp(terms - largest).sum(axis=0))
 
 
+def lower_root(axes: Array) -> Array:
+    """The lower triangles (…, A, A) with the same product as `axes` (…, A, K)."""
+    return np.asarray(np.linalg.qr(axes.mT, mode="r")).mT
+
+
 def normalised_weights(log_weights: Array) -> Array:
     """Importance weights that sum to 1, from their logs."""
     weights = np.exp(log_weights - log_weights.max())
@@ -214,7 +219,7 @@ def _moved_toward_moments(centre: Array, root: Array, u: Array, weights: Array) 
     mean = weights @ u
     # The scale is never formed, since its axes may differ in length by more than its entries could hold.
     rows = np.vstack([np.sqrt(share_of_new * weights)[:, None] * (u - mean), np.sqrt(1 - share_of_new) * root.T])
-    return centre + share_of_new * (mean - centre), np.transpose(np.linalg.qr(rows, mode="r"))
+    return centre + share_of_new * (mean - centre), lower_root(rows.T)
 
 
 def sample(

@@ -55,12 +55,10 @@ def _group_sds(model: Description) -> tuple[Any, ...]:
 
 
 def resolved(model: Described, data: Observations | Summaries, curve: FittedCurve | None = None) -> Described:
-    """The model with each `Auto()` replaced by the prior that it stands for on these data.
+    """A model that has `Auto()`, with each replaced by the prior that it stands for on these data.
 
     For an equation, the scatter is that about its fitted `curve`, or without one about a constant.
     """
-    if not has_auto(model):
-        return model
     prior = model._layout(data.design)
     if isinstance(data, Summaries):  # They allow `Auto()` for the scale alone.
         scale = _scale_prior(scatter_of_summaries(data, prior).upper_limit, data.noise.argument is not None)

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_wreg._common import LOG_2PI, Array
-from bayes_wreg._inference.importance import Proposal
+from bayes_wreg._inference.importance import Proposal, lower_root
 from bayes_wreg._inference.learned import Fault
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.modes import Mode
@@ -61,7 +61,7 @@ def _endless_ridge(density: EquationMarginal, modes: list[Mode], added: list[Mod
     theta = slice(density.n_others, None)
     earlier = modes + added[: len(added) // 2]
     centres = np.array([gaussian.u[theta] for gaussian in earlier])
-    roots = np.array([np.transpose(np.linalg.qr(gaussian.root[theta].T, mode="r")) for gaussian in earlier])
+    roots = np.array([lower_root(gaussian.root[theta]) for gaussian in earlier])
     in_theta = Proposal.of(np.zeros(len(earlier)), centres, roots)
     distances = np.sqrt(in_theta.squared_distances(np.array([gaussian.u[theta] for gaussian in newest])).min(axis=0))
     if distances.max() < _NEW_GROUND:

@@ -17,6 +17,7 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._errors import FitError, InputError, quietly
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
+from bayes_wreg._inference.importance import lower_root
 from bayes_wreg._inference.search.equation import EquationSearch
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._likelihoods.likelihood import Completed, log_normal
@@ -73,7 +74,7 @@ class JointMode:
 
     def root_of(self, entries: Array) -> Array:
         """A root of the covariance of some entries of u."""
-        return _square_root(self.axes[entries])
+        return lower_root(self.axes[entries])
 
     @cached_property
     def _whitener(self) -> Array:
@@ -158,11 +159,6 @@ def leverages(problem: Problem, point: Array) -> Array:
     """Of each row in the mean's columns, were all rows equally precise."""
     X = problem.given_parameters(problem.split(point)).rows.dense_X
     return squares(np.linalg.qr(X)[0])
-
-
-def _square_root(axes: Array) -> Array:
-    """The lower triangles (…, A, A) with the same product as `axes` (…, A, K)."""
-    return np.asarray(np.linalg.qr(axes.mT, mode="r")).mT
 
 
 def _clipped(root: Array) -> Array:
@@ -317,7 +313,7 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
     noise_axes = np.tile(np.eye(space.size)[:, of_likelihood] / 4, (len(starts.u), 1, 1))
     other_axes = np.zeros((len(starts.u), space.size, np.count_nonzero(~of_likelihood)))
     if other_axes.size:
-        other_axes[:, ~of_likelihood] = _square_root(starts.axes[:, ~of_likelihood])
+        other_axes[:, ~of_likelihood] = lower_root(starts.axes[:, ~of_likelihood])
 
     u = starts.u
     rows = starts.rows
@@ -375,7 +371,7 @@ def _location_roots(joint: Joint, posteriors: Callable[[Array], Conditioned], u:
         return roots
 
     rng = np.random.default_rng(_SEED)
-    roots[:, :n_theta, :n_theta] = _square_root(theta_axes)
+    roots[:, :n_theta, :n_theta] = lower_root(theta_axes)
     for axis in range(n_theta):
         step = np.pad(0.1 * roots[:, :n_theta, axis], ((0, 0), (space.size - n_theta, 0)))
         ahead, behind = (
