@@ -11,9 +11,10 @@ from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._inference.gibbs.input_jump import MOST_ROWS, JumpOverInputs
 from bayes_wreg._inference.gibbs.sampler import Gibbs
-from bayes_wreg._inference.importance import Proposal, sample
+from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.proposal import Proposal
 from bayes_wreg._inference.search.modes import Mode, find_modes
 from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._solvers.given_slopes import GivenSlopes

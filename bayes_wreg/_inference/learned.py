@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -66,6 +66,13 @@ class Learned:
     row_weight: Array | None = None
     population_mean: Array | None = None
     coefficient_order: float = np.inf
+
+    def with_outskirts(self, points: Array, masses: Array) -> Learned:
+        """With these among its `outskirts`."""
+        if self.outskirts is not None and self.outskirt_masses is not None:
+            points = np.vstack([self.outskirts, points])
+            masses = np.r_[self.outskirt_masses, masses]
+        return replace(self, outskirts=points, outskirt_masses=masses)
 
     @property
     def is_single(self) -> bool:

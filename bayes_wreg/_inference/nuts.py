@@ -12,7 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._inference.importance import chain_fault, evidence_from_draws
+from bayes_wreg._inference.convergence import chain_fault
+from bayes_wreg._inference.importance import evidence_from_draws
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.search.modes import Mode

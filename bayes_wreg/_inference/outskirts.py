@@ -8,13 +8,12 @@ some points from all over the priors on θ. Whatever is asked of the posterior i
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._inference.importance import Proposal, normalised_weights
+from bayes_wreg._errors import InputError
 from bayes_wreg._inference.learned import Learned
+from bayes_wreg._inference.proposal import Proposal, normalised_weights
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.ridges import over_priors
@@ -45,7 +44,7 @@ def with_outskirts(density: EquationMarginal, modes: list[Mode], learned: Learne
     far, far_masses = _outermost(density, learned, *_over_the_priors(density, learned))
     if not len(rare) + len(far):
         return learned
-    return replace(learned, outskirts=np.vstack([rare, far]), outskirt_masses=np.r_[rare_masses, far_masses])
+    return learned.with_outskirts(np.vstack([rare, far]), np.r_[rare_masses, far_masses])
 
 
 def _rare_modes(density: EquationMarginal, modes: list[Mode], learned: Learned) -> tuple[Array, Array]:
@@ -95,17 +94,21 @@ def _outermost(density: EquationMarginal, learned: Learned, points: Array, masse
     return points[kept], masses[kept]
 
 
-def moments_at(solver: Solver, points: Array, query: Query) -> tuple[Array, Array]:
-    """The means and the variances (B, M) of a query's values, given each point."""
-    means, variances = np.empty((2, len(points), solver.problem.size(query)))
-    for positions, part in solver.components(Learned(points=points), np.arange(len(points)), query):
-        means[positions] = part.mean() + query.offset
-        variances[positions] = part.variance()
+def moments_at(solver: Solver, points: Array, centre: Array, query: Query) -> tuple[Array, Array]:
+    """The means and the variances (B, M) of a query's values, given each point. NaN where one cannot be solved."""
+    means, variances = np.full((2, len(points), solver.problem.size(query)), np.nan)
+    try:
+        for positions, part in solver.components(Learned(points=points, centre=centre), np.arange(len(points)), query):
+            means[positions] = part.mean() + query.offset
+            variances[positions] = part.variance()
+    except InputError:
+        for index in np.flatnonzero(np.isnan(means[:, 0])) if len(points) > 1 else ():
+            means[index], variances[index] = moments_at(solver, points[[index]], centre, query)
     return means, variances
 
 
 def _moments_of_unknowns(density: EquationMarginal, points: Array) -> tuple[Array, Array]:
     """The means and the variances of the coefficients and then of θ, given each point."""
-    means, variances = moments_at(density.solver, points, COEFFICIENTS)
+    means, variances = moments_at(density.solver, points, points[0], COEFFICIENTS)
     theta = points[:, density.n_others :]
     return np.hstack([means, theta]), np.hstack([variances, np.zeros(theta.shape)])

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._inference.importance import normalised_weights
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.proposal import normalised_weights
 from bayes_wreg._inference.search.modes import Mode, climb
 from bayes_wreg._inference.tails import MARGIN, Tails
 from bayes_wreg._problem.query import COEFFICIENTS

@@ -57,6 +57,11 @@ class Completed:
     def __getitem__(self, points: Any) -> Completed:
         return Completed(self.multipliers[points], None if self.shifts is None else self.shifts[points])
 
+    def log_density(self, residuals: Array, variance: Array) -> Array:
+        """(B,): that of the completed measurements, from the residuals of the stated y and the noise's variance."""
+        completed = residuals if self.shifts is None else residuals + self.shifts
+        return log_normal(completed, variance / self.multipliers).sum(axis=-1)
+
     def unshifted(self, residuals: Array) -> Array:
         """The residuals of y as it was stated, from those of the completed measurements."""
         return residuals if self.shifts is None else residuals - self.shifts

@@ -37,6 +37,8 @@ _AMPLE_EFFECTIVE_DRAWS = 400
 """With this many it is uncertain by about 0.05, and no more are drawn."""
 _FEWEST_AVERAGED = 200
 """With fewer effective Gaussians behind it, an average over the refit gives way to bridge sampling."""
+_BRIDGE_ERRORS = 3.0
+"""It also gives way if the bridge exceeds it by so many of the bridge's standard errors."""
 _MOST_REDRAWS = 16
 _BLOCK_SIZE = 2**21
 """How many pairs of a draw and a row are held at once."""
@@ -200,10 +202,7 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
     noise = likelihood.of(fit.problem.rows.noise.rows_alone(this_row))
     silent_noise = likelihood.of(refit.problem.rows.noise.rows_alone(this_row))
 
-    if fit.problem.mean.has_exact_inputs:
-        averaged = _averaged(refit, noise, silent_noise, this_row)
-        if averaged is not None:
-            return averaged
+    averaged = _averaged(refit, noise, silent_noise, this_row) if fit.problem.mean.has_exact_inputs else None
 
     # The two posteriors differ only in this row's density, so that is all that the bridge needs of each draw.
     values, residuals = fit.draw_residuals(this_row, rng)
@@ -218,13 +217,17 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
         log_below = np.append(log_below, noise.log_cdf(values, residuals))
         log_above = np.append(log_above, noise.log_cdf(values, -residuals))
         log_evidence_ratio, overlap = _bridge(log_ratio_at_fit, log_likelihood - log_silent)
+        # Even a huge error has a density, which falls as the scale grows. Weights of its inverse take that factor out.
+        log_density = log_evidence_ratio - logsumexp(-log_silent) + np.log(len(log_silent))
+
+        # The average is the more precise, but is blind to a mode that only this row makes, as the bridge is not.
+        if averaged is not None and not (log_density - averaged[0]) * np.sqrt(overlap) > _BRIDGE_ERRORS:
+            return averaged
         if overlap > _AMPLE_EFFECTIVE_DRAWS:
             break
 
-    # Even a huge error has a density, which falls as the scale grows. Weights of its inverse take that factor out.
     if min(overlap, float(_effective_draws(-log_silent[: len(refit.active)]))) < _LEAST_EFFECTIVE_DRAWS:
         return None
-    log_density = log_evidence_ratio - logsumexp(-log_silent) + np.log(len(log_silent))
     log_weights = log_softmax(-log_silent)
     z = normal_score(logsumexp(log_weights + log_below), logsumexp(log_weights + log_above))
     return float(log_density), float(z)

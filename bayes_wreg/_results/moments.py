@@ -171,8 +171,9 @@ def curve_has_no_moment(
         # The wing of a peak also spans decades, but it stays within the size of y, beside which its error is nothing.
         may_be_large = not query.inputs or np.ptp(mean, axis=0) > _BEYOND_THE_DATA * np.abs(problem.rows.y).max()
         no_moment |= may_be_large & _rests_on_outermost(fit, mean, variance, order)
-        if learned.outskirts is not None:
-            in_outskirts = moments_at(fit.solver, learned.outskirts, query)
-            least_size = _NEGLIGIBLE_CURVE * np.ptp(problem.rows.y) if query.inputs else 0.0
-            no_moment |= _rests_on_outskirts(learned, (mean, variance), in_outskirts, order, least_size)
+    # The outskirts are solved with the rows at face value, which would trust any outlier.
+    if learned.outskirts is not None and moments is not None and not problem.likelihood.allows_outliers:
+        in_outskirts = moments_at(fit.solver, learned.outskirts, learned.centre, query)
+        least_size = _NEGLIGIBLE_CURVE * np.ptp(problem.rows.y) if query.inputs else 0.0
+        no_moment |= _rests_on_outskirts(learned, moments(), in_outskirts, order, least_size)
     return no_moment

@@ -86,6 +86,8 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(31012, id="a kernel and heavy tails each explain an outlier about as well"),
         pytest.param(31809, id="a group's effect and heavy tails do so"),
         pytest.param(60244, id="limits on one side leave a group's sd the tail of its prior"),
+        pytest.param(61859, id="the noise explains all on a plateau that no ridge leads to"),
+        pytest.param(60804, id="a faint plateau of Gaussian noise holds much of the variance of dof"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

@@ -14,10 +14,10 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.gibbs.moves import Move, State, accepts
-from bayes_wreg._inference.importance import Proposal
+from bayes_wreg._inference.proposal import Proposal
 from bayes_wreg._inference.search.trusted_rows import JointMode, search_given
 from bayes_wreg._likelihoods.likelihood import Completed
-from bayes_wreg._solvers.conditional import ONE_DRAW, Conditioned
+from bayes_wreg._solvers.conditional import ONE_DRAW, THE_MEAN, Conditioned
 
 _FAINT = 1e-6
 """The multiplier that a limit keeps, so that the Gaussian exists even where only limits hold a flat coefficient."""
@@ -165,3 +165,32 @@ class MoveBehindLimits(_BehindLimits):
             low = np.where(angle < 0, angle, low)
             high = np.where(angle < 0, high, angle)
         return angles.swapaxes(0, 1)
+
+
+class Stretch(Move):
+    """The noise and the curve together, by one factor. The curve stretches away from the fit at face value.
+
+    That leaves each limit's margin about the same number of sds. Where limits hold the curve on one side only, the
+    posterior has a long ridge in that direction.
+    """
+
+    _STRIDE = 0.8
+    """In the log of the factor."""
+
+    def __init__(self, joint: Joint) -> None:
+        self.joint = joint
+        space = joint.density.space
+        at_face_value = joint.model.given(Completed(np.ones((1, joint.model.problem.data.n_rows))))
+        gaussian = at_face_value(space.natural(np.zeros((1, space.size))))
+        self.anchor = gaussian.draw(THE_MEAN, np.random.default_rng(0)).coordinates[0]
+
+    def __call__(self, state: State, rng: np.random.Generator) -> State:
+        space = self.joint.density.space
+        log_factors = self._STRIDE * rng.standard_normal((len(state.u), 1))
+        u = state.u + log_factors * space.of_noise
+        coordinates = self.anchor + np.exp(log_factors) * (state.coordinates - self.anchor)
+
+        present, trial = np.split(self.joint(np.block([[state.u, state.coordinates], [u, coordinates]])), 2)
+        is_accepted = accepts(trial - present + coordinates.shape[1] * log_factors[:, 0], rng)
+        residuals = self.joint.model.residuals(space.natural(u), coordinates)
+        return state.replaced_where(is_accepted, State(u, coordinates, residuals))

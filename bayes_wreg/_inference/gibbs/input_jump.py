@@ -19,7 +19,7 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.gibbs.moves import Move, State, accepts, fitted_by_importance
-from bayes_wreg._inference.importance import Proposal, log_sum_exp
+from bayes_wreg._inference.proposal import Proposal, log_sum_exp
 from bayes_wreg._likelihoods.likelihood import Completed, log_normal
 from bayes_wreg._solvers.given_slopes import GivenSlopes
 

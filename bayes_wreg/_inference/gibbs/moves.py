@@ -15,7 +15,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
-from bayes_wreg._inference.importance import Proposal, normalised_weights
+from bayes_wreg._inference.proposal import Proposal, normalised_weights
 from bayes_wreg._solvers.conditional import Conditioned, LocalTerm
 from bayes_wreg._terms.effects import level_sums
 

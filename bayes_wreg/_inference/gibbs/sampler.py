@@ -21,7 +21,8 @@ from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.gibbs.behind_limits import JumpBehindLimits, MoveBehindLimits
+from bayes_wreg._inference.convergence import chain_fault
+from bayes_wreg._inference.gibbs.behind_limits import JumpBehindLimits, MoveBehindLimits, Stretch
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.gibbs.mode_jump import MOST_ROWS, JumpBetweenModes
 from bayes_wreg._inference.gibbs.moves import Jump, Move, MoveHyperparameters, MoveLevels, MoveNoise, RandomWalk, State
@@ -31,9 +32,9 @@ from bayes_wreg._inference.gibbs.unreached import (
     without_moments_of_far_modes,
     without_unreached_sds,
 )
-from bayes_wreg._inference.importance import Proposal, chain_fault
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.proposal import Proposal
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.trusted_rows import JointMode, find_joint_modes
 from bayes_wreg._likelihoods.likelihood import Completed
@@ -54,6 +55,8 @@ _STARTING_MASS = 16.0
 chain belongs there, and its noise may be too small to compute with."""
 _STARTING_MASS_BESIDE_TERMS = 3.0
 """The same beside a latent term, where a chain may never leave its mode."""
+_FEW_SPARE_ROWS = 10
+"""With more measured rows than this beyond the coefficients, they hold the curve and the noise without the limits."""
 _WATCHED_ROWS = 5
 """The rows whose curve varies most are diagnosed too, where it is more than the hyperparameters and w."""
 
@@ -95,6 +98,9 @@ class Gibbs:
         self.model = self.joint.model
         if not self.model.is_explicit:
             self.modes = self._modes_within(_STARTING_MASS_BESIDE_TERMS)
+        is_small = self.model.is_cheap and self.problem.data.n_rows <= MOST_ROWS
+        can_jump = is_small and self.space.size and self.problem.mean.has_exact_inputs
+        self.mode_jump = JumpBetweenModes(self.joint, self.search.modes) if can_jump else None
         self.moves = self._moves()
         self.move_hyperparameters = self._hyperparameter_move()
 
@@ -107,6 +113,13 @@ class Gibbs:
     def _has_equation_and_limits(self) -> bool:
         return len(self.problem.likelihood.limited) > 0 and not self.problem.mean.has_fixed_columns
 
+    @property
+    def _is_held_by_limits(self) -> bool:
+        """Whether the curve is linear, and its measured rows are too few to hold it by themselves."""
+        n_limits = len(self.problem.likelihood.limited)
+        n_spare = self.problem.data.n_rows - n_limits - len(self.problem.coefficients.mean)
+        return n_limits > 0 and n_spare <= _FEW_SPARE_ROWS and self.problem.is_linear and self.model.is_explicit
+
     def _moves(self) -> list[Move]:
         """In this order: the levels need the latest draw's effects, and the last move leaves w behind."""
         likelihood = self.problem.likelihood
@@ -114,12 +127,15 @@ class Gibbs:
         moves: list[Move] = []
         if not self.model.is_explicit:
             moves.append(MoveLevels(self.joint))
-            is_small = self.model.is_cheap and self.problem.data.n_rows <= MOST_ROWS
-            if is_small and self.problem.terms and self.space.size and len(self.search.modes) > 1:
-                moves.append(JumpBetweenModes(self.joint, self.search.modes))
         elif len(self.modes) > 1 or has_limits:
             is_skewed = has_limits or not self.problem.mean.has_fixed_columns
             moves.append(Jump(self.joint, self._joint_proposal(), adapts=is_skewed))
+        if self.mode_jump is not None:
+            has_latent_modes = not self.model.is_explicit and len(self.search.modes) > 1
+            if has_latent_modes or self.mode_jump.reaches_far_mass:
+                moves.append(self.mode_jump)
+        if self._is_held_by_limits and self.space.of_noise.any():
+            moves.append(Stretch(self.joint))
         if likelihood.parameters:
             entries = np.flatnonzero(self.joint.of_likelihood)
             moves.append(MoveNoise(self.joint, RandomWalk(entries, self.modes[0].root_of(entries))))
@@ -295,4 +311,6 @@ class _Kept:
         else:
             learned = without_unreached_sds(learned, sampler.joint, sampler.modes, states)
             fault = missed_mode(sampler.modes, states)
+        if sampler.mode_jump is not None and sampler.mode_jump.far is not None:
+            learned = sampler.mode_jump.far.beside(learned)
         return without_moments_behind_limits(learned, sampler.problem, sampler.space), fault

@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_wreg._common import LOG_2PI, Array
-from bayes_wreg._inference.importance import Proposal, lower_root
 from bayes_wreg._inference.learned import Fault
+from bayes_wreg._inference.proposal import Proposal, lower_root
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.search.variable_projection import covariance_root

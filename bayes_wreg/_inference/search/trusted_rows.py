@@ -17,10 +17,10 @@ from bayes_wreg._common import Array, slices
 from bayes_wreg._errors import FitError, InputError, quietly
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
-from bayes_wreg._inference.importance import lower_root
+from bayes_wreg._inference.proposal import lower_root
 from bayes_wreg._inference.search.equation import EquationSearch
 from bayes_wreg._inference.search.modes import Mode
-from bayes_wreg._likelihoods.likelihood import Completed, log_normal
+from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._solvers.conditional import THE_MEAN, Conditioned
 from bayes_wreg._solvers.plan import plan
@@ -332,7 +332,8 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
             u = _improved(u, noise_axes, partial(joint.given_residuals, residuals=residuals), strides)
         rows = joint.completed(u, residuals, None)
 
-    precisions = rows.multipliers / problem.likelihood.variance(problem.split(space.natural(u)))
+    variance = problem.likelihood.variance(problem.split(space.natural(u)))
+    precisions = rows.multipliers / variance
     coordinates = mean.coordinates[0]
     n_theta = sum(owner.in_mean for owner in space.owners)
     locations = np.hstack([u[:, space.size - n_theta :], coordinates])
@@ -341,7 +342,7 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
         log_masses = joint(np.hstack([u, coordinates])) + np.log(np.abs(roots.diagonal(axis1=1, axis2=2))).sum(axis=1)
     else:  # Laplace's approximation: the working Gaussian's mass, times the true likelihood over the working one.
         roots = np.empty((len(u), 0))
-        working = log_normal(residuals if rows.shifts is None else residuals + rows.shifts, 1 / precisions).sum(axis=1)
+        working = rows.log_density(residuals, variance)
         log_masses = conditioned.log_marginal + joint.given_residuals(u, residuals) - working
         log_masses += _log_volumes(partial(_given_rows, joint, posteriors), u, np.flatnonzero(~of_likelihood))
     ends = zip(u, coordinates, residuals, starts.axes, log_masses, locations, roots, strict=True)
