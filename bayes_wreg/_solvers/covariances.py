@@ -34,6 +34,10 @@ _MOST_STACKED = 2**21
 """The entries of all the matrices in one batch."""
 _LEAST_PIVOT = 1e-6
 """A pivot with a smaller share of its row's variance has lost six digits. The structure's own factor may lose fewer."""
+_LEAST_SAMPLED_PIVOT = 1e-10
+"""The Gibbs sampler has a Monte Carlo error in any case, and can spare ten."""
+_NUGGET = 1e-13
+"""This share of a kernel's variance lets it be factored for a draw. It is far below any noise that is allowed."""
 
 
 def has_few_rows(problem: Problem, most: int = _FEW_ROWS) -> bool:
@@ -207,7 +211,8 @@ class FewRows(_WithTerms):
         self._lower = cholesky_each(C.copy())
         pivots = self._lower.diagonal(axis1=1, axis2=2) ** 2
         self.logdet = -np.log(pivots).sum(axis=1)
-        self.is_accurate = bool((pivots > _LEAST_PIVOT * C.diagonal(axis1=1, axis2=2)).all())
+        least_pivot = _LEAST_PIVOT if source.completed is None else _LEAST_SAMPLED_PIVOT
+        self.is_accurate = bool((pivots > least_pivot * C.diagonal(axis1=1, axis2=2)).all())
 
     @cached_property
     def _roots(self) -> Array:
@@ -227,8 +232,9 @@ class FewRows(_WithTerms):
     def draw_process(self, size: int, rng: np.random.Generator) -> Array:
         draws = np.zeros((size, *self._lower.shape[:2]))
         for covariance in (covariance for term, covariance in self._terms.items() if not term.has_levels):
-            variances, axes = np.linalg.eigh(covariance)
-            draws += np.vecdot(axes, (np.sqrt(variances.clip(0)) * rng.standard_normal(draws.shape))[..., None, :])
+            nugget = _NUGGET * covariance.max(axis=(-2, -1), keepdims=True) + 1e-300
+            lower = cholesky_each((covariance + nugget * np.eye(draws.shape[-1])).reshape(-1, *self._lower.shape[1:]))
+            draws += np.vecdot(lower, rng.standard_normal(draws.shape)[..., None, :])
         return draws
 
     def solve(self, vectors: Array) -> Array:

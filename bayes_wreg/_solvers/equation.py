@@ -25,10 +25,13 @@ from bayes_wreg._problem.query import Query
 from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, Rescaled
 from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._solvers.tables import Reduced, TableConditional
+from bayes_wreg._structures.level_solution import LevelsTooLargeError
 from bayes_wreg._structures.structure import Structure
 
 _PERFECT_FIT = 1e-12
 """Residuals with a smaller share of y's sum of squares may be mere rounding, whose direction means nothing."""
+_SHRINKING = 4.0
+_MOST_SHRINKS = 20
 
 
 class _LeastSquares:
@@ -175,6 +178,20 @@ class EquationSolver(Solver):
         values = self.problem.split(point)
         problem = self.problem if completed is None else self.problem.given_rows(values, completed)
         return AtParameters(problem, self.equation, values, self.structure.solve)
+
+    def solve_component(self, point: Array) -> AtParameters:
+        """Far out in a heavy tail, effects may have a density here and yet be too large for their blocked factor.
+
+        They are as good as unconstrained there, so the nearest point that can be solved has the same curve.
+        """
+        sds = [self.problem.entries[prior.sd.name] for prior in self.structure.effects if prior.sd is not None]
+        point = point.copy()
+        for _ in range(_MOST_SHRINKS if sds else 0):
+            try:
+                return self.solve_rows(point)
+            except LevelsTooLargeError:
+                point[np.r_[tuple(sds)]] /= _SHRINKING
+        return self.solve_rows(point)
 
     def at_estimate(self, point: Array) -> Linearised:
         return Linearised(self.solve_rows(point), self.structure.solve)

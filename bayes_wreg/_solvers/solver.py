@@ -121,6 +121,10 @@ class Solver:
         """The exact solution, by the cheapest way."""
         return self.solve_rows(point)
 
+    def solve_component(self, point: Array) -> Solution:
+        """`solve`, for one of the many points of a mixture."""
+        return self.solve(point)
+
     def at_estimate(self, point: Array) -> Solution:
         """The posterior that an optimised `point` stands for."""
         return self.solve(point)
@@ -190,5 +194,5 @@ class Solver:
             if completed is not None:
                 one = One(self.solve_rows(point, completed[0]), query)
             elif not position or not np.array_equal(point, points[position - 1]):  # A chain may stay where it is.
-                one = One(self.solve(point), query)
+                one = One(self.solve_component(point), query)
             yield np.array([position]), one

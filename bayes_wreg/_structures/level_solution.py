@@ -25,10 +25,14 @@ _MOST_REFACTORED = 2**22
 """The most entries of the factors that leave out one row each. More would slow `loo` down far out in the tails."""
 
 
+class LevelsTooLargeError(InputError):
+    """At this point, the effects are too large beside the noise for the blocked factor."""
+
+
 def require_solved(log_marginal: Array) -> None:
     """Refuse factors that `GroupSystem.factor` did not find reliable."""
     if np.isnan(log_marginal).any():
-        raise InputError(f"This model cannot be solved: {CANCELS}.", cure=_CURE, argument="group_sd")
+        raise LevelsTooLargeError(f"This model cannot be solved: {CANCELS}.", cure=_CURE, argument="group_sd")
 
 
 class GroupSolution(RowSolution):

@@ -88,6 +88,7 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(60244, id="limits on one side leave a group's sd the tail of its prior"),
         pytest.param(61859, id="the noise explains all on a plateau that no ridge leads to"),
         pytest.param(60804, id="a faint plateau of Gaussian noise holds much of the variance of dof"),
+        pytest.param(62007, id="a group's sd beside an equation has nodes too far out for the blocked factor"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):

@@ -32,6 +32,8 @@ _LEAST_NOISE = -2.0
 """A mode's curve may pass through its rows, and its noise then shrinks far below the posterior's. This is its log."""
 _REWEIGHTINGS = 2
 _PILOT_DRAWS = 1200
+_FAR_SWEEPS = 0.25
+"""The share of sweeps that try for far mass, which costs several solves."""
 _WORTH_JUMPING = 1e-3
 """Fainter mass than this is due only a few draws. It is left to the outskirts."""
 
@@ -78,6 +80,7 @@ class JumpBetweenModes(Move):
         residuals = np.array([mode.residuals for mode in modes])
         self.rows = joint.completed(np.array([mode.u for mode in modes]), residuals, None)
         self.n_modes = len(modes)
+        self.passes_between_modes = len(modes) > 1 and not joint.model.is_explicit  # Otherwise `Jump` does.
 
         rng = np.random.default_rng(0)
         densities = [partial(self._density_within, index, rng) for index in range(self.n_modes)]
@@ -106,14 +109,18 @@ class JumpBetweenModes(Move):
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         n_chains = len(state.u)
         chains = np.arange(n_chains)
-        which = rng.integers(len(self.proposals), size=n_chains)
-        trial_u = np.array([proposal.draw(n_chains, rng) for proposal in self.proposals])[which, chains]
+        goes_far = self.reaches_far_mass and rng.random() < _FAR_SWEEPS
+        if not (goes_far or self.passes_between_modes):
+            return state
+        proposals = self.proposals if goes_far else self.proposals[: self.n_modes]
+        which = rng.integers(len(proposals), size=n_chains)
+        trial_u = np.array([proposal.draw(n_chains, rng) for proposal in proposals])[which, chains]
 
         # Every part of the mixture is solved at both the present points and the trial's.
         u = np.vstack([state.u, trial_u])
         at_modes = self.rows[np.repeat(np.arange(self.n_modes), len(u))]
         parts = [_Working.of(self.joint, np.tile(u, (self.n_modes, 1)), at_modes)]
-        if self.reaches_far_mass:
+        if goes_far:
             parts.append(_Working.from_face_value(self.joint, u, rng))
 
         drawn = [part.gaussians.draw(ONE_DRAW, rng) for part in parts]
@@ -123,7 +130,7 @@ class JumpBetweenModes(Move):
 
         residuals = np.vstack([state.residuals, trial.residuals])
         of_curves = np.hstack([part.log_over_prior(np.tile(residuals, (len(part.u) // len(u), 1))) for part in parts])
-        of_points = np.array([proposal.log_density(u) for proposal in self.proposals])
+        of_points = np.array([proposal.log_density(u) for proposal in proposals])
         log_proposal = log_sum_exp(of_points + np.nan_to_num(of_curves, nan=-np.inf).reshape(of_points.shape))
         weight, trial_weight = np.split(self.joint.given_residuals(u, residuals) - log_proposal, 2)
         return state.replaced_where(accepts(trial_weight - weight, rng), trial)

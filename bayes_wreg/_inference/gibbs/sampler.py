@@ -131,9 +131,7 @@ class Gibbs:
             is_skewed = has_limits or not self.problem.mean.has_fixed_columns
             moves.append(Jump(self.joint, self._joint_proposal(), adapts=is_skewed))
         if self.mode_jump is not None:
-            has_latent_modes = not self.model.is_explicit and len(self.search.modes) > 1
-            if has_latent_modes or self.mode_jump.reaches_far_mass:
-                moves.append(self.mode_jump)
+            moves.append(self.mode_jump)
         if self._is_held_by_limits and self.space.of_noise.any():
             moves.append(Stretch(self.joint))
         if likelihood.parameters:
