@@ -137,3 +137,10 @@ def require_memory(floats: float, what: str, alternative: Pieces) -> None:
             f"{memory_limit() / 1e9:,.1f} GB.",
             cure=alternative,
         )
+
+
+def level_sums(codes: Array, values: Array, n_levels: int) -> Array:
+    """(…, levels): the sums of values (…, N) over the rows of each level."""
+    rows = values.reshape(-1, len(codes))
+    bins = codes + n_levels * np.arange(len(rows))[:, None]
+    return np.bincount(bins.ravel(), rows.ravel(), len(rows) * n_levels).reshape(*values.shape[:-1], n_levels)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Notices, mark_unsound, quietly
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._inference.search.least_squares import least_squares_residuals
+from bayes_wreg._inference.search.least_squares import least_squares_point, population_residuals, rough_fit
+from bayes_wreg._priors.group_arguments import entry_for
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Described, Description
@@ -21,6 +22,7 @@ from bayes_wreg._results.conflicts import refuse_outgrown_priors
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import warn_of_misfit
 from bayes_wreg._results.model_checks import check_model
+from bayes_wreg._results.own_functions import require_independent_rows
 from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._solvers.solver import Solver
@@ -35,23 +37,37 @@ def under_method(model: Described, options: Options) -> Described:
 
 
 def without_auto(model: Described, data: Observations | Summaries) -> Described:
-    """The model with each `Auto()` resolved. With few rows to spare, an equation is first fitted by least squares."""
+    """The model with each `Auto()` resolved.
+
+    An equation is first fitted by least squares if it has few rows to spare, whose residuals then size the priors; or
+    if it pools a coefficient, whose units its column then gives.
+    """
     if not auto.has_auto(model):
         return model
     rough = auto.resolved(model, data)
-    sizes_noise = auto.has_auto((model._noise.scale, model._noise.extra_sd))
-    if not (model._learned and sizes_noise and isinstance(data, Observations)):
+    if data.design.has_fixed_columns or not isinstance(data, Observations):
         return rough
 
-    n_unknowns = len(data.design.coef_names) + len(model._learned)
-    n_noise_groups = max(1, len(data.noise.labels))
-    if not 0 < data.n_rows - n_unknowns <= _FEW_SPARE_ROWS * n_noise_groups:
+    pooled = {name: grouping for grouping, names in data.design.pooled.items() for name in names}
+    sizes_effects = any(
+        auto.has_auto(entry_for(model.group_sd, "group_sd", grouping))
+        for name, grouping in pooled.items()
+        if name not in model._learned
+    )
+    design: Any = data.design
+    n_unknowns = design.n_shown + sum(slot.size for slot in design.parameter_slots if not slot.holds_effects)
+    has_few_rows = 0 < data.n_rows - n_unknowns <= _FEW_SPARE_ROWS * max(1, len(data.noise.labels))
+    sizes_noise = has_few_rows and auto.has_auto((model._noise.scale, model._noise.extra_sd))
+    if not (sizes_noise or sizes_effects):
         return rough
 
-    solver = cast(EquationSolver, plan(bind(rough, data), "auto"))
+    problem = bind(rough, data)
+    problem.mean.require_learnable()
+    solver = cast(EquationSolver, plan(problem, "auto"))
     with quietly(), Progress("Sizing the priors") as progress:  # The fit itself will report any fault.
-        residuals = least_squares_residuals(solver, progress)
-    return auto.resolved(model, data, FittedCurve(data.rows, residuals, n_unknowns))
+        point = rough_fit(solver, progress) if pooled or not model._learned else least_squares_point(solver, progress)
+    curve = FittedCurve(data.rows, population_residuals(solver, point), n_unknowns) if sizes_noise else None
+    return auto.resolved(model, data, curve, solver.equation.coefficient_sizes(problem.split(point)))
 
 
 def fit_data(
@@ -103,6 +119,7 @@ def _review(fit: Fit) -> None:
     for message in fit.solver.rounding_faults(fit.central):
         mark_unsound(message)
 
+    require_independent_rows(fit)
     if not fit.notices.failures:  # A verdict on the model would rest on numbers that are unsound.
         check_model(fit)
         warn_of_misfit(fit)

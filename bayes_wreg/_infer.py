@@ -46,7 +46,11 @@ def chain_start(solver: Solver, mode: Array | None) -> dict[str, Array]:
         return {}
     values = problem.split(mode)
     w = solver.solve(mode).mean(COEFFICIENTS)
-    return {problem.w_name: w} | {parameter.trace_name: values[parameter.name] for parameter in problem.parameters}
+    start = {problem.w_name: w[: problem.data.design.n_shown]}
+    for pool in problem.pools.values():
+        effects = w[pool.slot.entries] if pool.is_coefficient else values[pool.slot.key]
+        start[pool.raw_name] = effects / pool.sd(values)
+    return start | {parameter.trace_name: values[parameter.name] for parameter in problem.parameters}
 
 
 def _nuts(solver: Solver, run: Run) -> NutsDraws:
@@ -56,7 +60,7 @@ def _nuts(solver: Solver, run: Run) -> NutsDraws:
 
     problem = solver.problem
     start = chain_start(solver, run.mode)
-    has_groups = bool(problem.rows.groupings)
+    has_groups = bool(problem.effects)
     # With its effects integrated out, a model with groups would be N×N in PyMC.
     is_marginal = problem.is_gaussian and problem.mean.has_fixed_columns and not has_groups
     model = marginal_model(problem) if is_marginal else joint_model(problem)

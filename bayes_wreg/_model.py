@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -59,7 +59,11 @@ class Model(Description):
         The prior on their correlations: an `LKJ`, or a dict by grouping. The default is ``LKJ(1)``.
     parameters
         For each unknown of an equation that is not linear: a proper prior such as `LogUniform`, or a number. Any
-        other name that is no column is a coefficient.
+        other name that is no column is a coefficient. ``a[run]`` is a separate unknown for each run, and
+        ``a[1 | run]`` is the population's `a` plus a random effect for each run.
+    functions
+        Your own functions by name, for the formula to call. Each gets an array for an argument that differs from row to
+        row and a float for any other, and gives a value for each row, which must not depend on the other rows.
 
     Raises
     ------
@@ -97,6 +101,7 @@ class Model(Description):
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
         input_sd: Mapping[str, PerRow] | None = None,
+        error_corr: Mapping[str, PerRow] | None = None,
         below: PerRow = None,
         above: PerRow = None,
         form: Form = "auto",
@@ -120,12 +125,16 @@ class Model(Description):
             columns such as "hypot(stat, sys)". The last two take an N×N matrix. A row with zero precision counts for
             nothing. With none of them, the noise is learned.
         noise_group
-            A label per row. A learned `scale` or `extra_sd` then has one value per label.
+            A label per row. A learned `scale`, `extra_sd` or `relative_sd` then has one value per label.
         noise_covariates
             Numbers per row, with which the noise varies through `scale_slope`.
         input_sd
             Errors in x: for each input that has any, its sd as a number, a value per row or a column name. 0 is exact.
-            The input must be a plain term. `coef` and `predict` then refer to its true value.
+            In a formula the input must be a plain term, and in an equation it may enter in any way. `coef` and
+            `predict` then refer to its true value.
+        error_corr
+            For such an input, the correlation of each row's errors in it and in y: a number, a value per row or a
+            column name.
         below, above
             A boolean per row, or a column name: the measurement is only known to lie below, or above, its y.
         form
@@ -183,7 +192,7 @@ class Model(Description):
         """
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
-        noise |= imperfections(input_sd, below, above)
+        noise |= imperfections(input_sd, error_corr, below, above)
         with recording() as notices:
             if isinstance(X, SufficientStats) or is_lazy(X):
                 require_perfect(noise)
@@ -255,6 +264,7 @@ class Model(Description):
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
         input_sd: Mapping[str, PerRow] | None = None,
+        error_corr: Mapping[str, PerRow] | None = None,
         below: PerRow = None,
         above: PerRow = None,
         missing: Missing = "raise",
@@ -266,7 +276,7 @@ class Model(Description):
         ----------
         X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, missing
             As in `fit`, with the rows in memory.
-        input_sd, below, above
+        input_sd, error_corr, below, above
             As in `fit`.
         marginalize
             Whether to integrate w out, which leaves the hyperparameters alone to sample.
@@ -311,7 +321,7 @@ class Model(Description):
         from bayes_wreg.pymc._marginal import marginal_model
 
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
-        noise |= imperfections(input_sd, below, above)
+        noise |= imperfections(input_sd, error_corr, below, above)
         model = self._for_errors(states_errors(noise))
         data = observe(model._source(X, y), model._noise, noise, missing)
         model._require_prior_mean_counts(data.design)
@@ -321,13 +331,17 @@ class Model(Description):
 
 
 @shows_progress("Loading")
-def load(path: str | os.PathLike[str]) -> Posterior[Model]:
+def load(
+    path: str | os.PathLike[str], functions: Mapping[str, Callable[..., ArrayLike]] | None = None
+) -> Posterior[Model]:
     """Read a posterior that `Posterior.save` wrote. No code from the file is ever run.
 
     Parameters
     ----------
     path
         The NetCDF file, from this release or any earlier one.
+    functions
+        Those that the model was given as `functions`, since a file holds only their names.
 
     Returns
     -------
@@ -346,4 +360,4 @@ def load(path: str | os.PathLike[str]) -> Posterior[Model]:
     """
     from bayes_wreg._storage import read
 
-    return Posterior(*read(path, Model))
+    return Posterior(*read(path, Model, functions))

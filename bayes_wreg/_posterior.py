@@ -116,7 +116,8 @@ class Posterior(Generic[Described]):
     @property
     def coef_names(self) -> list[str]:
         """The name of each coefficient."""
-        return list(self._fit.problem.data.design.coef_names)
+        design = self._fit.problem.data.design
+        return list(design.coef_names[: design.n_shown])
 
     @property
     def noise_groups(self) -> list[Hashable]:
@@ -126,7 +127,7 @@ class Posterior(Generic[Described]):
     @cached_property
     def coef(self) -> Distribution:
         """The marginal posterior of the coefficients w, shape (D,). It is empty where there are none."""
-        return Predictive(self._fit)
+        return Predictive.of_coefficients(self._fit)
 
     @cached_property
     @shows_progress("Describing the hyperparameters")
@@ -135,10 +136,10 @@ class Posterior(Generic[Described]):
 
         Notes
         -----
-        The names are "prior_precision" or "prior_sd" ("prior_sd.lab" for a term), "scale", "extra_sd", "scale_slope",
-        "dof", "group_sd.g", "group_corr.g", "kernel.lengthscale", "input_scatter.x", "input_corr", and an equation's
-        parameters. An optimised value has NaN for its sd and intervals, but those of an equation's parameters are
-        linearised.
+        The names are "prior_precision" or "prior_sd" ("prior_sd.lab" for a term), "scale", "extra_sd", "relative_sd",
+        "scale_slope", "dof", "group_sd.g", "group_corr.g", "kernel.lengthscale", "input_scatter.x", "input_corr", and
+        an equation's parameters. An optimised value has NaN for its sd and intervals, but those of an equation's
+        parameters are linearised.
         """
         return ByName(hyper_distributions(self._fit))
 
@@ -590,6 +591,7 @@ class Posterior(Generic[Described]):
         noise_group: PerRow = None,
         noise_covariates: PerRow = None,
         input_sd: Mapping[str, PerRow] | None = None,
+        error_corr: Mapping[str, PerRow] | None = None,
         below: PerRow = None,
         above: PerRow = None,
         form: Form = "auto",
@@ -606,8 +608,10 @@ class Posterior(Generic[Described]):
 
         Parameters
         ----------
-        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates, input_sd, below, above
+        X, y, noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates
             The new rows, as in `Model.fit`.
+        input_sd, error_corr, below, above
+            Their errors in x and their limits, as in `Model.fit`.
         form, method, missing, rng, draws, chains, progress
             As in `Model.fit`. By default, hyperparameters that were optimised are optimised again.
 
@@ -625,7 +629,7 @@ class Posterior(Generic[Described]):
             method = "optimize" if self._fit.learned.method == "optimize" else "auto"
         options = Options(form, method, rng, draws, chains, progress)
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
-        noise |= imperfections(input_sd, below, above)
+        noise |= imperfections(input_sd, error_corr, below, above)
         old = self._fit.problem.data
         old.verify()
 

@@ -11,6 +11,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.observe import observe_at
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import FitWarning, InputError
+from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._problem.bind import require_summable
 from bayes_wreg._results import report
@@ -61,10 +62,10 @@ class View:
         self.noise_is_learned = likelihood.is_learned
         self.spread = likelihood.spread
         self.states_noise = problem.data.noise.argument is not None
-        self.has_extra_sd = likelihood.noise._has_extra
+        self.has_extra_sd = likelihood.noise._adds_variance
         self.is_gaussian = problem.is_gaussian
 
-        has_levels = any(term.has_levels for term in problem.terms)
+        has_levels = bool(problem.effects)
         self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else has_levels)
 
     def rows(self, what: str) -> Observations:
@@ -94,7 +95,7 @@ class View:
         """As `predict_observed`, in an unseen level of each grouping."""
         problem = self._fit.problem
         rows = observe_at(self.design, X, True, True, noise, problem.data.noise)
-        inputs = problem.mean.inputs(rows) | {term.name: term.in_new_levels(rows) for term in problem.terms}
+        inputs = problem.mean.in_new_levels(rows) | {term.name: term.in_new_levels(rows) for term in problem.terms}
         query = replace(problem.query(rows), inputs=inputs)
         return Predictive(self._fit, query, rows, True)
 
@@ -115,7 +116,7 @@ class View:
     def hyper_labels(self) -> dict[str, tuple[Any, ...]]:
         """For each hyperparameter that is a vector, what its entries belong to."""
         parameters = self._fit.problem.parameters
-        return {parameter.name: parameter.labels for parameter in parameters if parameter.labels is not None}
+        return {parameter.name: parameter.labels for parameter in parameters if parameter.is_shown and parameter.labels}
 
     def shown(self, table: Any) -> str:
         """A summary, perhaps with further rows, in the digits that the draws allow."""
@@ -138,11 +139,13 @@ class View:
 
     def noise_spread(self) -> Array:
         """Each row's sd, or its scale under heavier tails, at `medians`."""
-        return np.sqrt(self._fit.problem.likelihood.variance(self.medians()))
+        likelihood = self._fit.problem.likelihood
+        values = self.medians() | ({MEAN: self.fitted(effects=True)._mean} if likelihood.follows_mean else {})
+        return np.sqrt(likelihood.of(replace(likelihood.stated, input_errors=None)).variance(values))
 
     def error_factor(self) -> Array:
         """The factor on each row's stated sd, at `medians`."""
-        factor, _ = self._fit.problem.likelihood.scaling(self.medians())
+        factor = self._fit.problem.likelihood.factor(self.medians())
         return np.broadcast_to(factor, self._post.n_rows)
 
     def further_variance(self) -> float | None:

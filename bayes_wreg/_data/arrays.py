@@ -109,6 +109,21 @@ class ArrayDesign:
         return {}
 
     @property
+    def has_fixed_columns(self) -> bool:
+        return True
+
+    @property
+    def n_shown(self) -> int:
+        return len(self.coef_names)
+
+    @property
+    def pooled(self) -> Mapping[str, list[str]]:
+        return {}
+
+    def with_levels_in(self, inputs: Any) -> ArrayDesign:
+        return self
+
+    @property
     def intercept(self) -> int | None:
         return getattr(self.basis, "_intercept", None)
 

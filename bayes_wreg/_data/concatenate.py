@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.imperfect import INPUT_SD
+from bayes_wreg._data.imperfect import ERROR_CORR, INPUT_SD
 from bayes_wreg._data.noise import matched_noise
 from bayes_wreg._data.noise_groups import joined_labels
 from bayes_wreg._data.records import InputErrors, Observations, StatedNoise
@@ -24,10 +24,16 @@ def concatenate(old: Observations, new: Observations) -> Observations:
 
         require_clear_labels(inputs[name].iloc[old.n_rows :], new.rows, known=old.inputs[name].unique().tolist())
 
+    design = old.design.with_levels_in(inputs)
+    if design is old.design:
+        X = inputs if old.X is old.inputs else np.concatenate([old.dense_X, new.dense_X])
+    else:
+        X = design.matrix(inputs)
+
     return Observations(
-        design=old.design,
+        design=design,
         inputs=inputs,
-        X=inputs if old.X is old.inputs else np.concatenate([old.dense_X, new.dense_X]),
+        X=X,
         y=np.concatenate([old.y, new.y]),
         noise=noise,
         rows=np.concatenate([old.rows, old.n_given + new.rows]),
@@ -69,4 +75,8 @@ def _joined_input_errors(old: InputErrors | None, new: InputErrors | None) -> In
         raise InputError(INPUT_SD, fault, cure="Name the same inputs in both, with 0 where one is exact.")
     if old is None or new is None:
         return None
-    return replace(old, sd=np.vstack([old.sd, new.sd]))
+    corr = np.vstack([old.correlations, new.correlations])
+    if old.corr is not None and new.corr is None:
+        fault = " was given for the fit, but not for the new rows."
+        raise InputError(ERROR_CORR, fault, cure="Give it for these too, with 0 where the errors do not correlate.")
+    return replace(old, sd=np.vstack([old.sd, new.sd]), corr=corr if corr.any() else None)

@@ -54,14 +54,14 @@ def levels_of(columns: Sequence[Any]) -> tuple[Array, tuple[list[Any], ...]]:
     return codes.astype(np.int64, copy=False), tuple(labels.tolist() for labels in labels_by_column)
 
 
-def _text(label: Any) -> str:
+def label_text(label: Any) -> str:
     """A whole number reads the same whether or not a missing value once made its column float."""
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def _likeness(key: tuple[Any, ...]) -> tuple[str, ...]:
     """What is equal for levels that are alike, also where one has a number and the other its text."""
-    return tuple(likeness(_text(likeness(label))) for label in key)
+    return tuple(likeness(label_text(likeness(label))) for label in key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,12 +83,17 @@ class Grouping:
     matrix: Array
     blocks: tuple[range, ...]
 
+    @classmethod
+    def of_labels(cls, name: str, codes: Array, labels: tuple[list[Any], ...]) -> Grouping:
+        """Levels alone, without any column of effects."""
+        return cls(name, codes, labels, (), np.empty((len(codes), 0)), ())
+
     @cached_property
     def levels(self) -> list[Any]:
         """Each level's label, which for crossed factors is text such as "north:3"."""
         if len(self.labels) == 1:
             return self.labels[0]
-        return [":".join(map(_text, key)) for key in zip(*self.labels, strict=True)]
+        return [":".join(map(label_text, key)) for key in zip(*self.labels, strict=True)]
 
     @property
     def n_levels(self) -> int:

@@ -1,4 +1,4 @@
-"""Reading `input_sd`, `below` and `above`: errors in the inputs, and measurements that are only limits."""
+"""Reading `input_sd`, `error_corr`, `below` and `above`: errors in the inputs, and measurements that are limits."""
 
 from __future__ import annotations
 
@@ -15,30 +15,32 @@ from bayes_wreg._errors import Argument, InputError, Pieces, Rows, listed, near_
 from bayes_wreg._numbers import floats
 
 INPUT_SD = Argument("input_sd")
+ERROR_CORR = Argument("error_corr")
 _SIDES = {"below": -1, "above": 1}
 """The code in `StatedNoise.limits` of a row that each argument marks."""
 
 
-def imperfections(input_sd: Any, below: Any, above: Any) -> dict[str, Any]:
-    """Those of the three arguments that were given, by name."""
-    arguments = {"input_sd": input_sd, "below": below, "above": above}
+def imperfections(input_sd: Any, error_corr: Any, below: Any, above: Any) -> dict[str, Any]:
+    """Those of the arguments that were given, by name."""
+    arguments = {"input_sd": input_sd, "error_corr": error_corr, "below": below, "above": above}
     return {name: value for name, value in arguments.items() if value is not None}
 
 
 def require_perfect(arguments: Mapping[str, Any]) -> None:
     """Refuse errors in x and limits, for rows that are to become summaries."""
-    for name in ("above", "below", "input_sd"):
+    for name in ("above", "below", "input_sd", "error_corr"):
         if name in arguments:
             fault = " needs the rows, and summaries do not keep them."
             raise InputError(Argument(name), fault, cure="Fit all the rows in memory.")
 
 
 class GivenImperfections:
-    """The three arguments for all the rows given, before any is dropped.
+    """The arguments for all the rows given, before any is dropped.
 
     Attributes:
         sides: The mask of the rows that each of `below` and `above` marks, if it was given.
         sds: Each row's error in each input that has errors.
+        corrs: The correlation of each row's errors in an input and in y, for each input that states any.
         indexes: The pandas index of each argument that has one.
         missing: Masks of the rows that have no value, by how a message names the argument.
     """
@@ -54,6 +56,15 @@ class GivenImperfections:
             fault = " must be a dict from the name of each input to its errors."
             raise InputError(INPUT_SD, fault, cure='Write it as input_sd={"x": "x_err"}.')
         self.sds = {name: self._per_row(_sd_of(name), sd, may_be_one=True) for name, sd in input_sd.items()}
+
+        error_corr = arguments.get("error_corr", {})
+        if not isinstance(error_corr, Mapping):
+            fault = " must be a dict from the name of each input to the correlation of its errors with those of y."
+            raise InputError(ERROR_CORR, fault, cure='Write it as error_corr={"x": 0.9}.')
+        if without_errors := [name for name in error_corr if name not in self.sds]:
+            cure = ("Give that input's errors with ", INPUT_SD, ".", near_miss(without_errors[0], self.sds))
+            raise InputError(ERROR_CORR, f" names {listed(without_errors)}, which has no errors.", cure=cure)
+        self.corrs = {name: self._per_row(_corr_of(name), corr, may_be_one=True) for name, corr in error_corr.items()}
 
     def _per_row(self, argument: Argument, value: Any, may_be_one: bool) -> Array:
         """One number for each row, from a column's name, an array, or if `may_be_one` a single number."""
@@ -102,7 +113,11 @@ class GivenImperfections:
         """The rows, with what these arguments say of them in their `noise`."""
         if not (self.sides or self.sds):
             return data
-        return replace(data, noise=replace(data.noise, limits=self._limits(data), input_errors=self._errors(data)))
+        data = replace(data, noise=replace(data.noise, limits=self._limits(data), input_errors=self._errors(data)))
+        if not (self.sds and hasattr(data.design, "has_noisy_inputs")):
+            return data
+        design = replace(data.design, has_noisy_inputs=True)  # type: ignore[type-var]
+        return replace(data, design=design, X=design.matrix(data.inputs), y=data.response)
 
     def _limits(self, data: Observations) -> Array | None:
         flags = {name: mask[data.rows] for name, mask in self.sides.items()}
@@ -136,7 +151,36 @@ class GivenImperfections:
         for name, sd in zip(names, sds.T, strict=True):
             _refuse(name, data.rows[sd < 0], "is negative", "Check the sign, or for a missing-value code.")
             _refuse(name, data.rows[sd > LARGEST_SD], "is infinite", "Give a finite error, or remove the row.")
-        return InputErrors(names, columns, sds, data.dense_X[:, columns].std(axis=0))
+        is_equation = hasattr(data.design, "has_noisy_inputs")
+        measured = data.inputs[list(names)].to_numpy(np.float64) if is_equation else data.dense_X[:, columns]
+        return InputErrors(names, columns, sds, measured.std(axis=0), self._correlations(data, names, sds))
+
+    def _correlations(self, data: Observations, names: tuple[str, ...], sds: Array) -> Array | None:
+        if not self.corrs:
+            return None
+        corr = np.column_stack([self.corrs.get(name, np.zeros(data.n_given))[data.rows] for name in names])
+        for name, is_outside in zip(names, np.abs(corr.T) >= 1, strict=True):
+            if is_outside.any():
+                fault = (" lies outside (−1, 1) in ", Rows(data.rows[is_outside]), ".")
+                raise InputError(
+                    _corr_of(name), *fault, cure="Give a correlation, and not a covariance or a percentage."
+                )
+
+        corr = np.where(sds > 0, corr, 0.0)  # An exact input has no error to correlate.
+        if (is_impossible := np.sum(corr**2, axis=1) >= 1).any():
+            fault = (
+                " is impossible in ",
+                Rows(data.rows[is_impossible]),
+                ", since the inputs' errors are independent.",
+            )
+            raise InputError(ERROR_CORR, *fault, cure="The squares of a row's correlations must add up to less than 1.")
+        if corr.any() and not data.noise.row_variance.any():
+            raise InputError(ERROR_CORR, " refers to the stated errors of y, and there are none.", cure="State them.")
+        return corr
+
+
+def _corr_of(name: str) -> Argument:
+    return Argument("error_corr", f"error_corr of {name!r}")
 
 
 def _sd_of(name: str) -> Argument:
@@ -149,7 +193,7 @@ def _refuse(name: str, rows: Array, fault: str, cure: Pieces) -> None:
 
 
 def plain_column(design: Any, name: str) -> int:
-    """The column of the design matrix that is the input `name`. Raises unless the model is a straight line in it."""
+    """See `InputErrors.columns`. Raises unless the model is an equation, or a straight line in the input `name`."""
     if name not in design.input_names:
         fault = f" names {name!r}, which is not an input of the model. Its inputs are {listed(design.input_names)}."
         raise InputError(INPUT_SD, fault, cure=near_miss(name, design.input_names).strip() or "Name one of them.")

@@ -25,7 +25,7 @@ class NoiseModel(Protocol):
     """What reading asks of a noise model."""
 
     @property
-    def _has_extra(self) -> bool:
+    def _adds_variance(self) -> bool:
         """Whether it adds a variance of its own, so that a stated error may be zero."""
 
     @property
@@ -51,7 +51,7 @@ def observe(
 
     kept, n_missing = _rows_that_count(source, errors, imperfections, missing == "drop", thorough)
     rows = None if len(kept) == source.n_rows else kept  # None spares a copy of all the rows.
-    stated = errors.take(rows, zero_allowed=noise._has_extra)
+    stated = errors.take(rows, zero_allowed=noise._adds_variance)
     if stated.argument is None:
         stated = replace(stated, values=noise._unstated_sd * stated.values)
 

@@ -48,6 +48,18 @@ class Design(Protocol):
     def coef_names(self) -> tuple[str, ...]: ...
 
     @property
+    def has_fixed_columns(self) -> bool:
+        """Whether `matrix` and `offset` are the mean. Otherwise they are zero, and it is an equation's to compute."""
+
+    @property
+    def n_shown(self) -> int:
+        """How many of the coefficients a summary shows. The rest, which come last, are effects."""
+
+    @property
+    def pooled(self) -> Mapping[str, list[str]]:
+        """An equation's pooled unknowns, under the column of their levels."""
+
+    @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
         """The columns of each formula term. Empty for arrays."""
 
@@ -104,6 +116,9 @@ class Design(Protocol):
     def stack(self, old: Any, new: Any) -> Any:
         """Two sets of inputs, one below the other."""
 
+    def with_levels_in(self, inputs: Any) -> Design:
+        """The design in which each unknown by level has the levels that occur in these rows."""
+
     def with_labels_of(self, other: Any) -> Design:
         """The design of two pieces of the data together, which have the same `signature`."""
 
@@ -152,15 +167,25 @@ class InputErrors:
     """The stated errors of P inputs.
 
     Attributes:
-        names, columns: Those inputs, and their columns in X.
+        names, columns: Those inputs, and their columns in X; or for an equation, among its inputs.
         sd: (N, P) the error of each row in each.
         spread: (P,) the sd of each input's measured values over the rows.
+        corr: (N, P) the correlation of each of those errors with the row's stated error in y, if any was stated.
     """
 
     names: tuple[str, ...]
     columns: tuple[int, ...]
     sd: Array
     spread: Array
+    corr: Array | None = None
+
+    def take(self, rows: Any) -> InputErrors:
+        return replace(self, sd=self.sd[rows], corr=None if self.corr is None else self.corr[rows])
+
+    @property
+    def correlations(self) -> Array:
+        """`corr`, with its zeros."""
+        return np.zeros(self.sd.shape) if self.corr is None else self.corr
 
 
 @dataclass(frozen=True, eq=False)
@@ -243,7 +268,7 @@ class StatedNoise:
             groups=None if self.groups is None else self.groups[rows],
             covariates=None if self.covariates is None else self.covariates[rows],
             limits=None if self.limits is None else self.limits[rows],
-            input_errors=self.input_errors and replace(self.input_errors, sd=self.input_errors.sd[rows]),
+            input_errors=self.input_errors and self.input_errors.take(rows),
         )
 
 
@@ -344,6 +369,12 @@ class Observations:
     def groupings(self) -> tuple[Grouping, ...]:
         """The levels and columns of the random effects."""
         return self.design.groupings(self.inputs, self.rows)
+
+    @property
+    def effect_names(self) -> dict[str, list[str]]:
+        """By grouping, the columns of its effects: those of its group terms, and then the unknowns pooled over it."""
+        names = {grouping.name: list(grouping.names) for grouping in self.groupings}
+        return names | {column: names.get(column, []) + pooled for column, pooled in self.design.pooled.items()}
 
     def with_groupings(self, groupings: Sequence[Grouping]) -> Observations:
         """The same rows, with other columns for their random effects."""

@@ -11,7 +11,7 @@ from bayes_wreg._common import COMPLEX_STEP, Array
 from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._data.formula.evaluate import evaluate
 from bayes_wreg._data.formula.expression import Call, names_in
-from bayes_wreg._data.formula.functions import FUNCTIONS, TRANSFORMS
+from bayes_wreg._data.formula.functions import FUNCTIONS, PI, TRANSFORMS
 from bayes_wreg._data.formula.transforms import with_state
 from bayes_wreg._data.records import Observations
 
@@ -32,14 +32,14 @@ def untransformed(data: Observations, known: Mapping[str, Array]) -> tuple[Array
 
     step = data.design.parsed.factors[data.design.response_name]
     while isinstance(step, Call):
-        unknown = [place for place, argument in enumerate(step.arguments) if set(names_in(argument)) - known.keys()]
+        unknown = [place for place, argument in enumerate(step.arguments) if set(names_in(argument)) - {*known, PI}]
         if len(unknown) != 1:
             break
         sought = unknown[0]
 
         if step.function in TRANSFORMS:
             value, log_slope = _undo_shift_and_scale(step, value, data.design.state[step.text])
-        elif FUNCTIONS[step.function].inverses:
+        elif step.function in FUNCTIONS and FUNCTIONS[step.function].inverses:
             others = [evaluate(argument, known) for place, argument in enumerate(step.arguments) if place != sought]
             value, log_slope = _undo_function(FUNCTIONS[step.function].inverses[sought], value, others)
         else:

@@ -10,6 +10,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.formula.evaluate import evaluate
 from bayes_wreg._data.formula.expression import Expression, names_in
+from bayes_wreg._data.formula.functions import PI
 from bayes_wreg._data.formula.translate import parse_expression
 from bayes_wreg._data.tables import Table, brief, column_key
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
@@ -25,9 +26,10 @@ def columns_read(text: str, present: Collection[str] = ()) -> list[str]:
     if column_key(text) in map(column_key, present):
         return [text]
     try:
-        return names_in(parse_expression(text))
+        names = names_in(parse_expression(text))
     except InputError:
         return [text]
+    return [name for name in names if name != PI or names == [PI] or PI in present]
 
 
 def can_state_noise(X: Any, arguments: Mapping[str, str | list[str]]) -> bool:
@@ -43,7 +45,7 @@ def stated_error(table: Table, text: str, argument: str, incomplete: Array) -> A
     `incomplete` marks the rows that lack another value. They are never fitted, so it may be undefined there.
     """
     expression = _parsed(table, text, argument)
-    columns = {name: table.floats(name, argument) for name in names_in(expression)}
+    columns = {name: table.floats(name, argument) for name in columns_read(text, table.names)}
     values = np.full(table.n_rows, evaluate(expression, columns))
 
     missing = np.zeros(table.n_rows, bool)
@@ -75,7 +77,7 @@ def _parsed(table: Table, text: str, argument: str) -> Expression:
     except InputError as error:
         raise InputError(Argument(argument), no_column, " ", *error._fault, cure=suggestion or error._cure) from None
 
-    absent = [name for name in names_in(expression) if not table.has(name)]
+    absent = [name for name in columns_read(text, table.names) if not table.has(name)]
     if absent and absent != [text]:
         fault = f"{no_column} As an expression, it needs {listed(absent)}."
         suggestion = near_miss(absent[0], table.names).strip() or suggestion

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -14,7 +13,10 @@ from bayes_wreg._common import COMPLEX_STEP, Array, units_of
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._gaussian.solution import RowSolution
 from bayes_wreg._gaussian.wrapped import Wrapped
+from bayes_wreg._means.columns import Columns
 from bayes_wreg._means.equation import Equation
+from bayes_wreg._means.pooling import with_effects
+from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._priors.ranges import Shape
 from bayes_wreg._problem.problem import Problem
@@ -34,6 +36,7 @@ class AtParameters(Wrapped):
     """
 
     def __init__(self, problem: Problem, equation: Equation, values: Values, solve: Solve) -> None:
+        self.problem = problem
         self.equation = equation
         self.values = values
         X, y = equation.table(values, problem.rows)
@@ -44,8 +47,6 @@ class AtParameters(Wrapped):
 
     def _located(self, query: Query) -> Query:
         """The query in the linear problem's columns, with the rest of the equation as its offset."""
-        if self.equation.name not in query.inputs:
-            return replace(query, X=query.matrix(len(self.units)) / self.units, offset=0.0)
         latest = self._latest
         if latest is None or latest[0] is not query:
             X, offset = self.equation.locate(query, self.values)
@@ -66,16 +67,32 @@ class AtParameters(Wrapped):
         located = self._located(query)
         return self.inner.draw(located, size, rng) + located.offset
 
+    @cached_property
+    def _population_X(self) -> Array:
+        """The columns at the population's parameters, where Jeffreys' prior is taken."""
+        if not self.equation.pools_parameters:
+            return self.linear.rows.X
+        return self.equation.population_columns(self.values).table()[:-1].T / self.units
+
     @property
     def log_marginal(self) -> float:
-        return self.inner.log_marginal + self.equation.log_jeffreys_at(self.linear.rows.X)
+        return self.inner.log_marginal + self.equation.log_jeffreys_at(self._population_X)
 
-    def gradient(self, point: Array) -> Array:
+    def gradient(self) -> Array:
         """Of `log_marginal` at this solution's point, which ends with θ."""
-        by_columns = self.inner.by_columns + self.equation.jeffreys_by_columns(self.linear.rows.X)
-        by_columns = by_columns / self.units[:, None]
-        by_theta = self.equation.columns(self.values).slopes(np.vstack([by_columns, self.dual_coef])).sum(axis=-1)
-        return np.concatenate([self.linear.gradient(point[: -len(by_theta)], self.inner), by_theta])
+        gradient = self.problem.gradient(self.problem.join(self.values, ()), self.inner)
+        equation = self.equation
+        if not equation.theta:
+            return gradient
+
+        def by_theta(columns: Columns, by_columns: Array, by_rest: Array) -> Array:
+            return columns.gradient(columns.weights_of_parts(np.vstack([by_columns / self.units[:, None], by_rest])))
+
+        of_rows = by_theta(equation.columns(self.values), self.inner.by_columns, self.dual_coef)
+        jeffreys_by_columns = equation.jeffreys_by_columns(self._population_X)
+        of_jeffreys = by_theta(equation.population_columns(self.values), jeffreys_by_columns, 0 * self.dual_coef)
+        gradient[-len(of_rows) :] = of_rows + equation.without_effects(of_jeffreys)
+        return gradient
 
     @cached_property
     def w(self) -> Array:
@@ -85,22 +102,32 @@ class AtParameters(Wrapped):
     def tangent_problem(self) -> Problem:
         """The linear model in w and the step from θ, whose further columns are the slopes of the mean."""
         equation = self.equation
+        columns = equation.columns(self.values)
+        slopes = columns.finite(columns.mean_slopes(self.w))
+        data = self.linear.rows
+        design = equation.design.with_columns([name for parameter in equation.theta for name in parameter.entry_names])
+        tangent = self.linear.with_table(np.column_stack([data.X, slopes.T]), data.y, design=design)
+        return replace(tangent, coefficients=self._tangent_prior())
+
+    def _tangent_prior(self) -> Coefficients:
+        """The steps of a pooled parameter's effects are random effects there, as in Lindstrom and Bates (1990)."""
+        equation = self.equation
         prior = self.linear.coefficients
-        matches = [_matching_normal(parameter, float(self.values[parameter.name])) for parameter in equation.parameters]
+        matches = [
+            _matching_normal(parameter.entry, value) if parameter.is_shown else (-value, 1.0)
+            for parameter in equation.theta
+            for value in np.ravel(self.values[parameter.name]).tolist()
+        ]
         step_means, step_precisions = np.transpose(matches)
         if prior.values.ndim == 1:
             precision = np.r_[prior.values, step_precisions]
         else:
             precision = block_diag(self.matrices["prior"].dense(), np.diag(step_precisions))
-        mean = np.r_[prior.mean, step_means]
-        extended = replace(prior, mean=mean, values=precision, is_covariance=False, is_scalar=False)
-
-        columns = equation.columns(self.values)
-        slopes = columns.finite(columns.mean_slopes(self.w))
-        data = self.linear.rows
-        design: Any = replace(equation.design, coefficients=(*equation.design.coef_names, *equation.design.learned))
-        tangent = self.linear.with_table(np.column_stack([data.X, slopes.T]), data.y, design=design)
-        return replace(tangent, coefficients=extended)
+        extended = replace(
+            prior, mean=np.r_[prior.mean, step_means], values=precision, is_covariance=False, is_scalar=False
+        )
+        of_parameters = [pool for pool in equation.pools.values() if not pool.is_coefficient]
+        return with_effects(extended, of_parameters, first=len(prior.mean))
 
 
 def _matching_normal(parameter: Shape, value: float) -> tuple[float, float]:
@@ -140,7 +167,7 @@ class Linearised(Wrapped):
         self.solution = solution
         self.matrices = solution.matrices
         self._n_coefs = len(solution.w)
-        self._theta = np.array([solution.values[name] for name in solution.equation.design.learned])
+        self._theta = solution.equation.vector(solution.values)
 
     def _divided(self, query: Query) -> tuple[Query, Array]:
         """The query without its columns for θ, and those columns."""

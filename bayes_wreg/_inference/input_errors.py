@@ -13,27 +13,15 @@ from bayes_wreg._inference.gibbs.input_jump import MOST_ROWS, JumpOverInputs
 from bayes_wreg._inference.gibbs.sampler import Gibbs
 from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.learned import Fault, Learned
-from bayes_wreg._inference.marginal import Marginal
+from bayes_wreg._inference.marginal import Differenced, Marginal
 from bayes_wreg._inference.proposal import Proposal
 from bayes_wreg._inference.search.modes import Mode, find_modes
 from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._solvers.given_slopes import GivenSlopes
 
-_STEP = 1e-4
 _MOST_MODES = 4
 _WIDE_SLOPES = 10.0
 """In the slopes' sds at face value."""
-
-
-class _Differenced(Marginal):
-    """With a gradient by central differences, which is enough for a mode that only centres a proposal."""
-
-    def with_gradient(self, u: Array) -> tuple[Array, Array]:
-        steps = _STEP * np.eye(self.space.size)
-        around = u[:, None] + np.vstack([0 * steps[0], steps, -steps])
-        heights = self(around.reshape(-1, self.space.size)).reshape(len(u), -1)
-        up, down = np.hsplit(heights[:, 1:], 2)
-        return heights[:, 0], (up - down) / (2 * _STEP)
 
 
 class _GibbsWithInputs(Gibbs):
@@ -76,7 +64,7 @@ class WithSlopes:
         )
         self.space = density.space
         self.solver = GivenSlopes(density.solver, self.space.natural(modes[0].u), cast(NoisyInputs, problem.mean))
-        self.density = _Differenced(self.solver, True, density.progress)
+        self.density = Differenced(self.solver, True, density.progress)
 
     def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, Fault | None]:
         """Draws, and why they cannot be trusted. Gaussian noise needs Gibbs only if the quicker sampler fails."""
@@ -99,9 +87,8 @@ class WithSlopes:
         values = problem.split(points)
         w = drawn[problem.w_name]
         errors = drawn["input_error"].reshape(len(w), *population.variance.shape) * np.sqrt(population.variance)
-        residuals = (
-            problem.rows.y - w @ problem.rows.dense_X.T + np.einsum("bp,bpn->bn", w[:, population.columns], errors)
-        )
+        slopes = w[:, population.columns].T[..., None] - population.coupling(values)
+        residuals = problem.rows.y - w @ problem.rows.dense_X.T + np.sum(slopes * errors.swapaxes(0, 1), axis=0)
 
         coordinates = np.hstack([self.solver.plain.frame.coordinates(w), drawn["input_mean"]])
         fields = self.solver.kept(points, coordinates, problem.likelihood.complete(values, residuals, rng), rng)

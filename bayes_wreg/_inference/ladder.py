@@ -3,6 +3,7 @@
 1. With no hyperparameter, the closed form is the posterior.
 2. One or two are integrated by quadrature.
 3. More are sampled from a proposal that is fitted by importance weights.
+   Where the coefficients do not integrate out, as under relative noise, they are sampled with them.
 4. Where the rows have unknowns of their own, the Gibbs sampler draws those too.
 5. Where the third rung fails and a gradient can help, NUTS runs on the same density.
 
@@ -14,21 +15,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._errors import FitError, InputError, listed, mark_unsound, quietly
+from bayes_wreg._inference.direct_sampler import DirectSampler
 from bayes_wreg._inference.gibbs.sampler import Gibbs
 from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.input_errors import WithSlopes
 from bayes_wreg._inference.learned import Fault, Learned
-from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.nuts import from_nuts_draws, nuts_fault, sample_by_nuts
 from bayes_wreg._inference.quadrature import integrate
-from bayes_wreg._inference.search.equation import EquationSearch
+from bayes_wreg._inference.search.equation import EquationSearch, SearchByLevel
 from bayes_wreg._inference.search.mode_search import ModeSearch
-from bayes_wreg._inference.search.modes import Mode
 from bayes_wreg._inference.tails import Tails, measure_tails, orders_for_draws
 from bayes_wreg._problem.propriety import require_integrable
 from bayes_wreg._progress import Progress
@@ -61,7 +62,9 @@ class Run:
 
 
 def _search_for(solver: Solver) -> type[ModeSearch]:
-    return ModeSearch if solver.problem.mean.has_fixed_columns else EquationSearch
+    if not any(parameter.in_mean for parameter in solver.problem.parameters):
+        return ModeSearch
+    return EquationSearch if solver.problem.mean.has_plain_parameters else SearchByLevel
 
 
 def learn(solver: Solver, method: str, run: Run) -> Learned:
@@ -152,7 +155,7 @@ def _integrate(search: ModeSearch, tails: Tails, method: str, run: Run) -> Learn
     space = density.space
     run = replace(run, mode=space.natural(search.modes[0].u))
     if not density.solver.problem.is_gaussian:
-        learned, fault = _with_row_unknowns(density, search.modes, method, run)
+        learned, fault = _with_row_unknowns(search, method, run)
     elif method == "nuts":
         assert run.nuts is not None
         nuts = run.nuts(run)
@@ -211,14 +214,20 @@ def _mark_cut_off(names: Iterable[str]) -> None:
 
 
 @np.errstate(all="ignore")
-def _with_row_unknowns(density: Marginal, modes: list[Mode], method: str, run: Run) -> tuple[Learned, Fault | None]:
-    """Draws under limits, heavy tails or errors in x, and why they cannot be trusted, if they cannot."""
+def _with_row_unknowns(search: ModeSearch, method: str, run: Run) -> tuple[Learned, Fault | None]:
+    """Draws under limits, heavy tails, relative noise or errors in x, and any reason not to trust them."""
+    density = search.density
+    modes = search.modes
     problem = density.solver.problem
     at_mode = problem.given_parameters(problem.split(density.space.natural(modes[0].u)))
     problem.likelihood.require_bounded(at_mode.rows, problem.coefficients.flat)
     problem.mean.require_proper(problem.rows, problem.coefficients.flat)
 
-    sampler = (Gibbs if problem.mean.has_exact_inputs else WithSlopes)(density, modes, run.draws * run.chains)
+    sampler: Gibbs | WithSlopes | DirectSampler
+    if problem.is_conjugate:
+        sampler = (Gibbs if problem.mean.has_exact_inputs else WithSlopes)(density, modes, run.draws * run.chains)
+    else:
+        sampler = DirectSampler(search, partial(type(search), progress=density.progress), run.draws * run.chains)
     if method != "nuts":
         return sampler.sample(run.draws, run.chains, run.rng)
 

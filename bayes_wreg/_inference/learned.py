@@ -40,8 +40,9 @@ class Learned:
             each draw also has one of the next two.
         frame, factors: The `Frame` matrix (D, D + 1), and each draw's triangle (B, D + 1, D + 1).
         multipliers, shifts: Beside a random term, the fields of each draw's `Completed` rows: (B, N) under heavy tails,
-            and (B, limits) for the limits.
+            and (B, limits) for the limits. Under relative noise both are (B, N).
         population_mean: (B, P, Q) with errors in x: each draw's coefficients of the mean of the true inputs.
+        fineness: With errors in an equation's inputs, how often the grid over their true values was refined.
     """
 
     method: str = "fixed"
@@ -66,6 +67,7 @@ class Learned:
     row_weight: Array | None = None
     population_mean: Array | None = None
     coefficient_order: float = np.inf
+    fineness: int = 0
 
     def with_outskirts(self, points: Array, masses: Array) -> Learned:
         """With these among its `outskirts`."""

@@ -83,3 +83,17 @@ class Marginal:
     def _gradient_for_limits(self, points: Array) -> Array:
         stepped_along_each_axis = points[:, None] * (1 + 1j * COMPLEX_STEP * np.eye(self.space.size))
         return self._for_limits(stepped_along_each_axis).imag / (COMPLEX_STEP * np.where(points, points, 1.0))
+
+
+class Differenced(Marginal):
+    """With a gradient by central differences, which is enough for a mode that only centres a proposal."""
+
+    steps: Array | float = 1e-4
+    """In each coordinate."""
+
+    def with_gradient(self, u: Array) -> tuple[Array, Array]:
+        steps = self.steps * np.eye(self.space.size)
+        around = u[:, None] + np.vstack([0 * steps[0], steps, -steps])
+        heights = self(around.reshape(-1, self.space.size)).reshape(len(u), -1)
+        up, down = np.hsplit(heights[:, 1:], 2)
+        return heights[:, 0], (up - down) / (2 * self.steps)

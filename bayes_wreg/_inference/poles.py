@@ -7,6 +7,9 @@ nearest one fell. So poles are sought from the outskirts of the posterior, and e
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from bayes_wreg._common import Array
@@ -32,8 +35,8 @@ def with_poles(solver: EquationSolver, progress: Progress, tails: Tails, learned
         return tails
 
     search = _PoleSearch(solver, progress, learned)
-    for start in _outermost_points(learned, search.theta):
-        probes = search.probes_from(start)
+    for start, columns in search.starts(learned):
+        probes = search.probes_from(start, columns)
         if probes is None:
             continue
         # Under a density that goes as the distance to the power p, one over the distance has moments below 1 + p.
@@ -43,66 +46,86 @@ def with_poles(solver: EquationSolver, progress: Progress, tails: Tails, learned
     return tails
 
 
-def _outermost_points(learned: Learned, theta: slice) -> Array:
-    """The points of some weight that have the least and the greatest value of each parameter.
+class _Flat(NamedTuple):
+    """Some of the equation's parts that have flat coefficients, at some rows."""
 
-    They make good starts because their other values already follow the ridge of the density.
-    """
-    points = learned.points[learned.weights > learned.weights.max() * np.exp(-_NEGLIGIBLE / 2)]
-    return points[np.unique([points[:, theta].argmin(axis=0), points[:, theta].argmax(axis=0)])]
+    parts: Array
+    rows: Array
 
 
 class _PoleSearch:
     """Newton's method toward a zero of the smallest singular value of the flat columns. `theta` slices a point."""
 
     def __init__(self, solver: EquationSolver, progress: Progress, learned: Learned) -> None:
-        self.theta = slice(-len(solver.equation.parameters), None)
+        self.theta = slice(-solver.equation.design.n_theta, None)
         self._solver = solver
         self._density = Marginal(solver, False, progress)
-        self._flat = np.flatnonzero(solver.problem.coefficients.flat)
         self._least_log_density = self.log_density(learned.centre)[0] - _NEGLIGIBLE
 
         # Parameters are measured in their posterior sds, and columns in their sizes at the mode.
         thetas = learned.points[:, self.theta]
-        self._variances = learned.weights @ (thetas - learned.weights @ thetas) ** 2
-        table = solver.equation.columns(solver.problem.split(learned.centre)).table()
-        self._column_sizes = np.abs(table[self._flat]).max(axis=1)
+        self._variances = solver.equation.without_effects(learned.weights @ (thetas - learned.weights @ thetas) ** 2)
+        parts = solver.equation.columns(solver.problem.split(learned.centre)).parts()
+        self._part_sizes = np.abs(parts).max(axis=1)
 
-        priors = [parameter.priors[0] for parameter in solver.equation.parameters]
+        priors = self._density.space.priors[self.theta]
         self._lower = np.array([getattr(prior, "lower", 0.0 if prior._positive else -np.inf) for prior in priors])
         self._upper = np.array([getattr(prior, "upper", np.inf) for prior in priors])
+
+    def starts(self, learned: Learned) -> Iterator[tuple[Array, _Flat]]:
+        """The points of some weight that have the least and the greatest value of each parameter, with what to watch.
+
+        They make good starts because their other values already follow the ridge of the density. A level's parameter
+        can make a pole for that level's own coefficients, and any other only for all the rows.
+        """
+        equation = self._solver.equation
+        design = equation.design
+        flat = [slot for slot in design.coefficient_slots if self._solver.problem.coefficients.flat[slot.entries].any()]
+        everywhere = _Flat(np.array([slot.unknown for slot in flat]), np.arange(equation.data.n_rows))
+
+        points = learned.points[learned.weights > learned.weights.max() * np.exp(-_NEGLIGIBLE / 2)]
+        extremes = np.array([points[:, self.theta].argmin(axis=0), points[:, self.theta].argmax(axis=0)]).T
+        plain = [slot.first for slot in design.parameter_slots if slot.index is None]
+        yield from ((point, everywhere) for point in points[np.unique(extremes[plain])])
+
+        for slot in (slot for slot in design.parameter_slots if slot.index is not None and not slot.holds_effects):
+            own = np.array([other.unknown for other in flat if other.index == slot.index])
+            codes = design.codes(equation.fitted)[slot.index]  # type: ignore[index]
+            for level in range(slot.size) if len(own) else ():
+                in_level = _Flat(own, np.flatnonzero(codes == level))
+                yield from ((point, in_level) for point in points[extremes[slot.first + level]])
 
     def log_density(self, points: Array) -> Array:
         """The log density of the values as they are stated, and not of their coordinates."""
         return self._density(self._density.space.coordinates(np.atleast_2d(points)))
 
-    def probes_from(self, point: Array) -> Array | None:
+    def probes_from(self, point: Array, flat: _Flat) -> Array | None:
         """Two points on the way into a pole; or None if the density dies away before any is reached."""
-        first_singular_value, step = self._newton_step(point)
+        first_singular_value, step = self._newton_step(point, flat)
         for _ in range(_MOST_STEPS):
             point = point + (1 - _SHORT_OF_POLE) * step
             log_density = self.log_density(point)[0] if np.isfinite(point).all() else np.nan
             if not log_density > self._least_log_density - _NEGLIGIBLE:
                 return None
 
-            singular_value, step = self._newton_step(point)
+            singular_value, step = self._newton_step(point, flat)
             if singular_value < _VANISHED * first_singular_value:
                 nearer = point + (1 - np.exp(-PROBE_GAP)) * step
                 return np.array([point, nearer]) if log_density > self._least_log_density else None
         return None
 
-    def _newton_step(self, point: Array) -> tuple[float, Array]:
+    def _newton_step(self, point: Array, flat: _Flat) -> tuple[float, Array]:
         """The smallest singular value here, and the shortest step to where its tangent is zero, kept in the ranges."""
         columns = self._solver.equation.columns(self._solver.problem.split(point))
-        table = columns.table()
-        scaled = table[self._flat] / self._column_sizes[:, None]
-        left, singular_values, right = np.linalg.svd(scaled, full_matrices=False)
+        parts = columns.parts()
+        sizes = self._part_sizes[flat.parts]
+        left, singular_values, right = np.linalg.svd(parts[np.ix_(*flat)] / sizes[:, None], full_matrices=False)
         smallest = singular_values[-1]
 
         # A singular value of A with the vectors l and r has the derivative lᵀ(∂A)r.
-        combination = np.zeros((len(table), 1))
-        combination[self._flat, 0] = left[:, -1] / self._column_sizes
-        gradient = columns.slopes(combination) @ right[-1]
+        weights = np.zeros(parts.shape)
+        weights[np.ix_(*flat)] = np.outer(left[:, -1] / sizes, right[-1])
+        gradient = columns.gradient(weights)
 
         theta = point[self.theta]
         target = theta - smallest * self._variances * gradient / (self._variances @ gradient**2)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._inference.effect_coordinates import EffectCoordinates
 from bayes_wreg._priors.parameter import Differentiated
 from bayes_wreg._problem.problem import Problem
 
@@ -43,6 +44,8 @@ class Space:
         self.positive = np.array([flag for parameter in parameters for flag in parameter.positive], dtype=bool)
         self.sd_power = np.array([owner.sd_power for owner in self.owners], dtype=float)
         self.of_noise = np.array([owner.of_noise for owner in self.owners], dtype=bool)
+        pools = [pool for pool in problem.pools.values() if pool.slot.key in problem.entries]
+        self._effects = [EffectCoordinates(problem, pool) for pool in pools]
         self.farthest = max((owner.farthest for owner in self.owners), default=np.inf)
 
     def natural(self, u: Array) -> Array:
@@ -51,13 +54,28 @@ class Space:
         with np.errstate(all="ignore"):
             for parameter, entries in self._parts:
                 points[..., entries] = parameter.values(u[..., entries])
+            for effects in self._effects:
+                points[..., effects.entries] = effects.effects(points, u)
         return points
 
     def coordinates(self, points: Array) -> Array:
         """The coordinates of these points."""
         if not self._parts:
             return points[..., :0]
-        return np.concatenate([parameter.coordinates(points[..., entries]) for parameter, entries in self._parts], -1)
+        u = np.concatenate([parameter.coordinates(points[..., entries]) for parameter, entries in self._parts], -1)
+        for effects in self._effects:
+            u[..., effects.entries] = effects.coordinates(points)
+        return u
+
+    def extended_to(self, problem: Problem) -> Space:
+        """That of a problem with the same hyperparameters and then more, in which these keep their coordinates."""
+        space = Space(problem)
+        space._effects = self._effects
+        return space
+
+    def centre_effects(self, point: Array, curvatures: Array) -> None:
+        """Give the effects of pooled parameters the coordinates of `EffectCoordinates.centred_on`."""
+        self._effects = [effects.centred_on(point, curvatures) for effects in self._effects]
 
     def is_extreme(self, u: Array) -> Array:
         """Whether each coordinate is near the end of what can be computed."""
@@ -76,14 +94,23 @@ class Space:
                 log_prior += parameter.log_prior(points[..., entries])
                 if jacobian:
                     log_prior += parameter.log_jacobian(u[..., entries])
+            for effects in self._effects:
+                log_prior += effects.log_prior(points, jacobian)
         return points, log_prior
 
     def differentiated(self, u: Array, jacobian: bool) -> Differentiated:
         """`with_prior` for a batch (B, K), with the chain rule that leads back to u."""
         parts = [(parameter.differentiated(u[:, entries], jacobian), entries) for parameter, entries in self._parts]
 
+        points = np.hstack([part.values for part, _ in parts])
+        log_prior = np.sum([part.log_prior for part, _ in parts], axis=0)
+        for effects in self._effects:
+            points[:, effects.entries] = effects.effects(points, u)
+            log_prior += effects.log_prior(points, jacobian)
+
         def pullback(by_point: Array) -> Array:
+            for effects in self._effects:
+                effects.pullback(points, by_point, jacobian)
             return np.hstack([part.pullback(by_point[:, entries]) for part, entries in parts])
 
-        points = np.hstack([part.values for part, _ in parts])
-        return Differentiated(points, np.sum([part.log_prior for part, _ in parts], axis=0), pullback)
+        return Differentiated(points, log_prior, pullback)

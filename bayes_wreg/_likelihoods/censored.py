@@ -5,16 +5,23 @@ A limit's margin is how far the curve lies on its allowed side. Its likelihood i
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations, StatedNoise
-from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError, Rows, listed
-from bayes_wreg._likelihoods.likelihood import ADDED_VARIANCE, Completed, Likelihood, require_independent
+from bayes_wreg._likelihoods.likelihood import (
+    ADDED_VARIANCE,
+    MEAN,
+    Completed,
+    Likelihood,
+    PluggedIn,
+    require_independent,
+)
+from bayes_wreg._likelihoods.wrapping import Wrapping
 from bayes_wreg._priors.parameter import Values
 
 _LEAST_CURVATURE = 1e-6
@@ -26,17 +33,15 @@ _LEAST_GAIN = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
-class Censored(Likelihood):
+class Censored(Wrapping):
     """The noise of `inner`, on rows of which some are limits."""
-
-    inner: Likelihood
 
     @classmethod
     def wrapping(cls, inner: Likelihood) -> Likelihood:
         """`inner` itself, if none of its rows is a limit."""
         if not len(inner.limited):
             return inner
-        censored = cls(inner.noise, inner.stated, inner.parameters, inner)
+        censored = cls.around(inner)
         require_independent(censored.title, inner.stated)
         return censored
 
@@ -54,7 +59,9 @@ class Censored(Likelihood):
     @cached_property
     def _at_limits(self) -> Likelihood:
         """The inner noise, over the limits alone."""
-        return self.inner.of(self.stated.rows_alone(self.limited))
+        at_limits = self.inner.of(self.stated.rows_alone(self.limited))
+        plugged_in = (np.take(part, self.limited) if np.ndim(part) else part for part in self.plugged_in)
+        return replace(at_limits, plugged_in=PluggedIn(*plugged_in))
 
     @cached_property
     def _sides(self) -> Array:
@@ -63,9 +70,7 @@ class Censored(Likelihood):
         return -1.0 * self.stated.limits[self.limited]
 
     def _values_at_limits(self, values: Values) -> Values:
-        if ADDED_VARIANCE not in values:
-            return values
-        return {**values, ADDED_VARIANCE: values[ADDED_VARIANCE][..., self.limited]}
+        return {**values, **{key: values[key][..., self.limited] for key in (ADDED_VARIANCE, MEAN) if key in values}}
 
     def log_density(self, values: Values, residuals: Array) -> Array:
         log_density = self.inner.log_density(values, residuals)
@@ -135,43 +140,3 @@ class Censored(Likelihood):
             cure="Give a prior, such as prior_sd={name: 10}; merge that category with another; or add a measured row.",
             argument="below" if (self._sides > 0).any() else "above",
         )
-
-    # A limit changes what is known of a measurement, and not its noise.
-
-    @property
-    def spread(self) -> str:
-        return self.inner.spread
-
-    @property
-    def allows_outliers(self) -> bool:
-        return self.inner.allows_outliers
-
-    def log_cdf(self, values: Values, residuals: Array) -> Array:
-        return self.inner.log_cdf(values, residuals)
-
-    def normal_scores(self, values: Values, residuals: Array) -> Array:
-        return self.inner.normal_scores(values, residuals)
-
-    def quantile(self, values: Values, log_p: Array) -> Array:
-        return self.inner.quantile(values, log_p)
-
-    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        return self.inner.draw(values, size, rng)
-
-    def row_weights(self, values: Values, residuals: Array) -> Array:
-        return self.inner.row_weights(values, residuals)
-
-    def coefficient_order(self, data: Observations | Summaries, flat: Array) -> float:
-        return self.inner.coefficient_order(data, flat)
-
-    def variance_ratio(self, values: Values) -> Array | float:
-        return self.inner.variance_ratio(values)
-
-    def moment_order(self, values: Values) -> float:
-        return self.inner.moment_order(values)
-
-    def multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
-        return self.inner.multipliers(values, size)
-
-    def several_multipliers(self, values: Values, size: int) -> tuple[Array, Array]:
-        return self.inner.several_multipliers(values, size)

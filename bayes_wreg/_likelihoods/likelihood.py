@@ -1,16 +1,17 @@
 """The row likelihood: the size of each row's noise, and the shape of its distribution.
 
-The size is the same for every kind: the stated error times `scale`, with `extra_sd` added in quadrature. A kind gives
-the shape, by a row's density and cdf, and says how to `complete` the rows so that they are Gaussian. So the noise must
-be a symmetric scale mixture of normals, as Student's t and Laplace's distribution are.
+The size is the same for every kind: the stated error times `scale`, with `extra_sd` and `relative_sd` times the mean
+added in quadrature. A kind gives the shape, by a row's density and cdf, and says how to `complete` the rows so that
+they are Gaussian. So the noise must be a symmetric scale mixture of normals, as Student's t and Laplace's
+distribution are.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri_exp
@@ -27,6 +28,8 @@ from bayes_wreg._priors.parameter import Parameter, Values, filled
 
 ADDED_VARIANCE = "variance from the mean"
 """The key, among the values, of a Gaussian variance that the mean adds to each row, as errors in x do."""
+MEAN = "the mean of each row"
+"""The key, among the values, of the mean that relative noise follows."""
 
 
 def log_gaussian(logdet: Any, chi2: Any, dof: Any) -> Any:
@@ -67,6 +70,13 @@ class Completed:
         return residuals if self.shifts is None else residuals - self.shifts
 
 
+class PluggedIn(NamedTuple):
+    """What stands in for each row's `MEAN` where the values lack it, and for what errors in x add to its variance."""
+
+    mean: Array | float = 0.0
+    added_variance: Array | float = 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class Likelihood(ABC):
     """A noise model over the `stated` errors of some rows. `of` moves it to other rows.
@@ -74,43 +84,88 @@ class Likelihood(ABC):
     The noise is symmetric about zero. `values` hold the hyperparameters by name, for one point or for a batch of B.
     """
 
-    is_gaussian: ClassVar[bool] = False
-    """Whether the rows are Gaussian as they stand, so that nothing needs completing."""
-
     noise: Noise
     stated: StatedNoise
     parameters: tuple[Parameter, ...]
+    plugged_in: PluggedIn = field(default=PluggedIn(), kw_only=True)
+
+    @property
+    def follows_mean(self) -> bool:
+        """Whether some of the noise is relative."""
+        return self.noise.relative_sd != 0
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether the rows are Gaussian given their mean, so that nothing needs completing."""
+        return not (self.allows_outliers or len(self.limited))
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether their variance does not depend on that mean either."""
+        return self.is_normal and not self.follows_mean
+
+    def with_plugged_in(self, mean: Array, added_variance: Array | float = 0.0) -> Likelihood:
+        """With these standing in, for its own rows."""
+        return replace(self, plugged_in=PluggedIn(mean, added_variance))
 
     def of(self, stated: StatedNoise) -> Likelihood:
         """The same noise model, over other rows."""
         if stated.argument is None:
             stated = replace(stated, values=np.full(len(stated.values), self.noise._unstated_sd))
-        return replace(self, stated=stated)
+        return replace(self, stated=stated, plugged_in=PluggedIn(float(np.median(self.plugged_in.mean))))
 
     # The size of the noise.
 
     @property
     def is_learned(self) -> bool:
         """Whether the size of the noise is."""
-        return any(map(is_learned, (self.noise.scale, self.noise.extra_sd, self.noise.scale_slope)))
+        return any(
+            map(is_learned, (self.noise.scale, self.noise.extra_sd, self.noise.relative_sd, self.noise.scale_slope))
+        )
+
+    @property
+    def has_one_factor(self) -> bool:
+        """Whether the noise is the stated errors, times one factor for all the rows."""
+        is_scaled_alike = not (self.noise._has_slope or self.stated.labels or self.stated.input_errors)
+        return is_scaled_alike and not self.noise._adds_variance
+
+    def _per_row(self, name: str, values: Values) -> Any:
+        # `values` may hold the same name for another noise model, as after `Problem.given_rows`.
+        if name not in values or not is_learned(getattr(self.noise, name)):
+            return getattr(self.noise, name)
+        return values[name][..., None] if self.stated.groups is None else values[name][..., self.stated.groups]
+
+    def factor(self, values: Values, xp: Any = np) -> Any:
+        """The factor on each row's stated sd. It broadcasts to (…, N)."""
+        stated = self.stated
+        factor = self._per_row("scale", values)
+        if stated.covariates is None:
+            return factor
+        slopes = filled(self.noise._slopes(stated), values.get("scale_slope"))
+        zero = 0 * sum(slopes)  # It gives a fixed slope the batch's shape.
+        slope_vector = xp.stack([slope + zero for slope in slopes], axis=-1)
+        return factor * xp.exp(slope_vector @ stated.covariates.T)
+
+    def relative_sd(self, values: Values) -> Any:
+        """Each row's. It broadcasts to (…, N)."""
+        return self._per_row("relative_sd", values)
+
+    def _further_variances(self, values: Values) -> dict[str, Any]:
+        relative = self.relative_sd(values) * values.get(MEAN, self.plugged_in.mean)
+        return {"extra_sd": self._per_row("extra_sd", values) ** 2, "relative_sd": relative**2}
 
     def scaling(self, values: Values, xp: Any = np) -> tuple[Any, Any]:
-        """The factor on each row's stated sd, and its extra sd. Both broadcast to (…, N)."""
-        stated = self.stated
+        """The factor on each row's stated sd, and the sd that is added to that. Both broadcast to (…, N).
 
-        def per_row(name: str) -> Any:
-            # `values` may hold the same name for another noise model, as after `Problem.given_rows`.
-            if name not in values or not is_learned(getattr(self.noise, name)):
-                return getattr(self.noise, name)
-            return values[name][..., None] if stated.groups is None else values[name][..., stated.groups]
-
-        factor = per_row("scale")
-        if stated.covariates is not None:
-            slopes = filled(self.noise._slopes(stated), values.get("scale_slope"))
-            zero = 0 * sum(slopes)  # It gives a fixed slope the batch's shape.
-            slope_vector = xp.stack([slope + zero for slope in slopes], axis=-1)
-            factor = factor * xp.exp(slope_vector @ stated.covariates.T)
-        return factor, per_row("extra_sd")
+        Any part of a stated error that goes with the errors in x is left out, since the mean accounts for it.
+        """
+        factor = self.factor(values, xp)
+        errors = self.stated.input_errors
+        if errors is not None and errors.corr is not None:
+            factor = factor * np.sqrt(1 - np.sum(errors.corr**2, axis=1))
+        if not (self.follows_mean or np.ndim(self.plugged_in.added_variance)):
+            return factor, self._per_row("extra_sd", values)
+        return factor, xp.sqrt(sum(self._further_variances(values).values()) + self.plugged_in.added_variance)
 
     def variance(self, values: Values) -> Array:
         """Each row's variance, or with heavier tails its squared scale. It broadcasts to (…, N)."""
@@ -131,10 +186,15 @@ class Likelihood(ABC):
     def pullback(self, values: Values, by: ByCovariance) -> dict[str, Array]:
         """The derivative of the log marginal likelihood by each parameter of the noise's size."""
         stated = self.stated
-        by_log_factor, by_log_extra = stated.covariance.pullback(*self.scaling(values), by)
+        factor, further_sd = self.scaling(values)
+        by_log_factor, by_log_further = stated.covariance.pullback(factor, further_sd, by)
+        by_log_size = {"scale": by_log_factor}
+        for name, variance in self._further_variances(values).items():
+            if name in values:
+                by_log_size[name] = by_log_further * variance / np.maximum(further_sd**2, 1e-300)
 
         gradient = {}
-        for name, by_row in (("scale", by_log_factor), ("extra_sd", by_log_extra)):
+        for name, by_row in by_log_size.items():
             if name in values and stated.groups is not None:
                 by_group = [np.bincount(stated.groups, row, len(stated.labels)) for row in np.atleast_2d(by_row)]
                 gradient[name] = np.reshape(by_group, values[name].shape) / values[name]
@@ -185,6 +245,10 @@ class Likelihood(ABC):
     @abstractmethod
     def complete(self, values: Values, residuals: Array, rng: np.random.Generator | None) -> Completed:
         """Draw the rows' unknowns given the residuals. Without `rng`, give the working values of least squares."""
+
+    def log_sf(self, values: Values, residuals: Array) -> Array:
+        """(B, N): the log of the chance of a higher residual."""
+        return self.log_cdf(values, -residuals)
 
     def normal_scores(self, values: Values, residuals: Array) -> Array:
         """(B, N): the standard normal values with the same cdf as the residuals."""

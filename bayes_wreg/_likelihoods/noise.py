@@ -47,12 +47,13 @@ def _checked_slope(value: Any) -> float | Prior:
 
 @dataclass(frozen=True, kw_only=True)
 class Noise:
-    """The noise model: varianceₙ = (scale · exp(zₙᵀ scale_slope) · sₙ)² + extra_sd².
+    """The noise model: varianceₙ = (scale · exp(zₙᵀ scale_slope) · sₙ)² + extra_sd² + (relative_sd · μₙ)².
 
-    sₙ is the row's stated sd and zₙ its `noise_covariates`. A number is fixed and a prior is learned.
+    sₙ is the row's stated sd, zₙ its `noise_covariates` and μₙ the model's mean. A number is fixed and a prior is
+    learned.
 
-    Where a fit states no errors, only the parts that are given here count. If neither `scale` nor `extra_sd` is given,
-    `scale` is learned under `Auto()`.
+    Where a fit states no errors, only the parts that are given here count. If none of `scale`, `extra_sd` and
+    `relative_sd` is given, `scale` is learned under `Auto()`.
 
     Parameters
     ----------
@@ -60,6 +61,8 @@ class Noise:
         A factor on the stated sds. Where none are stated, sₙ = 1 and this is the noise sd itself.
     extra_sd
         Scatter that the stated sds leave out, in the units of y: a meta-analysis's τ.
+    relative_sd
+        Noise in proportion to the model's mean, and not to the reading: a coefficient of variation.
     scale_slope
         The change of the log sd per unit of each covariate; one entry for all, or a list.
     dof
@@ -76,6 +79,7 @@ class Noise:
     extra_sd: float | Prior = 0.0
     scale_slope: float | Prior | Sequence[float | Prior] = 0.0
     dof: float | Prior | None = None
+    relative_sd: float | Prior = 0.0
 
     def __post_init__(self) -> None:
         slopes: Any = self.scale_slope
@@ -87,7 +91,8 @@ class Noise:
         if not isinstance(self.scale, NotGiven):
             object.__setattr__(self, "scale", positive_parameter(self.scale, "scale"))
 
-        object.__setattr__(self, "extra_sd", positive_parameter(self.extra_sd, "extra_sd", zero=True))
+        for name in ("extra_sd", "relative_sd"):
+            object.__setattr__(self, name, positive_parameter(getattr(self, name), name, zero=True))
         if self.dof is not None:
             object.__setattr__(self, "dof", positive_parameter(self.dof, "dof"))
 
@@ -96,14 +101,19 @@ class Noise:
         return self.extra_sd != 0
 
     @property
+    def _adds_variance(self) -> bool:
+        """Whether it has any part beside the stated errors."""
+        return self._has_extra or self.relative_sd != 0
+
+    @property
     def _has_size(self) -> bool:
         """Whether the user gave any part that sizes the noise by itself."""
-        return self._has_extra or not isinstance(self.scale, NotGiven)
+        return self._adds_variance or not isinstance(self.scale, NotGiven)
 
     @property
     def _unstated_sd(self) -> float:
-        """The sd of a row that states none: 1, for `scale` to multiply, or 0 beside `extra_sd` alone."""
-        return 0.0 if self._has_extra and isinstance(self.scale, NotGiven) and not self._has_slope else 1.0
+        """The sd of a row that states none: 1, for `scale` to multiply, or 0 beside the other parts alone."""
+        return 0.0 if self._adds_variance and isinstance(self.scale, NotGiven) and not self._has_slope else 1.0
 
     @property
     def _has_slope(self) -> bool:
@@ -113,7 +123,7 @@ class Noise:
     @property
     def _only_scale_varies(self) -> bool:
         """Whether the hyperparameters change the rows' variances by at most one factor for each noise group."""
-        return not (
+        return self.relative_sd == 0 and not (
             is_learned(self.extra_sd) or is_learned(self.scale_slope) or (is_learned(self.scale) and self._has_extra)
         )
 
@@ -132,7 +142,7 @@ class Noise:
 
     def _require_use(self, arguments: GivenNoise) -> None:
         """Raise if a fit's noise arguments include one that this model has no use for, or omit one that it needs."""
-        if arguments.codes is not None and not (is_learned(self.scale) or is_learned(self.extra_sd)):
+        if arguments.codes is not None and not is_learned((self.scale, self.extra_sd, self.relative_sd)):
             raise InputError(
                 Argument("noise_group"),
                 " was given, but nothing is learned per group.",

@@ -13,8 +13,9 @@ from bayes_wreg._priors.parameter import Values
 class Normal(Likelihood):
     """The likelihood under which the posterior has its closed form."""
 
-    is_gaussian = True
-    title = "Gaussian noise"
+    @property
+    def title(self) -> str:
+        return "Relative noise (relative_sd)" if self.follows_mean else "Gaussian noise"
 
     def log_density(self, values: Values, residuals: Array) -> Array:
         residuals, variance = self.stated.covariance.given_others(*self.scaling(values), residuals)

@@ -1,4 +1,4 @@
-"""The hyperparameters that size the noise: `scale`, `extra_sd` and `scale_slope`."""
+"""The hyperparameters that size the noise: `scale`, `extra_sd`, `relative_sd` and `scale_slope`."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ from bayes_wreg._priors.parameter import Parameter, or_one
 
 _FARTHEST_WITH_SLOPE = 650.0
 """In the log of a scale. A slope on a covariate far from zero, such as a year, is offset by an extreme scale."""
+_LARGE_RELATIVE_SD = 0.3
 
 
 def size_parameters(noise: Noise, data: Observations | Summaries, alone: bool) -> tuple[Parameter, ...]:
     """Those that are learned. `alone` says that no term keeps the rows' covariance invertible without the noise."""
     stated = data.noise
     parameters = []
-    for name in ("scale", "extra_sd"):
+    for name in ("scale", "extra_sd", "relative_sd"):
         prior = getattr(noise, name)
         if not is_learned(prior):
             continue
-        vanishes_at_zero = name == "scale" and alone and not noise._has_extra and _has_spare_measurements(data)
+        vanishes_at_zero = name == "scale" and alone and not noise._adds_variance and _has_spare_measurements(data)
         parameter = Parameter.of(
             name,
             (prior,) * len(stated.labels) or prior,
@@ -48,6 +49,8 @@ def size_parameters(noise: Noise, data: Observations | Summaries, alone: bool) -
 
 def _unit(name: str, data: Observations | Summaries) -> Any:
     """Where a search starts: at a noise as large as the scatter of y."""
+    if name == "relative_sd":
+        return _LARGE_RELATIVE_SD
     if isinstance(data, Summaries):
         return [or_one(np.sqrt(group.gram.hi[-1, -1] / group.n_rows)) for group in data.groups]
     scatter = or_one(data.y.std() or abs(data.y[0]))

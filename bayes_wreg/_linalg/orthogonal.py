@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, level_sums
 
 _DEPENDENT = 1e-11
 """A column is lost in rounding if the earlier columns leave no more than this share of its length unexplained."""
@@ -39,6 +39,27 @@ def orthogonalize(table: Array, count: int) -> Array:
         for k in range(j + 1, n_columns):
             R[:, j, k] = np.vecdot(column, table[:, k])
             table[:, k] -= R[:, j, k, None] * column
+    return R
+
+
+def orthogonalize_by_level(table: Array, count: int, codes: Array, n_levels: int) -> Array:
+    """As `orthogonalize`, where each of the first `count` columns stands for a column in each level of the rows.
+
+    Those of different levels are orthogonal already. The result (B, count, C, levels) has each level's rows of R.
+    """
+    R = np.zeros((len(table), count, table.shape[1], n_levels))
+    for j in range(count):
+        column = table[:, j]
+        size = np.abs(column).max(axis=1, keepdims=True)  # Its square may lie beyond float64.
+        unexplained = size * np.sqrt(level_sums(codes, (column / size) ** 2, n_levels))
+        is_independent = unexplained > np.maximum(
+            _DEPENDENT * np.abs(R[:, :j, j]).max(axis=1, initial=0.0), 1e-140 * size
+        )
+        R[:, j, j] = np.where(is_independent, unexplained, np.nan)
+
+        column /= R[:, j, j][:, codes]
+        R[:, j, j + 1 :] = level_sums(codes, column[:, None] * table[:, j + 1 :], n_levels)
+        table[:, j + 1 :] -= R[:, j, j + 1 :][..., codes] * column[:, None]
     return R
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +14,19 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._linalg.compensated import Double, times
 from bayes_wreg._priors.parameter import Parameter, Values
 from bayes_wreg._problem.query import Query
+
+
+@dataclass(frozen=True)
+class NewEffects:
+    """The Gaussian effects of levels that the fit never saw, which are added to the posterior of `query`.
+
+    For each pooled unknown, `codes` (M,) number the new levels from 0, and are negative in the other rows. `loadings`
+    gives each one's sd in each row (…, M), at some values of the hyperparameters.
+    """
+
+    query: Query
+    codes: list[Array]
+    loadings: Callable[[Values], list[Array]]
 
 
 class Mean:
@@ -25,6 +40,15 @@ class Mean:
 
     parameters: tuple[Parameter, ...] = ()
 
+    @property
+    def has_plain_parameters(self) -> bool:
+        """Whether it has parameters θ, and none by level, so that all of their range can be searched at once."""
+        return False
+
+    def require_learnable(self) -> None:
+        """Before inference, refuse what the rows cannot tell."""
+        return
+
     def describe(self) -> str:
         """What the heading of a fit puts before its method."""
         return ""
@@ -32,6 +56,18 @@ class Mean:
     def inputs(self, data: Observations) -> dict[str, Any]:
         """What it reads of some rows beside their X: its entries in a `Query`."""
         return {}
+
+    def in_new_levels(self, data: Observations) -> dict[str, Any]:
+        """As `inputs`, with all rows in one unseen level of each pooled unknown, whatever their labels."""
+        return self.inputs(data)
+
+    def new_effects(self, query: Query, mean_w: Array | None) -> NewEffects | None:
+        """Those of a query, if it has any. With `mean_w`, the mean is linearised about those coefficients."""
+        return None
+
+    def tables(self, values: Values, data: Observations) -> Array:
+        """`table` for a batch of values, as (…, D + 1, N). It is NaN where the mean is undefined."""
+        return np.vstack([data.dense_X.T, data.y])
 
     def table(self, values: Values, data: Observations) -> tuple[Any, Array]:
         """At one point: the columns X(θ), and y − offset(θ), at the fitted rows."""
@@ -57,7 +93,7 @@ class Mean:
         return self.at(values, w, data)
 
     def given_inputs(
-        self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None)
+        self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None), fineness: int = 0
     ) -> tuple[Values, Array | float]:
         """For draws at some fitted rows, given the inputs as measured: `values` for the likelihood, and y's shift."""
         return values, 0.0

@@ -13,6 +13,8 @@ from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError, listed
 from bayes_wreg._likelihoods.likelihood import ADDED_VARIANCE, require_independent
+from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._likelihoods.normal import Normal
 from bayes_wreg._means.mean import Mean
 from bayes_wreg._means.population import CORRELATION, Measured, Population
 from bayes_wreg._priors.correlations import LKJ, Correlations
@@ -53,6 +55,35 @@ def _population_parameters(population: Population, spreads: Array) -> tuple[Para
     return tuple(parameters)
 
 
+def population_of(
+    data: Observations, noise: Noise, measured: Array, exact: Array
+) -> tuple[Population, tuple[Parameter, ...]]:
+    """That of the inputs that have errors, from their `measured` values and the `exact` columns; and its parameters."""
+    require_independent(NoisyInputs.title, data.noise)
+    errors = data.noise.input_errors
+    assert errors is not None
+    noisy = np.flatnonzero(errors.sd.any(axis=0))
+    names = tuple(errors.names[index] for index in noisy)
+    spreads = errors.spread[noisy]
+
+    constant = [name for name, spread in zip(names, spreads, strict=True) if not spread > 0]
+    if constant:
+        fault = f" needs {listed(constant)} to vary, since its sd sizes the population of true values."
+        raise InputError(INPUT_SD, fault, cure="Remove that input, or add rows on which it differs.")
+    basis = _orthonormal(exact)
+    if basis.shape[1] >= data.n_rows:
+        fault = " needs more rows than exact columns, in which the mean of the true values is linear."
+        raise InputError(INPUT_SD, fault, cure="Use fewer columns, or more rows.")
+
+    shifted = (measured - measured[0]).T
+    left = shifted - shifted @ basis @ basis.T / data.n_rows
+    variance = np.ascontiguousarray(errors.sd.T[noisy] ** 2)
+    population = Population(
+        names, np.array(errors.columns)[noisy], basis, left, variance, Normal(noise, data.noise, ())
+    )
+    return population, _population_parameters(population, spreads)
+
+
 @dataclass(frozen=True, eq=False)
 class NoisyInputs(Mean):
     """Its `parameters` are those of the population of true inputs."""
@@ -64,33 +95,15 @@ class NoisyInputs(Mean):
     parameters: tuple[Parameter, ...]
 
     @classmethod
-    def on(cls, data: Observations) -> NoisyInputs:
+    def on(cls, data: Observations, noise: Noise) -> NoisyInputs:
         """For rows that state an error in at least one input."""
-        require_independent(cls.title, data.noise)
         errors = data.noise.input_errors
         assert errors is not None
-        noisy = np.flatnonzero(errors.sd.any(axis=0))
-        names = tuple(errors.names[index] for index in noisy)
-        columns = np.array(errors.columns)[noisy]
-        spreads = errors.spread[noisy]
-
-        constant = [name for name, spread in zip(names, spreads, strict=True) if not spread > 0]
-        if constant:
-            fault = f" needs {listed(constant)} to vary, since its sd sizes the population of true values."
-            raise InputError(INPUT_SD, fault, cure="Remove that input, or add rows on which it differs.")
-        basis = _orthonormal(np.delete(data.dense_X, columns, axis=1))
-        if basis.shape[1] >= data.n_rows:
-            fault = " needs more rows than exact columns, in which the mean of the true values is linear."
-            raise InputError(INPUT_SD, fault, cure="Use fewer columns, or more rows.")
-
-        x = data.dense_X[:, columns]
-        shifted = (x - x[0]).T
-        left = shifted - shifted @ basis @ basis.T / data.n_rows
-        population = Population(names, columns, basis, left, np.ascontiguousarray(errors.sd.T[noisy] ** 2))
-        return cls(population, _population_parameters(population, spreads))
+        columns = np.array(errors.columns)[errors.sd.any(axis=0)]
+        return cls(*population_of(data, noise, data.dense_X[:, columns], np.delete(data.dense_X, columns, axis=1)))
 
     def describe(self) -> str:
-        return f"errors in {' and '.join(self.population.names)}, "
+        return self.population.describe()
 
     def with_slopes(self, unit: Array) -> NoisyInputs:
         """With a last, flat parameter that stands for the slopes, given which all else is Gaussian."""
@@ -98,7 +111,7 @@ class NoisyInputs(Mean):
         return replace(self, parameters=(*self.parameters, slopes))
 
     def given_inputs(
-        self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None)
+        self, values: Values, w: Array, population_mean: Array | None, rows: slice = slice(None), fineness: int = 0
     ) -> tuple[Values, Array]:
         assert population_mean is not None
         measured = Measured(self.population, values, w[:, self.population.columns], rows)

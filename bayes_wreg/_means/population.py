@@ -4,6 +4,9 @@ A row's true inputs are ξ ~ N(μ, Ω), with μ linear in its exact columns, and
 C = Ω + S, they are ξ | x ~ N(x − SC⁻¹d, V), where V = SC⁻¹Ω. So for slopes β, the mean of y given x falls short of the
 curve at x by βᵀSC⁻¹d, and its variance gains βᵀVβ.
 
+Where the stated error of y correlates with that of an input, y's is c·(x − ξ) plus an independent rest. Each row then
+has the slope β − c on ξ − x, and all else stands (York 1969, Earth Planet. Sci. Lett. 5, 320).
+
 Arrays here have the axes of the P inputs first, then the batch, then the rows. P is small, so its algebra is written
 out, and each step acts on all points and rows at once.
 """
@@ -11,11 +14,14 @@ out, and each step acts on all points and rows at once.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._likelihoods.likelihood import Likelihood
 from bayes_wreg._priors.parameter import Values
 
 CORRELATION = "input_corr"
@@ -46,6 +52,16 @@ def inverted(matrices: Array) -> tuple[Array, Array]:
     return inverse, determinant * pivot
 
 
+def _lower_root(matrices: Array, sizes: Array) -> Array:
+    """Cholesky's factors of matrices (P, P, …), with a zero column for each pivot that is nothing beside `sizes`."""
+    columns = []
+    for k in range(len(matrices)):
+        pivot = np.where(matrices[k, k] > _PINNED * sizes[k, k], matrices[k, k], np.inf)
+        columns.append(matrices[k] / np.sqrt(pivot))
+        matrices = matrices - columns[-1][:, None] * columns[-1]
+    return np.stack(columns, axis=1)
+
+
 @dataclass(frozen=True, eq=False)
 class Population:
     """The inputs that have errors, at `columns` of the design matrix.
@@ -58,6 +74,8 @@ class Population:
         (P, N): what least squares on `basis` leaves of x. For the mean's coefficients γ, d is left − γ · basis.
     variance
         (P, N): the diagonal of each S.
+    noise
+        That of y, with the stated errors of all the rows.
     """
 
     names: tuple[str, ...]
@@ -65,6 +83,25 @@ class Population:
     basis: Array
     left: Array
     variance: Array
+    noise: Likelihood
+
+    def describe(self) -> str:
+        return f"errors in {' and '.join(self.names)}, "
+
+    @cached_property
+    def _stated_coupling(self) -> Array | None:
+        errors = self.noise.stated.input_errors
+        if errors is None or errors.corr is None:
+            return None
+        corr = errors.corr.T[errors.sd.any(axis=0)]
+        return corr * np.sqrt(self.noise.stated.row_variance / np.where(self.variance > 0, self.variance, 1.0))
+
+    def coupling(self, values: Values, rows: slice = slice(None), xp: Any = np) -> Any:
+        """c, which broadcasts to (P, B, N). For tensors it is (P, N)."""
+        if self._stated_coupling is None:
+            return np.zeros((1, 1, 1) if xp is np else (1, 1))
+        factor = self.noise.factor(values, xp)
+        return (self._stated_coupling[:, None] * factor)[..., rows] if xp is np else self._stated_coupling * factor
 
     def covariance(self, values: Values) -> Array:
         """Ω, (P, P, B)."""
@@ -77,6 +114,24 @@ class Population:
     def departures(self, mean: Array, rows: slice = slice(None)) -> Array:
         """d, (P, B, N), for coefficients γ (B, P, Q)."""
         return self.left[:, None, rows] - mean.swapaxes(0, 1) @ self.basis[rows].T
+
+    def _given_measured(self, values: Values, rows: slice) -> tuple[Array, Array, Array, Array]:
+        """Ω, the diagonal of S, C⁻¹ and det C."""
+        scatter = self.covariance(values)[..., None]
+        errors = self.variance[:, None, rows]
+        return scatter, errors, *inverted(scatter + np.eye(len(errors))[..., None, None] * errors)
+
+    def log_density(self, values: Values, mean: Array) -> Array:
+        """(B,): that of the measured inputs, up to a constant."""
+        _, _, inverse, determinant = self._given_measured(values, slice(None))
+        departures = self.departures(mean)
+        return -np.sum(inner(departures, times(inverse, departures)) + np.log(determinant), axis=-1) / 2
+
+    def true_given_measured(self, values: Values, mean: Array, rows: slice) -> tuple[Array, Array]:
+        """The mean (P, B, N) of ξ − x, and a lower root (P, P, B, N) of its covariance V."""
+        scatter, errors, inverse, _ = self._given_measured(values, rows)
+        V = errors[:, None] * inner(inverse[:, :, None], scatter[:, None])
+        return -errors * times(inverse, self.departures(mean, rows)), _lower_root(V, V)
 
 
 class Measured:
@@ -93,12 +148,9 @@ class Measured:
     """
 
     def __init__(self, population: Population, values: Values, slopes: Array, rows: slice = slice(None)) -> None:
-        self.scatter = population.covariance(values)[..., None]
-        self.errors = population.variance[:, None, rows]
-        error_matrices = np.eye(len(self.errors))[..., None, None] * self.errors
-        self.inverse, self.determinant = inverted(self.scatter + error_matrices)
-
-        beta = slopes.T[..., None]
+        self.scatter, self.errors, self.inverse, self.determinant = population._given_measured(values, rows)
+        self.coupling = population.coupling(values, rows)
+        beta = slopes.T[..., None] - self.coupling
         self.bias = times(self.inverse, self.errors * beta)
         self.added = inner(self.bias, times(self.scatter, beta))
 
@@ -113,11 +165,5 @@ class Measured:
         drawn = gain * residuals - self.errors * times(self.inverse, departures)
 
         V = self.errors[:, None] * inner(self.inverse[:, :, None], self.scatter[:, None])
-        remaining = V - gain[:, None] * with_y
-        for k in range(len(V)):  # The steps of Cholesky's factorisation.
-            pivot = np.where(remaining[k, k] > _PINNED * V[k, k], remaining[k, k], np.inf)
-            column = remaining[k] / np.sqrt(pivot)
-            drawn += column * rng.standard_normal(residuals.shape)
-            if k + 1 < len(V):
-                remaining = remaining - column[:, None] * column
-        return drawn
+        root = _lower_root(V - gain[:, None] * with_y, V)
+        return drawn + times(root, rng.standard_normal((len(V), *residuals.shape)))

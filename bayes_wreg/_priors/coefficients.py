@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Design, Observations
@@ -31,7 +33,8 @@ _NULL_SINGULAR_VALUE = 1e-13
 class SharedPrior:
     """Columns that share one learned prior sd or precision.
 
-    `name` is its name in `hyper`, and `key` its key in the user's dict, if there was one.
+    `name` is its name in `hyper`, and `key` its key in the user's dict, if there was one. The sd of a pooled
+    coefficient's effects is one `entry` of that hyperparameter.
     """
 
     name: str
@@ -39,10 +42,15 @@ class SharedPrior:
     columns: Array
     prior: Prior
     is_sd: bool
+    entry: int | None = None
+
+    def value(self, values: Values) -> Any:
+        """The sd or the precision itself."""
+        return values[self.name] if self.entry is None else values[self.name][..., self.entry]
 
     def precision(self, values: Values) -> Any:
         """The prior precision of each of these columns, at the hyperparameters `values`."""
-        return values[self.name] ** -2 if self.is_sd else values[self.name]
+        return self.value(values) ** -2 if self.is_sd else self.value(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +77,13 @@ class Coefficients:
         """The mask of coefficients with a flat prior."""
         return (self.values if self.values.ndim == 1 else np.diagonal(self.values)) == 0
 
+    def first(self, count: int) -> Coefficients:
+        """The prior of the first coefficients, without the effects that follow them."""
+        if count == len(self.mean):
+            return self
+        learned = tuple(term for term in self.learned if term.entry is None)
+        return replace(self, mean=self.mean[:count], values=self.values[:count], learned=learned)
+
     def diagonal(self, values: Values) -> Any:
         """H's diagonal (…, D) at learned `values` of shape (…), which may be tensors."""
         result = self.values
@@ -89,11 +104,15 @@ class Coefficients:
 
     def pullback(self, values: Values, by: Sensitivity) -> dict[str, Array]:
         """The gradient of the log marginal likelihood with respect to each learned prior sd or precision."""
-        gradient = {}
+        gradient: dict[str, Array] = {}
         for term in self.learned:
             # The precision is value**power, so d log(precision) / d value = power / value.
             power = -2 if term.is_sd else 1
-            gradient[term.name] = by.by_log_precision[..., term.columns].sum(axis=-1) * power / values[term.name]
+            slope = by.by_log_precision[..., term.columns].sum(axis=-1) * power / term.value(values)
+            if term.entry is None:
+                gradient[term.name] = slope
+            else:
+                gradient.setdefault(term.name, np.zeros(values[term.name].shape))[..., term.entry] = slope
         return gradient
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
@@ -145,7 +164,7 @@ class Coefficients:
                 reach=partial(_log_condition_number, data),
             )
 
-        return replace(self, parameters=tuple(map(parameter, self.learned)))
+        return replace(self, parameters=tuple(parameter(term) for term in self.learned if term.entry is None))
 
 
 def _log_condition_number(data: Observations | Summaries) -> float:
@@ -178,7 +197,23 @@ def lay_out(argument: str | None, spread: Any, mean: Any, design: Design) -> Coe
     """Lay the checked prior arguments of a Model out over a design's columns.
 
     `spread` is the value of `argument`, which is "prior_sd", "prior_precision", "prior_cov", or None for a flat prior.
+    The arguments do not cover any effects among the coefficients, which get a mean of 0 and a precision of 1.
     """
+    n_effects = len(design.coef_names) - design.n_shown
+    if not n_effects:
+        return _lay_out(argument, spread, mean, design)
+
+    shown: Any = SimpleNamespace(coef_names=design.coef_names[: design.n_shown], terms=design.terms, intercept=None)
+    prior = _lay_out(argument, spread, mean, shown)
+    values = (
+        np.r_[prior.values, np.ones(n_effects)]
+        if prior.values.ndim == 1
+        else block_diag(prior.values, np.eye(n_effects))
+    )
+    return replace(prior, mean=np.pad(prior.mean, (0, n_effects)), values=values)
+
+
+def _lay_out(argument: str | None, spread: Any, mean: Any, design: Design) -> Coefficients:
     if isinstance(mean, Labelled):
         mean = mean.in_order(design.coef_names, "prior_mean")
     if argument and isinstance(spread, Labelled):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._priors.arguments import ByName, is_series_by_name
 from bayes_wreg._priors.correlations import LKJ
@@ -61,15 +60,25 @@ def entry_for(value: Any, argument: str, name: str) -> Any:
     return value.get(name, DEFAULTS[argument]) if isinstance(value, ByName) else value
 
 
-def sds_for(group_sd: Any, grouping: Grouping) -> tuple[Any, ...]:
-    """The sd of each of a grouping's random effects, as a number or a prior."""
-    entry = entry_for(group_sd, "group_sd", grouping.name)
+def sd_name(grouping: str) -> str:
+    """The name in `hyper` of the sds of a grouping's effects."""
+    return f"group_sd.{grouping}"
+
+
+def axis_name(grouping: str, what: str) -> str:
+    """The name in a trace of one of a grouping's axes."""
+    return f"{grouping}_{what}".replace("/", "_")
+
+
+def sds_for(group_sd: Any, grouping: str, columns: Sequence[str]) -> tuple[Any, ...]:
+    """The sd of each of a grouping's columns of effects, as a number or a prior."""
+    entry = entry_for(group_sd, "group_sd", grouping)
     if not isinstance(entry, tuple):
-        return (entry,) * len(grouping.names)
-    if len(entry) != len(grouping.names):
+        return (entry,) * len(columns)
+    if len(entry) != len(columns):
         raise InputError(
             Argument("group_sd"),
-            f" has {len(entry)} entries for {grouping.name!r}, whose columns are {listed(grouping.names)}.",
+            f" has {len(entry)} entries for {grouping!r}, whose columns are {listed(columns)}.",
             cure="Give one entry per column, or a single one for all.",
         )
     return entry

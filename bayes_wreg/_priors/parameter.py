@@ -7,7 +7,7 @@ Jacobian of the map from u to the value.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -98,6 +98,8 @@ class Parameter:
 
     in_mean: ClassVar[bool] = False
     """Whether it moves the mean itself, as an equation's parameter does, and not just some variance."""
+    is_shown: ClassVar[bool] = True
+    """Whether `hyper` and a summary show it. The effects of a pooled parameter are shown as effects instead."""
 
     name: str
     priors: tuple[Prior, ...]
@@ -128,6 +130,11 @@ class Parameter:
         priors = tuple(stated[index] for index in learned)
         units = np.broadcast_to(unit, len(stated))[learned]
         return cls(name, priors, units, dim, tuple(labels[index] for index in learned), **traits)
+
+    def followed_by(self, other: Parameter) -> Parameter:
+        """One vector, with the entries of both."""
+        labels = (*(self.labels or ()), *(other.labels or ()))
+        return replace(self, priors=self.priors + other.priors, unit=np.r_[self.unit, other.unit], labels=labels)
 
     @property
     def size(self) -> int:

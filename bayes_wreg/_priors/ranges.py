@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,17 @@ import numpy as np
 from bayes_wreg._common import Array, number
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._priors.arguments import ByName
-from bayes_wreg._priors.families import Auto, Normal, Prior
+from bayes_wreg._priors.families import (
+    Auto,
+    Exponential,
+    Gamma,
+    HalfNormal,
+    HalfStudentT,
+    InverseGamma,
+    LogNormal,
+    Normal,
+    Prior,
+)
 from bayes_wreg._priors.parameter import Parameter
 
 _RESERVED_NAMES = ("chain", "draw", "obs", "coef", "y", "w_raw")
@@ -161,6 +171,30 @@ def _family(prior: Prior) -> Prior:
     return prior.prior if isinstance(prior, SearchedWithin) else prior
 
 
+def is_pooled_on_logarithm(prior: Prior) -> bool:
+    """Whether a level's effect multiplies a parameter with this prior, and is not added to it."""
+    return isinstance(_family(prior), LogUniform | LogNormal | Gamma)
+
+
+def prior_sd(prior: Prior) -> float:
+    """The sd of a parameter's prior, which may be infinite."""
+    match _family(prior):
+        case Uniform(lower, upper):
+            return (upper - lower) / math.sqrt(12)
+        case Normal(_, sigma):
+            return sigma
+        case HalfNormal(sigma):
+            return sigma * math.sqrt(1 - 2 / math.pi)
+        case Exponential(lam):
+            return 1 / lam
+        case InverseGamma(alpha, beta) if alpha > 2:
+            return beta / (alpha - 1) / math.sqrt(alpha - 2)
+        case HalfStudentT(nu, sigma) if nu > 2:
+            mean = 2 * math.sqrt(nu / math.pi) * math.exp(math.lgamma((nu + 1) / 2) - math.lgamma(nu / 2)) / (nu - 1)
+            return sigma * math.sqrt(nu / (nu - 2) - mean**2)
+    return math.inf
+
+
 class Shape(Parameter):
     """A parameter on which an equation depends nonlinearly.
 
@@ -170,19 +204,29 @@ class Shape(Parameter):
     in_mean = True
 
     @staticmethod
-    def under(name: str, prior: Prior) -> Shape:
-        """The parameter with the map from the real line that suits its prior."""
+    def under(name: str, prior: Prior, dim: str = "", levels: Sequence[Any] = ()) -> Shape:
+        """The parameter with the map from the real line that suits its prior. It has an entry for any `levels`."""
         family = _family(prior)
+        stated = (prior,) * len(levels) or prior
         if isinstance(family, Range):
-            return _Bounded.of(name, prior, 1.0)
+            return _Bounded.of(name, stated, 1.0, dim, levels)
         if isinstance(family, Normal):
-            return _Standardized.of(name, prior, 1.0)
-        return Shape.of(name, prior, prior._typical())
+            return _Standardized.of(name, stated, 1.0, dim, levels)
+        return Shape.of(name, stated, prior._typical(), dim, levels)
+
+    @cached_property
+    def entry(self) -> Shape:
+        """Any one of its entries, which all have the same prior."""
+        return self if self.labels is None else Shape.under(self.name, self.priors[0])
 
     @property
     def trace_name(self) -> str:
         name = super().trace_name
         return f"{name}_" if self.name in _RESERVED_NAMES else name
+
+    def log_priors(self, u: Array, values: Array, jacobian: bool) -> Array:
+        """The log prior density of each of some values on its own; or with `jacobian`, that of their coordinates u."""
+        return self._log_densities(values) + (self._log_slopes(u) if jacobian else 0.0)
 
     @cached_property
     def _prior_quantiles(self) -> Array:
@@ -208,7 +252,7 @@ class _Standardized(Shape):
 
     @cached_property
     def positive(self) -> Array:
-        return np.zeros(1, bool)
+        return np.zeros(self.size, bool)
 
     @property
     def _prior(self) -> Any:
@@ -243,6 +287,19 @@ class _Bounded(_Standardized):
 
     def quantile(self, levels: Array) -> Array:
         return np.log(levels) - np.log1p(-levels)
+
+
+class LevelEffects(Shape):
+    """The effects of a pooled parameter. Their prior depends on another hyperparameter, so `Space` supplies it."""
+
+    is_shown = False
+
+    @classmethod
+    def in_levels(cls, name: str, dim: str, levels: Sequence[Any]) -> LevelEffects:
+        return cls.of(name, (Normal(),) * len(levels), 1.0, dim, levels, signed=True)
+
+    def _log_densities(self, values: Array) -> Array:
+        return np.zeros_like(values)
 
 
 def _minus_abs(u: Array) -> Array:

@@ -7,12 +7,14 @@ measures. The docstring of `Auto` lists the rules.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed
@@ -21,6 +23,7 @@ from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.families import Auto, Gamma, HalfNormal, LogNormal, Normal, Prior, is_learned
 from bayes_wreg._priors.group_arguments import entry_for, sds_for
+from bayes_wreg._priors.ranges import is_pooled_on_logarithm, prior_sd
 from bayes_wreg._problem.description import Described, Description
 from bayes_wreg._problem.scatter import FittedCurve, Scatter, scatter_of_rows, scatter_of_summaries, useful_rows
 from bayes_wreg._terms.gaussian_process import input_spread, unit_sd
@@ -33,6 +36,8 @@ _GROUP_MARGIN = 2.0
 """A group's sd is learned from its few levels, not from the many rows, so its prior is this much wider."""
 _LOG_SD_WIDTH = 2.0
 """The prior sd of log(prior_sd). It is wide, since columns that nearly cancel need very large coefficients."""
+_RELATIVE_PRIOR = HalfNormal(0.5)
+"""A coefficient of variation much above 1 would make the sign of a reading a matter of chance."""
 _DOF_PRIOR = Gamma(2.0, 0.1)
 """The prior of Juárez and Steel (2010, J. Bus. Econ. Stat. 28, 52) on the degrees of freedom of Student's t."""
 
@@ -42,7 +47,7 @@ def has_auto(value: Any) -> bool:
     if isinstance(value, Description):
         return has_auto((value._prior, value.noise, value.kernel, _group_sds(value)))
     if isinstance(value, Noise):
-        return has_auto((value.scale, value.extra_sd, value.scale_slope, value.dof))
+        return has_auto((value.scale, value.extra_sd, value.relative_sd, value.scale_slope, value.dof))
     if isinstance(value, Kernel):
         return any(has_auto(argument) for *_, argument in value._arguments())
     if isinstance(value, ByName | tuple):
@@ -54,17 +59,23 @@ def _group_sds(model: Description) -> tuple[Any, ...]:
     return tuple(entry_for(model.group_sd, "group_sd", name) for name in model._groupings)
 
 
-def resolved(model: Described, data: Observations | Summaries, curve: FittedCurve | None = None) -> Described:
+def resolved(
+    model: Described,
+    data: Observations | Summaries,
+    curve: FittedCurve | None = None,
+    coefficient_sizes: Mapping[str, float] | None = None,
+) -> Described:
     """A model that has `Auto()`, with each replaced by the prior that it stands for on these data.
 
-    For an equation, the scatter is that about its fitted `curve`, or without one about a constant.
+    For an equation, the scatter is that about its fitted `curve`, or without one about a constant. `coefficient_sizes`
+    are those of `Equation.coefficient_sizes` at its best fit.
     """
     prior = model._layout(data.design)
     if isinstance(data, Summaries):  # They allow `Auto()` for the scale alone.
         scale = _scale_prior(scatter_of_summaries(data, prior).upper_limit, data.noise.argument is not None)
         return replace(model, noise=replace(model._noise, scale=scale))
 
-    sizes = _Sizes(data, prior, model._noise, curve)
+    sizes = _Sizes(data, prior, model._noise, curve, coefficient_sizes or {})
     changes: dict[str, Any] = {}
     if model._spelling and has_auto(model._prior):
         changes[model._spelling] = _resolve_prior(model._prior, sizes)
@@ -73,18 +84,26 @@ def resolved(model: Described, data: Observations | Summaries, curve: FittedCurv
     if has_auto(model.kernel):
         changes["kernel"] = _resolve_kernel(_as_kernel(model.kernel), sizes)
     if has_auto(_group_sds(model)):
-        changes["group_sd"] = _resolve_group_sd(model.group_sd, sizes)
+        changes["group_sd"] = _resolve_group_sd(model, sizes)
     return replace(model, **changes)
 
 
 class _Sizes:
     """The sizes that some rows suggest, each measured once."""
 
-    def __init__(self, data: Observations, prior: Coefficients, noise: Noise, curve: FittedCurve | None) -> None:
+    def __init__(
+        self,
+        data: Observations,
+        prior: Coefficients,
+        noise: Noise,
+        curve: FittedCurve | None,
+        coefficient_sizes: Mapping[str, float],
+    ) -> None:
         self.data = data
         self.prior = prior
         self.noise = noise
         self.curve = curve
+        self.coefficient_sizes = coefficient_sizes
 
     @cached_property
     def useful(self) -> Observations:
@@ -153,6 +172,9 @@ def _resolve_noise(noise: Noise, sizes: _Sizes) -> Noise:
         beyond_errors = replace(sizes.scatter, sd=math.sqrt(excess_variance))
         changes["extra_sd"] = HalfNormal(max(beyond_errors.upper_limit, sizes.spread("extra_sd")))
 
+    if isinstance(noise.relative_sd, Auto):
+        changes["relative_sd"] = _RELATIVE_PRIOR
+
     if isinstance(noise.dof, Auto):
         changes["dof"] = _DOF_PRIOR
 
@@ -175,7 +197,7 @@ def _scale_prior(largest: float, states_errors: bool) -> Prior:
 def _largest_scale(noise: Noise, sizes: _Sizes) -> float:
     """The largest `scale` that the rows leave plausible."""
     data = sizes.data
-    if noise._has_extra:  # A row's stated error may then be next to nothing, so the rows are not weighed by it.
+    if noise._adds_variance:  # A row's stated error may then be next to nothing, so the rows are not weighed by it.
         rms = _usable(math.sqrt(np.mean(sizes.useful.noise.row_variance)), "scale", "the rms of the stated sds")
         largest = sizes.scatter.upper_limit / rms
     else:
@@ -196,21 +218,37 @@ def _largest_scale(noise: Noise, sizes: _Sizes) -> float:
     return largest * math.exp(margin - float(np.min(data.noise.covariates @ fixed_slopes)))
 
 
-def _resolve_group_sd(argument: Any, sizes: _Sizes) -> ByName:
+def _resolve_group_sd(model: Description, sizes: _Sizes) -> ByName:
     """`group_sd` without `Auto()`."""
+    of_terms = {grouping.name: grouping for grouping in sizes.data.groupings}
     priors = {}
-    for grouping in sizes.data.groupings:
-        sds = list(sds_for(argument, grouping))
-        for column, sd in enumerate(sds):
-            if not isinstance(sd, Auto):
-                continue
-            spreads = [_usable(spread, "group_sd", "the sd of a slope's column") for spread in grouping.spreads]
-            size = _GROUP_MARGIN * sizes.spread("group_sd") / spreads[column]
-            if column == grouping.intercept:  # It lies at x = 0, so its prior covers what the slopes add on the way.
-                size *= 1 + float(np.sum(np.abs(grouping.centres) / spreads))
-            sds[column] = HalfNormal(size)
-        priors[grouping.name] = tuple(sds)
+    for name, columns in sizes.data.effect_names.items():
+        n_of_terms = len(of_terms[name].names) if name in of_terms else 0
+        sds = list(sds_for(model.group_sd, name, columns))
+        for column in (column for column, sd in enumerate(sds) if isinstance(sd, Auto)):
+            if column < n_of_terms:
+                sds[column] = HalfNormal(_size_of_term(of_terms[name], column, sizes))
+            else:
+                sds[column] = HalfNormal(_size_of_pooled(columns[column], model, sizes))
+        priors[name] = tuple(sds)
     return ByName(priors)
+
+
+def _size_of_term(grouping: Grouping, column: int, sizes: _Sizes) -> float:
+    """Of the effects of one column of a group term."""
+    spreads = [_usable(spread, "group_sd", "the sd of a slope's column") for spread in grouping.spreads]
+    size = _GROUP_MARGIN * sizes.spread("group_sd") / spreads[column]
+    if column == grouping.intercept:  # It lies at x = 0, so its prior covers what the slopes add on the way.
+        size *= 1 + float(np.sum(np.abs(grouping.centres) / spreads))
+    return size
+
+
+def _size_of_pooled(name: str, model: Description, sizes: _Sizes) -> float:
+    """Of the effects of a pooled unknown, in its own units."""
+    prior = model._learned.get(name)
+    if prior is None:
+        return _GROUP_MARGIN * sizes.spread("group_sd") * sizes.coefficient_sizes.get(name, 1.0)
+    return 1.0 if is_pooled_on_logarithm(prior) else _usable(prior_sd(prior), "group_sd", f"the prior sd of {name!r}")
 
 
 def _auto_amplitudes(kernel: Kernel) -> int:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from bayes_wreg._data.imperfect import INPUT_SD
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods import student_t
 from bayes_wreg._likelihoods.censored import Censored
-from bayes_wreg._likelihoods.likelihood import Likelihood
+from bayes_wreg._likelihoods.likelihood import Likelihood, require_independent
 from bayes_wreg._likelihoods.normal import Normal
+from bayes_wreg._likelihoods.over_inputs import OverInputs
 from bayes_wreg._likelihoods.sizes import size_parameters
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._means.mean import LINEAR, Mean
+from bayes_wreg._means.noisy_equation import NoisyEquation
 from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.description import Description
@@ -30,23 +34,33 @@ def bind(model: Description, data: Observations | Summaries) -> Problem:
         return Problem(data, model._layout(data.design).on(data), (), _likelihood(model, data, ()))
     mean = _mean(model, data)
     terms = tuple(kind.on(model, data) for kind in _term_kinds(model))
-    return Problem(data, model._layout(data.design).on(data), terms, _likelihood(model, data, terms), mean)
+    likelihood = _likelihood(model, data, terms)
+    if isinstance(mean, NoisyEquation):
+        likelihood = OverInputs.around(likelihood)
+    if isinstance(mean, Equation):
+        return Problem(data, mean.prior.on(data), terms, likelihood, mean, mean.pools, mean.pooled_sds)
+    return Problem(data, model._layout(data.design).on(data), terms, likelihood, mean)
 
 
 def _mean(model: Description, data: Observations) -> Mean:
+    equation = None if data.design.has_fixed_columns else Equation.on(model, data)
     errors = data.noise.input_errors
     if errors is None or not errors.sd.any():
-        return Equation.on(model, data) if model._learned else LINEAR
-    others = _beyond_linear(model)
-    if others:
-        raise InputError(f"{others[0]} cannot be combined with ", INPUT_SD, ".", cure="Leave one of them out.")
-    return NoisyInputs.on(data)
+        return equation or LINEAR
+    for kind in _term_kinds(model):
+        raise InputError(f"{kind.title} cannot be combined with ", INPUT_SD, ".", cure="Leave one of them out.")
+    if equation is not None:
+        return NoisyEquation.around(equation, model._noise)
+    if model._noise.relative_sd != 0:
+        cure = "Write the model as an equation, such as 'y = a + b * x'."
+        raise InputError("In a formula, relative_sd cannot be combined with ", INPUT_SD, ".", cure=cure)
+    return NoisyInputs.on(data, model._noise)
 
 
 def _term_kinds(model: Description) -> list[type[Term]]:
     """A process comes last, since its variable in a trace holds the whole curve."""
     kinds: list[type[Term]] = []
-    if model._groupings:
+    if model._has_group_terms:
         kinds.append(Groups)
     if model.kernel is not None:
         kinds.append(Process)
@@ -56,13 +70,22 @@ def _term_kinds(model: Description) -> list[type[Term]]:
 def _likelihood(model: Description, data: Observations | Summaries, terms: tuple[Term, ...]) -> Likelihood:
     noise = model._noise
     sizes = size_parameters(noise, data, alone=not any(term.is_full_rank for term in terms))
-    inner = Normal(noise, data.noise, sizes) if noise.dof is None else student_t.StudentT.on(noise, data.noise, sizes)
+    inner: Likelihood = (
+        Normal(noise, data.noise, sizes) if noise.dof is None else student_t.StudentT.on(noise, data.noise, sizes)
+    )
+    if inner.follows_mean and isinstance(data, Observations):
+        require_independent(inner.title, data.noise)
+        if any(term.is_full_rank for term in terms):
+            cure = "Use a spline in place of the kernel, or fit log(y)."
+            raise InputError(f"{inner.title} cannot be combined with a kernel.", cure=cure, argument="relative_sd")
+        readings = np.abs(data.response)
+        inner = inner.with_plugged_in(np.maximum(readings, readings.min(where=readings > 0, initial=readings.max())))
     return Censored.wrapping(inner)
 
 
 def _beyond_linear(model: Description) -> list[str]:
     """The titles of the parts that make the curve more than a design matrix times w."""
-    equation = [Equation.title] if model._learned else []
+    equation = [Equation.title] if model._has_varying_columns else []
     return equation + [kind.title for kind in _term_kinds(model)]
 
 
@@ -76,8 +99,12 @@ def require_summable(model: Description) -> None:
     need_rows = _beyond_linear(model)
     if hasattr(model.basis, "_centers"):
         need_rows.append(Process.title)
+    if model.functions:
+        need_rows.append("A function of your own")
     if model._noise.dof is not None:
         need_rows.append(student_t.TITLE)
+    if model._noise.relative_sd != 0:
+        need_rows.append("Relative noise (relative_sd)")
     if not model._noise._only_scale_varies:
         need_rows.append("Learning extra_sd or scale_slope, or a scale beside an extra_sd,")
     if need_rows:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from bayes_wreg._data.arrays import ArraySource
 from bayes_wreg._data.records import Design, Source
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._likelihoods.noise import Noise
-from bayes_wreg._priors.arguments import checked_argument
+from bayes_wreg._priors.arguments import ByName, checked_argument
 from bayes_wreg._priors.coefficients import Coefficients, lay_out
 from bayes_wreg._priors.correlations import LKJ
 from bayes_wreg._priors.families import Auto, Prior
@@ -52,6 +53,7 @@ class Description:
     group_sd: GroupSd | Mapping[str, GroupSd] = DEFAULTS["group_sd"]
     group_corr: LKJ | Mapping[str, LKJ] = DEFAULTS["group_corr"]
     parameters: Mapping[str, float | Prior] | None = None
+    functions: Mapping[str, Callable[..., ArrayLike]] | None = None
 
     def __post_init__(self) -> None:
         # A lambda that comes back from another process is a new object, but its model is still this one.
@@ -78,6 +80,7 @@ class Description:
         if self.kernel is not None:
             _as_kernel(self.kernel)
         object.__setattr__(self, "parameters", checked_parameters(self.parameters))
+        object.__setattr__(self, "functions", self._checked_functions())
         self._check_parameters()
         if self.formula is not None:
             self._check_formula()
@@ -90,37 +93,69 @@ class Description:
         for name in DEFAULTS:
             object.__setattr__(self, name, checked_group_argument(getattr(self, name), name, self._groupings))
 
+    @cached_property
+    def _text(self) -> str:
+        """The formula, with the functions that it may call."""
+        from bayes_wreg._data.formula.own_functions import WithFunctions
+
+        return WithFunctions.of(str(self.formula), self.functions)
+
     @property
-    def _groupings(self) -> list[str]:
-        if self.formula is None:
-            return []
+    def _parsed(self) -> Any:
+        """The `Formula`, or None if there is none."""
+        if not isinstance(self.formula, str):
+            return None
         from bayes_wreg._data.formula.parse import parse
 
-        return list(parse(self.formula).groupings)
+        return parse(self._text)
+
+    @property
+    def _groupings(self) -> list[str]:
+        """Those of the group terms, and those over which unknowns are pooled."""
+        parsed = self._parsed
+        return [] if parsed is None else list(dict.fromkeys([*parsed.groupings, *parsed.pooled]))
+
+    @property
+    def _has_group_terms(self) -> bool:
+        return self._parsed is not None and bool(self._parsed.groups)
 
     @property
     def _is_equation(self) -> bool:
-        if not isinstance(self.formula, str):
-            return False
-        from bayes_wreg._data.formula.parse import parse
+        return self._parsed is not None and self._parsed.is_equation
 
-        return parse(self.formula).is_equation
+    @property
+    def _has_varying_columns(self) -> bool:
+        """Whether it is an equation that is more than a design matrix."""
+        return bool(self._learned or (self._is_equation and self._parsed.indexes))
 
     @property
     def _learned(self) -> dict[str, Prior]:
         """The parameters of an equation that are not fixed."""
         return {name: value for name, value in (self.parameters or {}).items() if isinstance(value, Prior)}
 
+    def _checked_functions(self) -> ByName | None:
+        functions = self.functions
+        if functions is None or (isinstance(functions, Mapping) and not functions):
+            return None
+        is_by_name = isinstance(functions, Mapping) and all(isinstance(n, str) and n.isidentifier() for n in functions)
+        if not (is_by_name and all(map(callable, functions.values()))):
+            fault = f" must be a dict from names to functions, not {functions!r}."
+            raise InputError(Argument("functions"), fault, cure='Write it like {"shape": shape}.')
+        if self.formula is None:
+            cure = "With arrays, give a function as basis."
+            raise InputError(Argument("functions"), " is for a formula, and this model has none.", cure=cure)
+        return ByName(functions)
+
     def _check_parameters(self) -> None:
         if self._is_equation:
             from bayes_wreg._data.formula.equation_fit import check_equation
 
-            check_equation(str(self.formula), self.parameters or ())
+            check_equation(self._text, self.parameters or {})
         elif self.parameters:
             cure = "Write one with = in place of ~, such as 'y = a * exp(-x / tau)'."
             raise InputError(Argument("parameters"), " is for an equation, and this model has none.", cure=cure)
         spreads = self._prior.values() if isinstance(self._prior, Mapping) else [self._prior]
-        if self._learned and any(isinstance(spread, Auto) for spread in spreads):
+        if self._has_varying_columns and any(isinstance(spread, Auto) for spread in spreads):
             fault = " cannot be Auto(), which takes its scale from the columns: those of an equation are not fixed."
             raise InputError(Argument(str(self._spelling)), fault, cure="State a prior, such as bw.HalfNormal(1).")
 
@@ -139,7 +174,7 @@ class Description:
             )
         from bayes_wreg._data.formula.parse import check_formula
 
-        check_formula(self.formula)
+        check_formula(self._text)
         self._kernel_columns()
 
     @property
@@ -179,13 +214,13 @@ class Description:
         if self._is_equation:
             from bayes_wreg._data.formula.equation_fit import EquationSource
 
-            return EquationSource(self.formula, X, self.parameters or {}, self._kernel_columns(), in_pieces)
+            return EquationSource(self._text, X, self.parameters or {}, self._kernel_columns(), in_pieces)
         from bayes_wreg._data.formula.first_fit import TableSource
 
         by_name = self._prior if isinstance(self._prior, Mapping) else {}
         shared = frozenset(key for key, entry in by_name.items() if isinstance(entry, Prior))
         return TableSource(
-            self.formula,
+            self._text,
             X,
             every_level=shared,
             kernel_columns=self._kernel_columns(),

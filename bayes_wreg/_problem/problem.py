@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -19,8 +19,10 @@ from bayes_wreg._likelihoods.likelihood import Completed, Likelihood
 from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._likelihoods.normal import Normal
 from bayes_wreg._means.mean import LINEAR, Mean
+from bayes_wreg._means.pooling import Pool
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.parameter import Parameter, Values, own_name
+from bayes_wreg._problem.effects import GroupingEffects, effects_by_grouping
 from bayes_wreg._problem.query import COEFFICIENTS, Latent, Query, Sensitivity
 from bayes_wreg._terms.term import Term
 
@@ -39,6 +41,8 @@ class Problem:
     """y = the mean + the terms + noise.
 
     A point is a vector of the K hyperparameters, in the order of `parameters`. `values` are the same numbers by name.
+    `pools` are an equation's pooled unknowns. They stay when θ is given, since their sds are still learned.
+    A sampler may add `further` hyperparameters, for what it cannot integrate out.
     """
 
     data: Observations | Summaries
@@ -46,14 +50,20 @@ class Problem:
     terms: tuple[Term, ...]
     likelihood: Likelihood
     mean: Mean = LINEAR
+    pools: Mapping[str, Pool] = field(default_factory=dict)
+    pooled_sds: tuple[Parameter, ...] = ()
+    further: tuple[Parameter, ...] = ()
 
     # The hyperparameters.
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        """Those of the mean come last."""
-        parts: list[Any] = [self.coefficients, self.likelihood, *self.terms, self.mean]
-        return tuple(parameter for part in parts for parameter in part.parameters)
+        """Those of the mean come last. The sds of one grouping are one vector, whichever parts they come from."""
+        parts: list[Any] = [self.coefficients, self.likelihood, *self.terms]
+        by_name = {parameter.name: parameter for part in parts for parameter in part.parameters}
+        for sd in self.pooled_sds:
+            by_name[sd.name] = by_name[sd.name].followed_by(sd) if sd.name in by_name else sd
+        return (*by_name.values(), *self.mean.parameters, *self.further)
 
     @cached_property
     def entries(self) -> dict[str, slice]:
@@ -67,6 +77,15 @@ class Problem:
     @property
     def entry_names(self) -> list[str]:
         return [name for parameter in self.parameters for name in parameter.entry_names]
+
+    @property
+    def shown_names(self) -> list[str]:
+        """The rows of a summary: the coefficients, and then the hyperparameters, without any effects."""
+        design = self.data.design
+        hyperparameters = [
+            name for parameter in self.parameters if parameter.is_shown for name in parameter.entry_names
+        ]
+        return [*design.coef_names[: design.n_shown], *hyperparameters]
 
     def split(self, points: Array) -> dict[str, Array]:
         """Points (…, K) as values by name."""
@@ -89,7 +108,7 @@ class Problem:
         values = self.split(points)
         parts = self.coefficients.pullback(values, by)
         for term in self.terms:
-            parts |= term.pullback(values, by)
+            parts |= {name: slope + parts.get(name, 0.0) for name, slope in term.pullback(values, by).items()}
         if self.likelihood.is_learned:
             parts |= (likelihood or self.likelihood).pullback(values, by)
         # What the Gaussian density does not depend on, such as a Student-t's ν, has no derivative.
@@ -108,6 +127,11 @@ class Problem:
         return self.likelihood.is_gaussian and self.mean.has_exact_inputs
 
     @property
+    def is_conjugate(self) -> bool:
+        """Whether some unknowns of the rows, or the slopes, would make it linear and Gaussian if they were known."""
+        return not self.likelihood.follows_mean and (self.mean.has_exact_inputs or self.mean.has_fixed_columns)
+
+    @property
     def non_gaussian_part(self) -> str:
         """What to blame, at the start of a sentence, if it is not `is_gaussian`."""
         return self.likelihood.title if self.mean.has_exact_inputs else self.mean.title
@@ -121,7 +145,7 @@ class Problem:
     @property
     def dof(self) -> int:
         """The rows, less the coefficients with a flat prior and an equation's parameters."""
-        n_parameters = sum(parameter.in_mean for parameter in self.parameters)
+        n_parameters = sum(parameter.size for parameter in self.parameters if parameter.in_mean and parameter.is_shown)
         return self.data.n_rows - int(np.count_nonzero(self.coefficients.flat)) - n_parameters
 
     @property
@@ -146,6 +170,7 @@ class Problem:
 
     def require_learnable(self, integrated: bool) -> None:
         """Before inference, refuse or warn of what the rows cannot tell of the terms."""
+        self.mean.require_learnable()
         for term in self.terms:
             data = _changed(self.rows, X=self.mean.typical_columns(self.rows))
             term.require_learnable(data, self.coefficients.flat, integrated)
@@ -184,10 +209,26 @@ class Problem:
         return own_name("w", self.parameters)
 
     @cached_property
+    def shown_coefficients(self) -> Query:
+        """The coefficients, without the effects among them."""
+        n_coefs = len(self.coefficients.mean)
+        n_shown = self.data.design.n_shown
+        return COEFFICIENTS if n_shown == n_coefs else Query(np.eye(n_shown, n_coefs))
+
+    @cached_property
+    def effects(self) -> dict[str, GroupingEffects]:
+        """By grouping: the effects of its group terms, and those of the unknowns that are pooled over it."""
+        priors = [prior for term in self.terms for prior in term.effects]
+        n_theta = sum(parameter.size for parameter in self.parameters if parameter.in_mean)
+        return effects_by_grouping(priors, self.pools.values(), len(self.coefficients.mean), n_theta)
+
+    @cached_property
     def latents(self) -> list[Latent]:
-        """The Gaussian variables of a trace, `w` first."""
-        names = self.data.design.coef_names
-        latents = [Latent(self.w_name, {"coef": names}, names, COEFFICIENTS)] if names else []
+        """The variables of a trace that are Gaussian at each point, `w` first."""
+        design = self.data.design
+        names = design.coef_names[: design.n_shown]
+        latents = [Latent(self.w_name, {"coef": names}, names, self.shown_coefficients)] if names else []
+        latents += [effects.latent for effects in self.effects.values()]
         for term in self.terms:
             latents += term.latents(self.rows, self.query(self.rows))
         return latents
@@ -195,10 +236,20 @@ class Problem:
     @property
     def latent_query(self) -> Query:
         """All of `latents`, one after another."""
-        query = COEFFICIENTS
-        for term in self.terms:
-            query = term.with_latents(query, self.query(self.rows))
+        query = self.shown_coefficients
+        for latent in self.latents[bool(self.data.design.n_shown) :]:
+            query = query.followed_by(latent.query, len(self.coefficients.mean))
         return query
+
+    def whole_w(self, drawn: Mapping[str, Array], count: int) -> Array:
+        """(B, D): all the coefficients, from `count` draws of `latents`."""
+        w = np.empty((count, len(self.coefficients.mean)))
+        w[:, : self.data.design.n_shown] = drawn.get(self.w_name, 0.0)
+        for pool in (pool for pool in self.pools.values() if pool.is_coefficient):
+            effects = self.effects[pool.grouping]
+            by_level = drawn[effects.latent.name].reshape(count, pool.slot.size, -1)
+            w[:, pool.slot.entries] = by_level[..., effects.columns.index(pool.slot.name)]
+        return w
 
     def curve(self, points: Array, drawn: Mapping[str, Array], data: Observations, centre: Any = None) -> Array:
         """Draws (B, M) of the curve, from those of the hyperparameters and of `latents`.
@@ -206,7 +257,7 @@ class Problem:
         `centre` is a point and a mean of w, about which to linearise the mean.
         """
         values = self.split(points)
-        w = drawn.get(self.w_name, points[:, :0])
+        w = self.whole_w(drawn, len(points))
         if centre is None:
             curve = self.mean.at(values, w, data)
         else:

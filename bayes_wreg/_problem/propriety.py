@@ -63,7 +63,7 @@ def require_scatter(problem: Problem, point: Array) -> None:
     """Refuse a perfect fit, where the learned noise has fallen to the rounding of y."""
     data = problem.data
     values = problem.split(point)
-    noise_sizes = [np.min(values[name]) for name in ("scale", "extra_sd") if name in values]
+    noise_sizes = [np.min(values[name]) for name in ("scale", "extra_sd", "relative_sd") if name in values]
     if not noise_sizes:
         return
 
@@ -107,7 +107,11 @@ def _require_no_ties(problem: Problem) -> None:
     prior = noise.extra_sd if noise._has_extra else noise.scale
     if not isinstance(prior, Prior) or isinstance(prior, LogNormal | InverseGamma):
         return
-    if isinstance(data, Summaries) or any(term.is_full_rank for term in problem.terms):
+    if (
+        isinstance(data, Summaries)
+        or problem.likelihood.follows_mean
+        or any(term.is_full_rank for term in problem.terms)
+    ):
         return
     fewest_ties = max(1, prior.alpha) if isinstance(prior, Gamma) else 1
 

@@ -23,7 +23,8 @@ class Combinable(Protocol):
 class Query:
     """M values to be described: offset + X @ w, plus an equation and each term at their own inputs.
 
-    X is None for the coefficients themselves. `inputs` holds, by the part's name, something whose rows can be sliced.
+    X is None for the coefficients themselves. After their columns, it may have one for each entry of an equation's θ.
+    `inputs` holds, by the part's name, something whose rows can be sliced.
     Where it has fewer than M rows, they are the last ones. Solvers leave `offset` to their caller.
     """
 
@@ -41,12 +42,14 @@ class Query:
         return Query(self.X[rows], {name: inputs[rows] for name, inputs in self.inputs.items()}, offset)
 
     def followed_by(self, other: Query, n_coefs: int) -> Query:
-        """These values and then the other query's, which must have every kind of input that this one has."""
-        first = self.matrix(n_coefs)
-        second = other.matrix(n_coefs)
+        """These values and then the other query's. Any inputs of this one must be the loadings of a group term."""
+        width = max(query.matrix(n_coefs).shape[1] for query in (self, other))
+        first, second = (
+            np.pad(X, ((0, 0), (0, width - X.shape[1]))) for X in (self.matrix(n_coefs), other.matrix(n_coefs))
+        )
         inputs = dict(other.inputs)
         for name, earlier in self.inputs.items():
-            inputs[name] = earlier.followed_by(other.inputs[name])
+            inputs[name] = earlier.followed_by(other.inputs.get(name, type(earlier)(len(second), {})))
         offset = np.r_[np.broadcast_to(self.offset, len(first)), np.broadcast_to(other.offset, len(second))]
         return Query(np.vstack([first, second]), inputs, offset)
 

@@ -167,7 +167,7 @@ def _run_nuts(fit: Fit, model: Any, draws: int, chains: int, rng: np.random.Gene
         chains=chains,
         rng=rng,
         progress=False,
-        curved=bool(fit.problem.rows.groupings),
+        curved=bool(fit.problem.effects),
         start=chain_start(fit.solver, fit.learned.centre),
     )
 
@@ -182,7 +182,7 @@ def _variables(fit: Fit) -> list[_Variable]:
     problem = fit.problem
     variables = [_Variable(latent.name, latent.axes, latent.entry_names, latent.query) for latent in problem.latents]
     if not fit.learned.is_single:
-        for parameter in problem.parameters:
+        for parameter in (parameter for parameter in problem.parameters if parameter.is_shown):
             variables.append(_Variable(parameter.trace_name, parameter.axes, parameter.entry_names, parameter.name))
     return variables
 

@@ -197,7 +197,7 @@ def warn_of_hyperprior_conflicts(fit: Fit, space: Space) -> None:
             in_conflict |= is_held_up
 
     has_effect = [prior._proper and (prior._moves_estimate or not fit.learned.is_single) for prior in space.priors]
-    for index in np.flatnonzero(in_conflict & has_effect):
+    for index in np.flatnonzero(in_conflict & has_effect & [owner.is_shown for owner in space.owners]):
         warn(
             f"The prior and the data conflict on {space.names[index]}: they call for far "
             f"{'less' if slope[index] > 0 else 'more'} than {space.priors[index]!r} allows, and "

@@ -10,7 +10,8 @@ import numpy as np
 
 from bayes_wreg._common import Array, Seed, count, generator, require_memory
 from bayes_wreg._data.formula.evaluate import evaluate
-from bayes_wreg._data.formula.expression import Column, names_in
+from bayes_wreg._data.formula.expression import Column, names_in, with_constant
+from bayes_wreg._data.formula.functions import PI
 from bayes_wreg._data.formula.linearity import linear_form
 from bayes_wreg._data.formula.translate import parse_expression
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
@@ -38,7 +39,7 @@ def _require_known(fit: Fit, name: str) -> None:
         fault = f" has {name!r}, which is both a coefficient and a learned value."
         raise InputError(_EXPRESSION, fault, cure="Rename the column, and fit again.")
 
-    known = [*coefs, *learned]
+    known = problem.shown_names
     if name not in known:
         fault = f" has {name!r}, which is none of the fit's {listed(known, 20)}."
         cure = f"{near_miss(name, known)} A name with brackets, spaces or signs goes in `backticks`."
@@ -76,13 +77,15 @@ def _from_text(expression: str, fit: Fit, size: int, rng: np.random.Generator) -
     """Exact if the text is linear in the coefficients or names one learned value, and otherwise from draws."""
     coefs = gaussian_names(fit)
     parsed = Column(expression) if expression in (*coefs, *fit.problem.entry_names) else parse_expression(expression)
-    names = names_in(parsed)
+    names = [name for name in names_in(parsed) if name != PI or name in fit.problem.shown_names]
     if not names:
         raise InputError(_EXPRESSION, " names no coefficient or learned value.", cure="Write it like '-Intercept / x'.")
     for name in names:
         _require_known(fit, name)
 
     used_coefs = [name for name in names if name in coefs]
+    if PI not in names:
+        parsed = with_constant(parsed, PI, np.pi)
     form = linear_form(parsed, used_coefs)  # A factor on each coefficient, and then a constant.
     if form is not None and np.isfinite(form).all():
         query = Predictive(fit).query_of(used_coefs).combined(form[None, :-1], form[-1])

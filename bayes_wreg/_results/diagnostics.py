@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._problem.query import COEFFICIENTS
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 
 
 def row_names(fit: Fit) -> list[str]:
     """The names of the rows of `summary`: the coefficients, then each entry of each hyperparameter."""
-    return [*fit.problem.data.design.coef_names, *fit.problem.entry_names]
+    return fit.problem.shown_names
 
 
 def _mixing(draws: Array, chains: int) -> Array:
@@ -41,9 +40,10 @@ def diagnostics(fit: Fit, parts: list[Distribution]) -> Any:
     if not learned.chains:
         return table
 
-    draws = [learned.points]
+    is_shown = [parameter.is_shown for parameter in fit.problem.parameters for _ in parameter.priors]
+    draws = [learned.points[:, np.flatnonzero(is_shown)]]
     if len(fit.problem.coefficients.mean):
-        draws.insert(0, fit.draw(COEFFICIENTS, fit.active, np.random.default_rng(0)))
+        draws.insert(0, fit.draw(fit.problem.shown_coefficients, fit.active, np.random.default_rng(0)))
     table["ess"], table["r_hat"] = np.hstack([_mixing(block, learned.chains) for block in draws if block.size])
 
     errors = [np.where(np.isnan(part.mean.ravel()), np.nan, part._monte_carlo_error()[0]) for part in parts]

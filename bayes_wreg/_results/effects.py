@@ -7,6 +7,7 @@ from typing import Any
 
 from bayes_wreg._errors import InputError, listed, near_miss
 from bayes_wreg._priors.arguments import ByName
+from bayes_wreg._problem.effects import GroupingEffects
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
 from bayes_wreg._terms.effects import Effects
@@ -38,16 +39,16 @@ def priors_of(fit: Fit) -> Mapping[str, Effects]:
 class EffectsDistribution(Predictive):
     """The posterior of one grouping's random effects, as (levels, columns)."""
 
-    def __init__(self, fit: Fit, prior: Effects) -> None:
-        super().__init__(fit, prior.query(len(fit.problem.coefficients.mean)))
-        self._shape = (prior.grouping.n_levels, len(prior.grouping.names))
+    def __init__(self, fit: Fit, effects: GroupingEffects) -> None:
+        super().__init__(fit, effects.latent.query)
+        self._shape = (len(effects.levels), len(effects.columns))
         self._what = "these effects"
-        self._labels = (prior.grouping.levels, prior.grouping.names)
+        self._labels = (effects.levels, tuple(effects.columns))
 
 
 def effects_of(fit: Fit) -> Mapping[str, EffectsDistribution]:
-    return ByGrouping({name: EffectsDistribution(fit, prior) for name, prior in priors_of(fit).items()})
+    return ByGrouping({name: EffectsDistribution(fit, effects) for name, effects in fit.problem.effects.items()})
 
 
 def levels_of(fit: Fit) -> Mapping[str, list[Any]]:
-    return ByGrouping({name: list(prior.grouping.levels) for name, prior in priors_of(fit).items()})
+    return ByGrouping({name: effects.levels for name, effects in fit.problem.effects.items()})

@@ -180,7 +180,7 @@ def _prediction_groups(
     mean = posterior.predicted_mean(new_rows.data, rng)
     predictions: Variables = {naming.mean: (new_rows.row_axis, mean)}
     if new_rows.noise_is_known:
-        predictions[naming.response] = (new_rows.row_axis, mean + posterior.noise_at(new_rows.data, rng))
+        predictions[naming.response] = (new_rows.row_axis, mean + posterior.noise_at(new_rows.data, mean, rng))
     return {"predictions": predictions, "predictions_constant_data": input_variables(new_rows.data, new_rows.row_axis)}
 
 
@@ -188,7 +188,8 @@ def _prior_groups(fit: Fit, chosen: list[str], naming: _Naming, n_draws: int, rn
     problem = fit.problem
     points, w = draw_prior(fit, n_draws, rng)
 
-    unknowns: Variables = {problem.w_name: ({"coef": problem.data.design.coef_names}, w)} if w.size else {}
+    names = problem.data.design.coef_names[: problem.data.design.n_shown]
+    unknowns: Variables = {problem.w_name: ({"coef": names}, w[:, : len(names)])} if names else {}
     tree: Tree = {"prior": unknowns | hyperparameter_variables(fit, points)}
     if "prior_predictive" in chosen:
         tree["prior_predictive"] = {naming.response: (naming.row_axis, draw_prior_predictive(fit, points, w, rng))}

@@ -63,7 +63,7 @@ def _default_groups(fit: Fit) -> list[str]:
         absent.add("prior")
 
     priors = {prior for parameter in problem.parameters for prior in parameter.priors}
-    if problem.coefficients.flat.all() and (fit.learned.is_single or priors <= {Flat()}):
+    if problem.coefficients.flat[: problem.data.design.n_shown].all() and (fit.learned.is_single or priors <= {Flat()}):
         absent.add("log_prior")  # It is constant, which ArviZ cannot take.
     return [group for group in _DEFAULT if group not in absent]
 

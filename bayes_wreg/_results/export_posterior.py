@@ -10,7 +10,7 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations
 from bayes_wreg._infer import Options, infer
-from bayes_wreg._linalg.compensated import Double, times
+from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._results.fit import Fit
@@ -47,11 +47,11 @@ class PosteriorDraws:
             return self._mean_from_latents(data)
         return self.fit.draw(problem.query(data), self.components, rng, self.widening)
 
-    def noise_at(self, data: Observations, rng: np.random.Generator) -> Array:
-        """The errors of measurements at new rows."""
+    def noise_at(self, data: Observations, mean: Array, rng: np.random.Generator) -> Array:
+        """The errors of measurements at new rows, which have this `mean`."""
         problem = self.fit.problem
         likelihood = problem.likelihood.of(data.noise)
-        return self.widening * likelihood.draw(problem.split(self.points), len(self.points), rng)
+        return self.widening * likelihood.draw({**problem.split(self.points), MEAN: mean}, len(self.points), rng)
 
     def log_likelihood(self) -> Array:
         """(B, N) the log density of each fitted row's response."""
@@ -71,14 +71,11 @@ class PosteriorDraws:
         noise = self.fit.problem.likelihood.draw(values, len(self.points), rng)
         return self.fitted_mean + shift + self.widening * noise
 
-    @property
-    def _no_coefficients(self) -> Array:
-        return self.points[:, :0]
-
     def _given_inputs(self, points: Array) -> tuple[Values, Array | float]:
         """The noise's values, and the shift in each row's mean, once any errors in x are allowed for."""
-        w = self.latents.get("w", self._no_coefficients)
-        return self.fit.given_inputs(self.fit.problem.split(points), self.components, w)
+        w = self.fit.problem.whole_w(self.latents, len(points))
+        values, shift = self.fit.given_inputs(self.fit.problem.split(points), self.components, w)
+        return {**values, MEAN: self.fitted_mean}, shift
 
     def _mean_from_latents(self, data: Observations) -> Array:
         fit = self.fit
@@ -95,11 +92,9 @@ def draw_posterior(fit: Fit, draws: int, chains: int, rng: np.random.Generator) 
     points = values_at(fit.learned, components, rng)
 
     drawn = fit.draw(_joint_query(fit), components, rng, widening)
-    if fit.linearised:
-        n_coefs = len(problem.coefficients.mean)
-        parameters = slice(n_coefs, n_coefs + len(fit.linearised))
-        points[:, -len(fit.linearised) :] = drawn[:, parameters]
-        drawn = np.delete(drawn, parameters, axis=1)
+    if n_linearised := len(fit.linearised):
+        points[:, -n_linearised:] = drawn[:, :n_linearised]
+        drawn = drawn[:, n_linearised:]
 
     ends = np.cumsum([len(latent.entry_names) for latent in problem.latents], dtype=int)
     latent_draws = np.hsplit(drawn, ends)[:-1]
@@ -108,15 +103,13 @@ def draw_posterior(fit: Fit, draws: int, chains: int, rng: np.random.Generator) 
 
 
 def _joint_query(fit: Fit) -> Query:
-    """The coefficients, then an optimised equation's linearised parameters, then the terms' values."""
+    """An optimised equation's linearised parameters, and then the latents."""
     query = fit.problem.latent_query
     if not fit.linearised:
         return query
     n_coefs = len(fit.problem.coefficients.mean)
     n_parameters = len(fit.linearised)
-    of_terms = np.pad(query.matrix(n_coefs)[n_coefs:], ((0, 0), (0, n_parameters)))
-    offset = np.pad(np.broadcast_to(query.offset, fit.problem.size(query)), (n_parameters, 0))
-    return Query(np.vstack([np.eye(n_coefs + n_parameters), of_terms]), query.inputs, offset)
+    return Query(np.eye(n_parameters, n_coefs + n_parameters, n_coefs)).followed_by(query, n_coefs)
 
 
 def _with_enough_draws(fit: Fit, draws: int, chains: int, rng: np.random.Generator) -> Fit:
@@ -135,14 +128,3 @@ def _ordered_components(fit: Fit, draws: int, chains: int, rng: np.random.Genera
         return fit.choose(chains * draws, rng)
     by_chain = np.arange(len(learned.weights)).reshape(learned.chains, -1)
     return by_chain[:chains, :draws].ravel()
-
-
-def _linear_part(data: Observations, w: Array) -> Array:
-    """Xw + offset for each draw of w.
-
-    The products in Xw may cancel, so the first draw's is taken in double-double. The others differ from it by little,
-    and plain arithmetic serves for the differences.
-    """
-    first = times(data.X, Double(w[0]), w.size > 0).hi
-    differences = times(data.X, Double((w - w[0]).T), precise=False).hi.T
-    return first + differences + data.offset

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._likelihoods.likelihood import log_gaussian, log_normal
+from bayes_wreg._likelihoods.likelihood import MEAN, log_gaussian, log_normal
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.variables import Variables, drawn_parameters
@@ -17,23 +17,25 @@ def draw_prior(fit: Fit, n_draws: int, rng: np.random.Generator) -> tuple[Array,
     points = np.tile(fit.learned.centre, (n_draws, 1))
     for parameter in drawn_parameters(fit):
         points[:, problem.entries[parameter.name]] = parameter.draw(rng, n_draws)
+    for pool in (pool for pool in problem.pools.values() if not pool.is_coefficient):
+        points[:, problem.entries[pool.slot.key]] *= pool.sd(problem.split(points))[..., None]
     return points, problem.coefficients.draw(problem.split(points), n_draws, rng)
 
 
 def draw_prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Generator) -> Array:
-    """A response (B, N) for each of the draws of `draw_prior`: the mean, plus the noise, plus any random terms."""
+    """A response (B, N) for each of the draws of `draw_prior`: the mean, plus any random terms, plus the noise."""
     problem = fit.problem
     data = problem.rows
     values = problem.split(points)
     n_draws = len(w)
 
-    y = problem.mean.at(values, w, data) + problem.likelihood.draw(values, n_draws, rng)
+    y = problem.mean.at(values, w, data)
     if problem.terms:
         # Draws that share their hyperparameters share one factor of the terms' covariance.
         batch_size = n_draws if (points == points[0]).all() else 1
         for batch in slices(n_draws, batch_size):
             y[batch] += fit.solver.structure.draw_terms(problem.split(points[batch.start]), len(y[batch]), rng)
-    return y
+    return y + problem.likelihood.draw({**values, MEAN: y}, n_draws, rng)
 
 
 def log_prior(fit: Fit, points: Array, w: Array | None) -> Variables:
@@ -43,14 +45,16 @@ def log_prior(fit: Fit, points: Array, w: Array | None) -> Variables:
 
     densities: Variables = {}
     if w is not None and prior.values.ndim == 1:
-        precision = np.where(prior.flat, 1.0, prior.diagonal(problem.split(points)))
-        departures = np.where(prior.flat, 0.0, w - prior.mean)  # A flat coefficient may be too large to square.
-        by_coefficient = np.where(prior.flat, 0.0, log_normal(departures, 1 / precision))
-        densities[problem.w_name] = ({"coef": problem.data.design.coef_names}, by_coefficient)
+        shown = slice(w.shape[1])
+        flat = prior.flat[shown]
+        precision = np.where(flat, 1.0, prior.diagonal(problem.split(points))[..., shown])
+        departures = np.where(flat, 0.0, w - prior.mean[shown])  # A flat coefficient may be too large to square.
+        by_coefficient = np.where(flat, 0.0, log_normal(departures, 1 / precision))
+        densities[problem.w_name] = ({"coef": problem.data.design.coef_names[shown]}, by_coefficient)
     elif w is not None:
         densities[problem.w_name] = ({}, _log_correlated_prior(prior, w))
 
-    for parameter in drawn_parameters(fit):
+    for parameter in (parameter for parameter in drawn_parameters(fit) if parameter.is_shown):
         densities[parameter.trace_name] = ({}, parameter.log_prior(points[:, problem.entries[parameter.name]]))
     return densities
 

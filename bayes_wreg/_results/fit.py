@@ -13,8 +13,10 @@ import numpy as np
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Notices
+from bayes_wreg._gaussian.arrow import Pairs, WithLevelNoise
 from bayes_wreg._gaussian.solution import RowSolution, Solution
 from bayes_wreg._inference.learned import Learned
+from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.problem import Problem
@@ -72,7 +74,7 @@ class Fit:
         """An optimised equation's parameters. They are Gaussian with w, and follow it among a query's columns."""
         if not self.learned.is_single:
             return []
-        return [parameter.name for parameter in self.problem.parameters if parameter.in_mean]
+        return [name for parameter in self.problem.parameters if parameter.in_mean for name in parameter.entry_names]
 
     @cached_property
     def student_dof(self) -> int | None:
@@ -82,7 +84,7 @@ class Fit:
         """
         variances = [parameter for parameter in self.problem.parameters if not parameter.in_mean]
         is_one_scale = [(variance.name, variance.size) for variance in variances] == [("scale", 1)]
-        if not (self.learned.is_single and is_one_scale):
+        if not (self.learned.is_single and is_one_scale) or self.problem.pools:
             return None
         dof = self.problem.data.n_rows - len(self.problem.coefficients.mean) - len(self.linearised)
         return dof if dof > 0 else None
@@ -127,6 +129,21 @@ class Fit:
         """Positions in `components`, with the Gaussians there."""
         if self.solver.structure.reads_rows or not self.learned.is_single:
             self.problem.data.verify()
+        mean_w = self.central.mean(COEFFICIENTS) if self.linearised and self.problem.pools else None
+        new_effects = self.problem.mean.new_effects(query, mean_w)
+        if new_effects is None:
+            yield from self._parts_in_fitted_levels(query, components)
+            return
+
+        for positions, part in self._parts_in_fitted_levels(new_effects.query, components):
+            loadings = new_effects.loadings(self.problem.split(self.learned.points[components[positions]]))
+            for codes, by_row in zip(new_effects.codes, loadings, strict=True):
+                rows = np.flatnonzero(codes >= 0)
+                at_rows = np.broadcast_to(by_row, (len(positions), len(codes)))[:, None, rows]
+                part = WithLevelNoise(part, at_rows, Pairs(rows, codes[rows], len(codes)))
+            yield positions, part
+
+    def _parts_in_fitted_levels(self, query: Query, components: Array) -> Iterator[tuple[Array, Components]]:
         if self.learned.is_single:
             yield np.arange(len(components)), One(self.central, query)
             return
@@ -197,7 +214,9 @@ class Fit:
     ) -> tuple[Values, Array | float]:
         """`Mean.given_inputs`, for a draw of w from each of `components`."""
         mean = self.learned.population_mean
-        return self.problem.mean.given_inputs(values, w, None if mean is None else mean[components], rows)
+        return self.problem.mean.given_inputs(
+            values, w, None if mean is None else mean[components], rows, self.learned.fineness
+        )
 
     def draw_residuals(
         self, rows: slice, rng: np.random.Generator, components: Array | None = None
@@ -207,10 +226,11 @@ class Fit:
         components = self.active if components is None else components
         values = self.problem.split(self.learned.points[components])
         if self.problem.mean.has_exact_inputs:
-            return values, data.response[rows] - self.draw(self.problem.query(data).take(rows), components, rng)
+            curve = self.draw(self.problem.query(data).take(rows), components, rng)
+            return {**values, MEAN: curve}, data.response[rows] - curve
         w = self.draw(COEFFICIENTS, components, rng)
         values_given_x, shift = self.given_inputs(values, components, w, rows)
-        return values_given_x, data.y[rows] - w @ data.dense_X[rows].T - shift
+        return values_given_x, data.response[rows] - self.problem.mean.at(values, w, data)[:, rows] - shift
 
     def row_solutions(self, what: str) -> Iterator[tuple[float, Array, RowSolution]]:
         """Each component's weight, point and solution with its rows, for something called `what`."""

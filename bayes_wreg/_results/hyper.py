@@ -74,7 +74,9 @@ class Integrated(Distribution):
 
 def hyper_distributions(fit: Fit) -> dict[str, Distribution]:
     """The posterior of each hyperparameter, by name."""
-    return {parameter.name: _distribution_of(fit, parameter) for parameter in fit.problem.parameters}
+    return {
+        parameter.name: _distribution_of(fit, parameter) for parameter in fit.problem.parameters if parameter.is_shown
+    }
 
 
 def _distribution_of(fit: Fit, parameter: Parameter) -> Distribution:
@@ -86,7 +88,8 @@ def _distribution_of(fit: Fit, parameter: Parameter) -> Distribution:
         entries = np.arange(learned.points.shape[1])[fit.problem.entries[name]]
         distribution = Integrated(learned, parameter, entries)
     elif parameter.in_mean:  # An optimised equation's parameters are linearised, and so Gaussian.
-        distribution = Predictive(fit, Predictive(fit).query_of([name]))._alone(name)
+        distribution = Predictive(fit, Predictive(fit).query_of(parameter.entry_names))
+        distribution = distribution if parameter.shape else distribution._alone(name)
     else:
         distribution = Estimate(fit.problem.split(learned.estimate)[name])
 

@@ -19,6 +19,7 @@ from bayes_wreg._data.groupings import UnseenLevelError
 from bayes_wreg._data.observe import observe_new
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._errors import InputError, Rows
+from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import IN_CACHE
@@ -119,6 +120,23 @@ class _Curve:
     @classmethod
     def of(cls, mean: Array, variance: Array) -> _Curve:
         return cls(mean, variance, *_range_on_panels(mean), variance.min(axis=1), variance.max(axis=1))
+
+
+@dataclass(frozen=True, eq=False)
+class _NoiseVariance:
+    """Of some readings in each of B components: a `floor`, plus any `relative` share of the curve's square."""
+
+    floor: Array
+    relative: Array | None
+
+    def take(self, which: Any) -> _NoiseVariance:
+        return _NoiseVariance(self.floor[which], None if self.relative is None else self.relative[which])
+
+    def added_to(self, variance: Array, mean: Array) -> Array:
+        """The variance of a reading, from the curve's own variance and mean."""
+        if self.relative is None:
+            return variance + self.floor
+        return variance + self.floor + self.relative * (mean**2 + variance)
 
 
 def _range_on_panels(at_nodes: Array) -> tuple[Array, Array]:
@@ -259,10 +277,11 @@ class Search:
             cure = "Check bounds and given." if self.others else "Narrow bounds to where the curve is defined."
             raise InputError("The curve cannot be computed: ", *fault, cure=cure, argument="bounds") from None
 
-    def _noise_variance(self, readings: Array) -> Array:
-        """The variance of each reading's noise in each component."""
-        variance = self.fit.problem.likelihood.of(self.noise.rows_alone(readings)).variance(self.values)
-        return np.maximum(variance / self.multipliers[:, None], 1e-300).T.copy()
+    def _noise_of(self, readings: Array) -> _NoiseVariance:
+        likelihood = self.fit.problem.likelihood.of(self.noise.rows_alone(readings))
+        floor = likelihood.variance({**self.values, MEAN: np.zeros(len(readings))}) / self.multipliers[:, None]
+        relative = np.broadcast_to(likelihood.relative_sd(self.values) ** 2 / self.multipliers[:, None], floor.shape)
+        return _NoiseVariance(np.maximum(floor, 1e-300).T.copy(), relative.T if likelihood.follows_mean else None)
 
     def _log_density(self, squares: Array, variance: Array) -> Array:
         """A reading's log density up to a constant, from its squared z in each component along the last axis.
@@ -296,15 +315,16 @@ class Search:
         keys, first, shared = np.unique(keys, return_index=True, return_inverse=True)
         curve = self._curve(keys, panels.take(first))
         readings, among_readings = np.unique(reading, return_inverse=True)
-        noise_variance = self._noise_variance(readings)[among_readings]
+        noise = self._noise_of(readings).take(among_readings)
         y = self.y[reading, None]
 
         # An upper bound on the log density anywhere in each panel.
-        greatest_variance = curve.greatest_variance[shared] + noise_variance
         lowest = curve.lowest[shared]
         highest = curve.highest[shared]
+        greatest_variance = noise.added_to(curve.greatest_variance[shared], np.maximum(-lowest, highest))
+        least_variance = noise.added_to(curve.least_variance[shared], np.clip(0, lowest, highest))
         least_squared_z = (y - y.clip(lowest, highest)) ** 2 / greatest_variance
-        ceiling = self._log_density(least_squared_z, curve.least_variance[shared] + noise_variance)
+        ceiling = self._log_density(least_squared_z, least_variance)
 
         log_width = np.log(panels.right - panels.left)
         log_density = np.empty((len(reading), len(NODES)))
@@ -318,8 +338,9 @@ class Search:
             """Compute the densities at these panels' nodes, and let them raise the readings' masses."""
             for part in slices(len(which), IN_CACHE // curve.mean[0].size):
                 some = which[part]
-                variance = curve.variance[shared[some]] + noise_variance[some, None]
-                log_density[some], tail[some] = self._at_nodes(y[some, None] - curve.mean[shared[some]], variance)
+                mean = curve.mean[shared[some]]
+                variance = noise.take((some, None)).added_to(curve.variance[shared[some]], mean)
+                log_density[some], tail[some] = self._at_nodes(y[some, None] - mean, variance)
 
             # The mass is about the peak times the x that one sd spans. A factor of e² keeps the estimate low.
             log_mass = log_density[which].max(axis=1) + log_width[which] - np.log(sds_spanned(which)) - 2

@@ -55,6 +55,9 @@ def loo_by(fit: Fit, by: str) -> Any:
 
     if not isinstance(by, str):
         raise InputError(Argument("by"), f" must be the name of a grouping, not a {type(by).__name__}.")
+    if by in fit.problem.data.design.pooled:
+        fault = f"A level of {by!r} cannot be left out whole, since the equation pools an unknown over it."
+        raise InputError(fault, cure="Use loo() without by, which leaves out a row at a time.", argument="by")
     prior = priors_of(fit)[by]
     fit.problem.require_gaussian("Leaving out a whole level", "Use loo() without by, which leaves out a row at a time.")
     grouping = prior.grouping
@@ -93,7 +96,7 @@ def loo_by(fit: Fit, by: str) -> Any:
             cure="Use more informative priors, or refit without it and predict its rows with new_levels=True.",
             argument="by",
         )
-    axis, labels = next(iter(prior.axes.items()))
+    axis, labels = next(iter(fit.problem.effects[by].latent.axes.items()))
     fields = {"n_samples": reweighted.n_components, "warning": bool(missing.any()), "good_k": ARVIZ_GOOD_K}
     return elpd(labels, log_density, reweighted.log_fitted, how_exact(fit), axis, **fields)
 

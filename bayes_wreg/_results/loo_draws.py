@@ -150,7 +150,11 @@ def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.r
 
     n_draws = len(fit.active)
     noise = likelihood.of(fit.problem.rows.noise.rows_alone(rows))
-    curves = _integrated_curves(fit, noise, rows) if fit.problem.terms else _drawn_curves(fit, rows, rng)
+    curves = (
+        _integrated_curves(fit, noise, rows)
+        if fit.problem.terms and fit.problem.is_conjugate
+        else _drawn_curves(fit, rows, rng)
+    )
     values, residuals = curves.to_reweight
     log_likelihood = noise.log_density(values, residuals)
 
@@ -164,7 +168,7 @@ def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.r
     log_density = logsumexp(log_weights + log_likelihood, axis=0)
     log_fitted = logsumexp(noise.log_density(*curves.fitted), axis=0) - np.log(n_draws)
     log_below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
-    log_above = logsumexp(log_weights + noise.log_cdf(values, -residuals), axis=0)
+    log_above = logsumexp(log_weights + noise.log_sf(values, residuals), axis=0)
 
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
     row_precision = noise.working_precisions(values, residuals).mean(axis=0)
@@ -179,12 +183,16 @@ def _silenced(fit: Fit, row: int, rng: np.random.Generator) -> Fit | None:
     problem = fit.problem
     data = problem.rows
     at_mode = problem.split(fit.learned.centre)
-    factor = np.broadcast_to(problem.likelihood.scaling(at_mode)[0], data.n_rows)[row]
+    factor = np.broadcast_to(problem.likelihood.factor(at_mode), data.n_rows)[row]
     noise_sd = np.sqrt(np.max(problem.likelihood.variance(at_mode)))
 
     variance = data.noise.row_variance.copy()
     variance[row] = (_SILENCED * max(np.ptp(data.y), noise_sd) / factor) ** 2
-    silenced = replace(data, noise=replace(data.noise, argument="noise_var", values=variance))
+    errors = data.noise.input_errors
+    if errors is not None and errors.corr is not None:  # What goes with the errors in x keeps its size.
+        shares = np.divide(data.noise.row_variance, variance, out=np.ones(data.n_rows), where=variance > 0)
+        errors = replace(errors, corr=errors.corr * np.sqrt(shares)[:, None])
+    silenced = replace(data, noise=replace(data.noise, argument="noise_var", values=variance, input_errors=errors))
     try:
         with quietly() as notices:
             solver = plan(bind(fit.model, silenced))
@@ -202,7 +210,7 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
     noise = likelihood.of(fit.problem.rows.noise.rows_alone(this_row))
     silent_noise = likelihood.of(refit.problem.rows.noise.rows_alone(this_row))
 
-    averaged = _averaged(refit, noise, silent_noise, this_row) if fit.problem.mean.has_exact_inputs else None
+    averaged = _averaged(refit, noise, silent_noise, this_row) if _has_gaussian_curves(fit) else None
 
     # The two posteriors differ only in this row's density, so that is all that the bridge needs of each draw.
     values, residuals = fit.draw_residuals(this_row, rng)
@@ -215,7 +223,7 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
         log_likelihood = np.append(log_likelihood, noise.log_density(values, residuals))
         log_silent = np.append(log_silent, silent_noise.log_density(values, residuals))
         log_below = np.append(log_below, noise.log_cdf(values, residuals))
-        log_above = np.append(log_above, noise.log_cdf(values, -residuals))
+        log_above = np.append(log_above, noise.log_sf(values, residuals))
         log_evidence_ratio, overlap = _bridge(log_ratio_at_fit, log_likelihood - log_silent)
         # Even a huge error has a density, which falls as the scale grows. Weights of its inverse take that factor out.
         log_density = log_evidence_ratio - logsumexp(-log_silent) + np.log(len(log_silent))
@@ -231,6 +239,11 @@ def _refitted(fit: Fit, likelihood: Likelihood, row: int, rng: np.random.Generat
     log_weights = log_softmax(-log_silent)
     z = normal_score(logsumexp(log_weights + log_below), logsumexp(log_weights + log_above))
     return float(log_density), float(z)
+
+
+def _has_gaussian_curves(fit: Fit) -> bool:
+    """Whether a component's curve is a Gaussian that the rows' noise can be added to."""
+    return fit.problem.mean.has_exact_inputs and fit.problem.is_conjugate
 
 
 def _averaged(refit: Fit, noise: Likelihood, silent_noise: Likelihood, row: slice) -> tuple[float, float] | None:

@@ -11,6 +11,7 @@ import numpy as np
 from bayes_wreg._common import Array, memory_limit, slices, units_of
 from bayes_wreg._data.records import Observations
 from bayes_wreg._inference.tails import PROBE_GAP
+from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._results.distribution import Distribution, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
@@ -55,6 +56,15 @@ class Predictive(Distribution):
         """The curve at some rows."""
         return cls(fit, fit.problem.query(rows), rows, observed)
 
+    @classmethod
+    def of_coefficients(cls, fit: Fit) -> Predictive:
+        """Those that a summary shows."""
+        design = fit.problem.data.design
+        coefficients = cls(fit, fit.problem.shown_coefficients)
+        coefficients._what = "the coefficients"
+        coefficients._labels = (design.coef_names[: design.n_shown],)
+        return coefficients
+
     def query_of(self, names: list[str]) -> Query:
         """The query that picks out some coefficients, or linearised parameters, by name."""
         position = {name: index for index, name in enumerate((*(self.names or ()), *self._fit.linearised))}
@@ -98,13 +108,33 @@ class Predictive(Distribution):
         if self._rows is not None:
             self._rows.verify()
 
-    def _noise_variance(self, points: Array, rows: slice = slice(None)) -> Array:
-        """The variance (B, M) of the noise that is added, or under heavier tails its squared scale."""
+    def _noise_variance(self, points: Array, rows: slice = slice(None), size: Array | None = None) -> Array:
+        """The variance (B, M) of the noise that is added, or under heavier tails its squared scale.
+
+        `size` is the root mean square of the curve, which relative noise follows.
+        """
         shape = (len(points), len(range(self._size)[rows]))
         if self._noise is None:
             return np.broadcast_to(0.0, shape)
         noise = self._noise.of(self._noise.stated.rows_alone(rows))
-        return np.broadcast_to(noise.variance(self._fit.problem.split(points)), shape)
+        values = self._fit.problem.split(points)
+        return np.broadcast_to(noise.variance(values if size is None else {**values, MEAN: size}), shape)
+
+    @property
+    def _noise_follows_mean(self) -> bool:
+        return self._noise is not None and self._noise.follows_mean
+
+    def _with_noise(self, mean: Array, variance: Array, rows: slice, as_draws: bool) -> tuple[Array, Array, Array]:
+        """The curve's moments in the components, and the noise's variance.
+
+        A curve and noise that follows it are not Gaussian together. So for quantiles, `as_draws` takes one draw of it.
+        """
+        if not self._noise_follows_mean:
+            return mean, variance, self._noise_variance(self._points, rows)
+        if as_draws:
+            mean = mean + np.sqrt(variance) * np.random.default_rng(0).standard_normal((len(mean), 1))
+            variance = np.zeros(mean.shape)
+        return mean, variance, self._noise_variance(self._points, rows, np.sqrt(mean**2 + variance))
 
     @cached_property
     def _units(self) -> Array | float:
@@ -129,9 +159,9 @@ class Predictive(Distribution):
     def _solves_again(self) -> bool:
         """Whether there are several blocks, each of which costs a solve of all the fitted rows at every point."""
         many = len(self._points) > 1 and len(self._points) * self._size > _MOST_MOMENTS
-        return many and bool(self._query.inputs) and not self._fit.solver.batched
+        return many and bool(self._query.inputs) and not (self._fit.solver.batched or self._noise_follows_mean)
 
-    def _blocks(self) -> Iterator[tuple[Array, Array, Array]]:
+    def _blocks(self, as_draws: bool = False) -> Iterator[tuple[Array, Array, Array]]:
         """The components' means, curve variances and noise variances, for as many values at a time as memory suits."""
         n_components = len(self._points)
         if (
@@ -140,7 +170,7 @@ class Predictive(Distribution):
             or n_components == 1
             or n_components * self._size <= _MOST_MOMENTS
         ):
-            yield *self._all_moments, self._noise_variance(self._points)
+            yield self._with_noise(*self._all_moments, slice(None), as_draws)
             return
 
         self._verify()
@@ -148,7 +178,7 @@ class Predictive(Distribution):
         if self._solves_again:
             block_size = max(block_size, int(memory_limit()) // _BYTES_PER_MOMENT)
         for rows in slices(self._size, block_size // n_components):
-            yield *self._fit.moments(self._query.take(rows)), self._noise_variance(self._points, rows)
+            yield self._with_noise(*self._fit.moments(self._query.take(rows)), rows, as_draws)
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
         """Each value's distribution, as a mixture of Gaussians.
@@ -163,7 +193,7 @@ class Predictive(Distribution):
         weights = (shares * self._fit.weights).ravel()
 
         start = 0
-        for mean, curve_variance, noise_variance in self._blocks():
+        for mean, curve_variance, noise_variance in self._blocks(as_draws=True):
             for part in slices(mean.shape[1], _MARGINALS_BLOCK // len(weights)):
                 means = np.tile(mean[:, part], (len(shares), 1))
                 variances = curve_variance[:, part] + noise_variance[:, part] / multipliers[..., None]
@@ -227,7 +257,11 @@ class Predictive(Distribution):
                 covariance = covariance * self._units * np.reshape(self._units, (-1, 1))
 
         if self._noise is not None:
-            factor, extra_sd = self._noise.scaling(self._values)
+            values = self._values
+            if self._noise_follows_mean:
+                mean, variance = self._all_moments
+                values = {**values, MEAN: np.sqrt(mean**2 + variance)}
+            factor, extra_sd = self._noise.scaling(values)
             per_component = np.ones((len(weights), 1))
             noise_weights = (weights[:, None] * self._variance_ratio)[:, 0]
             stated = self._noise.stated.covariance
@@ -241,7 +275,7 @@ class Predictive(Distribution):
         draws = self._fit.draw(self._query, components, rng, widening)
         if self._noise is not None:
             values = self._fit.problem.split(self._fit.learned.points[components])
-            draws += widening * self._noise.draw(values, size, rng)
+            draws += widening * self._noise.draw({**values, MEAN: draws}, size, rng)
         return draws
 
     @cached_property
@@ -271,8 +305,8 @@ class Predictive(Distribution):
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         if not self._fit.learned.chains:
             return super()._monte_carlo_error()
-        mean, variance = self._all_moments
-        variance = variance + self._variance_ratio * self._noise_variance(self._points)
+        mean, variance, noise_variance = self._with_noise(*self._all_moments, slice(None), as_draws=False)
+        variance = variance + self._variance_ratio * noise_variance
         units = self._units
         to_variance = variance + (mean - self._mean / units) ** 2
         mean_error, sd_error = draw_errors(mean, to_variance, self._sd / units, self._fit.learned.chains)

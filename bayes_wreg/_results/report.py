@@ -98,9 +98,8 @@ def _transformed_columns(fit: Fit) -> list[str]:
     if fit.model.formula is None:
         return []
     from bayes_wreg._data.formula.expression import Column, names_in
-    from bayes_wreg._data.formula.parse import parse
 
-    formula = parse(fit.model.formula)
+    formula = fit.model._parsed
     response = formula.factors[formula.response]
     return [] if isinstance(response, Column) else list(names_in(response))
 

@@ -18,8 +18,8 @@ class StatedErrors(Predictive):
         super().__init__(fit, Query(np.zeros((len(rows), n_unknowns))))
         self._noise = fit.problem.likelihood.of(fit.problem.data.noise.rows_alone(rows))
 
-    def _noise_variance(self, points: Array, rows: slice = slice(None)) -> Array:
+    def _noise_variance(self, points: Array, rows: slice = slice(None), size: Array | None = None) -> Array:
         assert self._noise is not None
         stated = self._noise.stated.rows_alone(rows)
-        factor, _ = self._noise.of(stated).scaling(self._fit.problem.split(points))
+        factor = self._noise.of(stated).factor(self._fit.problem.split(points))
         return np.broadcast_to(factor**2 * stated.row_variance, (len(points), len(stated.row_variance)))

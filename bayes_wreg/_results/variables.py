@@ -32,7 +32,8 @@ def drawn_parameters(fit: Fit) -> list[Parameter]:
 def hyperparameter_variables(fit: Fit, points: Array) -> Variables:
     """A variable for each of the `drawn_parameters`, from the draws (B, K) of them all."""
     values = fit.problem.split(points)
-    return {parameter.trace_name: (parameter.axes, values[parameter.name]) for parameter in drawn_parameters(fit)}
+    shown = (parameter for parameter in drawn_parameters(fit) if parameter.is_shown)
+    return {parameter.trace_name: (parameter.axes, values[parameter.name]) for parameter in shown}
 
 
 def input_variables(data: Observations, row_axis: Axes) -> Variables:
@@ -48,6 +49,8 @@ def input_variables(data: Observations, row_axis: Axes) -> Variables:
         taken = set(variables)
         for column, name in enumerate(errors.names):
             variables[free_name(f"input_sd.{name}", taken)] = (row_axis, errors.sd[:, column].copy())
+            if errors.corr is not None:
+                variables[free_name(f"error_corr.{name}", taken)] = (row_axis, errors.corr[:, column].copy())
 
     return {free_name(name, ["obs", *(variables.keys() - {name})]): variable for name, variable in variables.items()}
 
@@ -88,7 +91,7 @@ def by_term(variables: Variables, problem: Problem) -> Variables:
         return variables
 
     design = problem.data.design
-    columns_of = design.terms or {name: (column,) for column, name in enumerate(design.coef_names)}
+    columns_of = design.terms or {name: (column,) for column, name in enumerate(design.coef_names[: design.n_shown])}
     reserved = _reserved_names(problem)
 
     terms: Variables = {}

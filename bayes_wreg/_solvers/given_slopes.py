@@ -228,9 +228,13 @@ class GivenSlopes(Solver):
                 if shifts is not None:
                     residuals = residuals + shifts
                 moved = measured.draw(departures, residuals, variance + measured.added, rng)
+                if measured.coupling.any():  # The part of y's error that went with x's is now known.
+                    shifts = np.sum(measured.coupling * moved, axis=0) + (0.0 if shifts is None else shifts)
 
                 weighted = (moved / variance).swapaxes(0, 1)
-                forms[some] += self.products[self.n_inputs, self.n_inputs](np.atleast_2d(1 / variance), rows, shifts)
+                forms[some] += self.products[self.n_inputs, self.n_inputs](
+                    np.broadcast_to(1 / variance, residuals.shape), rows, shifts
+                )
                 cross[some] += weighted @ table[rows]
                 if shifts is not None:
                     cross[some, :, -1] += np.vecdot(weighted, shifts[:, None])

@@ -182,6 +182,8 @@ class Solver:
         multipliers = np.ones(shape) if learned.multipliers is None else learned.multipliers[which].astype(np.float64)
         if learned.shifts is None:
             return Completed(multipliers)
+        if learned.shifts.shape[1] == shape[1]:
+            return Completed(multipliers, learned.shifts[which])
         shifts = np.zeros(shape)
         shifts[:, self.problem.likelihood.limited] = learned.shifts[which]
         return Completed(multipliers, shifts)

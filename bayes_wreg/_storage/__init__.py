@@ -8,14 +8,16 @@ folder, so renaming a field elsewhere cannot change a file. docs/files.md lays t
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bayes_wreg._data.records import Observations
-from bayes_wreg._errors import Argument, FitError, InputError, Notices, quietly
+from bayes_wreg._errors import Argument, FitError, InputError, Notices, listed, quietly
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.bind import bind
@@ -63,6 +65,7 @@ _LEARNED = {
     "row_weight": "row_weight",
     "population_mean": "population_mean",
     "coefficient_order": "coefficient_order",
+    "fineness": "fineness",
 }
 
 
@@ -87,6 +90,7 @@ def write(fit: Fit, path: str | os.PathLike[str]) -> None:
     description = {
         "written_by": f"bayes-wreg {__version__}",
         "model": {key: encode(getattr(fit.model, key), key, arrays) for key in _MODEL},
+        "functions": fit.model._parsed.own_functions if fit.model.functions else [],
         "auto_arguments": _store_auto_arguments(fit, arrays),
         "priors_saw_data": fit.saw_data,
         "warnings": fit.notices.warnings,
@@ -100,34 +104,57 @@ def write(fit: Fit, path: str | os.PathLike[str]) -> None:
         description["rows"] = rows.store_rows(data, arrays)
     else:
         description["summaries"] = rows.store_summaries(data, arrays)
-    if names := data.design.coef_names:  # The answer itself, for other programs. `read` does not use it.
+    if names := data.design.coef_names[
+        : data.design.n_shown
+    ]:  # The answer itself, for other programs. `read` does not use it.
         with quietly():  # A moment that does not exist is NaN.
-            coef = Predictive(fit)
+            coef = Predictive.of_coefficients(fit)
             arrays.put("coef_mean", coef.mean, "coef")
             arrays.put("coef_sd", coef.sd, "coef")
         arrays.put("coef", np.array([name.replace("\0", "") for name in names], dtype=object), "coef")
     netcdf.write(_path(path), description, arrays)
 
 
-def read(path: str | os.PathLike[str], kind: type[Described]) -> tuple[Described, Fit]:
+def read(path: str | os.PathLike[str], kind: type[Described], functions: Any = None) -> tuple[Described, Fit]:
     """The model, as a `kind`, and the fit that `write` wrote to `path`."""
     path = _path(path)
     description, arrays = netcdf.read(path)
+    functions = _functions_for(description.get("functions"), functions)
     try:
         with quietly():  # Whoever made the fit was warned.
-            return _restore(completed(description), arrays, kind)
+            return _restore(completed(description), arrays, partial(kind, functions=functions))
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, ArithmeticError, RecursionError) as error:
         raise netcdf.damaged(path, error) from error
 
 
-def _restore(description: dict[str, Any], arrays: netcdf.Arrays, kind: type[Described]) -> tuple[Described, Fit]:
+def _functions_for(names: Any, functions: Any) -> dict[str, Any] | None:
+    """Those of the user's functions whose `names` a file lists."""
+    if not isinstance(names, list) or not names:
+        return None
+    absent = [
+        name for name in map(str, names) if not (isinstance(functions, Mapping) and callable(functions.get(name)))
+    ]
+    if absent:
+        raise InputError(
+            f"This fit calls your own {listed(absent)}, and a file holds no code.",
+            cure=f"Give it again in Python, as in bw.load(path, functions={{{absent[0]!r}: …}}).",
+            argument="functions",
+        )
+    return {name: functions[name] for name in names}
+
+
+def _restore(
+    description: dict[str, Any], arrays: netcdf.Arrays, kind: Callable[..., Described]
+) -> tuple[Described, Fit]:
     if unknown := description["model"].keys() - _MODEL:
         raise ValueError(f"its model has the unknown argument {min(unknown)!r}")
     # Making the model holds its formula to the documented functions.
     model = kind(**{key: decode(description["model"][key], arrays) for key in _MODEL})
     if auto.has_auto(model):
         raise ValueError("its model has Auto() in place of a prior")
-    design = rows.restore_design(description["design"], arrays, model.formula, model.basis, model.parameters)
+    design = rows.restore_design(
+        description["design"], arrays, model.formula and model._text, model.basis, model.parameters
+    )
     model = rows.with_priors_as_fitted(model, design)
     if "rows" in description:
         problem = bind(model, rows.restore_rows(description["rows"], arrays, design))

@@ -13,6 +13,7 @@ from scipy import sparse
 from bayes_wreg._data.arrays import ArrayDesign
 from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._data.formula.equation import EquationDesign
+from bayes_wreg._data.formula.functions import PI
 from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._data.imperfect import plain_column
 from bayes_wreg._data.noise import SPELLINGS
@@ -67,6 +68,9 @@ def restore_design(
     design: FormulaDesign
     if parse(formula).is_equation:
         design = EquationDesign.of(formula, parameters or {}, inputs)
+        if PI in coefficients:  # Before release 0.3.0, that name was not the constant.
+            fixed = {name: value for name, value in design.fixed.items() if name != PI}
+            design = replace(design, coefficients=coefficients, fixed=fixed)
     else:
         design = FormulaDesign(formula, tuple(stored["every_level"]), (), {}, {})
     kinds = dict(zip(inputs, stored["input_kinds"], strict=True))
@@ -104,6 +108,8 @@ def _store_noise(noise: StatedNoise, arrays: Arrays) -> dict[str, Any]:
     errors = noise.input_errors
     if errors is not None:
         arrays.put("input_sd", errors.sd, "row")
+        if errors.corr is not None:
+            arrays.put("error_corr", errors.corr, "row")
 
     return {
         "argument": noise.argument,
@@ -128,7 +134,8 @@ def _restore_noise(stored: Mapping[str, Any], arrays: Arrays, design: Design) ->
     spreads = stored["noisy_inputs"]
     if spreads:
         columns = tuple(plain_column(design, name) for name in spreads)
-        input_errors = InputErrors(tuple(spreads), columns, arrays["input_sd"], np.array([*spreads.values()], float))
+        spread = np.array([*spreads.values()], float)
+        input_errors = InputErrors(tuple(spreads), columns, arrays["input_sd"], spread, arrays.get("error_corr"))
 
     return StatedNoise(
         argument=stored["argument"],
@@ -180,6 +187,8 @@ def restore_rows(stored: Mapping[str, Any], arrays: Arrays, design: Design) -> O
         inputs = arrays["inputs"]
 
     noise = _restore_noise(stored["noise"], arrays, design)
+    if noise.input_errors is not None and isinstance(design, EquationDesign):
+        design = replace(design, has_noisy_inputs=True)
     return Observations(
         design, inputs, design.matrix(inputs, rows), y, noise, rows, stored["n_given"], stored["n_missing"]
     )

@@ -25,7 +25,7 @@ from bayes_wreg._storage.netcdf import Arrays
 
 _STATIONARY = ("columns", "lengthscale", "amplitude")
 _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "Noise": (Noise, ("scale", "extra_sd", "scale_slope", "dof")),
+    "Noise": (Noise, ("scale", "extra_sd", "scale_slope", "dof", "relative_sd")),
     "labelled": (Labelled, ("values", "names")),
     "Normal": (priors.Normal, ("mu", "sigma")),
     "HalfNormal": (priors.HalfNormal, ("sigma",)),
@@ -60,6 +60,9 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "kernels.product": (kernels._Product, ("parts",)),
 }
 """For each "type" in a file, the class that it stands for and the names of the arguments that are saved."""
+
+_ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {"Noise": {"relative_sd": 0.0}}
+"""What a file stands for that was written before a class had some argument."""
 
 _WRITTEN_AS_TEXT: dict[str, tuple[type, Any]] = {
     "float": (float, float),
@@ -124,4 +127,5 @@ def decode(stored: Any, arrays: Arrays) -> Any:
     if kind not in _CLASSES:
         raise ValueError(f"it has the unknown type {kind!r}")
     make, keys = _CLASSES[kind]
-    return make(**{key: decode(stored["arguments"][key], arrays) for key in keys})
+    arguments = _ADDED_ARGUMENTS.get(kind, {}) | stored["arguments"]
+    return make(**{key: decode(arguments[key], arrays) for key in keys})

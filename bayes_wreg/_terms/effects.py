@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, level_sums
 from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import Argument, listed, warn
 from bayes_wreg._priors.correlations import (
@@ -19,10 +19,9 @@ from bayes_wreg._priors.correlations import (
     pairs,
 )
 from bayes_wreg._priors.families import Prior, is_learned
-from bayes_wreg._priors.parameter import Parameter, Values, filled, or_one, trace_labels
-from bayes_wreg._problem.query import Query
+from bayes_wreg._priors.group_arguments import axis_name, sd_name
+from bayes_wreg._priors.parameter import Parameter, Values, filled, or_one
 from bayes_wreg._terms.group_checks import far_slopes
-from bayes_wreg._terms.loadings import Loadings
 
 GROUPS = "groups"
 """The key of the random effects among a query's inputs."""
@@ -57,7 +56,7 @@ class Effects:
         sd = None
         if is_learned(sds):
             unit = np.linalg.norm(root, axis=1)
-            sd = Parameter.of(f"group_sd.{name}", sds, unit, _axis(name, "sd"), grouping.names, sd_power=1)
+            sd = Parameter.of(sd_name(name), sds, unit, axis_name(name, "sd"), grouping.names, sd_power=1)
 
         corr = None
         if entries := pairs(grouping.blocks):
@@ -65,7 +64,7 @@ class Effects:
                 f"group_corr.{name}",
                 (corr_prior,) * len(entries),
                 np.ones(len(entries)),
-                _axis(name, "pair"),
+                axis_name(name, "pair"),
                 tuple(f"{grouping.names[i]}, {grouping.names[j]}" for i, j in entries),
                 signed=True,
                 levels_off_at_zero=False,
@@ -120,7 +119,11 @@ class Effects:
         gradient = {}
         if self.sd is not None:
             learned = [isinstance(entry, Prior) for entry in self.sd_priors]
-            gradient[self.sd.name] = (half * root).sum(axis=-1)[..., learned] / values[self.sd.name]
+            sds = values[self.sd.name]  # Those of pooled unknowns come after its own.
+            gradient[self.sd.name] = np.zeros(sds.shape)
+            gradient[self.sd.name][..., : self.sd.size] = (half * root).sum(axis=-1)[..., learned] / sds[
+                ..., : self.sd.size
+            ]
         if self.corr is not None:
             rows, columns = np.transpose(pairs(self.grouping.blocks))
             gradient[self.corr.name] = (half @ inverse)[..., rows, columns]
@@ -129,25 +132,6 @@ class Effects:
     @property
     def trace_name(self) -> str:
         return f"effects.{self.grouping.name}".replace("/", "_")
-
-    @property
-    def axes(self) -> dict[str, list[Any]]:
-        """The axes of its variable in a trace."""
-        grouping = self.grouping
-        levels = trace_labels(grouping.levels)
-        return {_axis(grouping.name, "level"): levels, _axis(grouping.name, "column"): list(grouping.names)}
-
-    @property
-    def loadings(self) -> Loadings:
-        """Of its effects themselves, level after level."""
-        n_levels = self.grouping.n_levels
-        codes = np.repeat(np.arange(n_levels), self.size)
-        return Loadings(len(codes), {self.grouping.name: (codes, np.tile(np.eye(self.size), (n_levels, 1)))})
-
-    def query(self, n_coefs: int) -> Query:
-        """Of its effects, level after level."""
-        loadings = self.loadings
-        return Query(np.broadcast_to(0.0, (len(loadings), n_coefs)), {GROUPS: loadings})
 
     def at_rows(self, effects: Array) -> Array:
         """(…, N): what the effects (…, levels, k) add to the fitted rows."""
@@ -159,7 +143,10 @@ class Effects:
 
     def covariance_times(self, values: Values, vectors: Array) -> Array:
         """The covariance that these effects give the fitted rows, times vectors (B, N), for a batch of values."""
-        sums = np.stack([level_sums(self.grouping.codes, vectors * z) for z in self.grouping.matrix.T], axis=-1)
+        grouping = self.grouping
+        sums = np.stack(
+            [level_sums(grouping.codes, vectors * z, grouping.n_levels) for z in grouping.matrix.T], axis=-1
+        )
         root = self.root(values)
         return self.at_rows(sums @ root @ root.mT)
 
@@ -214,18 +201,7 @@ class Effects:
         return Effects.on(centred, self.sd_priors, LKJ(self.corr.eta), size), back
 
 
-def level_sums(codes: Array, values: Array) -> Array:
-    """(B, levels): the sums of values (B, N) over the rows of each level."""
-    n_levels = codes.max() + 1
-    bins = codes + n_levels * np.arange(len(values))[:, None]
-    return np.bincount(bins.ravel(), values.ravel()).reshape(len(values), n_levels)
-
-
 def _centring(columns: Array) -> Array:
     """The unit upper triangle R with `columns` = QR, for orthogonal Q. After an intercept, Q's columns are centred."""
     triangle = np.asarray(np.linalg.qr(columns, mode="r"))
     return triangle / triangle.diagonal()[:, None]
-
-
-def _axis(grouping: str, what: str) -> str:
-    return f"{grouping}_{what}".replace("/", "_")

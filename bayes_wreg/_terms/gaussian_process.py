@@ -91,6 +91,7 @@ class Process(Term):
     name = "kernel"
     title = "A kernel"
     is_full_rank = True
+    effects = ()
 
     kernel: Kernel
     as_written: Kernel
@@ -172,9 +173,6 @@ class Process(Term):
     def latents(self, data: Observations, curve: Query) -> list[Latent]:
         rows = data.rows.tolist()
         return [Latent("f", {"obs": rows}, [f"f[{row}]" for row in rows], curve)]
-
-    def with_latents(self, query: Query, curve: Query) -> Query:
-        return query.followed_by(curve, curve.X.shape[1])
 
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
         return drawn["f"]

@@ -19,7 +19,7 @@ from bayes_wreg._priors.families import is_learned
 from bayes_wreg._priors.group_arguments import entry_for, sds_for
 from bayes_wreg._priors.parameter import Parameter, Values, or_one
 from bayes_wreg._problem.description import Description
-from bayes_wreg._problem.query import Latent, Query
+from bayes_wreg._problem.query import Query
 from bayes_wreg._terms.effects import GROUPS, Effects
 from bayes_wreg._terms.group_checks import check_groupings
 from bayes_wreg._terms.loadings import EffectColumns, Loadings, Sums
@@ -80,7 +80,8 @@ class Groups(Term):
         for grouping in data.groupings:
             _require_distinct_levels(grouping)
             corr_prior = entry_for(model.group_corr, "group_corr", grouping.name)
-            effects.append(Effects.on(grouping, sds_for(model.group_sd, grouping), corr_prior, size))
+            sds = sds_for(model.group_sd, grouping.name, data.effect_names[grouping.name])
+            effects.append(Effects.on(grouping, sds[: len(grouping.names)], corr_prior, size))
         return cls.of(effects, model._noise)
 
     @classmethod
@@ -173,6 +174,15 @@ class Groups(Term):
             entries.append(weights @ prior.root(values))
         return EffectColumns(np.hstack(index), np.hstack(entries), width)
 
+    def tables(self, values: Values, count: int) -> Array:
+        """(B, effects, N): `columns` at the fitted rows, in full, for a batch of `count` points."""
+        n_rows = len(self.fitted)
+        tables = np.zeros((count, self.n_effects, n_rows))
+        for prior, start in zip(self.effects, self._starts, strict=False):
+            columns = start + prior.grouping.codes[:, None] * prior.size + np.arange(prior.size)
+            tables[:, columns, np.arange(n_rows)[:, None]] = prior.grouping.matrix @ prior.root(values)
+        return tables
+
     def matrix(self, values: Values, query: Query, size: int) -> Array:
         """`columns` as a dense matrix, for a query of `size` values."""
         inputs = query.inputs.get(self.name, Loadings(0, {}))
@@ -194,25 +204,9 @@ class Groups(Term):
             gradient |= prior.pullback(values, moments)
         return gradient
 
-    # Its variables in a trace.
-
-    def latents(self, data: Observations, curve: Query) -> list[Latent]:
-        latents = []
-        for prior in self.effects:
-            grouping = prior.grouping
-            names = [f"{prior.trace_name}[{level}, {name}]" for level in grouping.levels for name in grouping.names]
-            latents.append(Latent(prior.trace_name, prior.axes, names, prior.query(curve.X.shape[1])))
-        return latents
-
-    def with_latents(self, query: Query, curve: Query) -> Query:
-        n_coefs = curve.X.shape[1]
-        for prior in self.effects:
-            query = query.followed_by(prior.query(n_coefs), n_coefs)
-        return query
-
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:
         for prior, (codes, matrix) in zip(self.effects, self.inputs(data).parts.values(), strict=True):
-            effects = drawn[prior.trace_name].reshape(len(so_far), -1, prior.size)
+            effects = drawn[prior.trace_name].reshape(len(so_far), prior.grouping.n_levels, -1)
             for column, z in enumerate(matrix.T):
                 so_far = so_far + effects[:, codes, column] * z
         return so_far

@@ -30,6 +30,8 @@ class Term(ABC):
     """Whether it sets rows apart from the population's curve by their labels."""
 
     parameters: tuple[Parameter, ...]
+    effects: tuple[Any, ...]
+    """The prior of each grouping's effects, if it `has_levels`."""
 
     @classmethod
     @abstractmethod
@@ -81,13 +83,9 @@ class Term(ABC):
     def pullback(self, values: Values, by: Any) -> dict[str, Array]:
         """The derivative of the log marginal likelihood by each of its parameters, from a solution's derivatives."""
 
-    @abstractmethod
     def latents(self, data: Observations, curve: Query) -> list[Latent]:
-        """Its variables in a trace. `curve` asks for the whole curve at the fitted rows."""
-
-    @abstractmethod
-    def with_latents(self, query: Query, curve: Query) -> Query:
-        """`query`, followed by the entries of `latents`."""
+        """Its variables in a trace, other than `effects`. `curve` asks for the whole curve at the fitted rows."""
+        return []
 
     @abstractmethod
     def curve(self, drawn: Mapping[str, Array], data: Observations, so_far: Array) -> Array:

@@ -22,7 +22,7 @@ def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
     Columns with a learned prior sd are written in the non-centred form, mean + sd · w_raw, unless the data show that
     their sd is far from zero.
     """
-    prior = problem.coefficients
+    prior = problem.coefficients.first(problem.data.design.n_shown)
     if prior.values.ndim == 2:
         return _correlated(problem.w_name, prior)
 

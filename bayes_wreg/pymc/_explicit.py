@@ -11,8 +11,10 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._means.mean import Mean
+from bayes_wreg._means.noisy_equation import NoisyEquation
 from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
@@ -21,9 +23,9 @@ from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg.pymc._coefficients import coefficients
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._equation import with_equation
-from bayes_wreg.pymc._groups import with_groups
+from bayes_wreg.pymc._groups import effects, with_groups
 from bayes_wreg.pymc._likelihoods import LIKELIHOODS
-from bayes_wreg.pymc._noisy_inputs import with_true_inputs
+from bayes_wreg.pymc._noisy_inputs import with_equation_at_true_inputs, with_true_inputs
 from bayes_wreg.pymc._process import with_process
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
 
@@ -31,6 +33,7 @@ _MEANS: dict[type, Callable[..., Any]] = {
     Mean: lambda mean, values, w, curve: curve,
     Equation: with_equation,
     NoisyInputs: with_true_inputs,
+    NoisyEquation: with_equation_at_true_inputs,
 }
 """What turns the offset plus Xw into each kind of mean."""
 _TERMS: dict[type, Callable[..., Any]] = {Process: with_process, Groups: with_groups}
@@ -45,12 +48,14 @@ def joint_model(problem: Problem, fixed: Values | None = None) -> pm.Model:
         values = hyperparameters(problem, fixed)
         curve = held.offset()
         w = None
-        if data.design.coef_names:
-            X = held.X()
+        if data.design.n_shown:
+            X = held.X() if problem.mean.has_fixed_columns else None
             w = coefficients(problem, values, fixed)
-            curve = curve + pt.dot(X, w)
+            curve = curve if X is None else curve + pt.dot(X, w)
+        values |= effects(problem, values)
         curve = _MEANS[type(problem.mean)](problem.mean, values, w, curve)
         for term in problem.terms:
             curve = _TERMS[type(term)](term, data, values, fixed, curve)
+        values.setdefault(MEAN, curve)
         LIKELIHOODS[type(problem.likelihood)](held.likelihood(), values, curve, held.y(data.response))
     return model

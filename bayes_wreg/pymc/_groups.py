@@ -12,6 +12,7 @@ import pytensor.tensor as pt
 
 from bayes_wreg._data.records import Observations
 from bayes_wreg._priors.parameter import Values
+from bayes_wreg._problem.problem import Problem
 from bayes_wreg._terms.effects import Effects
 from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg.pymc._unknowns import tensor
@@ -20,14 +21,39 @@ _SMALLEST_PIVOT = np.float64(1e-30)
 """A floor under the squared diagonal of the Cholesky factor, so that a correlation of ±1 divides nothing by zero."""
 
 
+def effects(problem: Problem, values: Values) -> dict[str, Any]:
+    """Add each grouping's effects to the current model, as the variable `effects.g`, and give them by that name.
+
+    Those of its group terms come from a new variable `effects.g_raw`. Each pooled unknown's come from one of their own,
+    and are given under their slot's key too.
+    """
+    variables = {}
+    for grouping in problem.effects.values():
+        latent = grouping.latent
+        level_axis, column_axis = latent.axes
+        pm.modelcontext(None).add_coords(latent.axes)
+
+        columns = []
+        if (prior := grouping.prior) is not None:
+            dims = None if grouping.pools else (level_axis, column_axis)
+            raw = pm.Normal(f"{latent.name}_raw", dims=dims, shape=(prior.grouping.n_levels, prior.size))
+            columns.append(tensor(prior.sds(values, pt)) * _correlated(prior, values, raw))
+        for pool in grouping.pools:
+            pooled = tensor(pool.sd(values)) * pm.Normal(pool.raw_name, dims=level_axis)
+            if not pool.is_coefficient:  # They are hyperparameters of the fit, which are read from a trace by name.
+                pooled = pm.Deterministic(pool.slot.key.replace("/", "_"), pooled, dims=level_axis)
+            variables[pool.slot.key] = pooled
+            columns.append(pooled[:, None])
+        whole = pt.concatenate(columns, axis=1) if len(columns) > 1 else columns[0]
+        variables[latent.name] = pm.Deterministic(latent.name, whole, dims=(level_axis, column_axis))
+    return variables
+
+
 def with_groups(term: Groups, data: Observations, values: Values, fixed: Values, curve: Any) -> Any:
-    """`curve` plus each grouping's effects, as the variable `effects.g`, from a new variable `effects.g_raw`."""
+    """`curve` plus what each grouping's `effects` add to the rows."""
     for prior in term.effects:
-        pm.modelcontext(None).add_coords(prior.axes)
-        raw = pm.Normal(f"{prior.trace_name}_raw", dims=tuple(prior.axes))
-        effects = tensor(prior.sds(values, pt)) * _correlated(prior, values, raw)
-        effects = pm.Deterministic(prior.trace_name, effects, dims=tuple(prior.axes))
-        curve = curve + (effects[prior.grouping.codes] * prior.grouping.matrix).sum(axis=1)
+        at_rows = values[prior.trace_name][prior.grouping.codes, : prior.size]
+        curve = curve + (at_rows * prior.grouping.matrix).sum(axis=1)
     return curve
 
 

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from bayes_wreg._likelihoods.censored import Censored
 from bayes_wreg._likelihoods.likelihood import Likelihood
 from bayes_wreg._likelihoods.normal import Normal
+from bayes_wreg._likelihoods.over_inputs import OverInputs
 from bayes_wreg._likelihoods.student_t import StudentT
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg.pymc._unknowns import tensor
@@ -57,5 +58,14 @@ def _with_limits(likelihood: Censored, values: Values, curve: Any, y: Any) -> No
     pm.CustomDist("y", *arguments, dist=dist, logp=logp, class_name="WithLimits", observed=y, dims="obs")
 
 
-LIKELIHOODS: dict[type, Callable[..., None]] = {**dict.fromkeys(_FAMILIES, _measured), Censored: _with_limits}
+def _at_true_inputs(likelihood: OverInputs, values: Values, curve: Any, y: Any) -> None:
+    """The true inputs are variables of the model, so nothing is averaged over them."""
+    LIKELIHOODS[type(likelihood.inner)](likelihood.inner, values, curve, y)
+
+
+LIKELIHOODS: dict[type, Callable[..., None]] = {
+    **dict.fromkeys(_FAMILIES, _measured),
+    Censored: _with_limits,
+    OverInputs: _at_true_inputs,
+}
 """What adds `y` to the current model, for each likelihood."""

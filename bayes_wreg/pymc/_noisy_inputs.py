@@ -9,9 +9,12 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_wreg._likelihoods.likelihood import MEAN
+from bayes_wreg._means.noisy_equation import NoisyEquation
 from bayes_wreg._means.noisy_inputs import NoisyInputs
-from bayes_wreg._means.population import CORRELATION
+from bayes_wreg._means.population import CORRELATION, Population
 from bayes_wreg._priors.parameter import Values
+from bayes_wreg.pymc._equation import with_equation
 from bayes_wreg.pymc._unknowns import tensor
 
 
@@ -32,9 +35,8 @@ def _log_population(z: list[Any], sd: list[Any], values: Values) -> Any:
     return total
 
 
-def with_true_inputs(mean: NoisyInputs, values: Values, w: Any, curve: Any) -> Any:
-    """The curve at the true inputs. Those are x less its sd times `input_error`, so an exact one is no special case."""
-    population = mean.population
+def _errors(population: Population, values: Values) -> Any:
+    """x − ξ, (P, N). That is x's sd times `input_error`, so an exact input is no special case."""
     axes = {"noisy_input": population.names, "input_basis": np.arange(population.basis.shape[1])}
     pm.modelcontext(None).add_coords(axes)
 
@@ -45,4 +47,25 @@ def with_true_inputs(mean: NoisyInputs, values: Values, w: Any, curve: Any) -> A
     departures = population.left - errors - pt.dot(true_mean, population.basis.T)
     sd = [values[f"input_scatter.{name}"] for name in population.names]
     pm.Potential("input_population", _log_population([departures[k] / sd[k] for k in range(len(sd))], sd, values))
-    return curve - pt.dot(w[population.columns], errors)
+    return errors
+
+
+def _with_coupled_error(population: Population, values: Values, errors: Any, curve: Any) -> Any:
+    """The curve, plus the part of y's error that goes with the errors in x."""
+    return curve + pt.sum(population.coupling(values, xp=pt) * errors, axis=0)
+
+
+def with_true_inputs(mean: NoisyInputs, values: Values, w: Any, curve: Any) -> Any:
+    """A linear curve at the true inputs."""
+    population = mean.population
+    errors = _errors(population, values)
+    return _with_coupled_error(population, values, errors, curve - pt.dot(w[population.columns], errors))
+
+
+def with_equation_at_true_inputs(mean: NoisyEquation, values: dict[str, Any], w: Any, curve: Any) -> Any:
+    """An equation at the true inputs. That is also put among the `values`, for any relative noise to follow."""
+    population = mean.population
+    errors = _errors(population, values)
+    true_inputs = {name: mean.data.inputs[name].to_numpy(float) - errors[k] for k, name in enumerate(population.names)}
+    values[MEAN] = with_equation(mean, values, w, curve, true_inputs)
+    return _with_coupled_error(population, values, errors, values[MEAN])

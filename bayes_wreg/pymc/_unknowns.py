@@ -26,8 +26,8 @@ def tensor(value: Any) -> Any:
 def empty_model(data: Observations) -> pm.Model:
     """A model with the axes `obs` and, if there is a linear part, `coef`."""
     coords: dict[str, Any] = {"obs": data.rows}
-    if data.design.coef_names:
-        coords["coef"] = list(data.design.coef_names)
+    if data.design.n_shown:
+        coords["coef"] = list(data.design.coef_names[: data.design.n_shown])
     return pm.Model(coords=coords, model=None)
 
 
@@ -37,6 +37,7 @@ def hyperparameters(problem: Problem, fixed: Values | None = None) -> dict[str, 
     return {
         parameter.name: tensor(fixed[parameter.name]) if parameter.name in fixed else _random(parameter)
         for parameter in problem.parameters
+        if parameter.is_shown
     }
 
 
@@ -62,7 +63,8 @@ def _variable(name: str, priors: tuple[Prior, ...], positive: bool, dim: str | N
     if isinstance(first, LogFlat):
         return pm.Deterministic(name, pt.exp(pm.Flat(f"log_{name}", dims=dim)), dims=dim)
     if isinstance(first, LogUniform):
-        return pm.Deterministic(name, pt.exp(pm.Uniform(f"log_{name}", *np.log([first.lower, first.upper]))))
+        logarithm = pm.Uniform(f"log_{name}", *np.log([first.lower, first.upper]), dims=dim)
+        return pm.Deterministic(name, pt.exp(logarithm), dims=dim)
     if isinstance(first, Flat):
         return (pm.HalfFlat if positive else pm.Flat)(name, dims=dim)
 

@@ -378,7 +378,7 @@ def queries(case):
     """The coefficients, the curve at new rows, each grouping's effects, and all the variables of a trace."""
     problem = case.problem
     new_rows = replace(observe_new(problem.data.design.source(table(slice(N, None)), response=False)), new_levels=True)
-    effects = [prior.query(2) for prior in case.solver.structure.effects]
+    effects = [effects.latent.query for effects in problem.effects.values()]
     return [COEFFICIENTS, problem.query(new_rows), *effects, problem.latent_query]
 
 

@@ -51,7 +51,7 @@ class FormulaDesign:
     def parsed(self) -> Formula:
         """What this design reads of a table."""
         whole = parse(self.formula)
-        return whole if self.has_effects else replace(whole, groups=())
+        return whole if self.has_effects else whole.without_effects
 
     @property
     def roles(self) -> str:
@@ -59,7 +59,19 @@ class FormulaDesign:
 
     @property
     def grouping_columns(self) -> set[str]:
-        return set(map(self.parsed.label_column, self.parsed.grouping_factors))
+        return {*map(self.parsed.label_column, self.parsed.grouping_factors), *self.parsed.pooled}
+
+    @property
+    def pooled(self) -> Mapping[str, list[str]]:
+        return self.parsed.pooled
+
+    @property
+    def has_fixed_columns(self) -> bool:
+        return True
+
+    @property
+    def n_shown(self) -> int:
+        return len(self.coef_names)
 
     @property
     def population(self) -> FormulaDesign:
@@ -117,6 +129,9 @@ class FormulaDesign:
         """The design of two pieces together, in which a comparison has found its label if it has in either."""
         met = {text: state for text, state in other._comparisons.items() if state[LABEL_FOUND] and text in self.state}
         return replace(self, state=self.state | met) if met else self
+
+    def with_levels_in(self, inputs: Any) -> FormulaDesign:
+        return self
 
     def require_compared_labels(self) -> None:
         """Refuse a comparison whose label is in no piece of the data."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,40 +13,52 @@ import numpy as np
 from bayes_wreg._common import Array
 from bayes_wreg._data.formula.design import FormulaDesign
 from bayes_wreg._data.formula.evaluate import Evaluation
-from bayes_wreg._data.formula.expression import Call, Column, Expression, calls, is_call_of, names_in
+from bayes_wreg._data.formula.expression import Call, Column, Expression, Index, calls, is_call_of, names_in
 from bayes_wreg._data.formula.factors import values_at
-from bayes_wreg._data.formula.functions import FUNCTIONS, SUMS
+from bayes_wreg._data.formula.functions import FUNCTIONS, PI, SUMS
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.linearity import ZERO, linear_parts
 from bayes_wreg._data.formula.parse import RIGHT, Formula, parse
+from bayes_wreg._data.formula.slots import Slot, slots_of
 from bayes_wreg._data.formula.symmetry import Exchange, exchanges
+from bayes_wreg._data.groupings import Grouping, UnseenLevelError, levels_of
+from bayes_wreg._errors import listed
+
+_MOST_LEVELS_SHOWN = 20
 
 
 @dataclass(frozen=True, eq=False)
 class EquationDesign(FormulaDesign):
     """An equation's mean as Σ wⱼ · columnⱼ(θ) + rest(θ), for coefficients w and parameters θ.
 
-    While any parameter is learned, `matrix` and `offset` are zero. The mean is then had in two steps: `known` reads the
+    Unless it `has_fixed_columns`, `matrix` and `offset` are zero. The mean is then had in two steps: `known` reads the
     table once, and `at` computes the `parts` from that for each θ.
 
     Attributes:
         coefficients: The names in which the equation is linear, and which are neither columns nor parameters.
         learned: The names of the parameters that have priors.
-        fixed: The values of the other parameters.
+        fixed: The values of the other parameters, and of pi.
+        has_noisy_inputs: Whether some inputs have errors, so that the equation is needed at other values of them.
+        tied: Unknowns by level that are given one value for all their levels, as in the steps of a search.
     """
 
     coefficients: tuple[str, ...] = ()
     learned: tuple[str, ...] = ()
-    fixed: Mapping[str, float] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    has_noisy_inputs: bool = False
+    tied: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, formula: str, parameters: Mapping[str, Any], columns: Collection[str]) -> EquationDesign:
         """The design for a table with `columns`, before it has seen any rows. `parameters` holds numbers and priors."""
-        names = names_in(parse(formula).factors[RIGHT])
-        coefficients = tuple(name for name in names if name not in parameters and name not in columns)
+        parsed = parse(formula)
+        names = [name for name in names_in(parsed.factors[RIGHT]) if name not in parameters and name not in columns]
         fixed = {name: value for name, value in parameters.items() if isinstance(value, float)}
         learned = tuple(name for name in parameters if name not in fixed)
-        return cls(formula, (), (), {}, {}, coefficients=coefficients, learned=learned, fixed=fixed)
+        if PI in names and PI not in parsed.indexes:
+            names.remove(PI)
+            fixed[PI] = np.pi
+        return cls(formula, (), (), {}, {}, coefficients=tuple(names), learned=learned, fixed=fixed)
 
     @cached_property
     def right(self) -> Expression:
@@ -80,15 +92,71 @@ class EquationDesign(FormulaDesign):
 
     @property
     def population(self) -> FormulaDesign:
-        return super().population if self.parsed.groups else self
+        return super().population if self.parsed.groups or self.parsed.pooled else self
+
+    # The unknowns, entry by entry.
+
+    @cached_property
+    def indexes(self) -> Mapping[str, Index]:
+        """That of each unknown by level."""
+        return parse(self.formula).indexes
 
     @property
+    def has_fixed_columns(self) -> bool:
+        """Whether it is no more than a design matrix and an offset."""
+        return not (self.learned or self.indexes or self.has_noisy_inputs)
+
+    @property
+    def levels(self) -> dict[str, list[Any]]:
+        """Of each column that indexes an unknown."""
+        return {index.column: self.state[_levels_key(index.column)]["levels"] for index in self.indexes.values()}
+
+    def levels_state(self, inputs: Any) -> dict[str, Any]:
+        """The entries of `state` that hold the `levels` of these rows."""
+        columns = (index.column for index in self.indexes.values())
+        return {_levels_key(column): {"levels": levels_of([inputs[column]])[1][0]} for column in columns}
+
+    def with_levels_in(self, inputs: Any) -> EquationDesign:
+        return replace(self, state=self.state | self.levels_state(inputs)) if self.indexes else self
+
+    def _slots(self, names: tuple[str, ...]) -> list[Slot]:
+        return slots_of(names, {name: i for name, i in self.indexes.items() if name not in self.tied}, self.levels)
+
+    @cached_property
+    def coefficient_slots(self) -> list[Slot]:
+        return self._slots(self.coefficients)
+
+    @cached_property
+    def parameter_slots(self) -> list[Slot]:
+        return self._slots(self.learned)
+
+    @cached_property
     def coef_names(self) -> tuple[str, ...]:
-        return self.coefficients
+        return tuple(name for slot in self.coefficient_slots for name in slot.entry_names)
+
+    def with_columns(self, names: Sequence[str]) -> EquationDesign:
+        """For a linear model that has these further columns."""
+        wider = replace(self)
+        vars(wider)["coef_names"] = (*self.coef_names, *names)
+        return wider
+
+    @property
+    def n_shown(self) -> int:
+        return sum(slot.size for slot in self.coefficient_slots if not slot.holds_effects)
+
+    @cached_property
+    def n_theta(self) -> int:
+        """K, the number of entries of θ."""
+        return sum(slot.size for slot in self.parameter_slots)
+
+    @property
+    def has_parameters_by_level(self) -> bool:
+        return any(name in self.indexes and name not in self.tied for name in self.learned)
 
     @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
-        return {name: (column,) for column, name in enumerate(self.coefficients)}
+        shown = (slot for slot in self.coefficient_slots if not slot.holds_effects)
+        return {slot.name: tuple(range(slot.first, slot.entries.stop)) for slot in shown}
 
     @property
     def signature(self) -> str:
@@ -98,33 +166,77 @@ class EquationDesign(FormulaDesign):
     def roles(self) -> str:
         """What each name of the right side was taken for."""
         names = dict.fromkeys([*names_in(self.right), *self.parsed.group_columns])
+        fixed = [f"{name} = {value:g}" for name, value in self.fixed.items() if (name, value) != (PI, np.pi)]
         roles = {
             "columns": [name for name in names if name not in self.unknowns],
-            "coefficients": self.coefficients,
-            "parameters": [*self.learned, *(f"{name} = {value:g}" for name, value in self.fixed.items())],
+            "coefficients": [f"{name}{self.indexes.get(name, '')}" for name in self.coefficients],
+            "parameters": [*(f"{name}{self.indexes.get(name, '')}" for name in self.learned), *fixed],
         }
         return "; ".join(f"{role}: {', '.join(members)}" for role, members in roles.items() if members)
 
-    def known(self, inputs: Any, rows: Array | None = None) -> Array:
-        """All that the equation reads of some rows, (N, 1 + Q): their positions, then each part without unknowns."""
+    # The equation at some rows.
+
+    @cached_property
+    def _distinct_indexes(self) -> list[Index]:
+        return list(dict.fromkeys(self.indexes.values()))
+
+    def known(self, inputs: Any, rows: Array | None = None, new_levels: bool = False) -> Array:
+        """All that the equation reads of some rows: their positions, each part without unknowns, and their `codes`."""
         at = Inputs(inputs, rows, self.state)
         positions = np.arange(len(inputs)) if rows is None else rows
-        return np.array([positions, *(values_at(part, at) for part in self._known_parts)], float).T
+        codes = [self._codes_in(index, inputs, positions, new_levels) for index in self._distinct_indexes]
+        return np.array([positions, *(values_at(part, at) for part in self._known_parts), *codes], float).T
+
+    def _codes_in(self, index: Index, inputs: Any, rows: Array, new_levels: bool) -> Array:
+        if index.is_pooled and not self.has_effects:
+            return np.full(len(rows), -1)
+        fitted = Grouping.of_labels(index.column, np.empty(0, np.int64), (self.levels[index.column],))
+        here = Grouping.of_labels(index.column, *levels_of([inputs[index.column]]))
+        try:
+            return fitted.locate(here, rows, new_levels and index.is_pooled)
+        except UnseenLevelError as error:
+            if index.is_pooled:
+                raise
+            name = next(name for name, other in self.indexes.items() if other == index)
+            cure = (
+                f"{name}{index} exists only in {listed(fitted.levels, _MOST_LEVELS_SHOWN)}. To predict in new levels, "
+                f"pool it, as {name}{Index(index.column, True)}."
+            )
+            raise UnseenLevelError(*error._fault, cure=cure, argument="X") from None
+
+    def codes(self, known: Array) -> dict[Index, Array]:
+        """Each row's position among the levels. If pooled, −1 is the population, and new levels follow the others."""
+        first = 1 + len(self._known_parts)
+        return {index: known[:, first + place].astype(np.intp) for place, index in enumerate(self._distinct_indexes)}
+
+    def with_pooled_codes(self, known: Array, recoded: Callable[[Array, int], Any]) -> Array:
+        """A copy in which pooled unknowns have other codes: a function of the old ones and of the number of levels."""
+        known = known.copy()
+        for column, index in enumerate(self._distinct_indexes, 1 + len(self._known_parts)):
+            if index.is_pooled:
+                known[:, column] = recoded(known[:, column], len(self.levels[index.column]))
+        return known
 
     def at(self, known: Array, values: Mapping[str, Any], functions: Mapping[str, Any] | None = None) -> Evaluation:
         """The equation at the rows `known`, for `values` of the unknowns that broadcast against them."""
-        leaves: dict[Expression, Any] = dict(zip(self._known_parts, known.T[1:], strict=True))
+        leaves: dict[Expression, Any] = dict(zip(self._known_parts, np.moveaxis(known, -1, 0)[1:], strict=False))
         leaves |= {Column(name): np.float64(value) for name, value in self.fixed.items()}
         leaves |= {Column(name): value for name, value in values.items()}
-        return Evaluation(leaves, functions)
+        return Evaluation(leaves, functions, unknowns=self.unknowns, row_sets=partial(self._rows_by_level, known))
+
+    def _rows_by_level(self, known: Array) -> list[Array]:
+        """The sets of rows that have the same level in every index."""
+        codes = known[(0,) * (known.ndim - 2)][:, 1 + len(self._known_parts) :]
+        labels = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
+        return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Array:
-        if self.learned:
-            return np.zeros((len(inputs), len(self.parts) - 1))
-        return self._at_fixed_parameters(self.parts[:-1], inputs, rows)
+        if self.has_fixed_columns:
+            return self._at_fixed_parameters(self.parts[:-1], inputs, rows)
+        return np.broadcast_to(0.0, (len(inputs), len(self.coef_names)))
 
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
-        if self.learned or self.parts[-1] == ZERO:
+        if not self.has_fixed_columns or self.parts[-1] == ZERO:
             return 0.0
         return self._at_fixed_parameters(self.parts[-1:], inputs, rows)[:, 0]
 
@@ -157,7 +269,7 @@ class EquationDesign(FormulaDesign):
 
     @cached_property
     def summands(self) -> list[tuple[list[int], list[str]]]:
-        """Each set of columns that depend on the same parameters, with those of them that nothing else depends on."""
+        """Each set of parts that depend on the same parameters, with those of them that nothing else depends on."""
         by_parameters: dict[tuple[str, ...], list[int]] = {}
         for column, part in enumerate(self.parts[:-1]):
             by_parameters.setdefault(tuple(self._learned_in(part)), []).append(column)
@@ -171,8 +283,16 @@ class EquationDesign(FormulaDesign):
         return summands
 
     def trades(self) -> Iterator[Exchange]:
-        """The learned parameters of two summands, wherever exchanging them only reorders the columns."""
-        return exchanges(self.right, self.parts, self.learned)
+        """The learned parameters of two summands, wherever exchanging them only reorders the `parts`."""
+        for exchange in exchanges(self.right, self.parts, self.learned):
+            reordered = [self.coefficients[part] for part in exchange.column_order]
+            pairs = zip([*exchange.first, *self.coefficients], [*exchange.second, *reordered], strict=True)
+            if all(self.indexes.get(one) == self.indexes.get(other) for one, other in pairs):
+                yield exchange
+
+
+def _levels_key(column: str) -> str:
+    return f"[{column}]"
 
 
 def _parts_without(unknowns: Collection[str], expression: Expression) -> Iterator[Expression]:

@@ -24,7 +24,7 @@ from bayes_wreg._data.formula.expression import (
 )
 from bayes_wreg._data.formula.factors import values_at
 from bayes_wreg._data.formula.first_fit import FirstTable
-from bayes_wreg._data.formula.functions import TRANSFORMS
+from bayes_wreg._data.formula.functions import PI, TRANSFORMS
 from bayes_wreg._data.formula.group_terms import misplaced_group_error
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.linearity import linear_parts
@@ -33,12 +33,12 @@ from bayes_wreg._data.tables import MAX_COLUMNS_SHOWN, Table, brief
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 
 _PARAMETERS = Argument("parameters")
-_CONSTANT_CURES = {"pi": "For the constant, write np.pi.", "e": "For the constant, write exp(…) or np.e."}
+_CONSTANT_CURES = {"e": "For the constant, write exp(…) or np.e."}
 _TYPO_SIMILARITY = 0.8
 """From this similarity on, as difflib measures it, a name of three letters or more may be a mistyped column."""
 
 
-def check_equation(formula: str, parameters: Collection[str]) -> None:
+def check_equation(formula: str, parameters: Mapping[str, Any]) -> None:
     """Raise for the faults that show without a table."""
     parsed = parse(formula)
     left = names_in(parsed.factors[parsed.response])
@@ -51,12 +51,17 @@ def check_equation(formula: str, parameters: Collection[str]) -> None:
         if name not in right:
             fault = f" has {name!r}, which the equation does not use."
             raise InputError(_PARAMETERS, fault, cure=near_miss(name, right).strip() or "Remove it.")
+        if name in parsed.indexes and isinstance(parameters[name], float):
+            fault = f" fixes {name!r}, but the equation has {name}{parsed.indexes[name]}, which differs by level."
+            raise InputError(_PARAMETERS, fault, cure="Give it a prior, or take its brackets away.")
     if set(left) <= {*right, *parsed.group_columns}:
         raise formula_error(f"The equation has {listed(left)} on both sides.", cure="Solve it for the measurement.")
 
 
 class EquationSource(FirstTable):
     """The table of a first fit of an equation. Its columns settle which names are coefficients."""
+
+    untrained: EquationDesign
 
     def __init__(
         self, formula: str, table: Any, parameters: Mapping[str, Any], kernel_columns: Collection[str], in_pieces: bool
@@ -72,8 +77,11 @@ class EquationSource(FirstTable):
             fault = f" has {listed(both)}, which is also a column of the table."
             raise InputError(_PARAMETERS, fault, cure="Rename the parameter, or drop the column.")
 
+        _require_indexed_unknowns(parsed, whole_table)
+
         design = replace(EquationDesign.of(formula, parameters, columns), kernel_names=tuple(kernel_columns))
-        _require_groups_of_columns(parsed, design.unknowns)
+        _require_groups_of_columns(parsed, design.unknowns - {PI})
+        _require_smooth_by_level(design)
         _require_transforms_of_columns(design, columns)
         _require_linear(design, columns)
         if not (design.coefficients or design.learned or kernel_columns or parsed.groups):
@@ -86,7 +94,24 @@ class EquationSource(FirstTable):
         # A part need not be finite by itself: exp(b * log(x)) is 0 at x = 0.
         for name in self.parsed.offsets:
             values_at(self.parsed.factors[name], inputs)
+        inputs.state.update(self.untrained.levels_state(inputs.table))
         super()._learn_state(inputs)
+
+
+def _require_indexed_unknowns(parsed: Formula, table: Table) -> None:
+    for name, index in parsed.indexes.items():
+        if table.has(name):
+            fault = f"{name}{index} is an unknown by level, but {name!r} is also a column of the table."
+            raise formula_error(fault, cure="Rename the unknown, or drop the column.")
+
+
+def _require_smooth_by_level(design: EquationDesign) -> None:
+    """The search for a jump is a grid, which cannot have an axis for each level."""
+    if design.has_parameters_by_level and design.inside_jumps:
+        raise formula_error(
+            f"The equation jumps as {listed(design.inside_jumps)} changes, so its parameters cannot differ by level.",
+            cure="Write a bend with maximum(t - t0, 0), and a step with erf((t - t0) / width).",
+        )
 
 
 def _require_no_misplaced_group_term(right: Expression, table: Table) -> None:
@@ -112,6 +137,9 @@ def _has_levels(expression: Expression, table: Table) -> bool:
 def _require_groups_of_columns(parsed: Formula, unknowns: Collection[str]) -> None:
     for name in parsed.group_columns:
         if name in unknowns:
+            if any(index.column == name for index in parsed.indexes.values()):
+                fault = f"The levels of an unknown are those of a column, but {name!r} is an unknown of the equation."
+                raise formula_error(fault, cure="Put the name of a column in the brackets.")
             raise formula_error(
                 f"A group term is made of columns, but {name!r} is an unknown of the equation.",
                 cure="Name the column that it multiplies: the slope of b * x varies by group with (x | g).",
@@ -163,10 +191,11 @@ def _require_distinct_coefficients(design: EquationDesign, columns: list[str]) -
         # Beside a column that the equation uses, a name such as dose0 is a usual one for an unknown.
         in_other_case = [column for column in columns if column.casefold() == name.casefold()]
         column = _similar_column(name, [*in_other_case, *unused])
-        if column or name == "pi":
-            question = f"Did you mean the column {column!r}?" if column else _CONSTANT_CURES[name]
+        if column:
             fault = f"{name!r} is no column, so it would be fitted as a coefficient."
-            raise formula_error(fault, cure=f"{question} If a coefficient is meant, give it another name.")
+            raise formula_error(
+                fault, cure=f"Did you mean the column {column!r}? If a coefficient is meant, give it another name."
+            )
 
 
 def _similar_column(name: str, columns: Collection[str]) -> str | None:

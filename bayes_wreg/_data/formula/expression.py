@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,7 +29,10 @@ class Constant:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A function or operator. `text` is its standard spelling, under which its training state is kept."""
+    """A function or operator. `text` is its standard spelling, under which its training state is kept.
+
+    For one of the user's own, `function` is `OWN`, and so is the key in `options` of its `OwnFunction`.
+    """
 
     function: str
     arguments: tuple[Expression, ...]
@@ -38,6 +41,18 @@ class Call:
 
 
 Expression: TypeAlias = Column | Constant | Call
+
+OWN = "own"
+
+
+class Index(NamedTuple):
+    """What stands in the brackets after an unknown: `[run]`, or where it `is_pooled`, `[1 | run]`."""
+
+    column: str
+    is_pooled: bool
+
+    def __str__(self) -> str:
+        return f"[{'1 | ' if self.is_pooled else ''}{as_written(self.column)}]"
 
 
 class Ambiguity(NamedTuple):
@@ -92,6 +107,13 @@ def column_uses(expression: Expression, use: str) -> Iterator[tuple[str, str]]:
 def names_in(expression: Expression) -> list[str]:
     """The names that the expression reads, in order of first appearance."""
     return list(dict.fromkeys(name for name, _ in column_uses(expression, "number")))
+
+
+def with_constant(expression: Expression, name: str, value: float) -> Expression:
+    """The expression with a number in the place of a name."""
+    if not isinstance(expression, Call):
+        return Constant(value) if expression == Column(name) else expression
+    return replace(expression, arguments=tuple(with_constant(part, name, value) for part in expression.arguments))
 
 
 def as_written(name: str) -> str:

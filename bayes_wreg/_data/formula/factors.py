@@ -14,7 +14,7 @@ from bayes_wreg._data.formula.categories import compared, contrasts_among, level
 from bayes_wreg._data.formula.evaluate import Evaluation
 from bayes_wreg._data.formula.expression import Call, Column, Expression, compares_labels, is_test
 from bayes_wreg._data.formula.formulaic_calls import contrast_coding
-from bayes_wreg._data.formula.functions import BASES
+from bayes_wreg._data.formula.functions import BASES, PI
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.transforms import transformed
 
@@ -70,7 +70,8 @@ def factor_at(name: str, expression: Expression, inputs: Inputs) -> Numbers | Ca
 
 def evaluation_at(inputs: Inputs, *, keep_parts: bool) -> Evaluation:
     """An evaluation whose names are the columns of `inputs`."""
-    return Evaluation({}, read=partial(_read, inputs=inputs), keep_parts=keep_parts)
+    constants = () if PI in inputs.table else (PI,)
+    return Evaluation({}, read=partial(_read, inputs=inputs), keep_parts=keep_parts, unknowns=constants)
 
 
 def values_at(expression: Expression, inputs: Inputs) -> Array:
@@ -88,7 +89,9 @@ def finite_values(name: str, expression: Expression, inputs: Inputs) -> Array:
 
 def _read(part: Column | Call, inputs: Inputs) -> Array:
     """A part of an expression that plain arithmetic cannot give."""
-    if isinstance(part, Column):
+    if part == Column(PI) and PI not in inputs.table:
+        values = np.full(inputs.n_rows, np.pi)
+    elif isinstance(part, Column):
         values = inputs.table[part.name].array
     elif compares_labels(part):
         values = compared(part, inputs)

@@ -1,4 +1,4 @@
-"""Every operator and function that a formula may use. Nothing outside these tables can be called.
+"""Every operator and function that a formula may use. Nothing else can be called, but the user's own.
 
 To offer another row-by-row function, add a line to `ELEMENTWISE`. If PyTensor has no function of that name, also give
 its spelling in the PyMC graph of an equation.
@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
+
+from bayes_wreg._data.formula import peaks
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ def _test(holds: Callable[..., Any], n_arguments: int = 2) -> Function:
 
     return Function(value, n_arguments, has_jumps=True)
 
+
+_ERF_SLOPE = 2 / np.sqrt(np.pi)
 
 _POWER = Function(
     np.power,
@@ -152,6 +157,12 @@ ELEMENTWISE = {
         np.maximum, 2, (lambda f, a, b: np.where(a >= b, 1.0, 0.0), lambda f, a, b: np.where(a < b, 1.0, 0.0))
     ),
     "exp10": _smooth(lambda a: 10.0**a, lambda f, a: f * np.log(10), np.log10),
+    "erf": _smooth(special.erf, lambda f, a: _ERF_SLOPE * np.exp(-(a**2))),
+    "erfc": _smooth(special.erfc, lambda f, a: -_ERF_SLOPE * np.exp(-(a**2))),
+    "erfcx": _smooth(special.erfcx, lambda f, a: 2 * a * f - _ERF_SLOPE),
+    "gaussian": Function(peaks.gaussian, 3, peaks.GAUSSIAN_SLOPES),
+    "lorentzian": Function(peaks.lorentzian, 3, peaks.LORENTZIAN_SLOPES),
+    "voigt": Function(peaks.voigt, 4, peaks.VOIGT_SLOPES),
     "clip": _CLIP,
     "where": _WHERE,
 }
@@ -164,6 +175,8 @@ FUNCTIONS = ARITHMETIC | TESTS | ELEMENTWISE | MARKERS
 """All whose value in a row depends on that row alone."""
 
 CONSTANTS = {"np.pi": np.pi, "np.e": np.e}
+PI = "pi"
+"""This name is the constant too, wherever it is no column or unknown."""
 
 _CUBIC_OPTIONS = ("df", "knots", "lower_bound", "upper_bound", "constraints", "extrapolation")
 TRANSFORMS = {

@@ -21,13 +21,15 @@ _RELATIVE_STEP = 1e-6
 
 
 def plain_term(design: FormulaDesign, name: str) -> int:
-    """The position of the coefficient of the input `name`, which must be a term of its own and nothing else."""
+    """The position of the input `name`: among an equation's inputs, or else as a term of its own and nothing else."""
     parsed = parse(design.formula)
-    if not parsed.terms:
-        fault = f" needs {name!r} to be a plain term of a formula, so it cannot be used in an equation or a kernel."
-        raise InputError(_INPUT_SD, fault, cure='Write a straight line in it, such as "y ~ x".')
-    if design.kinds[name] != "number":
+    if design.kinds[name] != "number" or (parsed.is_equation and "label" in parsed.uses(response=False).get(name, ())):
         raise InputError(_INPUT_SD, f" names {name!r}, which holds labels.", cure="Name an input that holds numbers.")
+    if parsed.is_equation:
+        if name in names_in(parsed.factors[parsed.response]):
+            fault = f" names {name!r}, which is also on the left of the equation."
+            raise InputError(_INPUT_SD, fault, cure="Move it to the right.")
+        return design.input_names.index(name)
 
     reading_it = {text for text, factor in parsed.factors.items() if name in names_in(factor)}
     terms = [term for term in parsed.terms if reading_it.intersection(term)]
@@ -38,7 +40,7 @@ def plain_term(design: FormulaDesign, name: str) -> int:
         raise InputError(
             _INPUT_SD,
             f" needs {name!r} to enter as a plain term alone, but it is inside {listed(others)}.",
-            cure="Compute the transformed input as a column of the table, and give the errors of that column.",
+            cure="Write an equation, such as 'y = a + b * log(x)', in which an input may enter in any way.",
         )
     if not plain:
         fault = f" needs {name!r} to be a plain term of the formula, not the input of a kernel or a group term."

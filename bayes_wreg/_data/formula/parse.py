@@ -11,17 +11,21 @@ from __future__ import annotations
 import ast
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from bayes_wreg._data.formula.expression import (
+    OWN,
     Ambiguity,
     Call,
     Column,
     Expression,
+    Index,
+    as_written,
+    calls,
     column_uses,
     formula_error,
     is_call_of,
@@ -31,8 +35,17 @@ from bayes_wreg._data.formula.expression import (
 from bayes_wreg._data.formula.formulaic_calls import FORMULAIC_ERRORS, Term, tokens
 from bayes_wreg._data.formula.functions import SEVERAL_COLUMNS
 from bayes_wreg._data.formula.group_terms import GroupTerm, added_group_terms, separate_group_terms
+from bayes_wreg._data.formula.own_functions import WithFunctions
 from bayes_wreg._data.formula.term_algebra import expand
-from bayes_wreg._data.formula.translate import QUOTED_OR_WORD, UNREADABLE, Mask, Translator, syntax_tree
+from bayes_wreg._data.formula.translate import (
+    QUOTED_OR_WORD,
+    UNREADABLE,
+    Functions,
+    Mask,
+    RightSideTranslator,
+    Translator,
+    syntax_tree,
+)
 from bayes_wreg._data.tables import brief
 from bayes_wreg._errors import Argument, InputError
 
@@ -54,7 +67,8 @@ _LIKE_EQUATION = "Write it like 'y = a * exp(-x / tau)', with one = and every *.
 class Formula:
     """A parsed formula or equation. `factors` holds the expression behind each name in the other fields.
 
-    An equation has no `terms`. Its right side, less any group terms, stands as the one offset `RIGHT`.
+    An equation has no `terms`. Its right side, less any group terms, stands as the one offset `RIGHT`. Its unknowns by
+    level stand there as plain names, and have their `indexes` here.
     """
 
     response: str
@@ -63,6 +77,7 @@ class Formula:
     factors: Mapping[str, Expression]
     ambiguities: tuple[Ambiguity, ...]
     groups: tuple[GroupTerm, ...] = ()
+    indexes: Mapping[str, Index] = field(default_factory=dict)
 
     @property
     def is_equation(self) -> bool:
@@ -88,8 +103,28 @@ class Formula:
         return {":".join(groups[0].by): groups for groups in by_columns.values()}
 
     @property
+    def pooled(self) -> dict[str, list[str]]:
+        """The pooled unknowns, under the column of their levels."""
+        by_column = defaultdict(list)
+        for name, index in self.indexes.items():
+            if index.is_pooled:
+                by_column[index.column].append(name)
+        return dict(by_column)
+
+    @property
+    def own_functions(self) -> list[str]:
+        """The names of those of the user's own functions that it calls."""
+        every_call = (call for factor in self.factors.values() for call in calls(factor))
+        return list(dict.fromkeys(call.options[OWN].name for call in every_call if call.function == OWN))
+
+    @property
+    def without_effects(self) -> Formula:
+        """The population's formula: without group terms, and with each pooled unknown as a plain one."""
+        return replace(self, groups=(), indexes={name: i for name, i in self.indexes.items() if not i.is_pooled})
+
+    @property
     def group_columns(self) -> list[str]:
-        """The columns that the group terms read, for their slopes or their levels."""
+        """The columns that the group terms and the indexes read, for their slopes or their levels."""
         return list(replace(self, terms=(), offsets=()).uses(response=False))
 
     @property
@@ -123,14 +158,22 @@ class Formula:
                 uses[column].add(use)
         for name in self.grouping_factors:
             uses[self.label_column(name)].add("label")
+        for index in self.indexes.values():
+            uses[index.column].add("label")
         return dict(uses)
 
 
-@lru_cache(maxsize=256)
 def parse(text: str) -> Formula:
-    """The formula or equation that `text` states."""
+    """The formula or equation that `text` states. It may call the user's own functions, if it is `WithFunctions`."""
+    return text.parsed(_parsed) if isinstance(text, WithFunctions) else _parsed_plain(text)
+
+
+def _parsed(text: str, functions: Functions = ()) -> Formula:
     sign = _equals_sign(text)
-    return _formula(text) if sign is None else _equation(text, sign)
+    return _formula(text, functions) if sign is None else _equation(text, sign, functions)
+
+
+_parsed_plain = lru_cache(maxsize=256)(_parsed)
 
 
 def check_formula(formula: Any) -> None:
@@ -173,10 +216,10 @@ class _Skeleton:
         self._stand_ins: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
 
-    def read(self, text: str) -> str:
+    def read(self, text: str, functions: Functions) -> str:
         """The formula with a stand-in for each factor."""
         mask = Mask(text)
-        translator = Translator(mask)
+        translator = Translator(mask, functions)
         words = []
         for word, kind in tokens(mask.text):
             if kind in ("name", "python"):
@@ -220,11 +263,11 @@ class _Skeleton:
         return any(is_offset(self.factors[self.names[word]]) for word in _STAND_IN.findall(text))
 
 
-def _formula(text: str) -> Formula:
+def _formula(text: str, functions: Functions) -> Formula:
     """The formula, with a ~, that `text` states."""
     skeleton = _Skeleton()
     try:
-        right = _right_side(skeleton, text)
+        right = _right_side(skeleton, text, functions)
         fixed, groups, in_groups = separate_group_terms(right, skeleton.spell)
         terms, in_terms = expand(fixed, skeleton.spell)
     except InputError:
@@ -258,9 +301,9 @@ def _formula(text: str) -> Formula:
     return formula
 
 
-def _right_side(skeleton: _Skeleton, text: str) -> str:
+def _right_side(skeleton: _Skeleton, text: str, functions: Functions) -> str:
     """The skeleton after the ~. Raises unless there is just one response before it."""
-    left, _, right = skeleton.read(text).partition("~")
+    left, _, right = skeleton.read(text, functions).partition("~")
     if not left.strip() or not right.strip() or "~" in right:
         fault = f"The formula {brief(text)!r} needs one response, a ~, and then the terms."
         raise formula_error(fault, cure="Write it like 'y ~ x'.")
@@ -323,27 +366,38 @@ class _Side(NamedTuple):
 
     name: str
     expression: Expression
-    ambiguities: list[Ambiguity]
+    translator: Any
 
 
-def _equation(text: str, sign: int) -> Formula:
+def _equation(text: str, sign: int, functions: Functions) -> Formula:
     """The equation whose = is at `sign`. On its right side, a 0 stands in the place of each group term."""
     with _reading_equation(text):
-        left = _side(text[:sign])
+        left = _side(text[:sign], Translator, functions)
         _require_name(left, text)
         arithmetic, group_terms = _replace_group_terms(text[sign + 1 :], "(0)")
-        right = _side(arithmetic)
+        right = _side(arithmetic, RightSideTranslator, functions)
 
     factors = {left.name: left.expression, RIGHT: right.expression}
-    ambiguities = (*left.ambiguities, *right.ambiguities)
+    ambiguities = (*left.translator.ambiguities, *right.translator.ambiguities)
+    indexes = _one_index_each(right.translator.indexes)
     if not group_terms:
         _require_name(right, text)
-        return Formula(left.name, (), (RIGHT,), factors, ambiguities)
+        return Formula(left.name, (), (RIGHT,), factors, ambiguities, (), indexes)
 
     response = text[:sign].strip() if isinstance(left.expression, Column) else f"I({left.name})"
-    effects = _formula(f"{response} ~ 0 + {' + '.join(group_terms)}")
+    effects = _formula(f"{response} ~ 0 + {' + '.join(group_terms)}", functions)
     factors = {**effects.factors, **factors}
-    return Formula(left.name, (), (RIGHT,), factors, (*ambiguities, *effects.ambiguities), effects.groups)
+    return Formula(left.name, (), (RIGHT,), factors, (*ambiguities, *effects.ambiguities), effects.groups, indexes)
+
+
+def _one_index_each(uses: Mapping[str, Collection[Index | None]]) -> dict[str, Index]:
+    """The index of each unknown by level, which must be the same wherever its name stands."""
+    for name, indexes in uses.items():
+        if len(indexes) > 1:
+            spellings = " and as ".join(f"{as_written(name)}{index or ''}" for index in indexes)
+            cure = "Write it the same way everywhere, or give different unknowns different names."
+            raise formula_error(f"The equation has {name!r} as {spellings}.", cure=cure)
+    return {name: index for name, indexes in uses.items() for index in indexes if index is not None}
 
 
 def with_bars_as_logic(equation: str) -> str:
@@ -368,13 +422,13 @@ def _reading_equation(equation: str) -> Iterator[None]:
         raise formula_error(f"The equation {brief(equation)!r} cannot be read.", cure=cure) from None
 
 
-def _side(text: str) -> _Side:
+def _side(text: str, kind: type[Translator], functions: Functions) -> _Side:
     mask = Mask(" ".join(text.splitlines()))
     node = syntax_tree(mask.text)
-    translator = Translator(mask)
+    translator = kind(mask, functions)
     expression = translator.expression(node)
     name = expression.name if isinstance(expression, Column) else translator.text(node)
-    return _Side(name, expression, translator.ambiguities)
+    return _Side(name, expression, translator)
 
 
 def _require_name(side: _Side, equation: str) -> None:

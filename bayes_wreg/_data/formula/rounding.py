@@ -13,7 +13,7 @@ import pandas as pd
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._data.formula.evaluate import Evaluation
-from bayes_wreg._data.formula.expression import Call, Expression
+from bayes_wreg._data.formula.expression import OWN, Call, Expression
 from bayes_wreg._data.formula.factors import evaluation_at
 from bayes_wreg._data.formula.functions import BASES, FUNCTIONS, TRANSFORMS
 from bayes_wreg._data.formula.inputs import Inputs
@@ -50,8 +50,10 @@ def _error_bound(expression: Expression, evaluation: Evaluation, state: dict[str
     bound = EPS * np.abs(value)
     if not isinstance(expression, Call):
         return bound
-    if expression.function in FUNCTIONS and FUNCTIONS[expression.function].has_jumps:
-        return bound  # A small error is no guide across a jump, so such a result counts as data.
+    if expression.function == OWN or (expression.function in FUNCTIONS and FUNCTIONS[expression.function].has_jumps):
+        return (
+            bound  # A small error is no guide across a jump, so such a result counts as data, as the user's own does.
+        )
 
     arguments = [evaluation.value(argument) for argument in expression.arguments]
     for place, argument in enumerate(expression.arguments):

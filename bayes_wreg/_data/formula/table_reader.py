@@ -12,7 +12,7 @@ import pandas as pd
 from bayes_wreg._common import Array
 from bayes_wreg._data.formula.expression import as_written, calls, names_in
 from bayes_wreg._data.formula.factors import finite_values
-from bayes_wreg._data.formula.functions import FUNCTIONS
+from bayes_wreg._data.formula.functions import FUNCTIONS, PI
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.parse import Formula
 from bayes_wreg._data.labels import DECLARE, require_unambiguous, respelled
@@ -30,12 +30,15 @@ class TableReader(ABC):
         self.parsed = parsed
         self.kernel_columns = tuple(kernel_columns)
         self.response = response
-        self.input_names = list(dict.fromkeys([*parsed.uses(response=False), *kernel_columns]))
 
         uses = parsed.uses(response=response)
         for name in kernel_columns:
             uses.setdefault(name, set()).add("number")
         self.table = Table(table, uses)
+        if uses.get(PI) == {"number"} and PI not in kernel_columns and not self._has_column_pi():
+            del uses[PI]
+        inputs = dict.fromkeys([*parsed.uses(response=False), *kernel_columns])
+        self.input_names = [name for name in inputs if name in uses]
         self.n_rows = self.table.n_rows
         self.indexes = self.table.indexes
 
@@ -49,6 +52,9 @@ class TableReader(ABC):
     @abstractmethod
     def _typed(self, column: pd.Series, name: str, uses: set[str]) -> pd.Series:
         """A column as numbers, or as a categorical. `uses` are those of `Formula.uses`."""
+
+    def _has_column_pi(self) -> bool:
+        return self.table.has(PI)
 
     def _needed_by(self, name: str) -> str:
         return "kernel" if name in self.kernel_columns else "formula"
@@ -116,6 +122,10 @@ class NewTableSource(TableReader):
             is_labels = self.design.kinds.get(name, "number") != "number"
         # Each use of the labels matches them to those of the fit.
         return as_labels(column, name) if is_labels else as_numbers(column, name)
+
+    def _has_column_pi(self) -> bool:
+        is_in_response_alone = PI not in self.parsed.uses(response=False)
+        return PI in self.design.kinds or (is_in_response_alone and self.table.has(PI))
 
     def _only_names_levels(self, name: str) -> bool:
         """Whether a column labels a grouping, and no term reads it."""

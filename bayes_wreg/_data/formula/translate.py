@@ -10,15 +10,20 @@ import ast
 import keyword
 import re
 import unicodedata
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from bayes_wreg._data.formula.evaluate import evaluate
 from bayes_wreg._data.formula.expression import (
+    OWN,
     Ambiguity,
     Call,
     Column,
     Constant,
     Expression,
+    Index,
     calls,
     compares_labels,
     formula_error,
@@ -36,8 +41,12 @@ from bayes_wreg._data.formula.functions import (
     TESTS,
     TRANSFORMS,
 )
+from bayes_wreg._data.formula.own_functions import OwnFunction
 from bayes_wreg._data.tables import brief
 from bayes_wreg._errors import InputError, near_miss
+
+Functions: TypeAlias = tuple[tuple[str, Callable[..., Any]], ...]
+"""The user's own, each after its name."""
 
 UNREADABLE = (SyntaxError, ValueError, TypeError, IndexError, RecursionError, MemoryError)
 """What Python's parser may raise for text that makes no sense."""
@@ -54,6 +63,7 @@ _MAX_EXACT_INTEGER = 2**53
 
 _AS_COLUMN = "Compute anything else as a column of the table."
 _NAME_IN_BACKTICKS = "Put a name in backticks if it has brackets, spaces or signs, as in `lab[T.b]`."
+_FORMULA_ARITHMETIC = "it takes columns, numbers, arithmetic, comparisons and the documented functions"
 _PLAIN_ARITHMETIC = "it takes names, numbers, arithmetic, comparisons, and functions such as log and exp"
 
 
@@ -105,10 +115,14 @@ def syntax_tree(masked: str) -> ast.expr:
 
 
 class Translator:
-    """Turns syntax trees of a masked text into expressions, and collects the `ambiguities` in them."""
+    """Turns syntax trees of a masked text into expressions, and collects the `ambiguities` in them.
 
-    def __init__(self, mask: Mask) -> None:
+    `functions` are the user's own. One of them comes before a built-in function of the same name.
+    """
+
+    def __init__(self, mask: Mask, functions: Functions = ()) -> None:
         self._mask = mask
+        self._functions = dict(functions)
         self.ambiguities: list[Ambiguity] = []
 
     def text(self, node: ast.AST) -> str:
@@ -139,7 +153,13 @@ class Translator:
             return Constant(node.value)
         if isinstance(node, ast.Call):
             return self._call(node, is_factor)
+        if isinstance(node, ast.Subscript):
+            return self._subscripted(node)
         return self._applied(node, *self._operator_and_operands(node))
+
+    def _subscripted(self, node: ast.Subscript) -> Expression:
+        cure = f"An unknown by level, such as a[run], belongs on the right of an equation, with =. {_NAME_IN_BACKTICKS}"
+        raise self.refusal(node, _FORMULA_ARITHMETIC, cure)
 
     def _operator_and_operands(self, node: ast.expr) -> tuple[str, list[ast.expr]]:
         operator: ast.AST
@@ -149,8 +169,7 @@ class Translator:
             case ast.UnaryOp(operator, operand):
                 operands = [operand]
             case _:
-                why = "it takes columns, numbers, arithmetic, comparisons and the documented functions"
-                raise self.refusal(node, why, _AS_COLUMN)
+                raise self.refusal(node, _FORMULA_ARITHMETIC, _AS_COLUMN)
 
         name = type(operator).__name__
         if name not in ARITHMETIC and name not in TESTS:
@@ -176,6 +195,8 @@ class Translator:
     def _call(self, node: ast.Call, is_factor: bool) -> Expression:
         written = _dotted_name(node.func) or ""
         name = written.removeprefix("np.")
+        if self.text(node.func) in self._functions:
+            return self._own_call(node)
         if written in TRANSFORMS:
             return self._transform(node, written, is_factor)
         if written == "Q" and len(node.args) == 1 and not node.keywords:
@@ -194,13 +215,22 @@ class Translator:
         call = self._applied(node, name, node.args)
         return call.arguments[0] if name == "I" else call
 
+    def _own_call(self, node: ast.Call) -> Call:
+        name = self.text(node.func)
+        if node.keywords or not node.args:
+            raise self.refusal(node, f"{name} takes its arguments by position", "Give at least one, without its name.")
+        return replace(self._applied(node, OWN, node.args), options={OWN: OwnFunction(name, self._functions[name])})
+
     def _unknown_function(self, node: ast.Call, name: str) -> InputError:
         if name.rpartition(".")[2] in _REDUCTIONS:
             why = "it depends on the other rows, so it would change from the fit to a prediction"
             cure = "Use center(x) or scale(x), write the number itself, or add a column to the table."
             return self.refusal(node, why, cure)
-        offered = ["I", "Q", "offset", *TRANSFORMS, *ELEMENTWISE]
-        cure = f"{near_miss(name, offered)} {_AS_COLUMN} Put a column's name in `backticks` if it has brackets."
+        offered = ["I", "Q", "offset", *TRANSFORMS, *ELEMENTWISE, *self._functions]
+        cure = (
+            f"{near_miss(name, offered)} {_AS_COLUMN} Put a column's name in `backticks` if it has brackets. "
+            "In Python, a function of your own goes in Model(functions=…)."
+        )
         return self.refusal(node, f"a formula calls only {', '.join(offered)}", cure.strip())
 
     def _transform(self, node: ast.Call, name: str, is_factor: bool) -> Call:
@@ -270,6 +300,39 @@ def _unbracketed_logic(node: ast.expr) -> list[ast.expr]:
     return [side for side in logic if side.col_offset == node.col_offset or side.end_col_offset == node.end_col_offset]
 
 
+class RightSideTranslator(Translator):
+    """For the right side of an equation, where a name may have an index. `indexes` has each way in which it is used."""
+
+    def __init__(self, mask: Mask, functions: Functions = ()) -> None:
+        super().__init__(mask, functions)
+        self.indexes: defaultdict[str, dict[Index | None, None]] = defaultdict(dict)
+
+    def expression(self, node: ast.expr, *, is_factor: bool = False) -> Expression:
+        expression = super().expression(node, is_factor=is_factor)
+        if isinstance(expression, Column) and _dotted_name(node) is not None:
+            self.indexes[expression.name][None] = None
+        return expression
+
+    def _subscripted(self, node: ast.Subscript) -> Expression:
+        inside = node.slice
+        is_pooled = False
+        match inside:
+            case ast.BinOp(ast.Constant(1), ast.BitOr(), right):
+                inside = right
+                is_pooled = True
+
+        unknown, column = (self._plain_name(part) for part in (node.value, inside))
+        if unknown is None or column is None:
+            cure = "Write top[run] for a separate top in each run, or top[1 | run] to pool them."
+            raise self.refusal(node, "an unknown by level is a name, with the name of one column in its brackets", cure)
+        self.indexes[unknown][Index(column, is_pooled)] = None
+        return Column(unknown)
+
+    def _plain_name(self, node: ast.expr) -> str | None:
+        name = None if _dotted_name(node) is None else super().expression(node)
+        return name.name if isinstance(name, Column) else None
+
+
 class _ArithmeticTranslator(Translator):
     """For an expression outside any formula. It has no transforms and no labels, which need a table."""
 
@@ -287,6 +350,9 @@ class _ArithmeticTranslator(Translator):
         if compares_labels(call):
             raise self.refusal(node, _PLAIN_ARITHMETIC, _NAME_IN_BACKTICKS)
         return call
+
+    def _subscripted(self, node: ast.Subscript) -> Expression:
+        raise self.refusal(node, _PLAIN_ARITHMETIC, _NAME_IN_BACKTICKS)
 
     def _call(self, node: ast.Call, is_factor: bool) -> Expression:
         name = self.text(node.func).removeprefix("np.")

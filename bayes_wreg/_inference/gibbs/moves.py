@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, level_sums
 from bayes_wreg._gaussian.solution import squares
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.proposal import Proposal, normalised_weights
 from bayes_wreg._solvers.conditional import Conditioned, LocalTerm
-from bayes_wreg._terms.effects import level_sums
 
 _ACCEPTANCE = 0.3
 """The share of accepted steps that a random walk is tuned to. It is near the best in few dimensions."""
@@ -190,7 +189,7 @@ class Jump(Move):
     def _ends(self, states: Array) -> list[Array]:
         """The states at each end of each of an equation's parameters. There, w may have quite another spread."""
         n_at_end = len(states) // _ENDS_IN_ALL
-        in_mean = [owner.in_mean for owner in self.joint.density.space.owners]
+        in_mean = [owner.in_mean and not owner.shape for owner in self.joint.density.space.owners]
         orders = [np.argsort(states[:, axis]) for axis in np.flatnonzero(in_mean)]
         return [states[end] for order in orders for end in (order[:n_at_end], order[-n_at_end:])]
 
@@ -229,7 +228,9 @@ class MoveLevels(Move):
             turned = np.cos(angles)[:, term.codes] * term.values + np.sin(angles)[:, term.codes] * term.redraw(rng)
             trial = residuals + term.values - turned
             trial_density = problem.likelihood.log_density(values, trial)
-            is_accepted = accepts(level_sums(term.codes, trial_density - log_density), rng)[:, term.codes]
+            is_accepted = accepts(level_sums(term.codes, trial_density - log_density, angles.shape[1]), rng)[
+                :, term.codes
+            ]
             residuals = np.where(is_accepted, trial, residuals)
             log_density = np.where(is_accepted, trial_density, log_density)
         return State(state.u, state.coordinates, residuals)

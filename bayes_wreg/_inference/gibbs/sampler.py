@@ -111,7 +111,7 @@ class Gibbs:
 
     @property
     def _has_equation_and_limits(self) -> bool:
-        return len(self.problem.likelihood.limited) > 0 and not self.problem.mean.has_fixed_columns
+        return len(self.problem.likelihood.limited) > 0 and self.problem.mean.has_plain_parameters
 
     @property
     def _is_held_by_limits(self) -> bool:

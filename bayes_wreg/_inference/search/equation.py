@@ -9,6 +9,7 @@ is kept, and the posterior is then integrated or sampled as for any other model.
     equation_cells        a grid for the parameters that move a jump
     equation_starts       least squares from all over the priors, which gives the optimiser its starts
     equation_modes        the modes of the density, from those starts and a few others
+    equation_levels       the same for parameters that differ by level, one level at a time
     least_squares         the estimate of method="optimize"
     ridges                proposals that follow a curved posterior
     unneeded              which summand the data do not need
@@ -26,6 +27,7 @@ from bayes_wreg._inference.marginal import Marginal
 from bayes_wreg._inference.outskirts import with_outskirts
 from bayes_wreg._inference.poles import with_poles
 from bayes_wreg._inference.search.equation_density import EquationMarginal
+from bayes_wreg._inference.search.equation_levels import find_modes_by_level
 from bayes_wreg._inference.search.equation_modes import find_equation_modes, gaussians_on_cells
 from bayes_wreg._inference.search.equation_warnings import review_posterior
 from bayes_wreg._inference.search.least_squares import least_squares_estimate
@@ -78,6 +80,8 @@ class EquationSearch(ModeSearch):
         return self._unneeded_summand(learned) or super().unneeded_term(learned)
 
     def _unneeded_summand(self, learned: Learned) -> str | None:
+        if self.density.solver.equation.design.indexes:
+            return None
         starts = np.array([mode.u[self.density.n_others :] for mode in self.modes[:_MOST_STARTS]])
         return unneeded_summand(self.density, learned, starts)
 
@@ -86,3 +90,22 @@ class EquationSearch(ModeSearch):
 
     def review(self, learned: Learned) -> None:
         review_posterior(self.density, self.modes, learned)
+
+
+class SearchByLevel(EquationSearch):
+    """For parameters that differ by level. They are too many for ridges to be followed, or the priors to be covered."""
+
+    @staticmethod
+    def _search(solver: Solver, progress: Progress, jacobian: bool) -> tuple[Marginal, list[Mode]]:
+        density = EquationMarginal(cast(EquationSolver, solver), True, progress)
+        return density, find_modes_by_level(density)
+
+    def centres(self, rng: np.random.Generator) -> tuple[list[Mode], Fault | None]:
+        return self.modes, None
+
+    @property
+    def _has_quick_gradient(self) -> bool:
+        return self.density.solver.has_batched_gradient
+
+    def with_outskirts(self, learned: Learned) -> Learned:
+        return learned

@@ -40,7 +40,7 @@ class EquationMarginal(Marginal):
 
     def __init__(self, solver: EquationSolver, jacobian: bool, progress: Progress) -> None:
         super().__init__(solver, jacobian, progress)
-        self.n_others = self.space.size - len(solver.equation.parameters)
+        self.n_others = self.space.size - solver.equation.design.n_theta
         self.families = [self.n_others + family for family in solver.equation.families]
         self.sort_keys = [0] * len(self.families)
         self.edge: Edge | None = None

@@ -8,6 +8,8 @@ Parameters that move a jump are then searched together, on a grid.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,7 +62,7 @@ def find_minima(density: EquationMarginal, others: Array) -> Quadratics:
     The best of them sets the density's `edge`, its `cells`, and the order in which it labels exchangeable terms.
     """
     cost = density.projected_cost(others)
-    minima = _search_priors(cost)
+    minima = search_priors(cost)
     axes = jump_axes(cost, minima.u[0])
     if len(axes):
         density.cells, minima = _with_jumps(cost, minima, axes)
@@ -77,7 +79,7 @@ def find_minima(density: EquationMarginal, others: Array) -> Quadratics:
     return minima.distinct()
 
 
-def _search_priors(cost: ProjectedCost) -> Quadratics:
+def search_priors(cost: ProjectedCost) -> Quadratics:
     """All the minima that the descents reach, best first, and some of them many times."""
     if len(cost.parameters) == 1:
         (only_scan,) = _scans(cost, np.zeros(1))
@@ -130,24 +132,41 @@ def _crossings(cost: ProjectedCost, best: Quadratics, scans: list[Scan]) -> Arra
     if len(axes) < 2:
         return best.u[:0]
 
-    u = best.u
-    excess = np.zeros(1)
+    alternatives = []
     for axis in axes:
         minima = descend(cost, scans[axis].minima[: scans[axis].n_promising]).distinct()
-        totals = excess[:, None] + (minima.cost - best.cost).clip(0)
-        earlier, on_axis = np.nonzero(totals < _CROSSING_COST)
-        if len(earlier) > _MOST_MINIMA:
-            raise _too_many_minima_error([names[axis] for axis in axes])
-        u = u[earlier]
-        u[:, axis] = minima.u[on_axis, axis]
-        excess = totals[earlier, on_axis]
-    return u
+        alternatives.append(Alternatives(names[axis], [axis], minima.u[:, [axis]], minima.cost - best.cost))
+    return combined(best.u[0], alternatives, _MOST_MINIMA)
 
 
-def _too_many_minima_error(names: list[str]) -> FitError:
+class Alternatives(NamedTuple):
+    """Some `options` (A, S) for the entries of θ at `axes`, with what each adds to the cost."""
+
+    name: str
+    axes: Sequence[int]
+    options: Array
+    costs: Array
+
+
+def combined(best: Array, alternatives: Sequence[Alternatives], most: int) -> Array:
+    """(B, K): the copies of `best` that take one option of each, at little cost in all. Over `most` are refused."""
+    combinations = best[None]
+    excess = np.zeros(1)
+    for _, axes, options, costs in alternatives:
+        totals = excess[:, None] + costs.clip(0)
+        earlier, chosen = np.nonzero(totals < _CROSSING_COST)
+        if len(earlier) > most:
+            raise _too_many_minima_error([other.name for other in alternatives if len(other.options) > 1], most)
+        combinations = combinations[earlier]
+        combinations[:, axes] = options[chosen]
+        excess = totals[earlier, chosen]
+    return combinations
+
+
+def _too_many_minima_error(names: list[str], most: int = _MOST_MINIMA) -> FitError:
     return FitError(
-        f"Over {_MOST_MINIMA:,} separate values of {listed(names)} fit about equally well, so the data may hold no "
-        "such signal.",
+        f"Over {most:,} separate values of {listed(names)} fit about equally well, so the data may hold no such "
+        "signal.",
         cure="Narrow the ranges. Or fit the model without that term, and compare the fits with bw.compare.",
         argument="parameters",
     )

@@ -15,6 +15,7 @@ from bayes_wreg._errors import listed, mark_unsound, warn
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.modes import Mode, separate_modes
+from bayes_wreg._means.equation import SEPARATE_THE_RANGES
 from bayes_wreg._priors.ranges import Range
 
 _NEAR_BOUND_IN_SDS = 0.2
@@ -23,7 +24,7 @@ _MOST_MASS_NEAR_BOUND = 0.02
 _MOST_VARIANCE_NEAR_BOUND = 0.1
 """Even a faint tail makes the result depend on the bound, if it holds this share of the variance there."""
 _SOLUTIONS_SHOWN = 3
-_SEPARATE_THE_RANGES = "Give them ranges that do not overlap."
+_MOST_NAMES_SHOWN = 8
 
 
 def require_computable(density: EquationMarginal) -> None:
@@ -73,11 +74,8 @@ def review_posterior(density: EquationMarginal, modes: list[Mode], learned: Lear
 
 def _ranges(density: EquationMarginal) -> list[tuple[int, str, Range]]:
     """The position in θ, the name and the prior of each parameter whose prior is a range."""
-    return [
-        (axis, parameter.name, cast(Range, parameter.priors[0]))
-        for axis, parameter in enumerate(density.solver.equation.parameters)
-        if parameter.priors[0]._bounded
-    ]
+    entries = zip(density.space.names[density.n_others :], density.space.priors[density.n_others :], strict=True)
+    return [(axis, name, cast(Range, prior)) for axis, (name, prior) in enumerate(entries) if prior._bounded]
 
 
 def _presses_on_bound(distances: Array, values: Array, weights: Array) -> bool:
@@ -123,7 +121,7 @@ def _warn_of_labelling(density: EquationMarginal) -> None:
         warn(
             f"The terms with {' and with '.join(listed(term) for term in names[family])} can trade places, so they are "
             f"labelled such that {' < '.join(names[family[:, key]])}.",
-            cure=_SEPARATE_THE_RANGES,
+            cure=SEPARATE_THE_RANGES,
             argument="parameters",
         )
 
@@ -133,8 +131,12 @@ def _warn_of_solutions(density: EquationMarginal, solutions: Array, consequence:
     if len(solutions) < 2:
         return
     names = np.array(density.space.names)[density.n_others :]
+    shown = np.arange(len(names))
+    if len(names) > _MOST_NAMES_SHOWN:  # Of parameters by level, those that differ most between the solutions.
+        spreads = np.ptp(solutions[:_SOLUTIONS_SHOWN], axis=0) / np.abs(solutions).max(axis=0)
+        shown = np.sort(np.argsort(-spreads)[:_SOLUTIONS_SHOWN])
     examples = [
-        ", ".join(f"{name} = {value:.4g}" for name, value in zip(names, solution, strict=True))
+        ", ".join(f"{name} = {value:.4g}" for name, value in zip(names[shown], solution[shown], strict=True))
         for solution in solutions[:_SOLUTIONS_SHOWN]
     ]
     exchanged = [
@@ -146,7 +148,7 @@ def _warn_of_solutions(density: EquationMarginal, solutions: Array, consequence:
         f"{len(solutions):,} separate solutions fit about equally well, such as {'; and '.join(examples)}. ",
         *(f"The terms with {listed(names[a])} and with {listed(names[b])} trade places. " for a, b in exchanged),
         consequence,
-        cure=_SEPARATE_THE_RANGES if exchanged else "Narrow the ranges to the one that is meant.",
+        cure=SEPARATE_THE_RANGES if exchanged else "Narrow the ranges to the one that is meant.",
         argument="parameters",
     )
 

@@ -14,6 +14,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError, mark_unsound, quietly
 from bayes_wreg._inference.learned import Learned
 from bayes_wreg._inference.search.equation_density import EquationMarginal
+from bayes_wreg._inference.search.equation_levels import minima_by_level, tied_minima
 from bayes_wreg._inference.search.equation_starts import find_minima
 from bayes_wreg._inference.search.equation_warnings import require_computable, review_estimate
 from bayes_wreg._inference.search.mode_search import ModeSearch
@@ -51,33 +52,53 @@ def least_squares_estimate(solver: EquationSolver, progress: Progress) -> Learne
     return replace(tangent_fit, method="optimize", points=point[None], centre=point, estimate=estimate)
 
 
-def least_squares_residuals(solver: EquationSolver, progress: Progress) -> Array:
-    """The residuals from the least-squares curve, or from the worst of several solutions that the rows leave open.
+def least_squares_point(solver: EquationSolver, progress: Progress) -> Array:
+    """The least-squares fit, or the worst of several solutions that the rows leave open, for sizing priors.
 
-    The best of many solutions, such as the frequencies of a wave through a few rows, fits too well by chance. What
-    groups or a kernel explain stays in the residuals, since their priors are sized from these too.
+    The best of many solutions, such as the frequencies of a wave through a few rows, fits too well by chance.
     """
     cost, minima = _least_squares_minima(EquationMarginal(solver, False, progress))
     likelihoods = np.exp(minima.cost[0] - minima.cost)
     worst = np.searchsorted(np.cumsum(likelihoods), _OPEN_SHARE * likelihoods.sum())
+    return cost.points(minima.u[[worst]])[0]
 
+
+def rough_fit(solver: EquationSolver, progress: Progress) -> Array:
+    """The same with the other hyperparameters at a first guess, and with each parameter the same in all its levels."""
+    density = EquationMarginal(solver, False, progress)
+    others = density.values_of_others(density.first_guess_at_others())
+    if not solver.equation.theta:
+        return others
+    cost = density.projected_cost(others)
+    return cost.points(tied_minima(cost)[:1])[0]
+
+
+def population_residuals(solver: EquationSolver, point: Array) -> Array:
+    """From the equation alone. What effects or a kernel explain stays in them, since they size those priors too."""
     data = solver.problem.rows
-    equation_alone = Query(data.X, solver.problem.mean.inputs(data))
-    solution = solver.solve(cost.points(minima.u[[worst]])[0])
-    return data.response - solution.mean(equation_alone) - data.offset
+    w = solver.coefficients(point[None])[0]
+    w[data.design.n_shown :] = 0.0
+    return data.y - solver.equation.population_columns(solver.problem.split(point)).mean(w)
+
+
+def _minima(density: EquationMarginal, cost: ProjectedCost, earlier: Array | None = None) -> Quadratics:
+    if density.solver.equation.has_plain_parameters:
+        return find_minima(density, cost.others)
+    return minima_by_level(cost, earlier)
 
 
 def _least_squares_minima(density: EquationMarginal) -> tuple[ProjectedCost, Quadratics]:
     """The cost at a first estimate of the other hyperparameters, and its minima, best first."""
     cost = density.projected_cost(density.values_of_others(density.first_guess_at_others()))
-    minima = find_minima(density, cost.others)
-    if density.theta_depends_on_others:
+    minima = _minima(density, cost)
+    if density.theta_depends_on_others or not density.solver.equation.has_plain_parameters:
+        theta = cost.values(minima.u[:1])[0]
         try:
             others = _reestimated_others(cost, minima.u[0], density.progress)
         except InputError:  # There is no tangent model, as at a jump. The residuals still serve to size a prior.
             return cost, minima
         cost = density.projected_cost(others)
-        minima = find_minima(density, cost.others)
+        minima = _minima(density, cost, theta)
     return cost, minima
 
 
@@ -117,5 +138,5 @@ def _reestimated_others(cost: ProjectedCost, u: Array, progress: Progress) -> Ar
 def _standard_errors(solver: EquationSolver, point: Array) -> Array:
     """The standard errors of θ, whose entries follow the coefficients in the tangent model."""
     n_coefficients = len(solver.problem.coefficients.mean)
-    selector = np.eye(n_coefficients + len(solver.equation.parameters))[n_coefficients:]
+    selector = np.eye(n_coefficients + solver.equation.design.n_theta)[n_coefficients:]
     return np.sqrt(solver.at_estimate(point).variance(Query(selector)))

@@ -73,7 +73,8 @@ def _transformed(solver: Solver, point: Array, matrices: Sequence[Array]) -> Arr
         if prior.sd is None or prior.corr is None or np.array_equal(matrix, np.eye(len(matrix))):
             continue
         root = matrix @ prior.root(values)
-        values[prior.sd.name] = np.linalg.norm(root, axis=1)[[is_learned(sd) for sd in prior.sd_priors]]
+        sds = np.linalg.norm(root, axis=1)[[is_learned(sd) for sd in prior.sd_priors]]
+        values[prior.sd.name] = np.r_[sds, values[prior.sd.name][len(sds) :]]  # Those of pooled unknowns stay.
         values[prior.corr.name] = correlations_of(root, prior.grouping.blocks)
     return solver.problem.join(values, ())
 

@@ -74,8 +74,8 @@ def _endless_ridge(density: EquationMarginal, modes: list[Mode], added: list[Mod
 
 def over_priors(density: EquationMarginal, u: Array, rng: np.random.Generator) -> Array:
     """Copies of u with θ from its priors. A weak signal leaves a plateau there, which no ridge need lead to."""
-    levels = rng.random((len(density.solver.equation.parameters), len(u)))
-    theta = [parameter.quantile(row) for parameter, row in zip(density.solver.equation.parameters, levels, strict=True)]
+    levels = rng.random((len(density.solver.equation.theta), len(u)))
+    theta = [parameter.quantile(row) for parameter, row in zip(density.solver.equation.theta, levels, strict=True)]
     return density.relabelled(np.column_stack([u[:, : density.n_others], *theta]))
 
 

@@ -123,7 +123,7 @@ class JointSearch:
 def find_joint_modes(joint: Joint, face_value_modes: list[Mode]) -> JointSearch:
     starts = _first_starts(joint, face_value_modes[0])
     mean = joint.model.problem.mean
-    has_equation = not mean.has_fixed_columns
+    has_equation = mean.has_plain_parameters
     if has_equation:
         u = starts.u[0]
         searches = [search_given(joint, u, Completed(row)) for row in _weightings_for_equation(joint, u)]

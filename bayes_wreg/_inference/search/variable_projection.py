@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayes_wreg._common import COMPLEX_STEP, Array
+from bayes_wreg._priors.families import Normal
+from bayes_wreg._priors.ranges import Shape
 from bayes_wreg._progress import Progress
 from bayes_wreg._solvers.equation import EquationSolver
 
@@ -108,9 +110,11 @@ class ProjectedCost:
         self.others = others
         self.jacobian = jacobian
         self.profile_noise = profile_noise
-        self.parameters = solver.equation.parameters
-        self._progress = progress
-        self._dof = max(1, solver.problem.dof + len(self.parameters))
+        self.progress = progress
+        self._blocks = _searched(solver, others)
+        self.parameters = [shape for shape, entries in self._blocks for _ in range(entries.start, entries.stop)]
+        """The map and the prior of each entry of θ. Those of a pooled parameter's effects have their sd in `others`."""
+        self._dof = max(1, solver.problem.data.n_rows - int(solver.problem.coefficients.flat.sum()))
 
         priors = [parameter.priors[0] for parameter in self.parameters]
         self._prior_counts = np.array([jacobian or prior._moves_estimate for prior in priors])
@@ -119,11 +123,11 @@ class ProjectedCost:
 
     def values(self, u: Array) -> Array:
         """θ, (B, K), from its coordinates."""
-        return np.hstack([parameter.values(u[:, [axis]]) for axis, parameter in enumerate(self.parameters)])
+        return np.hstack([shape.values(u[:, entries]) for shape, entries in self._blocks])
 
     def coordinates(self, values: Array) -> Array:
         """The inverse of `values`."""
-        return np.hstack([parameter.coordinates(values[:, [axis]]) for axis, parameter in enumerate(self.parameters)])
+        return np.hstack([shape.coordinates(values[:, entries]) for shape, entries in self._blocks])
 
     def points(self, u: Array) -> Array:
         """The values of all the hyperparameters, as the solver takes them: the others, and then θ."""
@@ -136,7 +140,7 @@ class ProjectedCost:
 
     def turn(self, u: Array, other: Array) -> Array:
         """(B,): how far the columns turn, in radians, from each θ to the other. NaN where it cannot be computed."""
-        self._progress.advance(2 * len(u))
+        self.progress.advance(2 * len(u))
         return self.solver.turn(self.points(u), self.points(other))
 
     def quadratics(self, u: Array) -> Quadratics:
@@ -164,18 +168,30 @@ class ProjectedCost:
         points = self.points(u)
         values = points[:, len(self.others) :]
         log_priors = np.zeros_like(u)
-        for axis in np.flatnonzero(self._prior_counts):
-            parameter = self.parameters[axis]
-            log_priors[:, axis] = parameter.log_prior(values[:, [axis]])
-            if self.jacobian:
-                log_priors[:, axis] += parameter.log_jacobian(u[:, [axis]])
-        self._progress.advance(len(u))
+        for shape, entries in self._blocks:
+            if self._prior_counts[entries.start]:
+                log_priors[:, entries] = shape.log_priors(u[:, entries], values[:, entries], self.jacobian)
+        self.progress.advance(len(u))
         return points, log_priors
 
     def _cost(self, chi2: Array, log_priors: Array) -> Array:
         deviance = self._dof * np.log(chi2 + _TINY) if self.profile_noise else chi2
         cost = deviance / 2 - log_priors.sum(axis=1)
         return np.where(np.isfinite(cost), cost, np.inf)
+
+
+def _searched(solver: EquationSolver, others: Array) -> list[tuple[Shape, slice]]:
+    """For each of θ's slots: one entry's parameter, and where the slot lies."""
+    equation = solver.equation
+    values = solver.problem.split(np.pad(others, (0, equation.design.n_theta)))
+    blocks = []
+    for parameter, slot in zip(equation.theta, equation.design.parameter_slots, strict=True):
+        if slot.holds_effects:
+            sd = float(equation.pools[slot.name].sd(values))
+            blocks.append((Shape.under(slot.key, Normal(0.0, sd)), slot.entries))
+        else:
+            blocks.append((parameter.entry, slot.entries))
+    return blocks
 
 
 def descend(cost: ProjectedCost, starts: Array, tolerance: float = 1e-3, most_steps: int = 60) -> Quadratics:
