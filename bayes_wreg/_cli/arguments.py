@@ -31,6 +31,7 @@ formulas:
   bs(x, df=5)        a spline
   `mass (kg)`        a name with spaces or signs; put such a formula in 'single quotes'
   y = a * x**b       an equation; each unknown that is not linear needs a --range
+  a[run], a[1 | run] in an equation: one a for each run; or the same, pooled about a mean
 
 exit status: 0; 1 if --check did not pass; 2 for bad input"""
 
@@ -125,11 +126,19 @@ def _range(text: str) -> tuple[str, tuple[float, float]]:
     return name.strip().strip("`"), _bounds(ends)
 
 
+def _of_input(text: str, what: str, example: str) -> tuple[str, str]:
+    name, _, column = text.partition("=")
+    if not (name.strip() and column.strip()):
+        raise argparse.ArgumentTypeError(f"must be an input and its column of {what}, such as {example}, not {text!r}")
+    return name.strip().strip("`"), column
+
+
 def _input_sd(text: str) -> tuple[str, str]:
-    name, _, sd = text.partition("=")
-    if not (name.strip() and sd.strip()):
-        raise argparse.ArgumentTypeError(f"must be an input and its column of errors, such as x=x_err, not {text!r}")
-    return name.strip().strip("`"), sd
+    return _of_input(text, "errors", "x=x_err")
+
+
+def _error_corr(text: str) -> tuple[str, str]:
+    return _of_input(text, "correlations", "x=rho")
 
 
 def _separator(text: str) -> str:
@@ -187,15 +196,17 @@ def _add_fit_noise(fit: argparse.ArgumentParser) -> None:
     _add_stated_noise(noise)
     noise.add_argument(
         "--learn",
-        choices=("scale", "extra-sd"),
+        choices=("scale", "extra-sd", "relative-sd"),
         action="append",
         default=[],
-        help="learn a factor on the stated errors (with none stated, the noise sd itself), or scatter that they "
-        "leave out; give it twice for both",
+        help="learn a factor on the stated errors (with none stated, the noise sd itself), scatter that they "
+        "leave out, or scatter in proportion to the curve; repeat it for several",
     )
     noise.add_argument("--group", metavar="COL", help="learn those values for each label in this column")
     meaning = "errors in an input: its column of sds, or one number"
     noise.add_argument("--input-sd", metavar="X=COL", type=_input_sd, action="append", default=[], help=meaning)
+    meaning = "the correlation of the errors in that input and in the response: a column, or one number"
+    noise.add_argument("--error-corr", metavar="X=COL", type=_error_corr, action="append", default=[], help=meaning)
     noise.add_argument("--limits", action="store_true", help="read a response such as <0.5 or >200 as a limit")
     noise.add_argument("--limit-column", metavar="COL", help="a column that holds < or > for each limit")
 

@@ -14,6 +14,7 @@ from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.missing_codes import refuse_codes
 from bayes_wreg._cli.names import Exact, error_options, noise_options
+from bayes_wreg._data.formula.functions import PI
 from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.noise import Noise
@@ -64,6 +65,10 @@ def _require_compatible(options: argparse.Namespace, noise_columns: dict[str, st
     if options.group is not None and not options.learn and error_options(noise_columns):
         raise InputError(
             "--group needs something to learn for each group.", cure="Add --learn scale or --learn extra-sd."
+        )
+    if options.reml and "relative-sd" in options.learn:
+        raise InputError(
+            "A fit with relative noise is sampled, so it has no --reml estimate.", cure="Leave --reml out."
         )
     if options.reml and options.prior_precision:
         raise InputError("--reml has flat priors, so it cannot take --prior-precision.", cure="Leave one of them out.")
@@ -147,14 +152,15 @@ class _Needs:
         self.numbers = numbers_in(errors, options.decimal)
         self.imperfect = Imperfect(options, self.uses, self.numbers)
 
-        self.optional = set(self.numbers)
+        self.optional = set(self.numbers) | ({PI} & uses.keys()) - set(noise_columns.values())
         if self.is_equation:  # The file's header settles which names on its right are columns.
-            self.optional |= inputs - noise_columns.values()
+            self.optional |= inputs - noise_columns.values() - set(formula.group_columns)
 
     @property
     def all_rows(self) -> bool:
         """Whether the command needs the rows themselves, and cannot work from summaries of them."""
-        model_needs_rows = self.is_equation or "extra-sd" in self.options.learn or self.imperfect.are_asked_for
+        adds_variance = bool(set(self.options.learn) - {"scale"})
+        model_needs_rows = self.is_equation or adds_variance or self.imperfect.are_asked_for
         return bool(model_needs_rows or self.options.check or self.options.plot)
 
     def data_arguments(self, columns: Container[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The options for errors in x and for detection limits: `--input-sd`, `--limits` and `--limit-column`."""
+"""The options for errors in x and for detection limits: `--input-sd`, `--error-corr`, `--limits`, `--limit-column`."""
 
 from __future__ import annotations
 
@@ -23,28 +23,33 @@ class Imperfect:
 
     Attributes:
         sds: For each input with errors, its column of sds or a number, as text.
+        correlations: The same for the correlations of those errors with the response's.
         limit_flag: The option that asks for limits, as messages cite it. It is empty if none does.
     """
 
     def __init__(self, options: argparse.Namespace, uses: dict[str, set[str]], numbers: dict[str, float]) -> None:
         self.options = options
         self.numbers = numbers
-        self.sds = {column_key(name): column_key(sd) for name, sd in options.input_sd}
+        self.sds = _by_input("--input-sd", options.input_sd)
+        self.correlations = _by_input("--error-corr", options.error_corr)
         self.limit_column = None if options.limit_column is None else column_key(options.limit_column)
         if self.limit_column is not None:
             self.limit_flag = "--limit-column"
         else:
             self.limit_flag = "--limits" if options.limits else ""
 
-        if len(self.sds) < len(options.input_sd):
-            raise InputError("--input-sd names one input twice.", cure="Give each input one column of errors.")
+        if self.correlations and not self.sds:
+            raise InputError("--error-corr needs the errors of that input.", cure="Give them with --input-sd.")
         if options.reml and self.are_asked_for:
             flag = "--input-sd" if self.sds else self.limit_flag
             raise InputError(f"A fit with {flag} is sampled, so it has no --reml estimate.", cure="Leave --reml out.")
 
-        numbers |= numbers_in([sd for sd in dict.fromkeys(self.sds.values()) if sd not in uses], options.decimal)
+        columns = dict.fromkeys([*self.sds.values(), *self.correlations.values()])
+        numbers |= numbers_in([column for column in columns if column not in uses], options.decimal)
         for sd in self.sds.values():
             uses.setdefault(sd, {"error"}).add("number")
+        for correlation in self.correlations.values():
+            uses.setdefault(correlation, set()).add("number")
 
         if self.limit_flag:
             self.response = self._response_column()
@@ -121,11 +126,19 @@ class Imperfect:
         return {column: table[column] | signs.isin(_SIGNS[side]) for side, column in SIDES.items()}
 
     def arguments(self, table: pd.DataFrame) -> dict[str, Any]:
-        """The arguments `below`, `above` and `input_sd` of `Model.fit`, as far as they apply to this table."""
+        """Those of the arguments `below`, `above`, `input_sd` and `error_corr` of `Model.fit` that apply."""
         arguments: dict[str, Any] = {side: column for side, column in SIDES.items() if column in table}
-        if self.sds:
-            arguments["input_sd"] = {name: sd if sd in table else self.numbers[sd] for name, sd in self.sds.items()}
+        for argument, by_input in (("input_sd", self.sds), ("error_corr", self.correlations)):
+            if by_input:
+                arguments[argument] = {x: text if text in table else self.numbers[text] for x, text in by_input.items()}
         return arguments
+
+
+def _by_input(flag: str, pairs: list[tuple[str, str]]) -> dict[str, str]:
+    by_input = {column_key(name): column_key(column) for name, column in pairs}
+    if len(by_input) < len(pairs):
+        raise InputError(f"{flag} names one input twice.", cure="Give each input one column.")
+    return by_input
 
 
 def _as_text(column: pd.Series) -> pd.Series:

@@ -20,9 +20,11 @@ _FLAGS = {
     "integrate": "a fit without --reml",
     "parameters": "--range",
     "input_sd": "--input-sd",
+    "error_corr": "--error-corr",
     **dict.fromkeys(("below", "above"), "--limits"),
     "missing": "--drop-missing",
     "extra_sd": "--learn extra-sd",
+    "relative_sd": "--learn relative-sd",
     "scale": "--learn scale",
     "noise": "",  # Advice on the noise's prior, which no option sets.
 }

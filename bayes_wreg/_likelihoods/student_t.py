@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy.special import betaln, gammaincinv, gammaln, log_ndtr, stdtr, stdtrit
+from scipy.special import gammaincinv, stdtrit
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.records import Observations, StatedNoise
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._likelihoods.likelihood import ADDED_VARIANCE, Completed, Likelihood, log_normal, require_independent
+from bayes_wreg._likelihoods.likelihood import ADDED_VARIANCE, Completed, Likelihood, require_independent
 from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._likelihoods.t_distribution import CDF, DENSITY, LEAST_CHANCE, LogTerm
 from bayes_wreg._priors.families import Prior, is_learned
 from bayes_wreg._priors.parameter import Parameter, Values
 
@@ -21,17 +21,12 @@ TITLE = "Student-t noise (dof)"
 
 _USUAL_DOF = 5.0
 """Where the search for ν starts, if its prior has no bulk."""
-_LEAST_CHANCE = 1e-300
-"""Near where float64 underflows."""
 _TAIL = 0.2
 """The share of smallest multipliers, which make the tails and so get as many components as all the rest."""
 _GOLDEN = (5**0.5 - 1) / 2
 _FEW_DRAWS = 1000
 """Up to this many draws, one multiplier each would leave an interval off by nearly 1% of an sd."""
 _MULTIPLIERS_PER_DRAW = 8
-_FEWEST_NODES = 64
-_MOST_NODES = 256
-"""Of the trapezoid rule over log λ. Between these, it takes as many as keep its steps under an sd of the integrand."""
 
 
 def _gamma_quantiles(half_dof: Any, levels: Array) -> Array:
@@ -66,54 +61,19 @@ class StudentT(Likelihood):
         return np.asarray(self.dof(values))[..., None]
 
     def log_density(self, values: Values, residuals: Array) -> Array:
-        if ADDED_VARIANCE in values:
-            return self._log_mixture(values, residuals, log_normal)
-        dof = self._row_dof(values)
-        spread = dof * self.variance(values)
-        return -betaln(dof / 2, 0.5) - 0.5 * np.log(spread) - (dof + 1) / 2 * np.log1p(residuals**2 / spread)
+        return self._log_term(DENSITY, values, residuals)
 
     def log_cdf(self, values: Values, residuals: Array) -> Array:
-        if ADDED_VARIANCE in values:
-            return self._log_mixture(values, residuals, lambda residual, variance: log_ndtr(residual / variance**0.5))
-        dof = self._row_dof(values)
-        scale = np.sqrt(self.variance(values))
-        z = residuals / scale
-        chance = stdtr(dof, z)
-        log_chance = np.log(np.maximum(chance, _LEAST_CHANCE))
-        if chance.min(initial=1.0) > _LEAST_CHANCE:
-            return log_chance
-        # So far out, the tail is the density times (ν + z²)/(ν|z|), to a part in a thousand.
-        log_tail = self.log_density(values, residuals) + np.log(scale * (dof + z**2) / (dof * np.abs(z).clip(1)))
-        return np.where(chance > _LEAST_CHANCE, log_chance, log_tail)
+        return self._log_term(CDF, values, residuals)
 
-    def _log_mixture(self, values: Values, residuals: Array, log_term: Callable[[Array, Array], Array]) -> Array:
-        """The mean over λ of a normal's density or cdf, where the mean adds a variance that λ does not scale.
-
-        The nodes run from below the λ that would explain the residual alone, to above the bulk of λ's prior.
-        """
-        half_dof = self._row_dof(values) / 2
+    def _log_term(self, term: LogTerm, values: Values, residuals: Array) -> Array:
         squared_scale = self.stated.covariance.variance(*self.scaling(values))
-        z_squared = residuals**2 / self.variance(values)
-        room = 6 / np.sqrt(half_dof) + 12 / half_dof  # Beyond it, λ's prior has fallen by a factor of 10⁵ or more.
-        own_share = np.where(z_squared > 1, squared_scale / self.variance(values), 1.0)
-        explains_alone = np.log(own_share + 1e-300) - np.log1p(z_squared / (2 * half_dof))
-        outweighed = -1 - z_squared / (2 * half_dof)  # Below this, the added variance explains it at less cost.
-        held_by_prior = np.log(np.maximum(1 - z_squared / (2 * half_dof), 1e-300))  # No peak lies below this.
-        lowest = np.maximum(np.maximum(explains_alone, outweighed), held_by_prior) - room
-        span = np.log1p(room) - lowest
-        n_nodes = int(np.fmin(np.max(span * np.sqrt(half_dof + 2), initial=_FEWEST_NODES), _MOST_NODES))
-        step = span / (n_nodes - 1)
-
-        total = np.full(residuals.shape, -np.inf)
-        for node in range(n_nodes):
-            log_multiplier = lowest + node * step
-            multiplier = np.exp(log_multiplier)
-            variance = squared_scale / multiplier + values[ADDED_VARIANCE]
-            total = np.logaddexp(total, half_dof * (log_multiplier - multiplier) + log_term(residuals, variance))
-        return total + np.log(step) + half_dof * np.log(half_dof) - gammaln(half_dof)
+        if ADDED_VARIANCE in values:
+            return term.convolved(residuals, squared_scale, self._row_dof(values), values[ADDED_VARIANCE])
+        return term.of_t(residuals, squared_scale, self._row_dof(values))
 
     def quantile(self, values: Values, log_p: Array) -> Array:
-        return np.sqrt(self.variance(values)) * stdtrit(self._row_dof(values), np.maximum(np.exp(log_p), _LEAST_CHANCE))
+        return np.sqrt(self.variance(values)) * stdtrit(self._row_dof(values), np.maximum(np.exp(log_p), LEAST_CHANCE))
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         scale = np.sqrt(self.stated.covariance.variance(*self.scaling(values)))

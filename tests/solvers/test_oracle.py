@@ -161,7 +161,7 @@ def bound_problem(mean, layout, weighting):
     noise_cov = {"diagonal": None, "blocks": sparse.csr_array(matrix), "dense": matrix}[layout.noise]
     noise = noise_arguments("sd" if noise_cov is None else None, None, None, noise_cov, None, None)
     input_sd = {name: f"{name}_sd" for name in list(prior_sd)[2:]} or None
-    noise |= imperfections(input_sd, IS_LIMIT if weighting == "shifts" else None, None)
+    noise |= imperfections(input_sd, None, IS_LIMIT if weighting == "shifts" else None, None)
     return bind(model, observe(model._source(table(slice(N)), None), model._noise, noise, "raise"))
 
 
