@@ -25,6 +25,12 @@ NAMES = [
     "xerrors+student",
     "groups+equation+student",
     "groups+kernel+limits",
+    "equation+pooledcoef",
+    "equation+pooledparameter",
+    "relative",
+    "equation+relative",
+    "equation+xerrors",
+    "xerrors+correlated",
 ]
 MOST_MEAN_ERROR = 0.2
 """In posterior sds. The references' own means are good to about 0.02."""
@@ -44,11 +50,12 @@ def argument(entry):
 
 
 def assert_agrees(post, reference, table):
+    rows = post.summary().index
     for name, expected in reference["posterior"].items():
         if name == "curve":
             actual = post.predict(table.iloc[reference["rows"]])
         else:
-            actual = post[f"{name}[Intercept]" if name.startswith("group_sd") else name]
+            actual = post[next(row for row in rows if row.startswith(f"{name}[")) if name not in rows else name]
         error_in_sds = (actual.mean - np.array(expected["mean"])) / expected["sd"]
         assert np.abs(error_in_sds).max() < MOST_MEAN_ERROR, name
         assert_allclose(actual.sd, expected["sd"], rtol=MOST_SD_ERROR, err_msg=name)

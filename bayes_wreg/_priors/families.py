@@ -282,8 +282,11 @@ class Auto(Prior):
       where errors are stated. Of several noise groups, the noisiest counts. It is 4.5 times wider where `scale_slope`
       is learned.
     - `extra_sd`: `HalfNormal` of the upper limit of √(r² − s²), and of at least r.
+    - `relative_sd`: `HalfNormal(0.5)`.
     - `group_sd`: `HalfNormal(2 r / sd(column))` for a slope, with 1 for the sd of an indicator. For an intercept it is
-      `HalfNormal(2 r (1 + Σ |mean| / sd))`, where the sum runs over the columns of the slopes.
+      `HalfNormal(2 r (1 + Σ |mean| / sd))`, where the sum runs over the columns of the slopes. For a pooled
+      parameter it is `HalfNormal(1)` on a logarithm, and otherwise `HalfNormal` of its prior's sd. For a pooled
+      coefficient it is `HalfNormal(2 r c)`, where c converts from the units of y to the coefficient's.
     - `amplitude`: `HalfNormal(r)`, and wider for a `Linear` or `Polynomial` kernel on inputs smaller than 1. It is
       refused for two amplitudes that multiply.
     - `prior_sd`: `LogNormal(log c, 2)`, where c is r over the rms length of a row of the term's columns. They are

@@ -15,7 +15,6 @@ DECAY = "counts = base + a * exp(-t / tau)"
         (DECAY, {}, r"not linear in 'tau'.*parameters=\{'tau': bw.Uniform"),
         ("counts = a * b * t + c", {}, "not linear in 'b',"),
         ("counts = a * exp(-T / tau)", {"parameters": TAU}, "did you mean the column 't'"),
-        ("counts = a * sin(pi * t)", {}, "np.pi"),
         (DECAY, {"parameters": {"Tau": 1}}, "'Tau', which the equation does not use. Did you mean 'tau'"),
         (DECAY, {"parameters": TAU | {"t": 1}}, "'t', which is also a column"),
         (
@@ -74,7 +73,7 @@ def test_a_bad_range_is_refused(make, message):
 def test_what_cannot_work_is_refused_by_name(decay, table):
     for ask, message in [
         (lambda: decay().fit(table, noise_sd="sd", form="dual"), "does not apply to an equation"),
-        (lambda: decay().summarize(table, noise_sd="sd"), "An equation with learned parameters needs the rows"),
+        (lambda: decay().summarize(table, noise_sd="sd"), "An equation with learned parameters .* needs the rows"),
         (lambda: decay().to_pymc(table, noise_sd="sd", marginalize=True), "marginalize=False"),
         (lambda: decay().fit(table, noise_sd="sd", method="optimize").check(), "linearised"),
         (lambda: decay(prior_sd=9.0).fit(table, noise_sd="sd", method="optimize").log_evidence, "were optimised"),

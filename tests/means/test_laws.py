@@ -28,7 +28,9 @@ def test_each_function_has_its_slopes_and_its_twin_in_pymc(name):
     def at(values, functions=None):
         return Evaluation(dict(zip(call.arguments, values, strict=True)), functions)
 
-    assert at(values, TENSORS).value(call).eval(mode="FAST_COMPILE") == pytest.approx(at(values).value(call), rel=1e-13)
+    if name != "voigt":  # PyTensor has no Faddeeva function, so `check` refuses it.
+        twin = at(values, TENSORS).value(call).eval(mode="FAST_COMPILE")
+        assert twin == pytest.approx(at(values).value(call), rel=1e-13)
     for place in range(name == "where", size * (name not in TESTS)):
         step, slope = 1e-6 * np.eye(size)[place, :, None], at(values).slope(call, "abc"[place])
         difference = (at(values + step).value(call) - at(values - step).value(call)) / 2e-6

@@ -227,11 +227,8 @@ class Translator:
             cure = "Use center(x) or scale(x), write the number itself, or add a column to the table."
             return self.refusal(node, why, cure)
         offered = ["I", "Q", "offset", *TRANSFORMS, *ELEMENTWISE, *self._functions]
-        cure = (
-            f"{near_miss(name, offered)} {_AS_COLUMN} Put a column's name in `backticks` if it has brackets. "
-            "In Python, a function of your own goes in Model(functions=…)."
-        )
-        return self.refusal(node, f"a formula calls only {', '.join(offered)}", cure.strip())
+        cure = near_miss(name, offered).strip() or f"{_AS_COLUMN} Or in Python, pass it in Model(functions=…)."
+        return self.refusal(node, f"a formula calls only {', '.join(offered)}", cure)
 
     def _transform(self, node: ast.Call, name: str, is_factor: bool) -> Call:
         """A function with training state: its first argument reads the rows, and the others are options."""
