@@ -20,6 +20,8 @@ from bayes_wreg._inference.proposal import Proposal, log_sum_exp, normalised_wei
 from bayes_wreg._inference.space import Space
 from bayes_wreg._solvers.solver import Solver
 
+PILOT_DRAWS = 1200
+"""Enough to weigh the bulk, where its density is only estimated."""
 _FIRST_SCOUTS = 400
 _SCOUTS_PER_COMPONENT = 200
 """In the first round. A comb of modes may have further teeth, which are narrow and so take many scouts to find."""
@@ -75,10 +77,12 @@ def find_far_mass(
     marginal: Marginal,
     pilot: tuple[Array, Array],
     rng: np.random.Generator,
+    values_at: Callable[[Array], Array] | None = None,
 ) -> FarMass | None:
     """What the proposal misses of a log density over the hyperparameters of `marginal`, if that matters.
 
-    `pilot` are some importance draws and their log weights.
+    `pilot` are some importance draws and their log weights. `values_at` gives the values whose variances matter, from
+    the coordinates. By default those are the hyperparameters.
     """
     space = marginal.space
     pilot_u, pilot_log_weights = pilot
@@ -98,7 +102,7 @@ def find_far_mass(
         u, log_weights = scouts.weigh(density, count, rng)
         log_densities = log_weights + scouts.log_density(u) - log_evidence
         log_masses = log_weights - log_evidence - np.log(count)
-        distances = _distances(space, u, bulk)
+        distances = _distances(values_at or space.natural, u, bulk)
         log_in_variance = log_masses + 2 * np.log(distances)
 
         log_proposal = proposal.log_density(u)
@@ -138,10 +142,10 @@ def _toward_priors(space: Space, centre: Array, sds: Array) -> Proposal:
     return Proposal(np.array([0.35, 0.35, 0.3]), centres, np.array([np.diag(row) for row in widths]))
 
 
-def _distances(space: Space, u: Array, bulk: Array) -> Array:
+def _distances(values_at: Callable[[Array], Array], u: Array, bulk: Array) -> Array:
     """How far each point lies from the bulk, in sds of the value in which it is farthest; and at least 1."""
-    values = space.natural(bulk)
-    scores = np.abs(space.natural(u) - np.median(values, axis=0)) / values.std(axis=0)
+    values = values_at(bulk)
+    scores = np.abs(values_at(u) - np.median(values, axis=0)) / values.std(axis=0)
     return np.nan_to_num(scores).max(axis=1).clip(1, _FARTHEST_SDS)
 
 

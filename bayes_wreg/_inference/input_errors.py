@@ -9,13 +9,16 @@ import numpy as np
 
 from bayes_wreg._common import Array, require_memory
 from bayes_wreg._errors import InputError
+from bayes_wreg._inference.far_mass import FarMass
 from bayes_wreg._inference.gibbs.input_jump import MOST_ROWS, JumpOverInputs
 from bayes_wreg._inference.gibbs.sampler import Gibbs
+from bayes_wreg._inference.gibbs.unreached import MOST_UNREACHED
 from bayes_wreg._inference.importance import sample
 from bayes_wreg._inference.learned import Fault, Learned
 from bayes_wreg._inference.marginal import Differenced, Marginal
 from bayes_wreg._inference.proposal import Proposal
 from bayes_wreg._inference.search.modes import Mode, find_modes
+from bayes_wreg._inference.tails import FEW_DRAWS
 from bayes_wreg._means.noisy_inputs import NoisyInputs
 from bayes_wreg._solvers.given_slopes import GivenSlopes
 
@@ -29,13 +32,29 @@ class _GibbsWithInputs(Gibbs):
 
     def __init__(self, density: Marginal, face_value_modes: list[Mode], count: int) -> None:
         super().__init__(density, face_value_modes, count)
+        self.far: FarMass | None = None
         if self.problem.data.n_rows > MOST_ROWS:
             return
         best = self.modes[0]
         reference = self.joint.completed(best.u[None], best.residuals[None], None)
         jump = JumpOverInputs(self.joint, cast(GivenSlopes, density.solver), reference, self._lines(face_value_modes))
-        jump.adapt([], np.random.default_rng(0))
+        self.far = jump.far
         self.moves.insert(1, jump)  # It needs the latest w, which only the first move leaves as it is.
+
+    def sample(self, draws: int, chains: int, rng: np.random.Generator) -> tuple[Learned, Fault | None]:
+        learned, fault = super().sample(draws, chains, rng)
+        if self.far is not None and self._rests_on_rare_slopes(learned, self.far):
+            learned = replace(learned, coefficient_order=min(learned.coefficient_order, 2.0))
+        return learned, fault
+
+    def _rests_on_rare_slopes(self, learned: Learned, far: FarMass) -> bool:
+        """Whether much of a slope's variance lies so far out that only a few draws are due there."""
+        solver = cast(GivenSlopes, self.density.solver)
+        drawn = solver.slopes(learned.points)[0]
+        squared_scores = (((solver.slopes(far.points)[0] - drawn.mean(axis=0)) / drawn.std(axis=0)) ** 2).max(axis=1)
+        descending = np.argsort(-squared_scores)
+        rare = descending[np.cumsum(far.masses[descending]) < FEW_DRAWS / len(drawn)]
+        return bool(far.masses[rare] @ squared_scores[rare] > MOST_UNREACHED)
 
     def _lines(self, face_value_modes: list[Mode]) -> Proposal:
         """Equal shares for the modes at face value, the best modes over the rows' unknowns, and a wide range of slopes.

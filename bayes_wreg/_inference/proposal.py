@@ -108,6 +108,11 @@ class Proposal:
         roots[:, :size, :size] = self.roots
         return Proposal(self.shares, np.pad(self.centres, ((0, 0), (0, count))), roots)
 
+    def of_first_axes(self, count: int) -> Proposal:
+        """With the same centres and covariances on this many axes, and without the rest."""
+        roots = self.roots[:, :count]
+        return Proposal(self.shares, self.centres[:, :count], np.linalg.cholesky(roots @ roots.mT))
+
     @property
     def _dof(self) -> float:
         # Heavy enough for the exponential tails of a log scale, yet not wasteful in many dimensions.

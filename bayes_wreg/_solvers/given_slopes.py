@@ -125,7 +125,7 @@ class GivenSlopes(Solver):
         self.blocks = [(rows, likelihood.of(likelihood.stated.rows_alone(rows))) for rows in slices(n_rows, _ROWS)]
         self.points_at_once = _IN_CACHE // (min(n_rows, _ROWS) * self.n_inputs)
 
-    def _slopes(self, points: Array) -> tuple[Array, Array]:
+    def slopes(self, points: Array) -> tuple[Array, Array]:
         """β (B, P), and the log Jacobian of the map to it."""
         scatter = self.population.covariance(self.problem.split(points))
         inverse, determinant = inverted(scatter)
@@ -168,7 +168,7 @@ class GivenSlopes(Solver):
 
     def posteriors(self, points: Array, completed: Completed | None = None) -> _Posteriors:
         """Of all that is Gaussian given the slopes, with the true inputs integrated out."""
-        slopes, jacobian = self._slopes(points)
+        slopes, jacobian = self.slopes(points)
         forms, logdet_rows = self._row_forms(points, slopes, completed)
         prior_forms, logdet_prior = self.plain.prior.at(self.problem.split(points), len(points))
         of_w = self.entries[-1]

@@ -88,6 +88,8 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(60244, id="limits on one side leave a group's sd the tail of its prior"),
         pytest.param(61859, id="the noise explains all on a plateau that no ridge leads to"),
         pytest.param(60804, id="a faint plateau of Gaussian noise holds much of the variance of dof"),
+        pytest.param(62309, id="a very precise row that is wrong is explained by a vast scale"),
+        pytest.param(62235, id="errors in x leave faint mass on far steeper lines"),
         pytest.param(62007, id="a group's sd beside an equation has nodes too far out for the blocked factor"),
     ],
 )

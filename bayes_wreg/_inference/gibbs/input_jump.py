@@ -11,12 +11,14 @@ The present state counts among its own, so the move is exact (Andrieu and Robert
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._gaussian.solution import squares
+from bayes_wreg._inference.far_mass import PILOT_DRAWS, FarMass, find_far_mass
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.gibbs.moves import Move, State, accepts, fitted_by_importance
 from bayes_wreg._inference.proposal import Proposal, log_sum_exp
@@ -48,7 +50,13 @@ class JumpOverInputs(Move):
         self.joint = joint
         self.solver = solver
         self.reference = reference
-        self.proposal = proposal.with_standard_axes(solver.n_free)
+
+        rng = np.random.default_rng(0)
+        self.proposal = self._near = fitted_by_importance(
+            proposal.with_standard_axes(solver.n_free), partial(self._log_density, rng), rng
+        )
+        self.far = self._far_mass(rng)
+        self.adapt([], rng)
 
     def __call__(self, state: State, rng: np.random.Generator) -> State:
         trial = self._lines(self.proposal.draw(len(state.u), rng), rng)
@@ -60,12 +68,30 @@ class JumpOverInputs(Move):
 
     def adapt(self, history: list[State], rng: np.random.Generator) -> None:
         """Fit the proposal to its own importance draws. The chains may all be stuck, so it learns nothing from them."""
+        self.proposal = self._near = fitted_by_importance(self._near, partial(self._log_density, rng), rng)
+        if self.far is not None:
+            far = replace(self.far, proposal=self.far.proposal.with_standard_axes(self.solver.n_free))
+            self.proposal = far.added_to(self._near)
 
-        def log_density(states: Array) -> Array:
-            parts = slices(len(states), _STATES_AT_ONCE)
-            return np.concatenate([self._lines(states[part], rng).log_density for part in parts])
+    def _log_density(self, rng: np.random.Generator, states: Array) -> Array:
+        parts = slices(len(states), _STATES_AT_ONCE)
+        return np.concatenate([self._lines(states[part], rng).log_density for part in parts])
 
-        self.proposal = fitted_by_importance(self.proposal, log_density, rng)
+    def _far_mass(self, rng: np.random.Generator) -> FarMass | None:
+        """Where the true inputs hardly differ, the line may be very steep."""
+        space = self.joint.density.space
+
+        def estimated_density(u: Array) -> Array:
+            scores = rng.standard_normal((len(u), self.solver.n_free))
+            return self._log_density(rng, np.hstack([u, scores])) + squares(scores) / 2
+
+        def with_slopes(u: Array) -> Array:
+            points = space.natural(u)
+            return np.hstack([points, self.solver.slopes(points)[0]])
+
+        near = self._near.of_first_axes(space.size)
+        pilot = near.weigh(estimated_density, PILOT_DRAWS, rng)
+        return find_far_mass(near, estimated_density, self.joint.density, pilot, rng, with_slopes)
 
     def _references(self, count: int) -> Completed:
         return self.reference[np.zeros(count, int)]

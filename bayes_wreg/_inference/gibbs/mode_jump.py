@@ -17,7 +17,7 @@ from functools import partial
 import numpy as np
 
 from bayes_wreg._common import Array
-from bayes_wreg._inference.far_mass import find_far_mass
+from bayes_wreg._inference.far_mass import PILOT_DRAWS, find_far_mass
 from bayes_wreg._inference.gibbs.joint import Joint
 from bayes_wreg._inference.gibbs.moves import Move, State, accepts, fitted_by_importance
 from bayes_wreg._inference.proposal import Proposal, log_sum_exp
@@ -31,7 +31,6 @@ _MOST_MODES = 6
 _LEAST_NOISE = -2.0
 """A mode's curve may pass through its rows, and its noise then shrinks far below the posterior's. This is its log."""
 _REWEIGHTINGS = 2
-_PILOT_DRAWS = 1200
 _FAR_SWEEPS = 0.25
 """The share of sweeps that try for far mass, which costs several solves."""
 _WORTH_JUMPING = 1e-3
@@ -91,7 +90,7 @@ class JumpBetweenModes(Move):
             return _Working.from_face_value(joint, u, rng).estimated_density(rng)
 
         # Modes may share their hyperparameters, and so their estimates: only the heaviest is a safe measure.
-        pilot = self.proposals[0].weigh(densities[0], _PILOT_DRAWS, rng)
+        pilot = self.proposals[0].weigh(densities[0], PILOT_DRAWS, rng)
         self.far = find_far_mass(Proposal.joined(self.proposals), density_anywhere, joint.density, pilot, rng)
         self.reaches_far_mass = self.far is not None and self.far.masses.sum() > _WORTH_JUMPING
         if self.far is not None and self.reaches_far_mass:

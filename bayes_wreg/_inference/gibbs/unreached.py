@@ -29,7 +29,7 @@ _MOST_ENTRIES = 100
 """In the table. With more rows, the tails of a coefficient are light."""
 _NEARLY_ALONE = 0.99
 """With such a leverage, the other rows hardly hold what a row sets."""
-_MOST_UNREACHED = 0.15
+MOST_UNREACHED = 0.15
 """The share of a variance that may lie beyond the draws."""
 
 
@@ -47,7 +47,7 @@ def without_unreached_sds(learned: Learned, joint: Joint, modes: list[JointMode]
     """The draws still give intervals where an sd rests on mass that they do not reach. That sd is then NaN."""
     if _has_rare_far_mode(modes, states):
         return replace(learned, coefficient_order=2.0, orders=np.full(joint.density.space.size, 2 * FOR_DRAWS))
-    if _has_heavy_tails(joint, learned) and _unreached_variance(joint, modes[0], states) > _MOST_UNREACHED:
+    if _has_heavy_tails(joint, learned) and _unreached_variance(joint, modes[0], states) > MOST_UNREACHED:
         return replace(learned, coefficient_order=2.0)
     return learned
 

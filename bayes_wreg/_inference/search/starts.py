@@ -21,6 +21,8 @@ from bayes_wreg._inference.space import Space
 _STEPS_FROM_MODE = np.array([-8.0, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8])
 _AROUND_DATA_SCALE = np.arange(-4.5, 2)
 """A scan along an axis visits both of these: steps from the mode, and fixed positions."""
+_FAR_STEPS_OF_NOISE = np.arange(10.0, 22, 2)
+"""And one along the noise visits these, since a very precise row that is wrong needs a vast scale to be explained."""
 _VANISHED_LOG_SD = -8.0
 _VISIBLE_LOG_SD = -2.0
 """An sd below the first of these has no effect on the fit. At the second it has."""
@@ -114,7 +116,8 @@ def _lines_along_axes(space: Space, mode: Array) -> list[Array]:
         suggested: Array = np.empty(0)
         if parameter.scan is not None:
             suggested = parameter.coordinates(parameter.scan()[:, None])[:, 0]
-        positions = np.unique(np.r_[mode[axis] + _STEPS_FROM_MODE, _AROUND_DATA_SCALE, suggested])
+        steps = np.r_[_STEPS_FROM_MODE, _FAR_STEPS_OF_NOISE if space.of_noise[axis] else []]
+        positions = np.unique(np.r_[mode[axis] + steps, _AROUND_DATA_SCALE, suggested])
 
         line = np.tile(restored if len(suggested) else mode, (len(positions), 1))
         line[:, axis] = positions
