@@ -203,11 +203,11 @@ class Model(Description):
             model = under_method(self._for_errors(states_errors(noise)), options)
             source = model._source(X, y)
             try:
-                rows = observe(source, model._noise, noise, missing, thorough=False)
+                rows = observe(source, model._noise, noise, missing, thorough=False, may_be_exact=model._has_kernel)
                 return sound_posterior(*fit_data(model, rows, options, notices))
             except RangeError:
                 # A large X was not searched for NaN. If that is the cause, a thorough reading raises with the rows.
-                observe(source, model._noise, noise, missing)
+                observe(source, model._noise, noise, missing, may_be_exact=model._has_kernel)
                 raise
 
     @shows_progress("Summarising the rows")

@@ -27,6 +27,7 @@ from bayes_wreg._problem.description import Described
 from bayes_wreg._progress import shows_progress
 from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
+from bayes_wreg._results.components import components
 from bayes_wreg._results.diagnostics import diagnostics
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.effects import effects_of, levels_of
@@ -171,7 +172,8 @@ class Posterior(Generic[Described]):
         effects
             False gives the population's curve, which needs no grouping column.
         new_levels
-            Whether a label that the fit never saw gets an effect from the prior, shared by its rows.
+            Whether a label that the fit never saw gets an effect from the prior, shared by its rows. If X has no
+            column for a grouping, all its rows are in one new level.
 
         Returns
         -------
@@ -269,18 +271,43 @@ class Posterior(Generic[Described]):
         """Each row without its stated error: the curve plus its share of `extra_sd`. These are metafor's `blup`."""
         return true_values(self._fit)
 
+    @shows_progress("Taking the curve apart")
+    def components(self, X: Inputs | None = None) -> dict[str, Distribution]:
+        """Take the curve apart into its summands, such as a trend and a season, or each of several peaks.
+
+        Parameters
+        ----------
+        X
+            M rows of inputs, as for `predict`. By default they are the fitted rows.
+
+        Returns
+        -------
+        dict
+            For each summand of the mean, as written, its `Distribution` at those rows. Their means add up to that of
+            `predict`. Each summand of a kernel is one, under its name in `hyper`.
+
+        Examples
+        --------
+        >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
+        >>> {name: part.mean.round(1) for name, part in post.components({"x": [2, 4]}).items()}
+        {'Intercept': array([0.8, 0.8]), 'x': array([3., 6.])}
+        """
+        design = self._fit.problem.data.design
+        return components(self._fit, self._fit.rows("components") if X is None else observe_at(design, X, True, False))
+
     @shows_progress("Measuring the heterogeneity")
     def heterogeneity(self) -> Heterogeneity:
-        """Measure how far the rows differ beyond their stated errors, in a fit with one `extra_sd`.
+        """Measure how far the rows differ beyond their stated errors, with one `extra_sd` or groups of intercepts.
 
         Returns
         -------
         Heterogeneity
-            Cochran's `q` with its `dof` and `p_value`, and `i2`, the `Distribution` of I² from 0 to 1.
+            Cochran's `q` with its `dof` and `p_value`; `i2`, the `Distribution` of I² from 0 to 1; and its `shares`.
 
         Notes
         -----
-        I² is τ² / (τ² + (N − D) / tr P), where τ is `extra_sd` and P = G − GX(XᵀGX)⁻¹XᵀG for the stated precision G.
+        I² is τ² / (τ² + (N − D) / tr P), where τ² is the sum of the squares of `extra_sd` and each `group_sd`, and
+        P = G − GX(XᵀGX)⁻¹XᵀG for the stated precision G.
 
         Examples
         --------
@@ -645,7 +672,9 @@ class Posterior(Generic[Described]):
             else:
                 source = old.design.source(X, y, response=True)
                 try:
-                    both = concatenate(old, observe(source, self.model._noise, noise, missing))
+                    both = concatenate(
+                        old, observe(source, self.model._noise, noise, missing, may_be_exact=self.model._has_kernel)
+                    )
                 except NoRowsError as empty:  # No new row counts, so only the tallies of rows left out change.
                     both = replace(old, n_given=old.n_given + source.n_rows, n_missing=old.n_missing + empty.n_missing)
             fit = refit(self._fit, both, options, notices)

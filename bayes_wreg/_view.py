@@ -123,9 +123,9 @@ class View:
         return report.shown(table, report.monte_carlo_errors(self._fit, self._post._parts())).to_string()
 
     @property
-    def interval_notes(self) -> list[str]:
-        """For optimised variances, a line that says what the intervals allow for."""
-        return report.interval_notes(self._fit)
+    def notes_below(self) -> list[str]:
+        """How much each smooth bends, and what the intervals allow for."""
+        return report.notes(self._fit)
 
     def chi2_warning(self) -> FitWarning | None:
         """What χ² says against the stated errors, unless the fit has already warned of it."""

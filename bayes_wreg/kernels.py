@@ -1,9 +1,10 @@
 """Kernels: positive semi-definite functions k(x, x′). `kernel(A, B)` is the matrix; `+` and `*` combine them.
 
-`amplitude` is an sd. `columns` picks the inputs that a kernel sees, by position or name. Each formula is written once,
-over an array namespace `xp`: NumPy (real, or complex for derivatives) or `pytensor.tensor`.
+`amplitude` is an sd. `columns` picks the inputs that a kernel sees, by position or name. `by` gives each level of a
+column a curve of its own. Each formula is written once, over an array namespace `xp`: NumPy (real, or complex for
+derivatives) or `pytensor.tensor`.
 
-A kernel is a tree of sums and products, whose leaves are the named kernels. A new leaf needs only `_matrix`. It is
+A kernel is a tree of sums and products, whose leaves are the named kernels. A new leaf needs only `_covariance`. It is
 fitted faster if it also has `_features`, a finite basis, or `_drift`, a state-space form.
 """
 
@@ -17,7 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -129,10 +130,14 @@ class Kernel:
         """k between each row of A and each row of B, computed with the array namespace `xp`."""
         raise NotImplementedError
 
+    def _paired(self, A: Array, B: Array) -> Array:
+        """k between each row of A and the same row of B."""
+        blocks = (np.array_split(rows, len(A) // _DIAGONAL_BLOCK_ROWS + 1) for rows in (A, B))
+        return np.concatenate([np.diagonal(self._matrix(a, b, np)) for a, b in zip(*blocks, strict=True)])
+
     def _diagonal(self, A: Array) -> Array:
         """k(x, x) for each row."""
-        blocks = np.array_split(A, len(A) // _DIAGONAL_BLOCK_ROWS + 1)
-        return np.concatenate([np.diagonal(self._matrix(block, block, np)) for block in blocks])
+        return self._paired(A, A)
 
     def _n_features(self, n_inputs: int) -> float:
         """The length of the feature map φ with k(x, x′) = φ(x)ᵀφ(x′). It is infinite for most kernels."""
@@ -146,6 +151,14 @@ class Kernel:
         """The position of the input that serves as time, if every summand has a state-space form on that one input."""
         return None
 
+    def _level_input(self) -> Any:
+        """The input between whose levels it is zero, if there is one."""
+        raise NotImplementedError
+
+    def _level_columns(self) -> tuple[Any, ...]:
+        """Every `by` in it."""
+        return tuple(dict.fromkeys(leaf.by for leaf in self._leaves() if leaf.by is not None))
+
     def _summands(self) -> list[Kernel]:
         """The kernels that add up to this one."""
         return [self]
@@ -158,11 +171,14 @@ class Kernel:
         """The same sums and products of other leaves, which are taken in the order of `_leaves`."""
         raise NotImplementedError
 
+    def _leaf_names(self) -> list[str]:
+        """How the names of each leaf's hyperparameters start."""
+        n_leaves = len(self._leaves())
+        return [f"kernel.{number}" for number in range(n_leaves)] if n_leaves > 1 else ["kernel"]
+
     def _arguments(self) -> Iterator[_KernelArgument]:
         """Every continuous argument of every leaf, whether fixed or learned."""
-        leaves = self._leaves()
-        for number, leaf in enumerate(leaves):
-            prefix = f"kernel.{number}" if len(leaves) > 1 else "kernel"
+        for number, (prefix, leaf) in enumerate(zip(self._leaf_names(), self._leaves(), strict=True)):
             for argument in _CONTINUOUS_ARGUMENTS:
                 if hasattr(leaf, argument):
                     yield _KernelArgument(f"{prefix}.{argument}", number, argument, getattr(leaf, argument))
@@ -175,7 +191,7 @@ class Kernel:
     def _column_names(self) -> tuple[str, ...]:
         """The names of the inputs that it reads. Beside a formula there are no positions, so each must be named."""
         for leaf in self._leaves():
-            if not leaf._suits_a_formula:
+            if not leaf._suits_a_formula or isinstance(leaf.by, int):
                 raise InputError(
                     f"With a formula, {leaf!r} needs its inputs by name,",
                     cure="such as columns=['x'].",
@@ -202,13 +218,23 @@ class Kernel:
                 object.__setattr__(leaves[leaf_number], argument, values[name])
         return self._with_leaves(iter(leaves))
 
-    def _located(self, names: Sequence[Any]) -> Kernel:
-        """A copy whose `columns` are positions among the inputs called `names`."""
+    def _located(self, names: Sequence[Any], levels_follow: bool = False) -> Kernel:
+        """A copy whose `columns` and `by` are positions among the inputs called `names`.
+
+        With `levels_follow`, each of `_level_columns` has a further input after those, which holds its levels.
+        """
+        by = self._level_columns()
+        labels = [_position(column, names) for column in by if column in names or isinstance(column, int)]
+        others = [position for position in range(len(names)) if position not in labels]
+
         leaves = [copy.copy(leaf) for leaf in self._leaves()]
         for leaf in leaves:
-            positions = tuple(_position(column, names) for column in leaf._columns or range(len(names)))
+            positions = tuple(_position(column, names) for column in leaf._columns or others)
             leaf._require_inputs(len(positions))
             object.__setattr__(leaf, "columns", positions)
+            if leaf.by is not None:
+                position = len(names) + by.index(leaf.by) if levels_follow else _position(leaf.by, names)
+                object.__setattr__(leaf, "by", position)
         return self._with_leaves(iter(leaves))
 
 
@@ -239,6 +265,10 @@ class _Leaf(Kernel):
     """A kernel that is no sum or product."""
 
     columns: int | str | Sequence[int | str] | None = field(default=None, kw_only=True)
+    by: int | str | None = field(default=None, kw_only=True)
+
+    _is_stationary: ClassVar[bool] = True
+    """Whether it depends on the difference of its inputs alone."""
 
     def __post_init__(self) -> None:
         for _, _, argument, value in self._arguments():
@@ -249,13 +279,43 @@ class _Leaf(Kernel):
             object.__setattr__(self, argument, checked)
         if self.columns is not None:
             object.__setattr__(self, "columns", _checked_columns(self.columns))
+        if is_list(self.by):
+            raise InputError(Argument("by"), " takes one column.", cure="Join the labels into one.")
+        if self.by is not None and not isinstance(self.by, str):
+            object.__setattr__(self, "by", count(self.by, "by", 0))
+        if self.by is not None and self.by in self._columns:
+            fault = f" is {self.by!r}, which is also among the kernel's columns."
+            raise InputError(Argument("by"), fault, cure="Name the labels in by, and the numbers in columns.")
 
     def __repr__(self) -> str:
-        names = [argument.name for argument in fields(self) if argument.name != "columns"]
-        if self.columns is not None:
-            names.append("columns")
+        names = [argument.name for argument in fields(self) if not argument.kw_only]
+        names += [name for name in ("columns", "by") if getattr(self, name) is not None]
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({arguments})"
+
+    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+        covariance = self._covariance(A, B, xp)
+        by = self._value("by")
+        return covariance if by is None else covariance * (A[:, by, None] == B[:, by])
+
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
+        """`_matrix`, within one level of any `by`."""
+        raise NotImplementedError
+
+    def _paired(self, A: Array, B: Array) -> Array:
+        if not self._is_stationary:
+            return super()._paired(A, B)
+        return self._matrix(np.zeros((1, A.shape[1])), A - B, np)[0]
+
+    def _n_features(self, n_inputs: int) -> float:
+        return self._n_own_features(n_inputs) if self.by is None else math.inf
+
+    def _n_own_features(self, n_inputs: int) -> float:
+        """`_n_features`, within one level of any `by`."""
+        return math.inf
+
+    def _level_input(self) -> Any:
+        return self.by
 
     def _leaves(self) -> list[_Leaf]:
         return [self]
@@ -317,7 +377,7 @@ class _Stationary(_Leaf):
     lengthscale: Lengths
     amplitude: float | Prior = 1.0
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         from scipy.spatial.distance import cdist
 
         # Differences come before any scaling or squaring, which keeps the distances between timestamps exact.
@@ -353,6 +413,8 @@ class RBF(_Stationary):
         The prior sd of the curve, in the units of y.
     columns
         The inputs that it sees, by position or name. By default all; beside a formula they must be named.
+    by
+        A column of labels. Each of its levels then has an independent curve, and all share the other arguments.
     """
 
     def _shape(self, squared: Any, xp: Any) -> Any:
@@ -364,7 +426,7 @@ class Matern12(_Stationary, _Markov):
 
     Parameters
     ----------
-    lengthscale, amplitude, columns
+    lengthscale, amplitude, columns, by
         As in `RBF`.
     """
 
@@ -380,7 +442,7 @@ class Matern32(_Stationary, _Markov):
 
     Parameters
     ----------
-    lengthscale, amplitude, columns
+    lengthscale, amplitude, columns, by
         As in `RBF`.
     """
 
@@ -397,7 +459,7 @@ class Matern52(_Stationary, _Markov):
 
     Parameters
     ----------
-    lengthscale, amplitude, columns
+    lengthscale, amplitude, columns, by
         As in `RBF`.
     """
 
@@ -426,7 +488,7 @@ class Oscillator(_Markov):
     quality
         Any number above 0. The phase is kept for about quality/π cycles. At ½ the kernel is `Matern32`, and below that
         nothing oscillates.
-    amplitude, columns
+    amplitude, columns, by
         As in `RBF`.
 
     Examples
@@ -439,7 +501,7 @@ class Oscillator(_Markov):
     quality: float | Prior
     amplitude: float | Prior = 1.0
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         quality = self._value("quality")
         phase = np.abs(self._seen(A) - self._seen(B).T) * (2 * np.pi / self._value("period"))  # ωr
         decay = phase / (2 * quality)  # γr
@@ -492,7 +554,7 @@ class Periodic(_Leaf):
         In the units of the inputs.
     lengthscale
         ℓ, which has no unit. Below 1 the shape within a period is sharp; far above, it is a sinusoid.
-    amplitude, columns
+    amplitude, columns, by
         As in `RBF`.
     """
 
@@ -500,7 +562,7 @@ class Periodic(_Leaf):
     lengthscale: Lengths
     amplitude: float | Prior = 1.0
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         A = self._seen(A)
         B = self._seen(B)
         frequency = np.pi / self._value("period")
@@ -519,16 +581,17 @@ class Linear(_Leaf):
     ----------
     amplitude
         The prior sd of each slope.
-    columns
+    columns, by
         As in `RBF`.
     """
 
     amplitude: float | Prior = 1.0
+    _is_stationary = False
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         return self._value("amplitude") ** 2 * (self._seen(A) @ self._seen(B).T)
 
-    def _n_features(self, n_inputs: int) -> float:
+    def _n_own_features(self, n_inputs: int) -> float:
         return len(self._columns or range(n_inputs))
 
     def _features(self, A: Array) -> Array:
@@ -545,22 +608,23 @@ class Polynomial(_Leaf):
         A whole number from 1.
     offset
         The weight of the lower powers. Zero leaves them out.
-    amplitude, columns
+    amplitude, columns, by
         As in `RBF`.
     """
 
     degree: int
     offset: float | Prior = 1.0
     amplitude: float | Prior = 1.0
+    _is_stationary = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "degree", count(self.degree, "degree"))
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         return self._value("amplitude") ** 2 * (self._value("offset") + self._seen(A) @ self._seen(B).T) ** self.degree
 
-    def _n_features(self, n_inputs: int) -> float:
+    def _n_own_features(self, n_inputs: int) -> float:
         return math.comb(len(self._columns or range(n_inputs)) + self.degree, self.degree)
 
     def _features(self, A: Array) -> Array:
@@ -581,6 +645,8 @@ class Constant(_Leaf):
     ----------
     amplitude
         The prior sd of that level.
+    by
+        As in `RBF`.
     """
 
     amplitude: float | Prior
@@ -589,10 +655,10 @@ class Constant(_Leaf):
     def _suits_a_formula(self) -> bool:
         return self.columns is None or super()._suits_a_formula
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         return self._value("amplitude") ** 2 * np.ones((len(A), len(B)))
 
-    def _n_features(self, n_inputs: int) -> float:
+    def _n_own_features(self, n_inputs: int) -> float:
         return 1
 
     def _features(self, A: Array) -> Array:
@@ -604,6 +670,7 @@ class _Custom(_Leaf):
     """A user's callable. It receives two 2-D arrays."""
 
     function: Callable[[Array, Array], Any]
+    _is_stationary = False
 
     def __repr__(self) -> str:
         return repr(self.function)
@@ -626,10 +693,10 @@ class _Custom(_Leaf):
                 cure="Work such numbers out once, outside the kernel.",
             )
 
-    def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
+    def _covariance(self, A: Array, B: Array, xp: Any) -> Any:
         if not len(A) or not len(B):
             return np.zeros((len(A), len(B)))
-        matrix = floats(self.function(np.array(A), np.array(B)), "The kernel's result")
+        matrix = floats(self.function(np.array(self._seen(A)), np.array(self._seen(B))), "The kernel's result")
         if matrix.shape != (len(A), len(B)):
             raise InputError(
                 f"kernel(A, B) returned shape {matrix.shape} for A of shape {A.shape} and B of shape {B.shape}.",
@@ -671,7 +738,15 @@ class _Sum(_Combination):
 
     def _series_input(self) -> int | None:
         first, *others = (part._series_input() for part in self.parts)
+        has_one_by = len({part._level_input() for part in self.parts}) == 1
+        return first if has_one_by and all(other == first for other in others) else None
+
+    def _level_input(self) -> Any:
+        first, *others = (part._level_input() for part in self.parts)
         return first if all(other == first for other in others) else None
+
+    def _paired(self, A: Array, B: Array) -> Array:
+        return reduce(operator.add, (part._paired(A, B) for part in self.parts))
 
     def _summands(self) -> list[Kernel]:
         return [summand for part in self.parts for summand in part._summands()]
@@ -683,6 +758,12 @@ class _Product(_Combination):
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         return reduce(operator.mul, (part._matrix(A, B, xp) for part in self.parts))
+
+    def _paired(self, A: Array, B: Array) -> Array:
+        return reduce(operator.mul, (part._paired(A, B) for part in self.parts))
+
+    def _level_input(self) -> Any:
+        return next((by for part in self.parts if (by := part._level_input()) is not None), None)
 
     def _n_features(self, n_inputs: int) -> float:
         return math.prod(part._n_features(n_inputs) for part in self.parts)

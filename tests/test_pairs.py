@@ -25,6 +25,7 @@ NAMES = [
     "xerrors+student",
     "groups+equation+student",
     "groups+kernel+limits",
+    "groups+serial+limits",
     "equation+pooledcoef",
     "equation+pooledparameter",
     "relative",

@@ -104,7 +104,7 @@ class Source:
             TableSource(formula, empty.astype(labels), in_pieces=True).build(None)
         except InputError:
             return False
-        return self.n_rows > 0 and not parse(formula).groups
+        return self.n_rows > 0 and not (parse(formula).groups or parse(formula).smooths)
 
     def pieces(self) -> Iterator[pd.DataFrame]:
         """The rows in order, about `PIECE` at a time."""

@@ -46,7 +46,7 @@ def _text(post: Posterior, table: Any, derived: dict[str, list[float]], goodness
     """The report for a person: a heading, the summary with any derived rows, χ², and the check."""
     fit = view(post)
     derived_table = pd.DataFrame(derived.values(), list(derived), table.columns, dtype=float)
-    lines = [fit.heading, *fit.roles, fit.shown(pd.concat([table, derived_table])), *fit.interval_notes]
+    lines = [fit.heading, *fit.roles, fit.shown(pd.concat([table, derived_table])), *fit.notes_below]
     if goodness is not None and not np.isnan(goodness.p_value):
         lines.append(goodness._figures)
     if check is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
@@ -13,7 +13,7 @@ import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._data.groupings import Grouping
-from bayes_wreg._data.records import RowSubset, is_large
+from bayes_wreg._data.records import RowSubset, Smooth, is_large
 from bayes_wreg._data.row_by_row import Columns, depends_on_other_rows
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 from bayes_wreg._numbers import as_columns, floats, foreign, real_array
@@ -103,6 +103,7 @@ class ArrayDesign:
     coef_names: tuple[str, ...] = ()
     centers: Array | None = None
     tied_inputs: Any = None
+    has_effects: bool = True
 
     @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
@@ -141,7 +142,18 @@ class ArrayDesign:
 
     @property
     def population(self) -> ArrayDesign:
-        return self
+        return replace(self, has_effects=False)
+
+    @property
+    def smooths(self) -> tuple[Smooth, ...]:
+        return ()
+
+    def smooth_columns(self, inputs: Any, rows: Array | None = None) -> Array:
+        return np.empty((len(inputs), 0))
+
+    def component_columns(self, inputs: Any, rows: Array, X: Any) -> Iterator[tuple[str, Array, Array | float]]:
+        for column, name in enumerate(self.coef_names):
+            yield name, np.asarray(X) * (np.arange(len(self.coef_names)) == column), 0.0
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
@@ -151,7 +163,7 @@ class ArrayDesign:
     def signature(self) -> tuple[str, ...]:
         return self.coef_names
 
-    def source(self, X: Any, y: Any = None, *, response: bool) -> ArraySource:
+    def source(self, X: Any, y: Any = None, *, response: bool, may_lack_levels: bool = False) -> ArraySource:
         return ArraySource(X, y, self.basis, self.linear, design=self, response=response)
 
     def expand(self, inputs: Any) -> Any:

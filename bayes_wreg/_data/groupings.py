@@ -13,6 +13,8 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.labels import likeness, respelled
 from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 
+NEW_LEVEL = "(a new level)"
+"""The label of rows that were given none."""
 _MAX_SUGGESTED = 2000
 """At most this many levels are searched for one that a user may have meant."""
 
@@ -74,6 +76,7 @@ class Grouping:
         names: The names of its k columns.
         matrix: Those columns, (N, k). Each level has a random effect for each.
         blocks: The runs of columns whose effects correlate.
+        written: For each of those runs, the group term that it comes from.
     """
 
     name: str
@@ -82,6 +85,7 @@ class Grouping:
     names: tuple[str, ...]
     matrix: Array
     blocks: tuple[range, ...]
+    written: tuple[str, ...] = ()
 
     @classmethod
     def of_labels(cls, name: str, codes: Array, labels: tuple[list[Any], ...]) -> Grouping:

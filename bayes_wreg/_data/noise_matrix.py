@@ -107,7 +107,7 @@ def checked_sparse(matrix: Any, rows: Array, singular_allowed: bool) -> Any:
         raise InputError(_NOISE_COV, " is not symmetric in ", Rows(rows[asymmetric]), ".", cure=cure)
 
     matrix = sparse.csr_array((matrix + matrix.T) / 2)
-    layout = Layout(matrix)
+    layout = Layout.of(matrix)
     if len(rows):
         _require_definite_blocks(matrix, layout, sd, rows, singular_allowed)
     has_correlations = layout.pairs.shape[1] > len(rows)

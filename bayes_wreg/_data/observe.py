@@ -37,11 +37,18 @@ class NoiseModel(Protocol):
 
 
 def observe(
-    source: Source, noise: NoiseModel, arguments: Mapping[str, Any], missing: str = "raise", *, thorough: bool = True
+    source: Source,
+    noise: NoiseModel,
+    arguments: Mapping[str, Any],
+    missing: str = "raise",
+    *,
+    thorough: bool = True,
+    may_be_exact: bool = False,
 ) -> Observations:
     """The rows to fit. `arguments` holds the noise arguments by name; `thorough` is that of `Source.faults`.
 
-    Rows are dropped first, so that levels, knots and centres are learned only from those that count.
+    Rows are dropped first, so that levels, knots and centres are learned only from those that count. With
+    `may_be_exact`, an error may be zero though the noise adds nothing to it.
     """
     choice(missing, "missing", ("raise", "drop"))
     errors = GivenNoise(source, arguments)
@@ -51,7 +58,7 @@ def observe(
 
     kept, n_missing = _rows_that_count(source, errors, imperfections, missing == "drop", thorough)
     rows = None if len(kept) == source.n_rows else kept  # None spares a copy of all the rows.
-    stated = errors.take(rows, zero_allowed=noise._adds_variance)
+    stated = errors.take(rows, zero_allowed=noise._adds_variance or (may_be_exact and errors.values.ndim == 1))
     if stated.argument is None:
         stated = replace(stated, values=noise._unstated_sd * stated.values)
 
@@ -135,7 +142,8 @@ def observe_at(
         if not isinstance(flag, bool | np.bool_):
             raise InputError(Argument(name), f" must be True or False, not {flag!r}.")
     design = design if effects else design.population
-    return replace(observe_new(design.source(X, response=False), arguments, training), new_levels=bool(new_levels))
+    source = design.source(X, response=False, may_lack_levels=bool(new_levels))
+    return replace(observe_new(source, arguments, training), new_levels=bool(new_levels))
 
 
 def _refuse(masks: Mapping[Any, Array], counted: Array, fault: str, cure: Pieces) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.groupings import Grouping
+from bayes_wreg._data.groupings import Grouping, label_text
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._linalg.blocks import Blocks
 from bayes_wreg._linalg.covariance import Covariance, Dense, Independent
@@ -38,6 +38,52 @@ class RangeError(InputError):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Smooth:
+    """Where the coefficients of a term `s(x)` lie: from `first` on, a line and its bends for each of any `levels`."""
+
+    name: str
+    first: int
+    n_knots: int
+    n_distinct: int
+    levels: Sequence[Any] | None = None
+
+    @property
+    def width(self) -> int:
+        """The columns of one curve. It sums to zero, which takes one from the knots."""
+        return self.n_knots - 1
+
+    @property
+    def suffixes(self) -> list[str]:
+        """What tells its curves apart in their names."""
+        return [""] if self.levels is None else [f"[{label_text(level)}]" for level in self.levels]
+
+    @property
+    def curves(self) -> dict[str, slice]:
+        """The coefficients of each curve, by its name."""
+        starts = (self.first + code * self.width for code in range(len(self.suffixes)))
+        return {self.name + end: slice(at, at + self.width) for end, at in zip(self.suffixes, starts, strict=True)}
+
+    @property
+    def entries(self) -> slice:
+        return slice(self.first, self.first + self.width * len(self.suffixes))
+
+    @property
+    def entry_names(self) -> list[str]:
+        columns = ["line", *(f"bend {number}" for number in range(1, self.width))]
+        return [f"{curve}[{column}]" for curve in self.curves for column in columns]
+
+    @property
+    def trace_name(self) -> str:
+        """Its name in a trace, where a slash would start a group."""
+        return self.name.replace("/", "_")
+
+    @property
+    def axes(self) -> dict[str, list[str]]:
+        """Its axis in a trace."""
+        return {f"{self.trace_name}_dim": self.entry_names}
+
+
 class Design(Protocol):
     """The fitted map from inputs to the design matrix. It holds the training state: knots, levels, centres.
 
@@ -53,7 +99,15 @@ class Design(Protocol):
 
     @property
     def n_shown(self) -> int:
-        """How many of the coefficients a summary shows. The rest, which come last, are effects."""
+        """How many of the coefficients a summary shows. The rest, which come last, are effects and then smooths."""
+
+    @property
+    def smooths(self) -> tuple[Smooth, ...]:
+        """Where the coefficients of each term `s(x)` lie."""
+
+    @property
+    def has_effects(self) -> bool:
+        """False for a `population`."""
 
     @property
     def pooled(self) -> Mapping[str, list[str]]:
@@ -98,11 +152,20 @@ class Design(Protocol):
     def signature(self) -> Any:
         """Equal for two designs of one model exactly when they make the same columns."""
 
-    def source(self, X: Any, y: Any = None, *, response: bool) -> Source:
-        """New data for this design: with y (or the response's columns) for an update, without for a prediction."""
+    def source(self, X: Any, y: Any = None, *, response: bool, may_lack_levels: bool = False) -> Source:
+        """New data for this design: with y (or the response's columns) for an update, without for a prediction.
+
+        With `may_lack_levels`, rows without a column for some grouping are all in one new level of it.
+        """
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Any:
         """The finite N×D design matrix. `rows` are the positions by which an error names these rows."""
+
+    def component_columns(self, inputs: Any, rows: Array, X: Any) -> Iterator[tuple[str, Array, Array | float]]:
+        """Each summand of a mean with fixed columns X: its name, and its own share of that matrix and of the offset."""
+
+    def smooth_columns(self, inputs: Any, rows: Array | None = None) -> Array:
+        """The columns of all the `smooths`."""
 
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
         """The known part of each row's mean, (N,), or 0.0 where there is none."""

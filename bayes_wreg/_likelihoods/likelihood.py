@@ -95,6 +95,11 @@ class Likelihood(ABC):
         return self.noise.relative_sd != 0
 
     @property
+    def has_exact_rows(self) -> bool:
+        """Whether some rows have no noise at all."""
+        return not (self.noise._adds_variance or self.stated.argument is None or self.stated.row_variance.all())
+
+    @property
     def is_normal(self) -> bool:
         """Whether the rows are Gaussian given their mean, so that nothing needs completing."""
         return not (self.allows_outliers or len(self.limited))
@@ -104,7 +109,7 @@ class Likelihood(ABC):
         """Whether their variance does not depend on that mean either."""
         return self.is_normal and not self.follows_mean
 
-    def with_plugged_in(self, mean: Array, added_variance: Array | float = 0.0) -> Likelihood:
+    def with_plugged_in(self, mean: Array | float, added_variance: Array | float = 0.0) -> Likelihood:
         """With these standing in, for its own rows."""
         return replace(self, plugged_in=PluggedIn(mean, added_variance))
 

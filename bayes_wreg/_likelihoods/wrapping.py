@@ -23,7 +23,7 @@ class Wrapping(Likelihood):
     def around(cls, inner: Likelihood) -> Likelihood:
         return cls(inner.noise, inner.stated, inner.parameters, inner, plugged_in=inner.plugged_in)
 
-    def with_plugged_in(self, mean: Array, added_variance: Array | float = 0.0) -> Likelihood:
+    def with_plugged_in(self, mean: Array | float, added_variance: Array | float = 0.0) -> Likelihood:
         return self.around(self.inner.with_plugged_in(mean, added_variance))
 
     @property

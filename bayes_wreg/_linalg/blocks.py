@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from bayes_wreg._common import Array, require_memory
+from bayes_wreg._linalg.block_loops import factor_blocks, solve_lower
 from bayes_wreg._linalg.covariance import ByCovariance, Covariance, Dense, stated_sd
 from bayes_wreg._linalg.precision import Precision
 
@@ -29,7 +30,7 @@ class ByEntries(Protocol):
 
 
 class Layout:
-    """Which rows of a sparse matrix form blocks: those that a chain of nonzero entries connects.
+    """Which rows of a sparse matrix form blocks. `what` and `cure` are for the refusal of one that is too large.
 
     Attributes
     ----------
@@ -41,16 +42,14 @@ class Layout:
         (2, P): the row and column of every entry of every block, in the order of the stacks.
     """
 
-    def __init__(self, matrix: sparse.csr_array) -> None:
-        from scipy.sparse.csgraph import connected_components
-
-        self.shape = matrix.shape
-        _, self.labels = connected_components(matrix != 0, directed=False)
+    def __init__(self, labels: Array, what: str, cure: str) -> None:
+        self.shape = (len(labels), len(labels))
+        self.labels = labels
         sizes = np.bincount(self.labels)
         require_memory(
             _ARRAYS_PER_ENTRY * np.sum(sizes**2.0),
-            f"A sparse noise_cov that ties {sizes.max(initial=0):,} rows into one block",
-            "Each block is solved densely. For a long series, use a Matern kernel instead.",
+            f"{what} ties {sizes.max(initial=0):,} rows into one block",
+            f"Each block is solved densely. {cure}",
         )
 
         rows_by_block = np.argsort(self.labels, kind="stable")
@@ -62,6 +61,29 @@ class Layout:
             grid = np.broadcast_arrays(rows[:, :, None], rows[:, None])
             pairs.append(np.reshape(grid, (2, -1)))
         self.pairs = np.hstack(pairs)
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array) -> Layout:
+        """Its blocks are the rows that a chain of nonzero entries connects."""
+        from scipy.sparse.csgraph import connected_components
+
+        labels = connected_components(matrix != 0, directed=False)[1]
+        return cls(labels, "A sparse noise_cov that", "For a long series, use a Matern kernel instead.")
+
+    @cached_property
+    def rows(self) -> Array:
+        """Those of one block after another, in the order of the stacks."""
+        return np.concatenate([members.ravel() for members in self.members])
+
+    @cached_property
+    def sizes(self) -> Array:
+        """Of the blocks, in the same order."""
+        return np.concatenate([np.full(*members.shape) for members in self.members])
+
+    @cached_property
+    def diagonal(self) -> Array:
+        """Where each row's pair with itself is among `pairs`."""
+        return np.flatnonzero(self.pairs[0] == self.pairs[1])[np.argsort(self.rows)]
 
     def entries(self, matrix: sparse.csr_array) -> Array:
         """The values of a matrix at `pairs`."""
@@ -124,12 +146,46 @@ class BlockDiagonal(Precision):
         raise NotImplementedError("Only a prior is extended, and none is sparse.")
 
 
+class NotFactoredError(ArithmeticError):
+    """Given the rows before it in its block, `row` has no variance that float64 can hold."""
+
+    def __init__(self, row: int) -> None:
+        self.row = row
+
+
+class FactoredBlocks(BlockDiagonal):
+    """The inverse of a covariance with these `entries` at the layout's pairs, which are overwritten.
+
+    It is made anew at every point of a search, so it whitens by compiled loops, without building its sparse root.
+    """
+
+    def __init__(self, layout: Layout, entries: Array) -> None:
+        if (place := factor_blocks(entries, layout.sizes)) >= 0:
+            raise NotFactoredError(int(layout.rows[place]))
+        self.layout = layout
+        self.inverted = True
+        self._entries = entries
+
+    @cached_property
+    def lower(self) -> Sequence[Array]:  # type: ignore[override]
+        return self.layout.stacks(self._entries)
+
+    @cached_property
+    def logdet(self) -> float:
+        return -2.0 * float(np.log(self._entries[self.layout.diagonal]).sum())
+
+    def root(self, A: Array) -> Array:
+        whitened = np.array(A.reshape(len(A), -1), np.float64, order="C")
+        solve_lower(self._entries, self.layout.sizes, self.layout.rows, whitened)
+        return whitened.reshape(A.shape)
+
+
 class Blocks(Covariance):
     """S is block diagonal, and `values` is a sparse N×N matrix."""
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(cast(Any, self.values))
+        return Layout.of(cast(Any, self.values))
 
     @cached_property
     def _entries(self) -> Array:
@@ -164,16 +220,24 @@ class Blocks(Covariance):
         stacks = self.layout.stacks(self._scaled(factor, extra_sd))
         return BlockDiagonal(self.layout, [np.linalg.cholesky(stack) for stack in stacks], inverted=True)
 
-    def draw(self, factor: Any, extra_sd: Any, size: int, rng: np.random.Generator) -> Array:
-        # A singular block has no Cholesky factor, so its root comes from the eigenvectors of its correlations.
-        sd = stated_sd(self.diagonal)
+    @staticmethod
+    def _root_of(layout: Layout, entries: Array) -> sparse.csr_array:
+        """A singular block has no Cholesky factor, so its root comes from the eigenvectors of its correlations."""
+        sd = stated_sd(entries[layout.diagonal].clip(0))
         roots = []
-        for correlations in self.layout.stacks(self._scaled(1 / sd)):
-            eigenvalues, eigenvectors = np.linalg.eigh(correlations)
-            roots.append(eigenvectors * np.sqrt(eigenvalues.clip(0))[:, None])
+        for rows, covariances in zip(layout.members, layout.stacks(entries), strict=True):
+            eigenvalues, eigenvectors = np.linalg.eigh(covariances / (sd[rows, None] * sd[rows][:, None]))
+            roots.append(sd[rows, None] * eigenvectors * np.sqrt(eigenvalues.clip(0))[:, None])
+        return layout.matrix(roots)
 
-        z_stated, z_extra = rng.standard_normal((2, size, len(sd)))
-        return factor * sd * (self.layout.matrix(roots) @ z_stated.T).T + extra_sd * z_extra
+    @classmethod
+    def draw_from(cls, layout: Layout, entries: Array, size: int, rng: np.random.Generator) -> Array:
+        """(size, N) draws with the covariance that has these `entries` at the layout's pairs."""
+        return (cls._root_of(layout, entries) @ rng.standard_normal((size, len(layout.labels))).T).T
+
+    def draw(self, factor: Any, extra_sd: Any, size: int, rng: np.random.Generator) -> Array:
+        stated = self.draw_from(self.layout, self._entries, size, rng)
+        return factor * stated + extra_sd * rng.standard_normal(stated.shape)
 
     def pullback(self, factor: Any, extra_sd: Any, by: ByCovariance) -> tuple[Array, Array]:
         rows, columns = self.layout.pairs

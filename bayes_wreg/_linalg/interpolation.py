@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bayes_wreg._common import Array, slices
 from bayes_wreg._linalg.kalman import Kalman
+from bayes_wreg._linalg.state_space import StateSpace, Timeline
 
 _CANCELLED = 1e-6
 """A variance below this share of the one that it was subtracted from has lost six digits."""
@@ -37,17 +39,45 @@ class _AtNewTimes(NamedTuple):
         return np.einsum("md,md->m", self.predicted, self.unexplained)
 
 
+class _Joined(Kalman):
+    """The rows, and after them new times with infinite noise, at which only the terms that are `asked` are the curve.
+
+    The filter takes a state's first entry for the curve. So the state is turned as it steps to a new time, and turned
+    back as it steps on.
+    """
+
+    def __init__(self, model: StateSpace, timeline: Timeline, noise: Array, asked: Sequence[bool]) -> None:
+        super().__init__(model, timeline, noise)
+        self.asked = asked
+
+    def reversed(self) -> _Joined:
+        return _Joined(self.model, self.timeline.reversed(), self.noise, self.asked)
+
+    def steps(self, part: slice) -> Array:
+        steps = super().steps(part)
+        if all(self.asked):
+            return steps
+        A, Q = steps
+        turn = self.model.showing(self.asked)
+        places = np.arange(part.start, part.stop)
+        is_new, follows_new = np.isinf(self.noise[self.timeline.rows[[places, places - 1]]])
+        A[..., is_new] = np.einsum("ij,jkn->ikn", turn, A[..., is_new])
+        Q[..., is_new] = np.einsum("ij,jkn,lk->iln", turn, Q[..., is_new], turn)
+        A[..., follows_new] = np.einsum("ijn,jk->ikn", A[..., follows_new], np.linalg.inv(turn))
+        return steps
+
+
 class Interpolation:
     """The process at M new times, given its noisy values at the N rows.
 
     The new times join the rows as further ones with infinite noise, so the same filter and smoother serve.
     """
 
-    def __init__(self, rows: Kalman, times: Array) -> None:
+    def __init__(self, rows: Kalman, times: Array, levels: Array | None, asked: Sequence[bool]) -> None:
         self.n_rows = len(rows.noise)
         self.size = len(times)
         noise = np.concatenate([rows.noise, np.full(self.size, np.inf)])
-        self.joined = Kalman(rows.model, rows.timeline.extended(times), noise)
+        self.joined = _Joined(rows.model, rows.timeline.extended(times, levels), noise, asked)
 
     def _smooth(self, joined: Kalman, Y: Array) -> _AtNewTimes:
         """Smooth the rows' values Y (N, C), and keep the results at the new times."""
@@ -79,8 +109,7 @@ class Interpolation:
         one_sided = forwards.predicted[:, 0]
 
         if (variance < _CANCELLED * one_sided).any():
-            mirrored = Kalman(self.joined.model, self.joined.timeline.reversed(), self.joined.noise)
-            backwards = self._smooth(mirrored, Y[:, :0])
+            backwards = self._smooth(self.joined.reversed(), Y[:, :0])
             variance = np.where(backwards.predicted[:, 0] < one_sided, backwards.variance, variance)
             one_sided = np.minimum(one_sided, backwards.predicted[:, 0])
         return forwards.mean, variance.clip(0), one_sided

@@ -85,6 +85,10 @@ class Kalman(Precision):
         # An odd multiple of 8 stops the entries of one step, a block length apart, from evicting each other.
         return list(slices(len(self.noise), n_rows // 16 * 16 + 8))
 
+    def steps(self, part: slice) -> Array:
+        """[A, Q] into each of these times."""
+        return self.model.steps(self.timeline.gaps(part))
+
     def empty_state(self, n_columns: int) -> Array:
         """The state with which either loop starts: a d×d matrix beside a vector for each column, all zero."""
         return np.zeros((self.model.size, self.model.size + n_columns))
@@ -93,7 +97,7 @@ class Kalman(Precision):
         self, part: slice, Y: Array, state: Array, keep_predicted: bool = False, keep_previous: bool = False
     ) -> Filtered:
         """Advance `state` in place through the times `part`, at which the values are Y."""
-        steps = self.model.steps(self.timeline.gaps(part))
+        steps = self.steps(part)
         noise = _as_compiled(self.noise[self.timeline.at(part)])
         innovations = np.empty(Y.shape)
         predicted = np.empty((len(Y) if keep_predicted else 0, state.shape[1]))
@@ -195,7 +199,7 @@ class Kalman(Precision):
         for part in self._parts(states.size):
             block = np.empty((part.stop - part.start, size))
             normals = rng.standard_normal((len(block), *states.shape))
-            simulate(self.model.steps(self.timeline.gaps(part)), normals, states, block)
+            simulate(self.steps(part), normals, states, block)
             curves[self.timeline.at(part)] = block
         return curves
 

@@ -40,9 +40,9 @@ class _Term:
         """[A − I, Q] at amplitude 1, (P, 2, d, d, n). For a complex drift P is 2, and the second is their change."""
         steps = np.empty((*self.series.shape[:-1], len(gaps)))
         discretise((0,) * self.size, self.series, self.rate, gaps, steps)
-        if gaps[0] == np.inf:  # The first state is drawn from the stationary distribution: A = 0 and Q = I.
-            steps[0, 0, :, :, 0] = -np.eye(self.size)
-            steps[0, 1, :, :, 0] = np.eye(self.size)
+        firsts = np.flatnonzero(gaps == np.inf)  # A first state is from the stationary distribution: A = 0 and Q = I.
+        steps[0, 0][..., firsts] = -np.eye(self.size)[..., None]
+        steps[0, 1][..., firsts] = np.eye(self.size)[..., None]
         return steps
 
     def steps(self, gaps: Array) -> Array:
@@ -81,7 +81,7 @@ class StateSpace:
         self._later_curves = [term.states.start for term in self.terms[1:]]
 
     def steps(self, gaps: Array) -> Array:
-        """[A, Q], (2, d, d, n): over a gap, x becomes Ax + N(0, Q). An infinite first gap starts afresh."""
+        """[A, Q], (2, d, d, n): over a gap, x becomes Ax + N(0, Q). An infinite gap starts afresh."""
         if len(self.terms) == 1:
             steps = self.terms[0].steps(gaps)
         else:
@@ -99,6 +99,15 @@ class StateSpace:
             steps[0, index, index] += 1
         return steps
 
+    def showing(self, asked: Sequence[bool]) -> Array:
+        """An invertible matrix that makes the joint state's first entry the sum of some terms' curves."""
+        matrix = np.eye(self.size)
+        matrix[0, 0] = asked[0]
+        matrix[0, self._later_curves] = np.subtract(asked[1:], float(asked[0]))
+        if not asked[0]:  # The sum of all takes the place of a curve that can be had back from the first entry.
+            matrix[self.terms[list(asked).index(True)].states.start] = np.eye(self.size)[0]
+        return matrix
+
     def by_terms(self, by_steps: Array) -> Array:
         """Turn a derivative by the joint `steps`, in place, into one by the steps of the separate terms."""
         for curve in self._later_curves:
@@ -114,14 +123,21 @@ class StateSpace:
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The rows' times in rising order. `order` holds the row at each time, or is None if the rows came in order."""
+    """The rows' times in rising order, in one series after another if they have `levels`.
+
+    `order` holds the row at each time, or is None if the rows came in order.
+    """
 
     times: Array
     order: Array | None
+    levels: Array | None = None
 
     @classmethod
-    def of(cls, times: Array) -> Timeline:
+    def of(cls, times: Array, levels: Array | None = None) -> Timeline:
         times = np.asarray(times, dtype=np.float64)
+        if levels is not None:
+            order = np.lexsort((times, levels))
+            return cls(times[order], order, levels[order])
         if (times[1:] >= times[:-1]).all():
             return cls(times, None)
         order = np.argsort(times, kind="stable")
@@ -137,20 +153,23 @@ class Timeline:
         return part if self.order is None else self.order[part]
 
     def gaps(self, part: slice) -> Array:
-        """The gap before each of these times, which is infinite for the first of all.
+        """The gap before each of these times, which is infinite for the first of a series.
 
         Only gaps are ever divided by a lengthscale, never times, so large timestamps keep their digits.
         """
-        if part.start:
-            return self.times[part] - self.times[part.start - 1 : part.stop - 1]
-        return np.concatenate([[np.inf], self.times[1 : part.stop] - self.times[: part.stop - 1]])
+        with_previous = slice(max(part.start - 1, 0), part.stop)
+        gaps = np.diff(self.times[with_previous])
+        if self.levels is not None:
+            gaps[np.diff(self.levels[with_previous]) != 0] = np.inf
+        return gaps if part.start else np.concatenate([[np.inf], gaps])
 
-    def extended(self, times: Array) -> Timeline:
+    def extended(self, times: Array, levels: Array | None = None) -> Timeline:
         """The timeline with further rows at `times`. At a tie they come after the present ones."""
-        joined = Timeline.of(np.concatenate([self.times, times]))
+        all_levels = None if self.levels is None else np.r_[self.levels, levels]
+        joined = Timeline.of(np.concatenate([self.times, times]), all_levels)
         rows = np.concatenate([self.rows, len(self.times) + np.arange(len(times))])
-        return Timeline(joined.times, rows[joined.rows])
+        return Timeline(joined.times, rows[joined.rows], joined.levels)
 
     def reversed(self) -> Timeline:
         """The same rows with time running backwards."""
-        return Timeline(-self.times[::-1], self.rows[::-1])
+        return Timeline(-self.times[::-1], self.rows[::-1], None if self.levels is None else self.levels[::-1])

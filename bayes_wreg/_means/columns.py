@@ -42,6 +42,7 @@ class Columns:
         self._design = design
         self._row_numbers = first[:, 0]
         self._codes = design.codes(first)
+        self._parts = design.parts_asked(first)
         self._factors: dict[str, Any] = {}
         """By a slot's key, the derivative of a row's value of the parameter by its entry there, if that is not 1."""
 
@@ -99,7 +100,7 @@ class Columns:
         if not self._codes:
             return weights
         n_rows = len(self._row_numbers)
-        of_parts = np.zeros((*weights.shape[:-2], len(self._design.parts), n_rows))
+        of_parts = np.zeros((*weights.shape[:-2], len(self._parts), n_rows))
         of_parts[..., -1, :] = weights[..., -1, :]
         for column, slot in enumerate(local):
             of_parts[..., slot.unknown, :] += weights[..., column, :] * self.fitted_levels(slot)[1]
@@ -125,7 +126,7 @@ class Columns:
     @np.errstate(all="ignore")
     def parts(self) -> Array:
         """(…, C + 1, M): the factor on each coefficient as it is written, and then the rest."""
-        parts = self._design.parts
+        parts = self._parts
         table = np.moveaxis(np.empty((len(parts), *self._batch_shape, len(self._row_numbers))), 0, -2)
         for column, part in enumerate(parts):
             table[..., column, :] = self._evaluator.value(part)
@@ -183,7 +184,7 @@ class Columns:
         by_name = {}
         for name in self._design.learned:
             by_name[name] = total = np.zeros((*self._batch_shape, len(self._row_numbers)))
-            for column, part in enumerate(self._design.parts):
+            for column, part in enumerate(self._parts):
                 slope = self._evaluator.slope(part, name)
                 if slope is not None:
                     total += weights[..., column, :] * slope

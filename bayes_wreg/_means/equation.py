@@ -118,6 +118,11 @@ class Equation(Mean):
     def inputs(self, data: Observations) -> dict[str, Any]:
         return {self.name: self._known(data)}
 
+    def components(self, data: Observations) -> Iterator[tuple[str, Query]]:
+        known = self._known(data)
+        for name in self.design.components:
+            yield name, Query(data.X, {self.name: self.design.for_component(known, name)})
+
     def in_new_levels(self, data: Observations) -> dict[str, Any]:
         return {self.name: self.design.with_pooled_codes(self._known(data), lambda codes, n_levels: n_levels)}
 
@@ -149,7 +154,7 @@ class Equation(Mean):
 
     def coefficient_sizes(self, values: Values) -> dict[str, float]:
         """For each coefficient as it is written, the value at which it adds about 1 to the mean."""
-        parts = np.nan_to_num(self.columns(values).parts()[:-1], posinf=0.0, neginf=0.0)
+        parts = np.nan_to_num(self.columns(values).parts()[: len(self.design.coefficients)], posinf=0.0, neginf=0.0)
         largest = np.abs(parts).max(axis=1, keepdims=True).clip(1e-300)
         sizes = largest[:, 0] * np.sqrt(np.mean((parts / largest) ** 2, axis=1))
         return {name: 1 / or_one(size) for name, size in zip(self.design.coefficients, sizes, strict=True)}

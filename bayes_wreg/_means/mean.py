@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -56,6 +56,11 @@ class Mean:
     def inputs(self, data: Observations) -> dict[str, Any]:
         """What it reads of some rows beside their X: its entries in a `Query`."""
         return {}
+
+    def components(self, data: Observations) -> Iterator[tuple[str, Query]]:
+        """Each of its summands at some rows, by name."""
+        for name, X, offset in data.design.component_columns(data.inputs, data.rows, data.X):
+            yield name, Query(X, {}, offset)
 
     def in_new_levels(self, data: Observations) -> dict[str, Any]:
         """As `inputs`, with all rows in one unseen level of each pooled unknown, whatever their labels."""

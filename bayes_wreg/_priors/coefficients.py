@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from bayes_wreg._common import Array
-from bayes_wreg._data.records import Design, Observations
+from bayes_wreg._data.records import Design, Observations, Smooth
 from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._linalg.precision import Diagonal, Full, Precision
@@ -43,6 +43,7 @@ class SharedPrior:
     prior: Prior
     is_sd: bool
     entry: int | None = None
+    of_smooth: bool = False
 
     def value(self, values: Values) -> Any:
         """The sd or the precision itself."""
@@ -78,10 +79,10 @@ class Coefficients:
         return (self.values if self.values.ndim == 1 else np.diagonal(self.values)) == 0
 
     def first(self, count: int) -> Coefficients:
-        """The prior of the first coefficients, without the effects that follow them."""
+        """The prior of the first coefficients, without the effects and smooths that follow them."""
         if count == len(self.mean):
             return self
-        learned = tuple(term for term in self.learned if term.entry is None)
+        learned = tuple(term for term in self.learned if term.columns[0] < count)
         return replace(self, mean=self.mean[:count], values=self.values[:count], learned=learned)
 
     def diagonal(self, values: Values) -> Any:
@@ -128,6 +129,8 @@ class Coefficients:
 
     def column_size(self, term: SharedPrior, data: Observations) -> float:
         """The rms length of a row over a term's columns, which are centred if the formula's intercept is flat."""
+        if term.of_smooth:  # Its bends are scaled to that.
+            return 1.0
         step = max(1, data.n_rows // _SAMPLED_ROWS)
         columns = np.asarray(data.X[::step], dtype=np.float64)[:, term.columns]
         if self._has_flat_intercept(data.design):
@@ -161,7 +164,7 @@ class Coefficients:
                 sd_power=sd_power,
                 levels_off_at_infinity=is_precision,
                 may_be_infinite=is_precision,
-                reach=partial(_log_condition_number, data),
+                reach=None if term.of_smooth else partial(_log_condition_number, data),
             )
 
         return replace(self, parameters=tuple(parameter(term) for term in self.learned if term.entry is None))
@@ -193,24 +196,48 @@ def _log_condition_number(data: Observations | Summaries) -> float:
     return float(np.log(norms.max() / norms[nonzero].min() / least))
 
 
-def lay_out(argument: str | None, spread: Any, mean: Any, design: Design) -> Coefficients:
+def lay_out(
+    argument: str | None, spread: Any, mean: Any, design: Design, smooths: Mapping[str, str] = MappingProxyType({})
+) -> Coefficients:
     """Lay the checked prior arguments of a Model out over a design's columns.
 
     `spread` is the value of `argument`, which is "prior_sd", "prior_precision", "prior_cov", or None for a flat prior.
-    The arguments do not cover any effects among the coefficients, which get a mean of 0 and a precision of 1.
+    `smooths` gives the key in it of each smooth. The arguments do not cover any effects among the coefficients, which
+    get a mean of 0 and a precision of 1.
     """
-    n_effects = len(design.coef_names) - design.n_shown
-    if not n_effects:
+    n_hidden = len(design.coef_names) - design.n_shown
+    if not n_hidden:
         return _lay_out(argument, spread, mean, design)
 
-    shown: Any = SimpleNamespace(coef_names=design.coef_names[: design.n_shown], terms=design.terms, intercept=None)
-    prior = _lay_out(argument, spread, mean, shown)
-    values = (
-        np.r_[prior.values, np.ones(n_effects)]
-        if prior.values.ndim == 1
-        else block_diag(prior.values, np.eye(n_effects))
-    )
-    return replace(prior, mean=np.pad(prior.mean, (0, n_effects)), values=values)
+    names = design.coef_names[: design.n_shown]
+    shown: Any = SimpleNamespace(coef_names=names, terms=design.terms, intercept=design.intercept)
+    of_shown = {key: entry for key, entry in spread.items() if key not in smooths.values()} if smooths else spread
+    prior = _lay_out(argument, of_shown, mean, shown)
+    is_diagonal = prior.values.ndim == 1
+    values = np.r_[prior.values, np.ones(n_hidden)] if is_diagonal else block_diag(prior.values, np.eye(n_hidden))
+
+    prior = replace(prior, mean=np.pad(prior.mean, (0, n_hidden)), values=values)
+    for smooth in design.smooths:
+        prior = _with_smooth(prior, smooth, str(argument), smooths[smooth.name], spread[smooths[smooth.name]])
+    return prior
+
+
+def _with_smooth(prior: Coefficients, smooth: Smooth, argument: str, key: str, entry: Any) -> Coefficients:
+    """Each of its curves gets a flat line, and bends whose sd or precision is `entry`."""
+    if not isinstance(entry, float | Prior):
+        fault = f"{argument}[{key!r}] is for the size of the whole bend, so it must be one number or one prior."
+        raise InputError(fault, argument=argument)
+    is_sd = argument == "prior_sd"
+    values = prior.values.copy()
+    learned = list(prior.learned)
+    for suffix, entries in zip(smooth.suffixes, smooth.curves.values(), strict=True):
+        bends = np.arange(entries.start + 1, entries.stop)
+        values[entries.start] = 0.0
+        if isinstance(entry, Prior):
+            learned.append(SharedPrior(f"{argument}.{key}{suffix}", key, bends, entry, is_sd, of_smooth=True))
+        else:
+            values[bends] = entry**-2.0 if is_sd else entry
+    return replace(prior, values=values, learned=tuple(learned))
 
 
 def _lay_out(argument: str | None, spread: Any, mean: Any, design: Design) -> Coefficients:

@@ -267,7 +267,7 @@ def _resolve_kernel(kernel: Kernel, sizes: _Sizes) -> Kernel:
             cure="Fix one.",
             argument="kernel",
         )
-    leaves = kernel._located(sizes.data.design.kernel_names)._leaves()
+    leaves = kernel._located(sizes.data.design.kernel_names, levels_follow=True)._leaves()
 
     priors: dict[str, Any] = {}
     for name, index, argument, value in kernel._arguments():

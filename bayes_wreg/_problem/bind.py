@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayes_wreg._common import EPS
 from bayes_wreg._data.imperfect import INPUT_SD
 from bayes_wreg._data.records import Observations
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import InputError, Rows
 from bayes_wreg._likelihoods import student_t
 from bayes_wreg._likelihoods.censored import Censored
 from bayes_wreg._likelihoods.likelihood import Likelihood, require_independent
@@ -20,6 +21,7 @@ from bayes_wreg._means.equation import Equation
 from bayes_wreg._means.mean import LINEAR, Mean
 from bayes_wreg._means.noisy_equation import NoisyEquation
 from bayes_wreg._means.noisy_inputs import NoisyInputs
+from bayes_wreg._priors.parameter import or_one
 from bayes_wreg._problem import auto
 from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.problem import Problem
@@ -47,6 +49,7 @@ def _mean(model: Description, data: Observations) -> Mean:
     errors = data.noise.input_errors
     if errors is None or not errors.sd.any():
         return equation or LINEAR
+    _require_exact_smooths(model, [name for name, sd in zip(errors.names, errors.sd.T, strict=True) if sd.any()])
     for kind in _term_kinds(model):
         raise InputError(f"{kind.title} cannot be combined with ", INPUT_SD, ".", cure="Leave one of them out.")
     if equation is not None:
@@ -55,6 +58,12 @@ def _mean(model: Description, data: Observations) -> Mean:
         cure = "Write the model as an equation, such as 'y = a + b * x'."
         raise InputError("In a formula, relative_sd cannot be combined with ", INPUT_SD, ".", cure=cure)
     return NoisyInputs.on(data, model._noise)
+
+
+def _require_exact_smooths(model: Description, noisy: list[str]) -> None:
+    for name in model._smooth_keys:
+        if model._parsed.reads(name, noisy):
+            raise InputError(INPUT_SD, f" cannot cover the input of {name}.", cure="Leave its errors out.")
 
 
 def _term_kinds(model: Description) -> list[type[Term]]:
@@ -73,6 +82,8 @@ def _likelihood(model: Description, data: Observations | Summaries, terms: tuple
     inner: Likelihood = (
         Normal(noise, data.noise, sizes) if noise.dof is None else student_t.StudentT.on(noise, data.noise, sizes)
     )
+    if terms and not noise._adds_variance and isinstance(data, Observations):
+        inner = _with_exact_rows(inner, data, terms[-1])
     if inner.follows_mean and isinstance(data, Observations):
         require_independent(inner.title, data.noise)
         if any(term.is_full_rank for term in terms):
@@ -83,6 +94,17 @@ def _likelihood(model: Description, data: Observations | Summaries, terms: tuple
     return Censored.wrapping(inner)
 
 
+def _with_exact_rows(likelihood: Likelihood, data: Observations, process: Term) -> Likelihood:
+    """Give any rows with no error a variance that is lost in rounding beside a kernel's, so that it has an inverse."""
+    if not isinstance(process, Process) or not (is_exact := data.noise.row_variance == 0).any():
+        return likelihood
+    if likelihood.allows_outliers or data.noise.limits is not None:
+        fault = ", which Student-t noise and limits cannot take."
+        raise InputError("The stated error is zero in ", Rows(data.rows[is_exact]), fault, cure="State their errors.")
+    process.require_invertible(is_exact, data.rows)
+    return likelihood.with_plugged_in(0.0, is_exact * EPS * or_one(np.diff(np.sort(data.y)).mean()) ** 2)
+
+
 def _beyond_linear(model: Description) -> list[str]:
     """The titles of the parts that make the curve more than a design matrix times w."""
     equation = [Equation.title] if model._has_varying_columns else []
@@ -91,6 +113,8 @@ def _beyond_linear(model: Description) -> list[str]:
 
 def require_summable(model: Description) -> None:
     """Raise unless summaries hold all that this model needs."""
+    for name in model._smooth_keys:
+        raise InputError(f"{name} needs the rows, and summaries do not keep them.", cure="Fit all the rows in memory.")
     if auto.has_auto((model._prior, model.kernel, replace(model._noise, scale=1.0))):
         raise InputError(
             "Auto() takes its scale from the rows, and summaries keep enough of them only for scale.",

@@ -120,6 +120,10 @@ class Description:
         return self._parsed is not None and bool(self._parsed.groups)
 
     @property
+    def _has_kernel(self) -> bool:
+        return self.kernel is not None
+
+    @property
     def _is_equation(self) -> bool:
         return self._parsed is not None and self._parsed.is_equation
 
@@ -154,7 +158,9 @@ class Description:
         elif self.parameters:
             cure = "Write one with = in place of ~, such as 'y = a * exp(-x / tau)'."
             raise InputError(Argument("parameters"), " is for an equation, and this model has none.", cure=cure)
-        spreads = self._prior.values() if isinstance(self._prior, Mapping) else [self._prior]
+        spreads = [self._prior]
+        if isinstance(self._prior, Mapping):
+            spreads = [entry for key, entry in self._prior.items() if key not in self._smooth_keys.values()]
         if self._has_varying_columns and any(isinstance(spread, Auto) for spread in spreads):
             fault = " cannot be Auto(), which takes its scale from the columns: those of an equation are not fixed."
             raise InputError(Argument(str(self._spelling)), fault, cure="State a prior, such as bw.HalfNormal(1).")
@@ -176,6 +182,32 @@ class Description:
 
         check_formula(self._text)
         self._kernel_columns()
+        if self._parsed.smooths:
+            self._give_smooths_priors()
+
+    def _give_smooths_priors(self) -> None:
+        """Add `Auto()` to the prior, for each smooth that it does not name."""
+        from bayes_wreg._data.formula.smooths import check_smooths
+
+        smooths = self._parsed.smooths
+        check_smooths(self._parsed)
+        spelling = self._spelling or "prior_sd"
+        if self._spelling and not isinstance(self._prior, Mapping):
+            fault = f" must go by name, since a smooth such as {smooths[0]} has a prior of its own."
+            raise InputError(Argument(spelling), fault, cure="Give a dict with an entry for each term that it covers.")
+
+        named = self._smooth_keys
+        defaults = {name: Auto() for name in smooths if name not in named}
+        object.__setattr__(self, spelling, ByName({**(self._prior or {}), **defaults}))
+
+    @property
+    def _smooth_keys(self) -> dict[str, str]:
+        """Each smooth's key in the prior."""
+        if self._parsed is None or not self._parsed.smooths:
+            return {}
+        from bayes_wreg._data.formula.smooths import find_smooth
+
+        return {name: key for key in self._prior or () if (name := find_smooth(self._parsed, key))}
 
     @property
     def _noise(self) -> Noise:
@@ -202,6 +234,9 @@ class Description:
     def _kernel_columns(self) -> tuple[str, ...]:
         return () if self.kernel is None else _as_kernel(self.kernel)._column_names()
 
+    def _kernel_levels(self) -> tuple[Any, ...]:
+        return () if self.kernel is None else _as_kernel(self.kernel)._level_columns()
+
     def _source(self, X: Any, y: Any, in_pieces: bool = False) -> Source:
         if self.formula is None:
             return ArraySource(X, y, self.basis, self._is_linear)
@@ -214,7 +249,9 @@ class Description:
         if self._is_equation:
             from bayes_wreg._data.formula.equation_fit import EquationSource
 
-            return EquationSource(self._text, X, self.parameters or {}, self._kernel_columns(), in_pieces)
+            return EquationSource(
+                self._text, X, self.parameters or {}, self._kernel_columns(), self._kernel_levels(), in_pieces
+            )
         from bayes_wreg._data.formula.first_fit import TableSource
 
         by_name = self._prior if isinstance(self._prior, Mapping) else {}
@@ -224,12 +261,13 @@ class Description:
             X,
             every_level=shared,
             kernel_columns=self._kernel_columns(),
+            kernel_levels=self._kernel_levels(),
             in_pieces=in_pieces,
             fixed_keys=[key for key, entry in by_name.items() if isinstance(entry, float) and 0 < entry < np.inf],
         )
 
     def _layout(self, design: Design) -> Coefficients:
-        return lay_out(self._spelling, self._prior, self.prior_mean, design)
+        return lay_out(self._spelling, self._prior, self.prior_mean, design, self._smooth_keys)
 
     def _require_prior_mean_counts(self, design: Design) -> None:
         """Refuse a `prior_mean` that would be ignored, since its coefficient's prior is flat.

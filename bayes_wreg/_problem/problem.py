@@ -210,7 +210,7 @@ class Problem:
 
     @cached_property
     def shown_coefficients(self) -> Query:
-        """The coefficients, without the effects among them."""
+        """The coefficients, without the effects and smooths among them."""
         n_coefs = len(self.coefficients.mean)
         n_shown = self.data.design.n_shown
         return COEFFICIENTS if n_shown == n_coefs else Query(np.eye(n_shown, n_coefs))
@@ -228,6 +228,8 @@ class Problem:
         design = self.data.design
         names = design.coef_names[: design.n_shown]
         latents = [Latent(self.w_name, {"coef": names}, names, self.shown_coefficients)] if names else []
+        identity = np.eye(len(design.coef_names)) if design.smooths else np.empty(0)
+        latents += [Latent(s.trace_name, s.axes, s.entry_names, Query(identity[s.entries])) for s in design.smooths]
         latents += [effects.latent for effects in self.effects.values()]
         for term in self.terms:
             latents += term.latents(self.rows, self.query(self.rows))
@@ -245,6 +247,8 @@ class Problem:
         """(B, D): all the coefficients, from `count` draws of `latents`."""
         w = np.empty((count, len(self.coefficients.mean)))
         w[:, : self.data.design.n_shown] = drawn.get(self.w_name, 0.0)
+        for smooth in self.data.design.smooths:
+            w[:, smooth.entries] = drawn[smooth.trace_name]
         for pool in (pool for pool in self.pools.values() if pool.is_coefficient):
             effects = self.effects[pool.grouping]
             by_level = drawn[effects.latent.name].reshape(count, pool.slot.size, -1)

@@ -108,6 +108,14 @@ class Fit:
         thinning = min(math.ceil(len(every) / MOST_SOLVES), _MOST_THINNING)
         return every.reshape(self.learned.chains, -1)[:, ::thinning].ravel()
 
+    def thinned_to(self, count: int) -> Fit:
+        """With about this many of any draws active."""
+        other = replace(self)
+        other.__dict__["active"] = self.active[:: 1 + len(self.active) // count] if self.learned.chains else self.active
+        if self.learned.is_single:
+            other.__dict__["central"] = self.central
+        return other
+
     def in_form(self, form: str) -> Fit:
         """The same components, each solved in `form`."""
         other = replace(self, solver=plan(self.problem, form, pointwise=form == "dual"))

@@ -14,9 +14,13 @@ from bayes_wreg._likelihoods.normal import Normal
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._results.distribution import Distribution, Estimate
+from bayes_wreg._results.draws import Draws
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._results.hyper import Integrated
+from bayes_wreg._results.hyper import Integrated, values_at
 from bayes_wreg._solvers.plan import plan
+
+_DRAWS = 100_000
+"""They give a mean to 0.3% of its sd."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,38 +34,46 @@ class Heterogeneity:
         coefficients; and the chance of a larger Q if there were no extra scatter.
     i2
         The share, from 0 to 1, of a typical row's variance that is extra scatter.
+    shares
+        For each grouping and for "extra_sd", its part of `i2`.
     """
 
     q: float
     dof: int
     p_value: float
     i2: Distribution
+    shares: dict[str, Distribution]
 
     def __repr__(self) -> str:
         low, high = self.i2.interval()
         interval = "" if np.isnan(low) else f" (95% interval {low:.1%} to {high:.1%})"
         p = f"p = {self.p_value:.2g}" if self.p_value > 1e-300 else "p < 1e-300"
         q = f"Q = {self.q:.5g} on {self.dof:,} degrees of freedom ({p})"
-        return for_stdout(f"{q}; I² = {self.i2.mean:.1%}{interval}")
+        shares = " and ".join(f"{name} has {share.mean:.1%}" for name, share in self.shares.items())
+        of_which = f", of which {shares}" if len(self.shares) > 1 else ""
+        return for_stdout(f"{q}; I² = {self.i2.mean:.1%}{interval}{of_which}")
 
 
-def _require_one_scatter(problem: Problem) -> None:
-    """Refuse any fit but that of a meta-analysis: stated errors, and one extra scatter for all rows."""
+def _require_meta_analysis(problem: Problem) -> None:
+    """Refuse any fit but that of a meta-analysis: stated errors, and the same extra scatter for all rows."""
     noise = problem.likelihood.noise
     data = problem.rows
     problem.require_gaussian("heterogeneity", 'See hyper["extra_sd"] instead.')
+    has_kernel = not all(term.has_levels for term in problem.terms)
+    is_curved = has_kernel or bool(data.design.smooths) or not problem.mean.has_fixed_columns
     faults = {
         "states no errors": data.noise.argument is None,
-        "has no extra_sd": not noise._has_extra,
-        "has one for each noise_group": data.noise.groups is not None,
+        "has neither": not (noise._has_extra or data.groupings),
+        "has an extra_sd for each noise_group": data.noise.groups is not None,
         "also scales the errors": noise.scale != 1 or noise._has_slope,
-        "also has a kernel, groups or an equation's parameters": not problem.is_linear,
+        "has random slopes": any(grouping.names != ("Intercept",) for grouping in data.groupings),
+        "also has a kernel, a smooth or an equation's parameters": is_curved,
         "has no more rows than coefficients": data.n_rows <= len(data.design.coef_names),
     }
     fault = next((text for text, holds in faults.items() if holds), None)
     if fault:
         raise InputError(
-            f"heterogeneity is for stated errors with one extra_sd, but this fit {fault}.",
+            f"heterogeneity is for stated errors with an extra_sd or groups of intercepts, but this fit {fault}.",
             cure="Fit bw.Model('y ~ 1', noise=bw.Noise(extra_sd=bw.Auto())), or one with moderators, with noise_sd.",
         )
 
@@ -75,7 +87,7 @@ def _require_one_scatter(problem: Problem) -> None:
 def heterogeneity(fit: Fit) -> Heterogeneity:
     """The result of `Posterior.heterogeneity`."""
     data = fit.rows("heterogeneity")
-    _require_one_scatter(fit.problem)
+    _require_meta_analysis(fit.problem)
 
     # Q belongs to weighted least squares: flat priors, and the stated errors alone.
     flat = np.zeros(len(data.design.coef_names))
@@ -86,7 +98,35 @@ def heterogeneity(fit: Fit) -> Heterogeneity:
 
     # A typical row's variance is dof / tr P, where Q = yᵀPy. The leave-one-out variances are 1 / Pₙₙ.
     typical_variance = dof / np.sum(1 / solution.leave_one_out()[1])
-    return Heterogeneity(q, dof, float(chdtrc(dof, q)), _i2(fit, typical_variance))
+    if fit.problem.terms:
+        i2, shares = _i2_by_level(fit, typical_variance)
+    else:
+        i2 = _i2(fit, typical_variance)
+        shares = {"extra_sd": i2}
+    return Heterogeneity(q, dof, float(chdtrc(dof, q)), i2, shares)
+
+
+def _i2_by_level(fit: Fit, typical_variance: float) -> tuple[Distribution, dict[str, Distribution]]:
+    """I², and the part of it that each grouping and `extra_sd` has. Integrated values are drawn, with a fixed seed."""
+    problem = fit.problem
+    learned = fit.learned
+    rng = np.random.default_rng(0)
+    if learned.is_single:
+        points = (learned.centre if learned.estimate is None else learned.estimate)[None]
+    else:
+        points = learned.points if learned.chains else values_at(learned, fit.choose(_DRAWS, rng), rng)
+
+    values = problem.split(points)
+    sds = {prior.grouping.name: prior.root(values)[..., 0, 0] for prior in problem.terms[0].effects}
+    if problem.likelihood.noise._has_extra:
+        sds["extra_sd"] = values.get("extra_sd", problem.likelihood.noise.extra_sd)
+    variances = np.array([np.broadcast_to(sd, len(points)) ** 2 for sd in sds.values()])
+    shares = variances / (variances.sum(axis=0) + typical_variance)
+
+    def distribution(draws: Array) -> Distribution:
+        return Estimate(draws[0]) if learned.is_single else Draws(draws)
+
+    return distribution(shares.sum(axis=0)), dict(zip(sds, map(distribution, shares), strict=True))
 
 
 def _i2(fit: Fit, typical_variance: float) -> Distribution:

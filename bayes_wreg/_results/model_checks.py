@@ -14,6 +14,7 @@ from bayes_wreg._problem.problem import Problem
 from bayes_wreg._results import conflicts
 from bayes_wreg._results.autocorrelation import warn_of_autocorrelation
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.smooths import warn_of_few_knots
 
 _FEWEST_ROWS = 10
 """With fewer, a kernel has no neighbours to speak of."""
@@ -44,6 +45,7 @@ def check_model(fit: Fit) -> None:
         if fit.learned.estimate is not None:
             for term in problem.terms:
                 term.review(problem.split(fit.learned.estimate))
+        warn_of_few_knots(fit)
         warn_of_autocorrelation(fit)
 
 

@@ -16,6 +16,7 @@ from bayes_wreg._results.diagnostics import row_names
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.goodness import GoodnessOfFit
+from bayes_wreg._results.smooths import dof_lines
 
 _METHODS = {
     "fixed": "exact",
@@ -104,8 +105,12 @@ def _transformed_columns(fit: Fit) -> list[str]:
     return [] if isinstance(response, Column) else list(names_in(response))
 
 
-def interval_notes(fit: Fit) -> list[str]:
-    """For optimised variances, a line that says what the intervals allow for."""
+def notes(fit: Fit) -> list[str]:
+    """The lines below the table: how much each smooth bends, and what the intervals allow for."""
+    return [*dof_lines(fit), *_interval_notes(fit)]
+
+
+def _interval_notes(fit: Fit) -> list[str]:
     if fit.student_dof is not None:
         return [f"The intervals are Student's t on {fit.student_dof:,} degrees of freedom."]
     if fit.learned.is_single and any(not parameter.in_mean for parameter in fit.problem.parameters):
@@ -132,7 +137,7 @@ def _above(fit: Fit) -> list[str]:
 
 def _below(fit: Fit) -> list[str]:
     """The paragraphs below the table."""
-    paragraphs = [*interval_notes(fit), *(f"Warning: {message}" for message in fit.notices.warnings)]
+    paragraphs = [*notes(fit), *(f"Warning: {message}" for message in fit.notices.warnings)]
     if warning := chi2_warning(fit):
         paragraphs.append(str(warning))
     return paragraphs

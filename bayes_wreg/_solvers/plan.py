@@ -17,6 +17,7 @@ from bayes_wreg._solvers.levels import LevelsSolver
 from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
 from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._solvers.summaries import Strata, SummariesSolver
+from bayes_wreg._structures.by_level import ByLevel, lie_within
 from bayes_wreg._structures.dense import DenseKernel
 from bayes_wreg._structures.kalman import Series
 from bayes_wreg._structures.kernel_matrices import require_kernel_memory
@@ -26,12 +27,16 @@ from bayes_wreg._structures.noise_only import DualForm, PrimalForm
 from bayes_wreg._structures.structure import Structure
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
+from bayes_wreg.kernels import Kernel
 
 MOST_DENSE = 1000
 MOST_DENSE_LEARNED = 150
 """Up to so many rows of a series, the dense structure is done before Numba has loaded: once, and thousands of times."""
 _MOST_LOW_RANK_WORK = 2e9
 """In rows times effects squared, beside a kernel. Thousands of such points already take a quarter of an hour."""
+_FILTER_WORK = 200.0
+_BLOCK_SPEED = 2.0
+"""In units of one effect squared, a row costs the filter the first of these, and a block its size squared over this."""
 _FEWEST_SUMMARISED = 2000
 """From so many rows on, even the exact solves go by the strata's summaries."""
 _FEWEST_WIDE = 100
@@ -92,27 +97,45 @@ def _is_solved_once(problem: Problem) -> bool:
 
 def _with_kernel(problem: Problem, process: Process, groups: Groups | None, form: str) -> Structure:
     data = problem.rows
-    if groups is not None:
-        _require_few_effects(problem, groups.n_effects)
+    _, rest = split_kernel(process.kernel, process.fitted.shape)
+    if rest is not None and form == "primal":
+        fault = "This kernel has no short feature map, so it has no primal form."
+        raise InputError(fault, cure='Use form="dual".', argument="form")
 
-    inputs = data.kernel_inputs
-    _, rest = split_kernel(process.kernel, inputs.shape)
-    if rest is not None:
-        if form == "primal":
-            fault = "This kernel has no short feature map, so it has no primal form."
-            raise InputError(fault, cure='Use form="dual".', argument="form")
-        is_long = data.n_rows > (MOST_DENSE if _is_solved_once(problem) else MOST_DENSE_LEARNED)
-        if is_long and _is_independent(problem) and rest._series_input() is not None:
-            return Series(process, groups, inputs, rest._series_input())
-        require_kernel_memory(data.n_rows, 2.0 if problem.is_gaussian else 32.0)  # Each chain holds a few factors.
-    return DenseKernel(process, groups, inputs, "dual" if form == "auto" else form)
+    is_long = data.n_rows > (MOST_DENSE if _is_solved_once(problem) else MOST_DENSE_LEARNED)
+    structure: DenseKernel | None = None
+    if rest is not None and is_long and _is_independent(problem):
+        structure = _in_linear_time(problem, process, groups, rest)
+    if structure is None:
+        structure = DenseKernel(process, groups, process.fitted, "dual" if form == "auto" else form)
+        if rest is not None:  # Each chain holds a few factors.
+            require_kernel_memory(data.n_rows, 2.0 if problem.is_gaussian else 32.0)
+
+    if structure.groups is not None:
+        _require_few_effects(problem, structure.groups.n_effects)
+    return structure
+
+
+def _in_linear_time(problem: Problem, process: Process, groups: Groups | None, rest: Kernel) -> DenseKernel | None:
+    """A block for each level or a filter, whichever does less work for a row; or None if neither suits the kernel."""
+    by = rest._level_input()
+    is_series = rest._series_input() is not None
+    if by is None:
+        return Series(process, groups, rest) if is_series else None
+
+    codes = process.fitted[:, by].astype(np.intp)
+    work_in_blocks = np.sum(np.bincount(codes) ** 3.0) / len(codes) / _BLOCK_SPEED
+    spared_effects = groups.n_effects if groups is not None and lie_within(groups, codes) else 0
+    if is_series and _FILTER_WORK + spared_effects**2 < work_in_blocks:
+        return Series(process, groups, rest)
+    return ByLevel(process, groups, by)
 
 
 def _require_few_effects(problem: Problem, n_effects: int) -> None:
     """Beside a kernel the effects are dense columns: it ties all levels together, and so undoes their sparsity."""
     n_rows = problem.data.n_rows
     what = f"A kernel beside {n_effects:,} random effects on {n_rows:,} rows"
-    cure = "Put a spline in the formula in place of the kernel, or use fewer levels."
+    cure = "Give the kernel that grouping as its by, write s(x) in place of the kernel, or use fewer levels."
     require_memory(6.0 * (n_rows + n_effects) * n_effects, what, cure)
     if not _is_solved_once(problem) and n_rows * n_effects**2 > _MOST_LOW_RANK_WORK:
         raise InputError(f"{what} would take too long to learn.", cure=cure, argument="kernel")

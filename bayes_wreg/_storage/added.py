@@ -20,6 +20,7 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("learned", "outskirts"): None,
     ("learned", "outskirt_masses"): None,
     ("learned", "fineness"): 0,
+    ("design", "kernel_levels"): [],
     ("auto_arguments",): {},
     ("learned", "multipliers"): None,
     ("learned", "shifts"): None,

@@ -35,6 +35,7 @@ def store_design(design: Design, arrays: Arrays) -> dict[str, Any]:
             "input_kinds": list(design.kinds.values()),
             "every_level": design.every_level,
             "kernel_inputs": design.kernel_names,
+            "kernel_levels": design.kernel_levels,
             "state": design.state,
             "groupings": list(parse(design.formula).groupings),
         }
@@ -75,6 +76,7 @@ def restore_design(
         design = FormulaDesign(formula, tuple(stored["every_level"]), (), {}, {})
     kinds = dict(zip(inputs, stored["input_kinds"], strict=True))
     design = replace(design, kernel_names=tuple(stored["kernel_inputs"]), kinds=kinds, state=stored["state"])
+    design = replace(design, kernel_levels=tuple(stored["kernel_levels"]))
     if design.coef_names != coefficients:
         raise ValueError("its formula does not make its coefficients")
     return design

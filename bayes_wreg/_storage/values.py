@@ -23,7 +23,7 @@ from bayes_wreg._priors.arguments import ByName, Labelled
 from bayes_wreg._priors.correlations import LKJ
 from bayes_wreg._storage.netcdf import Arrays
 
-_STATIONARY = ("columns", "lengthscale", "amplitude")
+_STATIONARY = ("columns", "by", "lengthscale", "amplitude")
 _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Noise": (Noise, ("scale", "extra_sd", "scale_slope", "dof", "relative_sd")),
     "labelled": (Labelled, ("values", "names")),
@@ -51,17 +51,17 @@ _CLASSES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "kernels.Matern12": (kernels.Matern12, _STATIONARY),
     "kernels.Matern32": (kernels.Matern32, _STATIONARY),
     "kernels.Matern52": (kernels.Matern52, _STATIONARY),
-    "kernels.Oscillator": (kernels.Oscillator, ("columns", "period", "quality", "amplitude")),
-    "kernels.Periodic": (kernels.Periodic, ("columns", "period", "lengthscale", "amplitude")),
-    "kernels.Linear": (kernels.Linear, ("columns", "amplitude")),
-    "kernels.Polynomial": (kernels.Polynomial, ("columns", "degree", "offset", "amplitude")),
-    "kernels.Constant": (kernels.Constant, ("columns", "amplitude")),
+    "kernels.Oscillator": (kernels.Oscillator, ("columns", "by", "period", "quality", "amplitude")),
+    "kernels.Periodic": (kernels.Periodic, ("columns", "by", "period", "lengthscale", "amplitude")),
+    "kernels.Linear": (kernels.Linear, ("columns", "by", "amplitude")),
+    "kernels.Polynomial": (kernels.Polynomial, ("columns", "by", "degree", "offset", "amplitude")),
+    "kernels.Constant": (kernels.Constant, ("columns", "by", "amplitude")),
     "kernels.sum": (kernels._Sum, ("parts",)),
     "kernels.product": (kernels._Product, ("parts",)),
 }
 """For each "type" in a file, the class that it stands for and the names of the arguments that are saved."""
 
-_ADDED_ARGUMENTS: dict[str, dict[str, Any]] = {"Noise": {"relative_sd": 0.0}}
+_ADDED_ARGUMENTS: dict[str, Any] = {"relative_sd": 0.0, "by": None}
 """What a file stands for that was written before a class had some argument."""
 
 _WRITTEN_AS_TEXT: dict[str, tuple[type, Any]] = {
@@ -127,5 +127,5 @@ def decode(stored: Any, arrays: Arrays) -> Any:
     if kind not in _CLASSES:
         raise ValueError(f"it has the unknown type {kind!r}")
     make, keys = _CLASSES[kind]
-    arguments = _ADDED_ARGUMENTS.get(kind, {}) | stored["arguments"]
+    arguments = _ADDED_ARGUMENTS | stored["arguments"]
     return make(**{key: decode(arguments[key], arrays) for key in keys})

@@ -28,6 +28,17 @@ from bayes_wreg._terms.random_effects import Groups
 _MOST_RECENT = 64
 
 
+def not_definite(row: int) -> InputError:
+    return InputError(
+        "K + G⁻¹ is not positive definite in float64, first at ",
+        Rows(row),
+        " of those fitted: the noise is too small beside the kernel's amplitude for inputs so alike. No jitter is "
+        "added for you.",
+        argument="kernel",
+        cure="State realistic errors, add Noise(extra_sd=...), or lower the amplitude.",
+    )
+
+
 class DenseKernel(Structure):
     """A Gaussian process at the N×P `inputs`, and any random effects."""
 
@@ -73,14 +84,7 @@ class DenseKernel(Structure):
         with in_lapack(len(C)):
             lower, failed = lapack.dpotrf(C, lower=True, overwrite_a=True)
         if failed:
-            raise InputError(
-                "K + G⁻¹ is not positive definite in float64, first at ",
-                Rows(failed - 1),
-                " of those fitted: the "
-                "noise is too small beside the kernel's amplitude for inputs so alike. No jitter is added for you.",
-                argument="kernel",
-                cure="State realistic errors, add Noise(extra_sd=...), or lower the amplitude.",
-            )
+            raise not_definite(failed - 1)
         return Full(lower, inverted=True)
 
     def solve(self, problem: Problem, values: Values) -> KernelSolution:

@@ -5,8 +5,6 @@ It is the dense structure, with a Kalman filter in place of the factor of K + Gâ
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bayes_wreg._common import Array
@@ -17,21 +15,22 @@ from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._structures.dense import DenseKernel
 from bayes_wreg._structures.kernel_terms import KernelTerms
-from bayes_wreg._structures.series_solution import SeriesSolution, state_space
+from bayes_wreg._structures.series_solution import SeriesSolution, state_space, times_and_levels
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
+from bayes_wreg.kernels import Kernel
 
 _FEWEST_FOR_THREADS = 6000
 """On fewer rows, threads lose more in waiting for the interpreter than they gain in the compiled loops."""
 
 
 class Series(DenseKernel):
-    """`time` is the column of the inputs that the kernel's state-space summands read."""
+    """`rest` is the sum of the kernel's state-space summands. With `by`, the filter starts afresh in each level."""
 
-    def __init__(self, process: Process, groups: Groups | None, inputs: Array, time: Any) -> None:
-        super().__init__(process, groups, inputs)
-        self.timeline = Timeline.of(inputs[:, time])
-        self.suits_threads = len(inputs) >= _FEWEST_FOR_THREADS
+    def __init__(self, process: Process, groups: Groups | None, rest: Kernel) -> None:
+        super().__init__(process, groups, process.fitted)
+        self.timeline = Timeline.of(*times_and_levels(rest, self.inputs))
+        self.suits_threads = len(self.inputs) >= _FEWEST_FOR_THREADS
 
     def base(self, terms: KernelTerms, G: Precision) -> Kalman:
         assert terms.rest is not None

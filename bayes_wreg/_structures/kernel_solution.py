@@ -31,19 +31,6 @@ _BLOCK = 2**22
 """The entries of k(fitted inputs, new inputs) that are held at once."""
 
 
-def blank_rounding(variance: Array, prior: Array) -> None:
-    """Put NaN, with a warning, where a variance is too small a part of the one that it was subtracted from."""
-    is_lost = variance < _LEAST_SHARE * prior
-    if is_lost.any():
-        variance[is_lost] = np.nan
-        warn(
-            "The curve's sd in ",
-            Rows(is_lost),
-            " is so far below the kernel's amplitude that it is lost in rounding, and is given as NaN.",
-            cure="Lower the amplitude by moving the trend into a linear part.",
-        )
-
-
 class KernelSolution(Wrapped):
     """`inner` is the posterior of v. G is the noise's precision, and `base` is C⁻¹."""
 
@@ -65,6 +52,7 @@ class KernelSolution(Wrapped):
         self.kernel = terms.rest
         self.n_coefs = len(prior.mean)
         self.noise_cov = G.inverse()
+        self.has_exact_rows = problem.likelihood.has_exact_rows
         self.matrices = {"prior": H, "noise": G}
         self.rounding_faults = [*self._kernel_faults(), *self.inner.rounding_faults]
 
@@ -76,6 +64,20 @@ class KernelSolution(Wrapped):
             return []
         return conditioning_faults(**{"kernel-plus-noise": self.inner.G})
 
+    def _blank_rounding(self, variance: Array, prior: Array) -> None:
+        """Put NaN, with a warning, where a variance is too small a part of the one that it was subtracted from."""
+        is_lost = variance < _LEAST_SHARE * prior
+        if self.has_exact_rows:  # There it is zero.
+            variance[is_lost] = 0.0
+        elif is_lost.any():
+            variance[is_lost] = np.nan
+            warn(
+                "The curve's sd in ",
+                Rows(is_lost),
+                " is so far below the kernel's amplitude that it is lost in rounding, and is given as NaN.",
+                cure="Lower the amplitude by moving the trend into a linear part.",
+            )
+
     # A query's values are its columns times v, plus the rest of the kernel, plus the effects of unseen levels.
 
     def _located(self, query: Query) -> tuple[Query, Array | None, Array]:
@@ -83,7 +85,7 @@ class KernelSolution(Wrapped):
         X = query.matrix(self.n_coefs)
         hidden, unseen = self.terms.columns(query, len(X))
         inputs = self.terms.process_inputs(query)
-        has_kernel = self.kernel is not None and len(inputs) > 0
+        has_kernel = self.terms.rest_asked(query) is not None
         return Query(np.hstack([X, hidden])), inputs if has_kernel else None, unseen
 
     def mean(self, query: Query) -> Array:
@@ -110,10 +112,14 @@ class KernelSolution(Wrapped):
     def _blocks(self, count: int) -> Iterator[slice]:
         return slices(count, max(256, _BLOCK // len(self.terms.inputs)))
 
-    def _cross(self, inputs: Array) -> Array:
+    def _asked(self, query: Query) -> Kernel:
+        kernel = self.terms.rest_asked(query)
+        assert kernel is not None
+        return kernel
+
+    def _cross(self, query: Query, inputs: Array) -> Array:
         """k(fitted inputs, inputs)."""
-        assert self.kernel is not None
-        return kernel_matrix(self.kernel, self.terms.inputs, inputs)
+        return kernel_matrix(self._asked(query), self.terms.inputs, inputs)
 
     @cached_property
     def _whitened_root(self) -> Array:
@@ -124,29 +130,27 @@ class KernelSolution(Wrapped):
         mean = self.inner.mean(linear)
         with_kernel = mean[-len(inputs) :]
         for rows in self._blocks(len(inputs)):
-            with_kernel[rows] += np.einsum("n,nm->m", self.dual_coef, self._cross(inputs[rows]))
+            with_kernel[rows] += np.einsum("n,nm->m", self.dual_coef, self._cross(query, inputs[rows]))
         return mean
 
     def _variance(self, query: Query, linear: Query, inputs: Array) -> Array:
-        assert self.kernel is not None
         root = self.inner.factor.right(linear.X)
-        prior = self.kernel._diagonal(inputs)
+        prior = self._asked(query)._diagonal(inputs)
         given_v = prior.copy()
         for rows in self._blocks(len(inputs)):
-            whitened = self.inner.G.root(self._cross(inputs[rows]))
+            whitened = self.inner.G.root(self._cross(query, inputs[rows]))
             given_v[rows] -= squares(whitened.T)
             root[-len(inputs) :][rows] -= whitened.T @ self._whitened_root
 
         variance = squares(root)
         variance[-len(inputs) :] += np.maximum(given_v, 0)
-        blank_rounding(variance[-len(inputs) :], prior)
+        self._blank_rounding(variance[-len(inputs) :], prior)
         return variance
 
     def _covariance(self, query: Query, linear: Query, inputs: Array) -> Array:
-        assert self.kernel is not None
         last = slice(-len(inputs), None)
-        whitened = self.inner.G.root(self._cross(inputs))
-        given_v = kernel_matrix(self.kernel, inputs, inputs) - whitened.T @ whitened
+        whitened = self.inner.G.root(self._cross(query, inputs))
+        given_v = kernel_matrix(self._asked(query), inputs, inputs) - whitened.T @ whitened
         np.fill_diagonal(given_v, np.maximum(given_v.diagonal(), 0))
 
         root = self.inner.factor.right(linear.X)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property, reduce
+from itertools import compress
 from operator import add
 
 import numpy as np
@@ -36,6 +37,7 @@ class KernelTerms:
     """The low-rank columns are the features of the `finite` summands, and then the effects. `rest` may be None."""
 
     def __init__(self, kernel: Kernel, groups: Groups | None, inputs: Array, values: Values) -> None:
+        self.kernel = kernel
         self.finite, self.rest = split_kernel(kernel, inputs.shape)
         self.groups = groups
         self.inputs = inputs
@@ -74,12 +76,25 @@ class KernelTerms:
 
     def process_inputs(self, query: Query) -> Array:
         """Those of the query's last values, which are the ones that include the process."""
-        return query.inputs.get(Process.name, self.inputs[:0])
+        return query.inputs[Process.name].points if Process.name in query.inputs else self.inputs[:0]
+
+    def asked(self, query: Query, summands: list[Kernel]) -> list[bool]:
+        """Whether the query includes each of some summands."""
+        marks = query.inputs[Process.name].asked if len(self.process_inputs(query)) else ()
+        asked = list(compress(self.kernel._summands(), marks))
+        return [any(summand is other for other in asked) for summand in summands]
+
+    def rest_asked(self, query: Query) -> Kernel | None:
+        """As much of the rest as the query includes."""
+        summands = [] if self.rest is None else self.rest._summands()
+        asked = list(compress(summands, self.asked(query, summands)))
+        return reduce(add, asked) if asked else None
 
     def columns(self, query: Query, size: int) -> tuple[Array, Array]:
         """For a query of `size` values: the low-rank columns, and further ones for levels that the fit never saw."""
         inputs = self.process_inputs(query)
-        features = np.pad(self.features(inputs), ((size - len(inputs), 0), (0, 0)))
+        is_asked = np.repeat(self.asked(query, self.finite), [int(s._n_features(inputs.shape[1])) for s in self.finite])
+        features = np.pad(self.features(inputs) * is_asked, ((size - len(inputs), 0), (0, 0)))
         if self.groups is None:
             return features, np.empty((size, 0))
         seen, unseen = np.hsplit(self.groups.matrix(self.values, query, size), [self.groups.n_effects])

@@ -19,7 +19,7 @@ from bayes_wreg._linalg.state_space import StateSpace
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
-from bayes_wreg._structures.kernel_solution import KernelSolution, blank_rounding
+from bayes_wreg._structures.kernel_solution import KernelSolution
 from bayes_wreg._structures.kernel_terms import KernelTerms
 from bayes_wreg.kernels import Kernel
 
@@ -31,6 +31,12 @@ def state_space(kernel: Kernel) -> StateSpace:
     """Of the summands that have such a form."""
     leaves: list[Any] = [summand for summand in kernel._summands() if summand._series_input() is not None]
     return StateSpace([(leaf._drift(), leaf.amplitude) for leaf in leaves])
+
+
+def times_and_levels(kernel: Kernel, inputs: Array) -> tuple[Array, Array | None]:
+    """The input that serves as time, and any that tells separate series apart."""
+    by = kernel._level_input()
+    return inputs[:, kernel._series_input()], None if by is None else inputs[:, by]
 
 
 @dataclass(frozen=True)
@@ -80,9 +86,10 @@ class SeriesSolution(KernelSolution):
         """Z = [y − Xμ, XT], where TTᵀ is the covariance of v."""
         return np.column_stack([self.inner.residual, self.inner.factor.right(self.inner.X)])
 
-    def _interpolation(self, inputs: Array) -> Interpolation:
+    def _interpolation(self, query: Query, inputs: Array) -> Interpolation:
         assert self.kernel is not None
-        return Interpolation(self.kalman, inputs[:, self.kernel._series_input()])
+        asked = self.terms.asked(query, self.kernel._summands())
+        return Interpolation(self.kalman, *times_and_levels(self.kernel, inputs), asked)
 
     def _smoothed(self, query: Query, linear: Query, inputs: Array) -> _Smoothed:
         """One pass of the smoother serves the mean and the variance of the same query."""
@@ -90,7 +97,7 @@ class SeriesSolution(KernelSolution):
         if latest is None or latest.query is not query:
             mean = self.inner.mean(linear)
             root = self.inner.factor.right(linear.X)
-            curves, variance_given_v, variance_before = self._interpolation(inputs).moments(self._columns)
+            curves, variance_given_v, variance_before = self._interpolation(query, inputs).moments(self._columns)
             mean[-len(inputs) :] += curves[:, 0]
             root[-len(inputs) :] -= curves[:, 1:]
             latest = self._latest = _Smoothed(query, mean, root, variance_given_v, variance_before)
@@ -103,12 +110,12 @@ class SeriesSolution(KernelSolution):
         smoothed = self._smoothed(query, linear, inputs)
         variance = squares(smoothed.root)
         variance[-len(inputs) :] += smoothed.variance_given_v
-        blank_rounding(variance[-len(inputs) :], smoothed.variance_before)
+        self._blank_rounding(variance[-len(inputs) :], smoothed.variance_before)
         return variance
 
     def _covariance(self, query: Query, linear: Query, inputs: Array) -> Array:
         smoothed = self._smoothed(query, linear, inputs)
-        given_v = self._interpolation(inputs).covariance()
+        given_v = self._interpolation(query, inputs).covariance()
         np.fill_diagonal(given_v, smoothed.variance_given_v)
         covariance = smoothed.root @ smoothed.root.T
         covariance[-len(inputs) :, -len(inputs) :] += given_v
@@ -119,7 +126,7 @@ class SeriesSolution(KernelSolution):
             return super()._draw(query, linear, inputs, size, rng)
         smoothed = self._smoothed(query, linear, inputs)
         draws = smoothed.mean + rng.standard_normal((size, smoothed.root.shape[1])) @ smoothed.root.T
-        draws[:, -len(inputs) :] += self._interpolation(inputs).draw_errors(size, rng)
+        draws[:, -len(inputs) :] += self._interpolation(query, inputs).draw_errors(size, rng)
         return draws
 
     def leverage(self) -> Array:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from bayes_wreg._common import Array, slices
+from bayes_wreg._data.groupings import Grouping, levels_of
+from bayes_wreg._data.noise import EXTRA_SD
 from bayes_wreg._data.records import Observations
+from bayes_wreg._errors import InputError, Rows
 from bayes_wreg._priors.families import Prior, is_learned
 from bayes_wreg._priors.parameter import Parameter, Values, filled, or_one
 from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.query import Latent, Query
 from bayes_wreg._terms.periods import periods_to_try, resonances_to_try
 from bayes_wreg._terms.term import Term
-from bayes_wreg.kernels import Kernel, Linear, Matern12, Oscillator, Polynomial, _as_kernel, _Leaf
+from bayes_wreg.kernels import Kernel, Linear, Matern12, Oscillator, Polynomial, _as_kernel, _Leaf, _position
 
 _COMPLEX_STEP = 1e-30
 _USUAL_QUALITY = 10.0
@@ -46,7 +49,8 @@ def unit_sd(leaf: _Leaf, inputs: Array) -> float:
     if not isinstance(leaf, Linear | Polynomial):
         return 1.0
     learned = dict.fromkeys(leaf._learned(), 1.0) | {"kernel.amplitude": 1.0}
-    return float(np.sqrt(leaf._bound(learned)._diagonal(inputs[:: 1 + len(inputs) // 1000]).mean()))
+    in_one_level = replace(leaf, by=None)._bound(learned)
+    return float(np.sqrt(in_one_level._diagonal(inputs[:: 1 + len(inputs) // 1000]).mean()))
 
 
 def _parameter(name: str, leaf: _Leaf, argument: str, prior: Any, data: Observations) -> Parameter:
@@ -85,8 +89,45 @@ def _parameter(name: str, leaf: _Leaf, argument: str, prior: Any, data: Observat
 
 
 @dataclass(frozen=True, eq=False)
+class ProcessInputs:
+    """The process at some `points`. Of the kernel's summands, only those that are marked as `asked` count."""
+
+    points: Array
+    asked: tuple[bool, ...]
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __getitem__(self, rows: Any) -> ProcessInputs:
+        return ProcessInputs(self.points[rows], self.asked)
+
+
+def _beside(inputs: Array, codes: list[Array]) -> Array:
+    return np.column_stack([inputs, *codes]) if codes else inputs
+
+
+def _has_infinite_rank(summand: Kernel) -> bool:
+    return any(leaf._n_own_features(1) == np.inf for leaf in summand._leaves())
+
+
+def _levels_in(data: Observations, column: Any) -> Grouping:
+    """Those of a kernel's `by`, at some rows."""
+    import pandas as pd
+
+    if isinstance(data.inputs, pd.DataFrame):
+        labels = data.inputs[column]
+    else:
+        labels = pd.Series(data.kernel_inputs[:, _position(column, data.design.kernel_names)])
+    return Grouping.of_labels(str(column), *levels_of([labels]))
+
+
+@dataclass(frozen=True, eq=False)
 class Process(Term):
-    """`kernel` has positions for its columns; `as_written` is the kernel as the user wrote it."""
+    """`kernel` has positions for its columns; `as_written` is the kernel as the user wrote it.
+
+    Its inputs are a design's `kernel_inputs`, followed by each row's position among the `levels` of each `by`.
+    `fitted` holds those of the fitted rows.
+    """
 
     name = "kernel"
     title = "A kernel"
@@ -96,18 +137,22 @@ class Process(Term):
     kernel: Kernel
     as_written: Kernel
     parameters: tuple[Parameter, ...]
+    levels: Mapping[Any, Grouping]
+    fitted: Array
 
     @classmethod
     def on(cls, model: Description, data: Observations) -> Process:
         as_written = _as_kernel(model.kernel)
-        kernel = as_written._located(data.design.kernel_names)
-        kernel._require_valid(data.kernel_inputs)
+        kernel = as_written._located(data.design.kernel_names, levels_follow=True)
+        levels = {column: _levels_in(data, column) for column in as_written._level_columns()}
+        fitted = _beside(data.kernel_inputs, [grouping.codes for grouping in levels.values()])
+        kernel._require_valid(fitted)
         parameters = tuple(
             _parameter(name, kernel._leaves()[index], argument, value, data)
             for name, index, argument, value in kernel._arguments()
             if is_learned(value)
         )
-        return cls(kernel, as_written, parameters)
+        return cls(kernel, as_written, parameters, levels, fitted)
 
     def at(self, values: Values) -> Kernel:
         """The kernel at one point."""
@@ -129,18 +174,51 @@ class Process(Term):
     def describe(self) -> str:
         return f" with kernel {self.as_written!r}"
 
-    def inputs(self, data: Observations) -> Array:
-        return data.kernel_inputs
+    def inputs(self, data: Observations) -> ProcessInputs:
+        """The population's curve leaves out each summand that has a curve for each level."""
+        if not data.design.has_effects:
+            points = _beside(data.kernel_inputs, [np.zeros(data.n_rows)] * len(self.levels))
+            return ProcessInputs(points, tuple(not summand._level_columns() for summand in self.kernel._summands()))
+        codes = [
+            fitted.locate(_levels_in(data, column), data.rows, data.new_levels)
+            for column, fitted in self.levels.items()
+        ]
+        return self._with_all_summands(data, codes)
+
+    def in_new_levels(self, data: Observations) -> ProcessInputs:
+        return self._with_all_summands(data, [np.full(data.n_rows, fitted.n_levels) for fitted in self.levels.values()])
+
+    def _with_all_summands(self, data: Observations, codes: list[Array]) -> ProcessInputs:
+        return ProcessInputs(_beside(data.kernel_inputs, codes), (True,) * len(self.kernel._summands()))
+
+    def components(self, data: Observations) -> dict[str, ProcessInputs]:
+        """A summand has the name of its leaf in `hyper`, or those of its leaves if it is a product."""
+        points = self.inputs(data).points
+        summands = self.kernel._summands()
+        leaf_names = iter(self.kernel._leaf_names())
+        names = [" * ".join(next(leaf_names) for _ in summand._leaves()) for summand in summands]
+        return {name: ProcessInputs(points, tuple(other == name for other in names)) for name in names}
+
+    def require_invertible(self, is_exact: Array, rows: Array) -> None:
+        """Refuse rows without noise, which `is_exact` marks, unless the kernel leaves each a variance of its own."""
+        cure = ("State their errors, or add ", EXTRA_SD, ".")
+        if not any(map(_has_infinite_rank, self.kernel._summands())):
+            fault = ", and this kernel cannot pass through any rows that it is given."
+            raise InputError("The stated error is zero in ", Rows(rows[is_exact]), fault, cure=cure)
+        _, kinds, counts = np.unique(self.fitted[is_exact], axis=0, return_inverse=True, return_counts=True)
+        if (counts > 1).any():
+            repeated = Rows(rows[is_exact][counts[kinds.ravel()] > 1])
+            raise InputError("The stated error is zero in ", repeated, ", which repeat the kernel's inputs.", cure=cure)
 
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
-        return self.at(values)._matrix(data.kernel_inputs, data.kernel_inputs, xp)
+        return self.at(values)._matrix(self.fitted, self.fitted, xp)
 
     def covariances(self, values: Values, data: Observations) -> Array:
         return self.covariance({p.name: values[p.name][:, None, None] for p in self.parameters}, data)
 
     def nearest_correlations(self, values: Values, data: Observations) -> Array:
         kernel = self.at(values)
-        inputs = data.kernel_inputs
+        inputs = self.fitted
         sd = np.sqrt(kernel._diagonal(inputs))
         n_sampled = min(len(sd), max(_FEWEST_SAMPLED, _MOST_PAIRS // len(sd)))
         sampled = np.linspace(0, len(sd) - 1, n_sampled).astype(int)

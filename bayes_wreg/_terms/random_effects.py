@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.groupings import Grouping
@@ -117,6 +118,14 @@ class Groups(Term):
             parts[fitted.name] = codes, grouping.matrix
         return Loadings(data.n_rows, parts)
 
+    def components(self, data: Observations) -> dict[str, Loadings]:
+        parts: dict[str, dict[str, tuple[Array, Array]]] = defaultdict(dict)
+        for grouping, (name, (codes, matrix)) in zip(data.groupings, self.inputs(data).parts.items(), strict=True):
+            term_of_column = np.repeat(grouping.written, [len(block) for block in grouping.blocks])
+            for written in grouping.written:
+                parts[written][name] = codes, matrix * (term_of_column == written)
+        return {written: Loadings(data.n_rows, of_term) for written, of_term in parts.items()}
+
     def in_new_levels(self, data: Observations) -> Loadings:
         parts = {
             prior.grouping.name: (np.full(data.n_rows, prior.grouping.n_levels), grouping.matrix)
@@ -189,6 +198,13 @@ class Groups(Term):
         if isinstance(inputs, Sums):
             return inputs.A @ self.columns(values, inputs.loadings).sparse()
         return self.columns(values, inputs.as_last_of(size)).dense()
+
+    def sparse(self, values: Values, query: Query, size: int) -> Any:
+        """The same as a sparse matrix."""
+        inputs = query.inputs.get(self.name, Loadings(0, {}))
+        if isinstance(inputs, Sums):
+            return csr_array(self.matrix(values, query, size))
+        return self.columns(values, inputs.as_last_of(size)).sparse()
 
     def moments(self, root: Array) -> list[Array]:
         """`ByEffects.effect_moments`, from a root of the second moment of u."""

@@ -59,6 +59,10 @@ class Term(ABC):
     def inputs(self, data: Observations) -> Any:
         """What it reads of some rows: its entry in a `Query`."""
 
+    @abstractmethod
+    def components(self, data: Observations) -> dict[str, Any]:
+        """As `inputs`, for each of its summands alone, by name."""
+
     def in_new_levels(self, data: Observations) -> Any:
         """As `inputs`, with all rows in one unseen level of each grouping, whatever their labels."""
         return self.inputs(data)

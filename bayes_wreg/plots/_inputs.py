@@ -112,7 +112,7 @@ class Inputs:
             raise InputError(f"{what} takes the Posterior that Model.fit returns, not {type(post).__name__}.")
         self.view = view(post)
         self.data = self.view.rows(what)
-        self.formula = None if post.model.formula is None else self.view.design.formula
+        self.formula = getattr(self.view.design, "formula", None)
         self.names = list(self.data.design.input_names)
         if self.formula is None:
             self.table = pd.DataFrame(np.asarray(self.data.inputs), columns=self.names, copy=False)

@@ -19,8 +19,8 @@ from bayes_wreg.pymc._unknowns import tensor
 class HeldRows:
     """Each member adds its data to the current model.
 
-    An equation, a random term, noise that correlates, a limit or an error in x is tied to the fitted rows. All is then
-    constant, since to replace only some of it would give a wrong model without a word.
+    An equation, a smooth, a random term, noise that correlates, a limit or an error in x is tied to the fitted rows.
+    All is then constant, since to replace only some of it would give a wrong model without a word.
     """
 
     problem: Problem
@@ -28,7 +28,8 @@ class HeldRows:
     @property
     def _is_tied(self) -> bool:
         stated = self.problem.rows.noise
-        return not self.problem.is_linear or not (stated.covariance.uncorrelated & stated.at_face_value).all()
+        is_plain = self.problem.is_linear and not self.problem.data.design.smooths
+        return not is_plain or not (stated.covariance.uncorrelated & stated.at_face_value).all()
 
     def _held(self, name: str, values: Array, *dims: str | None) -> Any:
         return values if self._is_tied else pm.Data(name, values, dims=("obs", *dims))

@@ -68,7 +68,7 @@ def _at_rows(mean: Equation, slots: Sequence[Slot], entries: Callable[[Slot], An
 
 
 def with_equation(mean: Equation, values: Values, w: Any, curve: Any, true_inputs: Values | None = None) -> Any:
-    """The equation at the rows, or at their `true_inputs`. Jeffreys' prior is added to the current model."""
+    """`curve` plus the equation, at any `true_inputs`. Jeffreys' prior is added to the current model."""
     design = mean.design
     _require_writable(design, true_inputs or ())
     zeros = tensor(np.zeros(mean.data.n_rows))
@@ -83,12 +83,12 @@ def with_equation(mean: Equation, values: Values, w: Any, curve: Any, true_input
         pm.Potential(own_name("jeffreys", mean.parameters), _log_volume(columns, mean.reference))
 
     unknowns = _at_rows(mean, design.parameter_slots, lambda slot: values[slot.key])
-    unknowns |= _at_rows(mean, design.coefficient_slots, coefficients)
+    unknowns |= _at_rows(mean, [slot for slot in design.coefficient_slots if not slot.of_smooth], coefficients)
     if true_inputs is None:
-        return zeros + design.at(mean.fitted, unknowns, FUNCTIONS).value(design.right)
+        return curve + zeros + design.at(mean.fitted, unknowns, FUNCTIONS).value(design.right)
     moving = replace(design, learned=(*design.learned, *true_inputs))  # They are no longer read from the table.
     known = moving.known(mean.data.inputs, mean.data.rows)
-    return zeros + moving.at(known, {**unknowns, **true_inputs}, FUNCTIONS).value(design.right)
+    return curve + zeros + moving.at(known, {**unknowns, **true_inputs}, FUNCTIONS).value(design.right)
 
 
 def _flat_columns(mean: Equation, parts: list[Any]) -> Iterator[Any]:

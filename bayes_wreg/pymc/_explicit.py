@@ -11,6 +11,7 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._means.mean import Mean
@@ -27,6 +28,7 @@ from bayes_wreg.pymc._groups import effects, with_groups
 from bayes_wreg.pymc._likelihoods import LIKELIHOODS
 from bayes_wreg.pymc._noisy_inputs import with_equation_at_true_inputs, with_true_inputs
 from bayes_wreg.pymc._process import with_process
+from bayes_wreg.pymc._smooths import smooth_coefficients
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters
 
 _MEANS: dict[type, Callable[..., Any]] = {
@@ -43,15 +45,22 @@ def joint_model(problem: Problem, fixed: Values | None = None) -> pm.Model:
     """The joint model of the hyperparameters, `w`, each term's variables, and `y`. Values in `fixed` are held there."""
     fixed = fixed or {}
     data = problem.rows
+    if problem.likelihood.has_exact_rows:
+        fault = "PyMC cannot sample a curve through rows whose stated error is zero."
+        raise InputError(fault, cure="State a small error, or check the fit with one.", argument="noise_sd")
     held = HeldRows(problem)
-    with empty_model(data) as model:
+    with empty_model(data, data.design.n_shown) as model:
         values = hyperparameters(problem, fixed)
         curve = held.offset()
         w = None
         if data.design.n_shown:
-            X = held.X() if problem.mean.has_fixed_columns else None
+            X = held.X()[:, : data.design.n_shown] if problem.mean.has_fixed_columns else None
             w = coefficients(problem, values, fixed)
             curve = curve if X is None else curve + pt.dot(X, w)
+        if data.design.smooths:
+            curve = curve + pt.dot(
+                data.design.smooth_columns(data.inputs, data.rows), smooth_coefficients(problem, values)
+            )
         values |= effects(problem, values)
         curve = _MEANS[type(problem.mean)](problem.mean, values, w, curve)
         for term in problem.terms:

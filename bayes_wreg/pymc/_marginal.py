@@ -25,7 +25,7 @@ def marginal_model(problem: Problem) -> pm.Model:
         raise InputError(fault, cure=cure, argument="marginalize")
 
     held = HeldRows(problem)
-    with empty_model(data) as model:
+    with empty_model(data, len(prior.mean)) as model:
         values = hyperparameters(problem)
         likelihood = held.likelihood()
         X = held.X() if data.design.coef_names else tensor(data.dense_X)

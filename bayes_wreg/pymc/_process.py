@@ -31,7 +31,7 @@ def with_process(term: Process, data: Observations, values: Values, fixed: Value
     if any(parameter.name not in fixed for parameter in term.parameters):
         process = _times_root(tensor(term.covariance(values, data, pt)), pm.Normal("f_raw", dims="obs"))
     else:
-        process = _fixed_process(term.at(fixed), data.kernel_inputs)
+        process = _fixed_process(term.at(fixed), term.fitted)
     return pm.Deterministic("f", curve + process, dims="obs")
 
 

@@ -23,11 +23,11 @@ def tensor(value: Any) -> Any:
     return pt.as_tensor_variable(value if isinstance(value, pt.Variable) else np.asarray(value, dtype=np.float64))
 
 
-def empty_model(data: Observations) -> pm.Model:
-    """A model with the axes `obs` and, if there is a linear part, `coef`."""
+def empty_model(data: Observations, n_coefs: int) -> pm.Model:
+    """A model with the axes `obs` and, for any first coefficients, `coef`."""
     coords: dict[str, Any] = {"obs": data.rows}
-    if data.design.n_shown:
-        coords["coef"] = list(data.design.coef_names[: data.design.n_shown])
+    if n_coefs:
+        coords["coef"] = list(data.design.coef_names[:n_coefs])
     return pm.Model(coords=coords, model=None)
 
 

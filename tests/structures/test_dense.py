@@ -111,7 +111,7 @@ def test_the_log_marginal_and_its_gradient_are_the_dense_solvers(kernel, linear)
     noise = {"noise_sd": sd, "noise_group": np.arange(160) % 2}
     problem = bind(model, observe(model._source(t, y), model.noise, noise))
     solver = plan(problem)
-    dense = Solver(problem, DenseKernel(problem.terms[0], None, problem.rows.kernel_inputs))
+    dense = Solver(problem, DenseKernel(problem.terms[0], None, problem.terms[0].fitted))
     assert type(solver.structure) is Series
     points = np.random.default_rng(0).uniform(0.3, 3, (3, len(problem.entry_names)))
     points[0] = 0.5  # Critical damping.

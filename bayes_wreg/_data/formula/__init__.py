@@ -29,6 +29,7 @@ From terms and a table to columns:
     equation         an equation's columns at any rows and any values of its parameters
     inputs           some rows, with the training state under which they are read
     factors          the columns of one factor, which rest on `categories` and `transforms`
+    smooths          the knots and columns of `s(x)`
     rounding         whether a factor is only rounding error
     imperfect        what errors in x, and limits, ask of a formula
     formulaic_calls  all that is taken from formulaic

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,9 +20,11 @@ from bayes_wreg._data.formula.formulaic_calls import Term
 from bayes_wreg._data.formula.group_terms import GroupTerm
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.parse import Formula, parse
+from bayes_wreg._data.formula.smooths import fill_smooths, smooths_of
 from bayes_wreg._data.formula.table_reader import NewTableSource, with_one_spelling
 from bayes_wreg._data.formula.terms import TermColumns, blocks, find_term, term_name
 from bayes_wreg._data.groupings import Grouping, levels_of
+from bayes_wreg._data.records import Smooth
 from bayes_wreg._errors import InputError
 
 CodedBlock = list[Coded]
@@ -38,6 +40,7 @@ class FormulaDesign:
         kinds: What each input holds: "number", "text" (labels), or "code" (labels that are numbers).
         state: The levels, knots and centres of the first fit, by the text of the factor or call that they belong to.
         has_effects: False where the formula's group terms are left out.
+        kernel_levels: The columns of the kernel's `by`.
     """
 
     formula: str
@@ -46,11 +49,14 @@ class FormulaDesign:
     kinds: Mapping[str, str]
     state: dict[str, Any]
     has_effects: bool = True
+    kernel_levels: tuple[str, ...] = ()
 
     @property
     def parsed(self) -> Formula:
         """What this design reads of a table."""
         whole = parse(self.formula)
+        if self.kernel_levels:
+            whole = replace(whole, kernel_levels=self.kernel_levels)
         return whole if self.has_effects else whole.without_effects
 
     @property
@@ -59,7 +65,8 @@ class FormulaDesign:
 
     @property
     def grouping_columns(self) -> set[str]:
-        return {*map(self.parsed.label_column, self.parsed.grouping_factors), *self.parsed.pooled}
+        parsed = self.parsed
+        return {*map(parsed.label_column, parsed.grouping_factors), *parsed.pooled, *parsed.kernel_levels}
 
     @property
     def pooled(self) -> Mapping[str, list[str]]:
@@ -71,7 +78,7 @@ class FormulaDesign:
 
     @property
     def n_shown(self) -> int:
-        return len(self.coef_names)
+        return len(self._names_before_smooths)
 
     @property
     def population(self) -> FormulaDesign:
@@ -96,8 +103,20 @@ class FormulaDesign:
         return {term: _column_names(term_blocks) for term, term_blocks in fixed_terms.items()}
 
     @cached_property
-    def coef_names(self) -> tuple[str, ...]:
+    def _names_before_smooths(self) -> tuple[str, ...]:
         return tuple(name for names in self._names_by_term.values() for name in names)
+
+    @cached_property
+    def smooths(self) -> tuple[Smooth, ...]:
+        return tuple(smooths_of(self.parsed, self.state, len(self._names_before_smooths)))
+
+    @cached_property
+    def _smooth_names(self) -> tuple[str, ...]:
+        return tuple(name for smooth in self.smooths for name in smooth.entry_names)
+
+    @cached_property
+    def coef_names(self) -> tuple[str, ...]:
+        return self._names_before_smooths + self._smooth_names
 
     @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
@@ -139,14 +158,34 @@ class FormulaDesign:
             if not state[LABEL_FOUND]:
                 raise absent_label_error(text)
 
-    def source(self, X: Any, y: Any = None, *, response: bool) -> NewTableSource:
+    def source(self, X: Any, y: Any = None, *, response: bool, may_lack_levels: bool = False) -> NewTableSource:
         if y is not None:
             raise InputError("A model with a formula takes y from the table.", cure="Pass it alone.", argument="y")
-        return NewTableSource(self, self.parsed, X, response)
+        unlabelled = self.grouping_columns - set(self.population.input_names) if may_lack_levels else set()
+        return NewTableSource(self, self.parsed, X, response, unlabelled)
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Array:
         at = Inputs(inputs, rows, self.state)
-        return _matrix(_all_blocks(self._fixed_terms(at)), at)
+        matrix = _matrix(_all_blocks(self._fixed_terms(at)), at, len(self._smooth_names))
+        fill_smooths(self.parsed, at, matrix[:, self.n_shown :])
+        return matrix
+
+    def smooth_columns(self, inputs: Any, rows: Array | None = None) -> Array:
+        columns = np.empty((len(inputs), len(self._smooth_names)))
+        fill_smooths(self.parsed, Inputs(inputs, rows, self.state), columns)
+        return columns
+
+    def component_columns(self, inputs: Any, rows: Array, X: Any) -> Iterator[tuple[str, Array, Array | float]]:
+        positions = np.arange(len(self.coef_names))
+        columns: dict[str, Any] = {**self.terms, **{smooth.name: positions[smooth.entries] for smooth in self.smooths}}
+        for name, own in columns.items():
+            yield name, np.where(np.isin(positions, own), X, 0.0), 0.0
+        for name in self.parsed.offsets:
+            yield (
+                name,
+                np.broadcast_to(0.0, X.shape),
+                values_at(self.parsed.factors[name], Inputs(inputs, rows, self.state)),
+            )
 
     def offset(self, inputs: Any, rows: Array | None = None) -> Array | float:
         return sum_of_offsets(self.parsed, Inputs(inputs, rows, self.state))
@@ -197,7 +236,8 @@ class FormulaDesign:
             raise formula_error(fault, cure="Remove it.")
 
         codes, labels = levels_of([inputs.table[self.parsed.label_column(factor)] for factor in groups[0].by])
-        return Grouping(name, codes, labels, tuple(names), _matrix(coded_blocks, inputs), tuple(correlated))
+        written = tuple(group.written for group in groups)
+        return Grouping(name, codes, labels, tuple(names), _matrix(coded_blocks, inputs), tuple(correlated), written)
 
 
 def sum_of_offsets(formula: Formula, inputs: Inputs) -> Array | float:
@@ -230,17 +270,18 @@ def _column_names(coded_blocks: list[CodedBlock]) -> list[str]:
     ]
 
 
-def _matrix(coded_blocks: list[CodedBlock], inputs: Inputs) -> Array:
-    """The columns of the blocks. They are made one at a time, so that only the result takes much memory."""
+def _matrix(coded_blocks: list[CodedBlock], inputs: Inputs, n_further: int = 0) -> Array:
+    """The columns of the blocks, and room for more. They are made one at a time, so that only the result is large."""
     names = _column_names(coded_blocks)
+    width = len(names) + n_further
     require_memory(
-        float(inputs.n_rows) * len(names),
-        f"The formula's matrix of {inputs.n_rows:,} rows by {len(names):,} columns",
+        float(inputs.n_rows) * width,
+        f"The formula's matrix of {inputs.n_rows:,} rows by {width:,} columns",
         "Check for a category with very many levels, which (1 | g) takes, or fit in pieces with Model.summarize.",
     )
-    matrix = np.empty((inputs.n_rows, len(names)), order="F")
+    matrix = np.empty((inputs.n_rows, width), order="F")
     recipes = ((block, picks) for block in coded_blocks for picks in _combinations(block))
-    for name, column, (block, picks) in zip(names, matrix.T, recipes, strict=True):
+    for name, column, (block, picks) in zip(names, matrix.T[: len(names)], recipes, strict=True):
         column[:] = block[0].column(picks[0]) if block else 1.0
         for factor, pick in zip(block[1:], picks[1:], strict=True):
             with np.errstate(over="ignore"):

@@ -84,15 +84,26 @@ class EquationDesign(FormulaDesign):
 
     @cached_property
     def parts(self) -> tuple[Expression, ...]:
-        """Each coefficient's column, and then the rest."""
-        parts = linear_parts(self.right, self.coefficients)
+        """Each coefficient's column, those of any smooths, and then the rest."""
+        return self._parts_of(self.right, self._smooth_names)
+
+    def _parts_of(self, expression: Expression, smooth_names: Collection[str] = ()) -> tuple[Expression, ...]:
+        """As `parts`, for an expression plus some of the smooths' columns."""
+        parts = linear_parts(expression, self.coefficients)
         if parts is None:
             raise ValueError("its equation is not linear in its coefficients")
-        return (*(parts[name] for name in self.coefficients), parts.get(None, ZERO))
+        of_smooths = (Column(name) if name in smooth_names else ZERO for name in self._smooth_names)
+        return (*(parts.get(name, ZERO) for name in self.coefficients), *of_smooths, parts.get(None, ZERO))
+
+    @cached_property
+    def components(self) -> dict[str, tuple[Expression, ...]]:
+        """The `parts` of each summand of the right side, under its text, and then those of each smooth."""
+        summands = {text: self._parts_of(summand) for text, summand in parse(self.formula).summands.items()}
+        return summands | {smooth.name: self._parts_of(ZERO, smooth.entry_names) for smooth in self.smooths}
 
     @property
     def population(self) -> FormulaDesign:
-        return super().population if self.parsed.groups or self.parsed.pooled else self
+        return super().population if self.grouping_columns else self
 
     # The unknowns, entry by entry.
 
@@ -124,15 +135,20 @@ class EquationDesign(FormulaDesign):
 
     @cached_property
     def coefficient_slots(self) -> list[Slot]:
-        return self._slots(self.coefficients)
+        first = len(self._names_before_smooths)
+        of_smooths = [
+            Slot(name, len(self.coefficients) + place, first + place, of_smooth=True)
+            for place, name in enumerate(self._smooth_names)
+        ]
+        return self._slots(self.coefficients) + of_smooths
 
     @cached_property
     def parameter_slots(self) -> list[Slot]:
         return self._slots(self.learned)
 
     @cached_property
-    def coef_names(self) -> tuple[str, ...]:
-        return tuple(name for slot in self.coefficient_slots for name in slot.entry_names)
+    def _names_before_smooths(self) -> tuple[str, ...]:
+        return tuple(name for slot in self._slots(self.coefficients) for name in slot.entry_names)
 
     def with_columns(self, names: Sequence[str]) -> EquationDesign:
         """For a linear model that has these further columns."""
@@ -142,7 +158,7 @@ class EquationDesign(FormulaDesign):
 
     @property
     def n_shown(self) -> int:
-        return sum(slot.size for slot in self.coefficient_slots if not slot.holds_effects)
+        return sum(slot.size for slot in self.coefficient_slots if slot.is_shown)
 
     @cached_property
     def n_theta(self) -> int:
@@ -155,7 +171,7 @@ class EquationDesign(FormulaDesign):
 
     @property
     def terms(self) -> Mapping[str, tuple[int, ...]]:
-        shown = (slot for slot in self.coefficient_slots if not slot.holds_effects)
+        shown = (slot for slot in self.coefficient_slots if slot.is_shown)
         return {slot.name: tuple(range(slot.first, slot.entries.stop)) for slot in shown}
 
     @property
@@ -181,11 +197,25 @@ class EquationDesign(FormulaDesign):
         return list(dict.fromkeys(self.indexes.values()))
 
     def known(self, inputs: Any, rows: Array | None = None, new_levels: bool = False) -> Array:
-        """All that the equation reads of some rows: their positions, each part without unknowns, and their `codes`."""
+        """All that the equation reads of some rows, side by side.
+
+        That is their positions, each part without unknowns, their `codes`, the columns of any smooths, and last a 0.
+        In its place, `for_component` puts the number of one of the `components`.
+        """
         at = Inputs(inputs, rows, self.state)
         positions = np.arange(len(inputs)) if rows is None else rows
         codes = [self._codes_in(index, inputs, positions, new_levels) for index in self._distinct_indexes]
-        return np.array([positions, *(values_at(part, at) for part in self._known_parts), *codes], float).T
+        parts = [values_at(part, at) for part in self._known_parts]
+        return np.array([positions, *parts, *codes, *self.smooth_columns(inputs, rows).T, 0 * positions], float).T
+
+    def for_component(self, known: Array, name: str) -> Array:
+        """The same rows, at which only one of the `components` is asked for."""
+        return np.column_stack([known[:, :-1], np.full(len(known), 1 + list(self.components).index(name))])
+
+    def parts_asked(self, known: Array) -> tuple[Expression, ...]:
+        """`parts`, or those of the one component that these rows ask for."""
+        number = int(known[0, -1]) if len(known) else 0
+        return list(self.components.values())[number - 1] if number else self.parts
 
     def _codes_in(self, index: Index, inputs: Any, rows: Array, new_levels: bool) -> Array:
         if index.is_pooled and not self.has_effects:
@@ -219,14 +249,16 @@ class EquationDesign(FormulaDesign):
 
     def at(self, known: Array, values: Mapping[str, Any], functions: Mapping[str, Any] | None = None) -> Evaluation:
         """The equation at the rows `known`, for `values` of the unknowns that broadcast against them."""
-        leaves: dict[Expression, Any] = dict(zip(self._known_parts, np.moveaxis(known, -1, 0)[1:], strict=False))
+        columns = np.moveaxis(known, -1, 0)
+        leaves: dict[Expression, Any] = dict(zip(self._known_parts, columns[1:], strict=False))
+        leaves |= zip(map(Column, self._smooth_names), columns[-1 - len(self._smooth_names) :], strict=False)
         leaves |= {Column(name): np.float64(value) for name, value in self.fixed.items()}
         leaves |= {Column(name): value for name, value in values.items()}
         return Evaluation(leaves, functions, unknowns=self.unknowns, row_sets=partial(self._rows_by_level, known))
 
     def _rows_by_level(self, known: Array) -> list[Array]:
         """The sets of rows that have the same level in every index."""
-        codes = known[(0,) * (known.ndim - 2)][:, 1 + len(self._known_parts) :]
+        codes = known[(0,) * (known.ndim - 2)][:, 1 + len(self._known_parts) :][:, : len(self._distinct_indexes)]
         labels = np.unique(codes, axis=0, return_inverse=True)[1].ravel()
         return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
 
@@ -239,6 +271,11 @@ class EquationDesign(FormulaDesign):
         if not self.has_fixed_columns or self.parts[-1] == ZERO:
             return 0.0
         return self._at_fixed_parameters(self.parts[-1:], inputs, rows)[:, 0]
+
+    def component_columns(self, inputs: Any, rows: Array, X: Any) -> Iterator[tuple[str, Array, Array | float]]:
+        for name, parts in self.components.items():
+            table = self._at_fixed_parameters(parts, inputs, rows)
+            yield name, table[:, :-1], table[:, -1]
 
     def _at_fixed_parameters(self, parts: tuple[Expression, ...], inputs: Any, rows: Array | None) -> Array:
         evaluation = self.at(self.known(inputs, rows), {})
@@ -285,7 +322,7 @@ class EquationDesign(FormulaDesign):
     def trades(self) -> Iterator[Exchange]:
         """The learned parameters of two summands, wherever exchanging them only reorders the `parts`."""
         for exchange in exchanges(self.right, self.parts, self.learned):
-            reordered = [self.coefficients[part] for part in exchange.column_order]
+            reordered = [self.coefficients[part] for part in exchange.column_order[: len(self.coefficients)]]
             pairs = zip([*exchange.first, *self.coefficients], [*exchange.second, *reordered], strict=True)
             if all(self.indexes.get(one) == self.indexes.get(other) for one, other in pairs):
                 yield exchange

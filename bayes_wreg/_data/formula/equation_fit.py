@@ -64,7 +64,13 @@ class EquationSource(FirstTable):
     untrained: EquationDesign
 
     def __init__(
-        self, formula: str, table: Any, parameters: Mapping[str, Any], kernel_columns: Collection[str], in_pieces: bool
+        self,
+        formula: str,
+        table: Any,
+        parameters: Mapping[str, Any],
+        kernel_columns: Collection[str],
+        kernel_levels: tuple[str, ...],
+        in_pieces: bool,
     ) -> None:
         parsed = parse(formula)
         left = names_in(parsed.factors[parsed.response])
@@ -79,12 +85,13 @@ class EquationSource(FirstTable):
 
         _require_indexed_unknowns(parsed, whole_table)
 
-        design = replace(EquationDesign.of(formula, parameters, columns), kernel_names=tuple(kernel_columns))
+        design = EquationDesign.of(formula, parameters, columns)
+        design = replace(design, kernel_names=tuple(kernel_columns), kernel_levels=kernel_levels)
         _require_groups_of_columns(parsed, design.unknowns - {PI})
         _require_smooth_by_level(design)
         _require_transforms_of_columns(design, columns)
         _require_linear(design, columns)
-        if not (design.coefficients or design.learned or kernel_columns or parsed.groups):
+        if not (design.coefficients or design.learned or kernel_columns or parsed.groups or parsed.smooths):
             cure = "A name that is a column of the table is no coefficient: rename one of them."
             raise formula_error("The equation has nothing to fit.", cure=cure)
         _require_distinct_coefficients(design, [name for name in columns if name not in left])
@@ -141,7 +148,7 @@ def _require_groups_of_columns(parsed: Formula, unknowns: Collection[str]) -> No
                 fault = f"The levels of an unknown are those of a column, but {name!r} is an unknown of the equation."
                 raise formula_error(fault, cure="Put the name of a column in the brackets.")
             raise formula_error(
-                f"A group term is made of columns, but {name!r} is an unknown of the equation.",
+                f"A group term or a smooth is made of columns, but {name!r} is an unknown of the equation.",
                 cure="Name the column that it multiplies: the slope of b * x varies by group with (x | g).",
             )
 

@@ -109,6 +109,15 @@ def names_in(expression: Expression) -> list[str]:
     return list(dict.fromkeys(name for name, _ in column_uses(expression, "number")))
 
 
+def signed_summands(expression: Expression, is_negative: bool = False) -> Iterator[tuple[bool, Expression]]:
+    """What is added up or subtracted to make the expression, each with whether it is subtracted."""
+    if not (isinstance(expression, Call) and expression.function in ("Add", "Sub")):
+        yield is_negative, expression
+        return
+    yield from signed_summands(expression.arguments[0], is_negative)
+    yield from signed_summands(expression.arguments[1], is_negative != (expression.function == "Sub"))
+
+
 def with_constant(expression: Expression, name: str, value: float) -> Expression:
     """The expression with a number in the place of a name."""
     if not isinstance(expression, Call):

@@ -29,6 +29,7 @@ from bayes_wreg._data.formula.functions import SEVERAL_COLUMNS
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._data.formula.rounding import is_rounding
+from bayes_wreg._data.formula.smooths import learn_smooths
 from bayes_wreg._data.formula.table_reader import TableReader, require_clear_labels, with_one_spelling
 from bayes_wreg._data.formula.terms import find_term, term_name
 from bayes_wreg._data.tables import as_labels, as_numbers, column_error, holds_labels, looks_numeric
@@ -85,6 +86,7 @@ class FirstTable(TableReader):
             factor = self.parsed.factors[name]
             if isinstance(factor, Call) and factor.options:  # A grouping that lists its levels may have no others.
                 factor_at(name, factor, inputs)
+        learn_smooths(self.parsed, inputs)
 
     def _check(self, design: FormulaDesign, table: pd.DataFrame) -> None:
         self._require_meant_operators(table)
@@ -134,11 +136,13 @@ class TableSource(FirstTable):
         *,
         every_level: Collection[str] = frozenset(),
         kernel_columns: Collection[str] = (),
+        kernel_levels: tuple[str, ...] = (),
         in_pieces: bool = False,
         fixed_keys: Collection[str] = (),
     ) -> None:
         self.fixed_keys = fixed_keys
         untrained = FormulaDesign(formula, tuple(sorted(every_level)), tuple(kernel_columns), {}, {})
+        untrained = replace(untrained, kernel_levels=kernel_levels)
         super().__init__(untrained, table, in_pieces)
 
     def _learn_state(self, inputs: Inputs) -> None:

@@ -195,8 +195,10 @@ TRANSFORMS = {
 BASES = ("poly", "bs", "cr", "cs", "cc")
 """The transforms that make several columns of numbers."""
 
-SEVERAL_COLUMNS = ("C", *BASES)
-"""The transforms that can only be a whole factor. The others shift and scale one column."""
+SMOOTH = "s"
+
+SEVERAL_COLUMNS = ("C", *BASES, SMOOTH)
+"""The calls that can only be a whole factor. The others shift and scale one column."""
 
 CONTRASTS = {
     spelling: name.lower()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from bayes_wreg._data.formula.expression import Ambiguity, formula_error
 from bayes_wreg._data.formula.formulaic_calls import Term
+from bayes_wreg._data.formula.functions import SMOOTH
 from bayes_wreg._data.formula.term_algebra import expand
 from bayes_wreg._data.tables import brief
 from bayes_wreg._errors import InputError
@@ -29,6 +30,7 @@ class GroupTerm:
     by: Term
     terms: tuple[Term, ...]
     is_split: bool = False
+    written: str = ""
 
 
 class SeparatedTerms(NamedTuple):
@@ -55,14 +57,14 @@ def separate_group_terms(text: str, spell: Callable[[str], str]) -> SeparatedTer
         bar, grouping = bar_and_grouping
         terms, in_effects = expand(effects, spell) if effects.strip() else ([], [])
         groupings = expand(f"0 + {grouping}", spell)[0] if grouping.strip() else []
+        written = spell(re.sub(r"(?<=[(:/]) | (?=[):/])", "", text[start:end]))
         if not terms or not groupings or not all(groupings):
-            written = spell(text[start:end].replace("( ", "(").replace(" )", ")"))
             fault = f"{written} needs at least one effect before the bar, and a column of labels after it."
             raise formula_error(fault, cure="Write it like (1 | lab) or (x | lab).")
 
         is_split = bar == "||"
         correlated = [(term,) for term in terms] if is_split else [tuple(terms)]
-        groups = [GroupTerm(by, part, is_split) for by in groupings for part in correlated] + groups
+        groups = [GroupTerm(by, part, is_split, written) for by in groupings for part in correlated] + groups
         ambiguities += in_effects
         without_plus = before[:-1]
         text = f"{without_plus if without_plus.strip() else '1'} {after}"
@@ -134,7 +136,7 @@ def _group_brackets(text: str) -> list[tuple[int, int]]:
 
 
 def _summand_starts(node: ast.expr) -> set[int]:
-    """Where each name starts that is added to the whole expression: not subtracted, multiplied or in a function."""
+    """Where each name or call starts that is added to the whole: not subtracted, multiplied or in a function."""
     starts = set()
     waiting = [node]
     while waiting:
@@ -143,8 +145,8 @@ def _summand_starts(node: ast.expr) -> set[int]:
                 waiting += [left, right]
             case ast.BinOp(added, ast.Sub(), _) | ast.UnaryOp(ast.UAdd(), added):
                 waiting.append(added)
-            case ast.Name() as name:
-                starts.add(name.col_offset)
+            case ast.Name() | ast.Call() as summand:
+                starts.add(summand.col_offset)
     return starts
 
 
@@ -169,3 +171,11 @@ def added_group_terms(text: str, spell: Callable[[str], str]) -> list[tuple[int,
         if start not in summand_starts and re.search(r"\|\||:", text[start:end]):
             raise misplaced_group_error(spell(text[start:end]))
     return [(start, end) for start, end in spans if start in summand_starts]
+
+
+def added_smooths(text: str, spell: Callable[[str], str]) -> list[tuple[int, int]]:
+    """As `added_group_terms`, for each summand `s(…)`."""
+    tree = ast.parse(re.sub(r"[^\x00-\x7f]", "u", text), mode="eval").body  # Its positions count bytes.
+    starts = _summand_starts(tree)
+    smooths = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and getattr(node.func, "id", "") == SMOOTH]
+    return sorted((node.col_offset, node.end_col_offset or 0) for node in smooths if node.col_offset in starts)

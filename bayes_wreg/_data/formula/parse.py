@@ -11,10 +11,10 @@ from __future__ import annotations
 import ast
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from bayes_wreg._data.formula.expression import (
@@ -22,6 +22,7 @@ from bayes_wreg._data.formula.expression import (
     Ambiguity,
     Call,
     Column,
+    Constant,
     Expression,
     Index,
     as_written,
@@ -31,10 +32,11 @@ from bayes_wreg._data.formula.expression import (
     is_call_of,
     is_offset,
     names_in,
+    signed_summands,
 )
 from bayes_wreg._data.formula.formulaic_calls import FORMULAIC_ERRORS, Term, tokens
-from bayes_wreg._data.formula.functions import SEVERAL_COLUMNS
-from bayes_wreg._data.formula.group_terms import GroupTerm, added_group_terms, separate_group_terms
+from bayes_wreg._data.formula.functions import SEVERAL_COLUMNS, SMOOTH
+from bayes_wreg._data.formula.group_terms import GroupTerm, added_group_terms, added_smooths, separate_group_terms
 from bayes_wreg._data.formula.own_functions import WithFunctions
 from bayes_wreg._data.formula.term_algebra import expand
 from bayes_wreg._data.formula.translate import (
@@ -68,7 +70,8 @@ class Formula:
     """A parsed formula or equation. `factors` holds the expression behind each name in the other fields.
 
     An equation has no `terms`. Its right side, less any group terms, stands as the one offset `RIGHT`. Its unknowns by
-    level stand there as plain names, and have their `indexes` here.
+    level stand there as plain names, and have their `indexes` here. `smooths` are not among the terms. A design adds
+    `kernel_levels`: the columns of a kernel's `by`.
     """
 
     response: str
@@ -78,6 +81,8 @@ class Formula:
     ambiguities: tuple[Ambiguity, ...]
     groups: tuple[GroupTerm, ...] = ()
     indexes: Mapping[str, Index] = field(default_factory=dict)
+    smooths: tuple[str, ...] = ()
+    kernel_levels: tuple[str, ...] = ()
 
     @property
     def is_equation(self) -> bool:
@@ -117,14 +122,31 @@ class Formula:
         every_call = (call for factor in self.factors.values() for call in calls(factor))
         return list(dict.fromkeys(call.options[OWN].name for call in every_call if call.function == OWN))
 
+    @cached_property
+    def summands(self) -> dict[str, Expression]:
+        """Those of an equation's right side, by their text. One that is subtracted has its sign."""
+        summands: dict[str, Expression] = {}
+        for is_negative, summand in signed_summands(self.factors[RIGHT]):
+            text = ("-" if is_negative else "") + self._written(summand)
+            signed = Call("USub", (summand,), {}, text) if is_negative else summand
+            if summand != Constant(0):
+                summands[text] = Call("Add", (summands[text], signed), {}, text) if text in summands else signed
+        return summands
+
+    def _written(self, expression: Expression) -> str:
+        if isinstance(expression, Column):
+            return f"{expression.name}{self.indexes.get(expression.name, '')}"
+        return expression.text if isinstance(expression, Call) else f"{expression.value:g}"
+
     @property
     def without_effects(self) -> Formula:
         """The population's formula: without group terms, and with each pooled unknown as a plain one."""
-        return replace(self, groups=(), indexes={name: i for name, i in self.indexes.items() if not i.is_pooled})
+        indexes = {name: index for name, index in self.indexes.items() if not index.is_pooled}
+        return replace(self, groups=(), indexes=indexes, kernel_levels=())
 
     @property
     def group_columns(self) -> list[str]:
-        """The columns that the group terms and the indexes read, for their slopes or their levels."""
+        """The columns that the group terms, the smooths and the indexes read."""
         return list(replace(self, terms=(), offsets=()).uses(response=False))
 
     @property
@@ -133,6 +155,10 @@ class Formula:
         calls = [factor for factor in self.factors.values() if isinstance(factor, Call)]
         arguments = [call.arguments[0] for call in calls if call.options.get("levels")]
         return {argument.name for argument in arguments if isinstance(argument, Column)}
+
+    def reads(self, name: str, columns: Collection[str]) -> bool:
+        """Whether a factor reads any of these columns."""
+        return any(column in columns for column in names_in(self.factors[name]))
 
     def label_column(self, name: str) -> str:
         """The column that a factor of a grouping reads."""
@@ -153,13 +179,13 @@ class Formula:
         if response:
             for column, use in column_uses(self.factors[self.response], "number"):
                 uses[column].add(use)
-        for name in (*self.predictors, *self.offsets):
+        for name in (*self.predictors, *self.smooths, *self.offsets):
             for column, use in column_uses(self.factors[name], "any"):
                 uses[column].add(use)
         for name in self.grouping_factors:
             uses[self.label_column(name)].add("label")
-        for index in self.indexes.values():
-            uses[index.column].add("label")
+        for column in (*(index.column for index in self.indexes.values()), *self.kernel_levels):
+            uses[column].add("label")
         return dict(uses)
 
 
@@ -292,13 +318,24 @@ def _formula(text: str, functions: Functions) -> Formula:
 
     terms = [skeleton.named(term) for term in terms]
     offsets = tuple(name for term in terms for name in term if is_offset(skeleton.factors[name]))
-    terms = [term for term in terms if set(term).isdisjoint(offsets)]
+    smooths = _smooths_among(terms, map(skeleton.named, in_groups_and_bars), skeleton.factors)
+    terms = [term for term in terms if set(term).isdisjoint(offsets + smooths)]
     groups = [
         replace(group, by=skeleton.named(group.by), terms=tuple(map(skeleton.named, group.terms))) for group in groups
     ]
-    formula = Formula(response, tuple(terms), offsets, skeleton.factors, ambiguities, tuple(groups))
+    formula = Formula(response, tuple(terms), offsets, skeleton.factors, ambiguities, tuple(groups), {}, smooths)
     _require_distinct_effects(formula)
     return formula
+
+
+def _smooths_among(terms: list[Term], in_groups: Iterable[Term], factors: Mapping[str, Expression]) -> tuple[str, ...]:
+    """Their names. Each must be a term by itself."""
+    smooths = [name for name, factor in factors.items() if is_call_of(factor, SMOOTH)]
+    for term in (*(term for term in terms if len(term) > 1), *in_groups):
+        if misplaced := set(term).intersection(smooths):
+            cure = "For a curve in each level of g, write g + s(x, by=g)."
+            raise formula_error(f"{misplaced.pop()} can only be added as a term of its own.", cure=cure)
+    return tuple(name for name in smooths if (name,) in terms)
 
 
 def _right_side(skeleton: _Skeleton, text: str, functions: Functions) -> str:
@@ -370,24 +407,28 @@ class _Side(NamedTuple):
 
 
 def _equation(text: str, sign: int, functions: Functions) -> Formula:
-    """The equation whose = is at `sign`. On its right side, a 0 stands in the place of each group term."""
+    """The equation whose = is at `sign`. On its right side, a 0 stands for each group term and smooth."""
     with _reading_equation(text):
         left = _side(text[:sign], Translator, functions)
         _require_name(left, text)
-        arithmetic, group_terms = _replace_group_terms(text[sign + 1 :], "(0)")
+        arithmetic, added_terms = _replace_summands(text[sign + 1 :], "(0)", added_group_terms)
+        if SMOOTH not in dict(functions):
+            arithmetic, smooths = _replace_summands(arithmetic, "(0)", added_smooths)
+            added_terms += smooths
         right = _side(arithmetic, RightSideTranslator, functions)
 
     factors = {left.name: left.expression, RIGHT: right.expression}
     ambiguities = (*left.translator.ambiguities, *right.translator.ambiguities)
     indexes = _one_index_each(right.translator.indexes)
-    if not group_terms:
+    if not added_terms:
         _require_name(right, text)
         return Formula(left.name, (), (RIGHT,), factors, ambiguities, (), indexes)
 
     response = text[:sign].strip() if isinstance(left.expression, Column) else f"I({left.name})"
-    effects = _formula(f"{response} ~ 0 + {' + '.join(group_terms)}", functions)
+    effects = _formula(f"{response} ~ 0 + {' + '.join(added_terms)}", functions)
     factors = {**effects.factors, **factors}
-    return Formula(left.name, (), (RIGHT,), factors, (*ambiguities, *effects.ambiguities), effects.groups, indexes)
+    ambiguities += effects.ambiguities
+    return Formula(left.name, (), (RIGHT,), factors, ambiguities, effects.groups, indexes, effects.smooths)
 
 
 def _one_index_each(uses: Mapping[str, Collection[Index | None]]) -> dict[str, Index]:
@@ -406,7 +447,7 @@ def with_bars_as_logic(equation: str) -> str:
     if sign is None:
         return equation
     with _reading_equation(equation):
-        right, group_terms = _replace_group_terms(equation[sign + 1 :], "I{}")
+        right, group_terms = _replace_summands(equation[sign + 1 :], "I{}", added_group_terms)
     return f"{equation[:sign]}= {right}" if group_terms else equation
 
 
@@ -436,15 +477,15 @@ def _require_name(side: _Side, equation: str) -> None:
         raise formula_error(f"A side of the equation {brief(equation)!r} has no name in it.", cure=_LIKE_EQUATION)
 
 
-def _replace_group_terms(right: str, template: str) -> tuple[str, list[str]]:
-    """The right side of an equation with `template` in the place of each group term, and those terms as written."""
+def _replace_summands(right: str, template: str, find: Callable[..., list[tuple[int, int]]]) -> tuple[str, list[str]]:
+    """The right side of an equation with `template` for each summand that is found; and those, as written."""
     mask = Mask(" ".join(right.splitlines()))
     masked = mask.text.strip()
-    spans = added_group_terms(masked, mask.spell)
+    spans = find(masked, mask.spell)
     if not spans:
         return right, []
 
-    group_terms = [mask.spell(masked[start:end]) for start, end in spans]
+    summands = [mask.spell(masked[start:end]) for start, end in spans]
     for start, end in reversed(spans):
         masked = masked[:start] + template.format(masked[start:end]) + masked[end:]
-    return mask.spell(masked), group_terms
+    return mask.spell(masked), summands

@@ -2,6 +2,7 @@
 
 An indexed unknown, `top[run]`, has an entry for each level. A pooled one, `top[1 | run]`, has one for the population's
 value, and an effect for each level. The effects come after all other entries, and no summary shows them.
+Nor does it show the coefficients of any smooths, which follow with a slot each.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ class Slot:
     first: int
     index: Index | None = None
     levels: tuple[Any, ...] = ()
+    of_smooth: bool = False
 
     @property
     def size(self) -> int:
@@ -38,6 +40,10 @@ class Slot:
     @property
     def holds_effects(self) -> bool:
         return self.index is not None and self.index.is_pooled
+
+    @property
+    def is_shown(self) -> bool:
+        return not (self.holds_effects or self.of_smooth)
 
     @property
     def key(self) -> str:

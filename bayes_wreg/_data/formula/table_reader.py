@@ -15,18 +15,30 @@ from bayes_wreg._data.formula.factors import finite_values
 from bayes_wreg._data.formula.functions import FUNCTIONS, PI
 from bayes_wreg._data.formula.inputs import Inputs
 from bayes_wreg._data.formula.parse import Formula
+from bayes_wreg._data.groupings import NEW_LEVEL
 from bayes_wreg._data.labels import DECLARE, require_unambiguous, respelled
 from bayes_wreg._data.stated_errors import TAKE_EXPRESSIONS, stated_error
 from bayes_wreg._data.tables import Table, as_decimals, as_labels, as_numbers, holds_labels
+from bayes_wreg._errors import near_miss
 
 _PLAIN_DTYPES = {"i": np.int64, "u": np.uint64, "b": np.bool_}
 """Whole numbers and booleans stay so, since they may serve as labels. Other numbers become float64."""
 
 
 class TableReader(ABC):
-    """A table as given, with the columns that a formula and its kernel read. Each subclass is a `Source`."""
+    """A table as given, with the columns that a formula and its kernel read. Each subclass is a `Source`.
 
-    def __init__(self, parsed: Formula, table: Any, kernel_columns: Collection[str], response: bool) -> None:
+    If it lacks one of the columns `may_lack`, and has none of nearly that name, all its rows have a new label there.
+    """
+
+    def __init__(
+        self,
+        parsed: Formula,
+        table: Any,
+        kernel_columns: Collection[str],
+        response: bool,
+        may_lack: Collection[str] = (),
+    ) -> None:
         self.parsed = parsed
         self.kernel_columns = tuple(kernel_columns)
         self.response = response
@@ -34,7 +46,9 @@ class TableReader(ABC):
         uses = parsed.uses(response=response)
         for name in kernel_columns:
             uses.setdefault(name, set()).add("number")
-        self.table = Table(table, uses)
+        self.table = Table(table, uses.keys() - set(may_lack) if may_lack else uses)
+        unused = [name for name in self.table.names if name not in uses]
+        lacking = [name for name in may_lack if not (self.table.has(name) or near_miss(name, unused))]
         if uses.get(PI) == {"number"} and PI not in kernel_columns and not self._has_column_pi():
             del uses[PI]
         inputs = dict.fromkeys([*parsed.uses(response=False), *kernel_columns])
@@ -42,16 +56,23 @@ class TableReader(ABC):
         self.n_rows = self.table.n_rows
         self.indexes = self.table.indexes
 
-        self.columns = {
-            name: self._typed(self.table.column(name, self._needed_by(name)), name, uses[name]) for name in uses
-        }
+        self.columns = {name: self._typed(self._column(name, name in lacking), name, uses[name]) for name in uses}
         for name in _read_exactly(parsed, uses):
             self.columns[name] = as_decimals(self.columns[name])
-        self.undeclared = tuple(name for name in self.input_names if self._is_undeclared(name, uses[name]))
+        self.undeclared = tuple(
+            name for name in self.input_names if name not in lacking and self._is_undeclared(name, uses[name])
+        )
 
     @abstractmethod
     def _typed(self, column: pd.Series, name: str, uses: set[str]) -> pd.Series:
         """A column as numbers, or as a categorical. `uses` are those of `Formula.uses`."""
+
+    def _column(self, name: str, is_lacking: bool) -> pd.Series:
+        return (
+            pd.Series([NEW_LEVEL] * self.n_rows, dtype=str)
+            if is_lacking
+            else self.table.column(name, self._needed_by(name))
+        )
 
     def _has_column_pi(self) -> bool:
         return self.table.has(PI)
@@ -111,9 +132,11 @@ class TableReader(ABC):
 class NewTableSource(TableReader):
     """A table for a prediction or an update. Each column is read as the fit of `design` read it."""
 
-    def __init__(self, design: Any, parsed: Formula, table: Any, response: bool) -> None:
+    def __init__(
+        self, design: Any, parsed: Formula, table: Any, response: bool, may_lack: Collection[str] = ()
+    ) -> None:
         self.design = design
-        super().__init__(parsed, table, design.kernel_names, response)
+        super().__init__(parsed, table, design.kernel_names, response, may_lack)
 
     def _typed(self, column: pd.Series, name: str, uses: set[str]) -> pd.Series:
         if not self.response and uses == {"label"} and self._only_names_levels(name):
@@ -129,7 +152,9 @@ class NewTableSource(TableReader):
 
     def _only_names_levels(self, name: str) -> bool:
         """Whether a column labels a grouping, and no term reads it."""
-        in_term = any(name in names_in(self.parsed.factors[factor]) for factor in self.parsed.predictors)
+        in_term = any(
+            name in names_in(self.parsed.factors[factor]) for factor in (*self.parsed.predictors, *self.parsed.smooths)
+        )
         return name in self.design.grouping_columns and not in_term
 
     def build(self, rows: Array | None) -> tuple[Any, pd.DataFrame, Array | None]:

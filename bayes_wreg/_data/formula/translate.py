@@ -38,6 +38,7 @@ from bayes_wreg._data.formula.functions import (
     FUNCTIONS,
     MARKERS,
     SEVERAL_COLUMNS,
+    SMOOTH,
     TESTS,
     TRANSFORMS,
 )
@@ -199,6 +200,8 @@ class Translator:
             return self._own_call(node)
         if written in TRANSFORMS:
             return self._transform(node, written, is_factor)
+        if written == SMOOTH:
+            return self._smooth(node, is_factor)
         if written == "Q" and len(node.args) == 1 and not node.keywords:
             return Column(str(self._option(node.args[0])))
         if name not in ELEMENTWISE and written not in MARKERS:
@@ -215,6 +218,27 @@ class Translator:
         call = self._applied(node, name, node.args)
         return call.arguments[0] if name == "I" else call
 
+    def _smooth(self, node: ast.Call, is_factor: bool) -> Call:
+        """Its arguments are x, and then the categories of any `by`."""
+        options = {option.arg: option.value for option in node.keywords}
+        if len(node.args) != 1 or not options.keys() <= {"k", "by"}:
+            cure = "To call it, write it as s(x, k=…, by=…). For several inputs, add a smooth of each or use a kernel."
+            raise self.refusal(node, "those are not the arguments of s", cure)
+        if not is_factor:
+            raise self.refusal(node, "a smooth can only be added", "Add it as a term, outside any other expression.")
+
+        arguments = [self.expression(node.args[0])]
+        if not names_in(arguments[0]):
+            raise self.refusal(node, "it reads no column", "Give s a column as its first argument.")
+        if "by" in options and getattr(options["by"], "value", ...) is not None:
+            by = self.expression(options["by"], is_factor=True)
+            by = by.arguments[0] if isinstance(by, Call) and by.function == "C" else by
+            if not isinstance(by, Column):
+                raise self.refusal(node, "by must be a column of categories", "Give its name, without quotes.")
+            arguments.append(Call("C", (by,), {}, ""))
+        knots = {"k": self._option(options["k"])} if "k" in options else {}
+        return Call(SMOOTH, tuple(arguments), knots, self.text(node))
+
     def _own_call(self, node: ast.Call) -> Call:
         name = self.text(node.func)
         if node.keywords or not node.args:
@@ -226,7 +250,7 @@ class Translator:
             why = "it depends on the other rows, so it would change from the fit to a prediction"
             cure = "Use center(x) or scale(x), write the number itself, or add a column to the table."
             return self.refusal(node, why, cure)
-        offered = ["I", "Q", "offset", *TRANSFORMS, *ELEMENTWISE, *self._functions]
+        offered = ["I", "Q", "offset", SMOOTH, *TRANSFORMS, *ELEMENTWISE, *self._functions]
         cure = near_miss(name, offered).strip() or f"{_AS_COLUMN} Or in Python, pass it in Model(functions=…)."
         return self.refusal(node, f"a formula calls only {', '.join(offered)}", cure)
 
