@@ -43,7 +43,8 @@ plugins:
 
 nav:
   - index.md
-  - Fitting: [formulas.md, learning.md, groups.md, curves.md, kernels.md, imperfect-rows.md, combining.md, large-data.md]
+  - Fitting: [formulas.md, learning.md, groups.md, curves.md, levels.md, shapes.md, kernels.md, imperfect-rows.md, combining.md, large-data.md]
+  - How to: [dose-response.md]
   - Using a fit: [answers.md, checking.md, messages.md, files.md]
   - Other tools: [command-line.md, pymc.md, coming-from.md]
   - Look-up: [model.md, features.md, reference.md, accuracy.md, speed.md, architecture.md, CHANGELOG.md]
