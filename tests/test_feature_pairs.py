@@ -22,6 +22,7 @@ N = 20
 TABLE = pd.DataFrame({"x": np.linspace(0.5, 3, N), "sd": RNG.uniform(0.3, 0.5, N), "group": ["a", "b"] * (N // 2)})
 TABLE["y"] = TABLE["x"] + 1.2 * TABLE["sd"] * RNG.normal(size=N)
 PRIOR = bw.LogNormal(-0.5, 0.5)
+FUNCTIONS = {"half": lambda x: x / 2}
 
 # What each feature adds to the arguments of Model, Noise and fit.
 FEATURES = {
@@ -44,8 +45,13 @@ FEATURES = {
     "equation": ({"formula": "y = a * (x - x0)", "parameters": {"x0": bw.Uniform(-4, 4)}}, {}, {}),
     "errors in x": ({}, {}, {"input_sd": {"x": 0.1}}),
     "limits": ({}, {}, {"below": np.arange(N) < 2}),
+    "relative noise": ({}, {"relative_sd": 0.15}, {}),
+    "indexed": ({"formula": "y = a[group] * x"}, {}, {}),
+    "pooled": ({"formula": "y = a * x + b[1 | group]", "group_sd": 0.3}, {}, {}),
+    "own function": ({"formula": "y ~ 0 + half(2 * x)", "functions": FUNCTIONS}, {}, {}),
 }
 SLOW = {"Student-t", "limits", "errors in x", "equation", "group terms", "noise groups", "sparse noise"}
+SLOW |= {"relative noise", "indexed", "pooled", "own function"}
 
 EXPECTED_WARNINGS = {}
 """The kinds of warning, by (feature, other feature or question). A feature paired with itself stands alone."""
@@ -61,6 +67,29 @@ LEAST_DRAWS = 1000
 """The effective sample size that a fit must have, so that its own errors cannot excuse a wrong number."""
 
 
+def combined_formula(features):
+    """It is an equation if a feature needs one, or if a pair works only in one."""
+    x = "(x - x0)" if "equation" in features else "x"
+    if "own function" in features:
+        x = f"half(2 * {x})"
+    groups = " + (1 | group)" if "group terms" in features else ""
+    if not (features & {"equation", "indexed", "pooled"} or needs_an_equation_for_errors_in_x(features)):
+        return f"y ~ 0 + {x}{groups}"
+
+    slope = "a[group]" if "indexed" in features else "a"
+    intercept = " + b[1 | group]" if "pooled" in features else ""
+    return f"y = {slope} * {x}{intercept}{groups}"
+
+
+def needs_an_equation_for_errors_in_x(features):
+    return "errors in x" in features and bool(features & {"own function", "relative noise"})
+
+
+def n_coefficients(features):
+    """Of a formula or an equation."""
+    return 1 + ("indexed" in features) + ("pooled" in features)
+
+
 def arguments(features):
     """Those of Model, Noise and fit."""
     model = {}
@@ -70,16 +99,71 @@ def arguments(features):
         for collected, added in zip((model, noise, fit), FEATURES[feature], strict=True):
             collected.update(added)
 
-    if {"group terms", "equation"} <= set(features):
-        model["formula"] += " + (1 | group)"
+    if "formula" in model or needs_an_equation_for_errors_in_x(set(features)):
+        model["formula"] = combined_formula(set(features))
     if "kernel" in model and "formula" not in model:
         model.setdefault("basis", bw.basis.Polynomial(1))
-    size = 2 if "basis" in model else 1
+    size = 2 if "basis" in model else n_coefficients(features)
     if "prior_cov" in model:
         model["prior_cov"] = np.eye(size) + 1
     elif "prior_precision" not in model:
         model["prior_sd"] = [2.0] * size
     return model, noise, fit
+
+
+@dataclass(frozen=True)
+class Curve(Regression):
+    """Also with a slope for each group, with an intercept after the slopes, or with noise that follows the mean."""
+
+    is_indexed: bool = False
+    is_pooled: bool = False
+    relative_sd: float = 0.0
+
+    @property
+    def sizes(self):
+        """The true x has a mean in each level of an indexed unknown."""
+        return super().sizes | ({"input_mean": 2} if self.is_indexed and self.input_sd else {})
+
+    def values_at(self, coordinates, sizes):
+        values = super().values_at(coordinates, sizes)
+        if sizes.get("input_mean") == 2:
+            values["input_mean"] = values["input_mean"][:, self.group]
+        if "x0" in values:
+            values["x0"] = values["x0"][:, :1]  # Its coordinate is the product with the first slope alone.
+        return values
+
+    def design(self, values, x, group=None):
+        if not (self.is_indexed or self.is_pooled):
+            return super().design(values, x)
+        group = self.group if group is None else group
+        shifted = x - values.get("x0", np.zeros((1, 1)))
+        slopes = [shifted * (group == 0), shifted * (group == 1)] if self.is_indexed else [shifted]
+        return np.stack(slopes + [np.ones_like(shifted)] * self.is_pooled, axis=2)
+
+    def linear_part(self, values, x, group):
+        line = (self.design(values, x, group) * values["w"][:, None]).sum(axis=2)
+        return line + values["effects"][:, group] if self.group_sd else line
+
+    def noise_sd(self, values, x, group, stated_sd):
+        sd = super().noise_sd(values, x, group, stated_sd)
+        return np.hypot(sd, self.relative_sd * self.linear_part(values, x, group)) if self.relative_sd else sd
+
+    def from_true_inputs(self, values):
+        if not (self.is_indexed or self.is_pooled):
+            return super().from_true_inputs(values)
+        slope = values["w"][:, self.group * self.is_indexed]
+        shift, added_sd = super().from_true_inputs(values | {"w": np.ones((1, 1))})
+        return slope * shift, slope * added_sd
+
+    def row_log_likelihoods(self, values):
+        """Relative noise follows the mean at the true x, so that x is integrated out by Gauss-Hermite quadrature."""
+        if not (self.relative_sd and self.input_sd):
+            return super().row_log_likelihoods(values)
+        shift, true_sd = super().from_true_inputs(values | {"w": np.ones((1, 1))})
+        nodes, weights = special.roots_hermitenorm(9)
+        means = values["w"] * (self.x - shift + nodes[:, None, None] * true_sd)
+        densities = stats.norm.logpdf(self.y, means, np.hypot(self.stated_sd, self.relative_sd * means))
+        return special.logsumexp(densities, axis=0, b=weights[:, None, None] / weights.sum())
 
 
 def regression(features):
@@ -94,9 +178,9 @@ def regression(features):
     if "errors in x" in features:
         priors["input_scatter.x"] = stats.lognorm(1, scale=TABLE["x"].std(ddof=0))
 
-    identity = np.eye(2 if "basis" in model else 1)
+    identity = np.eye(2 if "basis" in model else n_coefficients(features))
     prior_covariance = model.get("prior_cov", identity if "learned prior" in features else 4 * identity)
-    return Regression(
+    return Curve(
         x=TABLE["x"].to_numpy(),
         y=TABLE["y"].to_numpy(),
         group=np.arange(N) % 2,
@@ -105,10 +189,13 @@ def regression(features):
         priors=priors,
         noise_by_group="noise groups" in features,
         kernel=(lambda distance: 0.3**2 * np.exp(-(distance**2) / 2)) if "kernel" in features else None,
-        group_sd=model.get("group_sd", 0.0),
+        group_sd=model.get("group_sd", 0.0) * np.sqrt(("group terms" in features) + ("pooled" in features)),
         dof=noise.get("dof"),
         input_sd=0.1 if "errors in x" in features else 0.0,
         below=fit.get("below", False),
+        is_indexed="indexed" in features,
+        is_pooled="pooled" in features,
+        relative_sd=noise.get("relative_sd", 0.0),
     )
 
 
@@ -244,7 +331,7 @@ def with_plugged_in_scores(fitted, scores):
 
 def goodness_of_fit(fitted):
     result = fitted.post.goodness_of_fit()
-    if fitted.features & {"Student-t", "errors in x", "limits"}:
+    if fitted.features & {"Student-t", "errors in x", "limits", "relative noise"}:
         mean, variance = fitted.oracle.squared_score_moments()
         n_fitted = N - result.dof
         error = np.sqrt(variance / min(fitted.draws, SCORED_DRAWS))
@@ -297,15 +384,15 @@ def update(fitted):
 def save(fitted):
     with TemporaryDirectory() as folder:
         fitted.post.save(Path(folder) / "fit.nc")
-        loaded = bw.load(Path(folder) / "fit.nc")
+        loaded = bw.load(Path(folder) / "fit.nc", functions=FUNCTIONS)
     pd.testing.assert_frame_equal(loaded.summary(), fitted.post.summary(), rtol=1e-9)
     yield from unknowns(replace(fitted, post=loaded))
 
 
 def plot_of_fit(fitted):
-    """The curves are the lines with more vertices than there are rows. With group terms, each group has one."""
+    """The curves are the lines with more vertices than there are rows. Groups that differ have one each."""
     curves = [line.get_xydata() for line in bw.plots.fit(fitted.post).lines if len(line.get_xydata()) > N]
-    assert len(curves) == (2 if "group terms" in fitted.features else 1)
+    assert len(curves) == (2 if fitted.features & {"group terms", "indexed", "pooled"} else 1)
     for group, curve in enumerate(curves):
         x, height = curve[:: len(curve) // N].T
         mean, sd = fitted.oracle.curve_moments(x, np.full(len(x), group))
