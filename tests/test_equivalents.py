@@ -1,5 +1,7 @@
 """Each equivalent in docs/coming-from.md that runs in Python, against its library."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,6 +107,63 @@ def test_scipy_spline():
     spline = interpolate.make_lsq_spline(x, y, [-1] * 4 + [0] + [1] * 4, w=1 / sd)
     post = bw.Model("y ~ bs(x, knots=[0], lower_bound=-1, upper_bound=1)").fit(TABLE, noise_sd=sd)
     assert_allclose(post.predict(TABLE).mean, spline(x), rtol=1e-10)
+
+
+def decay(t, base, a, tau):
+    return base + a * np.exp(-t / tau)
+
+
+DECAY = {"formula": "y = base + a * exp(-t / tau)", "parameters": {"tau": bw.LogUniform(0.1, 100)}}
+UNKNOWNS = ["base", "a", "tau"]
+
+
+def decay_table(input_sd=0.0):
+    rng = np.random.default_rng(0)
+    t = np.linspace(0.5, 8, 40)
+    return {"t": rng.normal(t, input_sd), "y": rng.normal(decay(t, 1, 5, 2), 0.1)}
+
+
+def test_scipy_odr():
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        odr = pytest.importorskip("scipy.odr")
+    table = decay_table(input_sd=0.03)
+    ours = bw.Model(**DECAY).fit(table, noise_sd=0.1, input_sd={"t": 0.03}, rng=0)[UNKNOWNS]
+
+    rows = (table["t"], table["y"])
+    for data in (odr.RealData(*rows, sx=0.03, sy=0.1), odr.Data(*rows, wd=0.03**-2, we=0.1**-2)):
+        theirs = odr.ODR(data, odr.Model(lambda beta, t: decay(t, *beta)), beta0=[1, 5, 2]).run()
+        sds = np.sqrt(theirs.cov_beta.diagonal())
+        assert_allclose((ours.mean - theirs.beta) / sds, 0, atol=0.25)
+        assert_allclose(ours.sd, sds, rtol=0.1)
+        assert_allclose(theirs.sd_beta, sds * np.sqrt(theirs.res_var))
+
+
+@pytest.mark.parametrize(("scale_covar", "noise"), [(False, bw.Noise()), (True, bw.Noise(scale=bw.Auto()))])
+def test_lmfit(scale_covar, noise):
+    lmfit = pytest.importorskip("lmfit")
+    table = decay_table()
+    weights = np.linspace(8, 11, 40)
+    model = lmfit.Model(decay)
+    theirs = model.fit(table["y"], t=table["t"], base=1, a=5, tau=2, weights=weights, scale_covar=scale_covar).params
+
+    ours = bw.Model(**DECAY, noise=noise).fit(table, noise_sd=1 / weights, method="reml")[UNKNOWNS]
+    assert_allclose(ours.mean, [theirs[name].value for name in UNKNOWNS], rtol=REML)
+    assert_allclose(ours.sd, [theirs[name].stderr for name in UNKNOWNS], rtol=REML)
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("GaussianModel", "gaussian(x, 0.3, 0.5)"),
+        ("LorentzianModel", "lorentzian(x, 0.3, 0.5)"),
+        ("VoigtModel", "voigt(x, 0.3, 0.5, 0.5)"),
+    ],
+)
+def test_lmfit_peaks(name, peak):
+    model = getattr(pytest.importorskip("lmfit.models"), name)()
+    heights = model.eval(model.make_params(amplitude=2, center=0.3, sigma=0.5), x=x)
+    post = bw.Model(f"y = amplitude * {peak}").fit({"x": x, "y": heights}, noise_sd=1)
+    assert_allclose(post.coef.mean, 2, rtol=1e-10)
 
 
 def test_bambi():
