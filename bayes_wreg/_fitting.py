@@ -66,7 +66,9 @@ def without_auto(model: Described, data: Observations | Summaries) -> Described:
     solver = cast(EquationSolver, plan(problem, "auto"))
     with quietly(), Progress("Sizing the priors") as progress:  # The fit itself will report any fault.
         point = rough_fit(solver, progress) if pooled or not model._learned else least_squares_point(solver, progress)
-    curve = FittedCurve(data.rows, population_residuals(solver, point), n_unknowns) if sizes_noise else None
+    curve = (
+        FittedCurve(data.rows, population_residuals(solver, point), n_unknowns) if data.n_rows > n_unknowns else None
+    )
     return auto.resolved(model, data, curve, solver.equation.coefficient_sizes(problem.split(point)))
 
 

@@ -184,7 +184,9 @@ def _require_few_unknowns(problem: Problem, count: int) -> None:
     n_scores = len(problem.coefficients.mean) + sum(term.n_effects for term in problem.terms)  # type: ignore[attr-defined]
     what = f"{problem.non_gaussian_part} on {n_scores:,} coefficients and effects"
     if n_scores > MOST_SCORES:
-        cure = "Fit fewer levels at a time. For noise that grows with the mean, a response of log(y) has no such limit."
+        cure = "Fit fewer levels at a time."
+        if problem.likelihood.follows_mean:
+            cure += " For noise that grows with the mean, a response of log(y) has no such limit."
         raise InputError(f"{what} is beyond the limit of {MOST_SCORES}.", cure=cure)
     require_memory(
         3.0 * count * (problem.data.n_rows if problem.terms else (n_scores + 1) ** 2), what, "Use fewer draws."

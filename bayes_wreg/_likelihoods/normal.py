@@ -15,7 +15,7 @@ class Normal(Likelihood):
 
     @property
     def title(self) -> str:
-        return "Relative noise (relative_sd)" if self.follows_mean else "Gaussian noise"
+        return "Noise(relative_sd=…)" if self.follows_mean else "Gaussian noise"
 
     def log_density(self, values: Values, residuals: Array) -> Array:
         residuals, variance = self.stated.covariance.given_others(*self.scaling(values), residuals)

@@ -128,7 +128,7 @@ def require_summable(model: Description) -> None:
     if model._noise.dof is not None:
         need_rows.append(student_t.TITLE)
     if model._noise.relative_sd != 0:
-        need_rows.append("Relative noise (relative_sd)")
+        need_rows.append("Noise(relative_sd=…)")
     if not model._noise._only_scale_varies:
         need_rows.append("Learning extra_sd or scale_slope, or a scale beside an extra_sd,")
     if need_rows:

@@ -24,7 +24,10 @@ class ByGrouping(ByName):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._entries:
-            cure = near_miss(name, self._entries).strip() or "A grouping is named as written after the bar of (1 | g)."
+            cure = (
+                near_miss(name, self._entries).strip()
+                or "A grouping is named as written after the bar of (1 | g) or a[1 | g]."
+            )
             raise UnknownGroupingError(
                 f"There is no grouping {name!r}: the fit has {listed(self) or 'none'}.", cure=cure
             )

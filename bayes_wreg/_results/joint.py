@@ -103,12 +103,15 @@ def _require_rows(names: Any, rows: list[str]) -> None:
 def entries_named(fit: Fit, parts: list[Distribution], key: Any) -> Distribution:
     """The result of indexing a posterior by `key`, as the simplest kind of distribution that holds those rows.
 
-    `parts` are the distributions that the summary lists, in its order.
+    `parts` are the distributions that the summary lists, in its order. A name such as "top" stands for all of
+    `top[1]`, `top[2]` and so on.
     """
     names: Any = [key] if isinstance(key, str) else key
     if hasattr(names, "tolist"):
         names = names.tolist()
     rows = row_names(fit)
+    if isinstance(key, str) and key not in rows and (levels := [row for row in rows if row.startswith(f"{key}[")]):
+        return entries_named(fit, parts, levels)
     _require_rows(names, rows)
 
     entries = [(part, position) for part in parts for position in range(part._size)]

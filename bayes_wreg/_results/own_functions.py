@@ -17,6 +17,9 @@ from bayes_wreg._results.fit import Fit
 
 _MOST_CHANGE = 0.01
 """In noise sds."""
+_FINGERPRINT_ROWS = 50
+_SAME = 1e-6
+"""In sds of the response. It leaves room for another machine's rounding."""
 _CURE = (
     "Compute each row's value from that row alone. A convolution or an integral must use a grid of its own, and "
     "interpolate to the rows."
@@ -49,6 +52,24 @@ def require_independent_rows(fit: Fit) -> None:
                 cure=_CURE,
                 argument="functions",
             )
+
+
+def fingerprint(fit: Fit) -> Array:
+    """The curve at the mode in a few rows, by which a file knows its functions again. It is empty without any."""
+    if not (fit.model.functions and fit.model._parsed.own_functions):
+        return np.empty(0)
+    data = fit.problem.rows
+    return _curve(fit, data, np.arange(0, data.n_rows, 1 + data.n_rows // _FINGERPRINT_ROWS))
+
+
+def require_same_functions(fit: Fit, saved: Array) -> None:
+    """Refuse functions that do not give the `fingerprint` which was saved with this fit."""
+    if len(saved) and not np.allclose(fingerprint(fit), saved, rtol=0, atol=_SAME * fit.problem.rows.response.std()):
+        raise InputError(
+            f"With this {listed(fit.model._parsed.own_functions)}, the curve is not the one that was saved.",
+            cure="Give the function that the fit had, or fit again.",
+            argument="functions",
+        )
 
 
 def _subsets(n_rows: int) -> list[Array]:

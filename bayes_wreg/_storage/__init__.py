@@ -23,6 +23,7 @@ from bayes_wreg._problem import auto
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Described
 from bayes_wreg._results.fit import Fit
+from bayes_wreg._results.own_functions import fingerprint, require_same_functions
 from bayes_wreg._results.predictive import Predictive
 from bayes_wreg._solvers.plan import plan
 from bayes_wreg._storage import netcdf, rows
@@ -91,6 +92,7 @@ def write(fit: Fit, path: str | os.PathLike[str]) -> None:
         "written_by": f"bayes-wreg {__version__}",
         "model": {key: encode(getattr(fit.model, key), key, arrays) for key in _MODEL},
         "functions": fit.model._parsed.own_functions if fit.model.functions else [],
+        "fingerprint": fingerprint(fit).tolist(),
         "auto_arguments": _store_auto_arguments(fit, arrays),
         "priors_saw_data": fit.saw_data,
         "warnings": fit.notices.warnings,
@@ -104,9 +106,8 @@ def write(fit: Fit, path: str | os.PathLike[str]) -> None:
         description["rows"] = rows.store_rows(data, arrays)
     else:
         description["summaries"] = rows.store_summaries(data, arrays)
-    if names := data.design.coef_names[
-        : data.design.n_shown
-    ]:  # The answer itself, for other programs. `read` does not use it.
+    names = data.design.coef_names[: data.design.n_shown]
+    if names:  # The answer itself, for other programs. `read` does not use it.
         with quietly():  # A moment that does not exist is NaN.
             coef = Predictive.of_coefficients(fit)
             arrays.put("coef_mean", coef.mean, "coef")
@@ -122,9 +123,12 @@ def read(path: str | os.PathLike[str], kind: type[Described], functions: Any = N
     functions = _functions_for(description.get("functions"), functions)
     try:
         with quietly():  # Whoever made the fit was warned.
-            return _restore(completed(description), arrays, partial(kind, functions=functions))
+            model, fit = _restore(completed(description), arrays, partial(kind, functions=functions))
+            saved = np.array(description["fingerprint"], float)
     except (ValueError, KeyError, TypeError, IndexError, AttributeError, ArithmeticError, RecursionError) as error:
         raise netcdf.damaged(path, error) from error
+    require_same_functions(fit, saved)
+    return model, fit
 
 
 def _functions_for(names: Any, functions: Any) -> dict[str, Any] | None:

@@ -21,6 +21,7 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("learned", "outskirt_masses"): None,
     ("learned", "fineness"): 0,
     ("design", "kernel_levels"): [],
+    ("fingerprint",): [],
     ("auto_arguments",): {},
     ("learned", "multipliers"): None,
     ("learned", "shifts"): None,

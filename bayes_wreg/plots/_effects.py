@@ -24,7 +24,7 @@ def draw_effects(post: Posterior, by: str, ax: Axes | None = None) -> Axes:
     fit = view(post)
     effects = post.effects[by]
     levels = post.levels[by]
-    names = next(grouping.names for grouping in fit.rows("A plot of effects").groupings if grouping.name == by)
+    names = fit.rows("A plot of effects").effect_names[by]
 
     mean = fit.centre(effects).reshape(len(levels), -1)
     order = np.argsort(mean[:, 0], kind="stable")

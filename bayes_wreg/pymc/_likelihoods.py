@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._likelihoods.censored import Censored
 from bayes_wreg._likelihoods.likelihood import Likelihood
 from bayes_wreg._likelihoods.normal import Normal
@@ -27,7 +29,18 @@ def _variance(likelihood: Likelihood, values: Values) -> Any:
     return tensor(likelihood.stated.covariance.compact(*likelihood.scaling(values, pt), pt))
 
 
+def _are_all_alike(stated: StatedNoise) -> bool:
+    """Whether the errors are constants, and the same in every row."""
+    if not (isinstance(stated.values, np.ndarray) and stated.values.ndim == 1):
+        return False
+    correlations = stated.input_errors and stated.input_errors.corr
+    by_row = [array for array in (stated.values, correlations) if array is not None]
+    return stated.groups is None and stated.covariates is None and all((array == array[0]).all() for array in by_row)
+
+
 def _measured(likelihood: Likelihood, values: Values, curve: Any, y: Any) -> None:
+    if _are_all_alike(likelihood.stated):  # A rewrite of PyTensor's fails, aloud, on a long constant of one value.
+        likelihood = likelihood.of(likelihood.stated.rows_alone(slice(1)))
     variance = _variance(likelihood, values)
     if variance.ndim == 2:
         pm.MvNormal("y", curve, cov=variance, observed=y, dims="obs")

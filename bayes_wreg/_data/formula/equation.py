@@ -227,10 +227,11 @@ class EquationDesign(FormulaDesign):
         except UnseenLevelError as error:
             if index.is_pooled:
                 raise
-            name = next(name for name, other in self.indexes.items() if other == index)
+            names = [name for name, other in self.indexes.items() if other == index]
+            pooled = " and ".join(f"{name}{Index(index.column, True)}" for name in names)
             cure = (
-                f"{name}{index} exists only in {listed(fitted.levels, _MOST_LEVELS_SHOWN)}. To predict in new levels, "
-                f"pool it, as {name}{Index(index.column, True)}."
+                f"{names[0]}{index} exists only in {listed(fitted.levels, _MOST_LEVELS_SHOWN)}. To predict in new "
+                f"levels, pool {'it' if len(names) == 1 else 'each'}, as {pooled}."
             )
             raise UnseenLevelError(*error._fault, cure=cure, argument="X") from None
 

@@ -199,6 +199,8 @@ def fitted_by_importance(proposal: Proposal, density: Callable[[Array], Array], 
     count = 1000 + 100 * proposal.centres.shape[1]
     for _ in range(_IMPORTANCE_ROUNDS):
         drawn, log_weights = proposal.weigh(density, count, rng)
+        if not np.isfinite(log_weights.max()):  # No draw has any density, so there is nothing to learn from.
+            break
         weights = normalised_weights(log_weights)
         proposal = proposal.refitted(drawn, weights)
         if 1 / squares(weights) > count / 2:

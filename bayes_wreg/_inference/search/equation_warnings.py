@@ -68,6 +68,10 @@ def review_posterior(density: EquationMarginal, modes: list[Mode], learned: Lear
         return  # Quadrature has come upon a better mode than any of these.
     centres = np.array([mode.u for mode in separate_modes(density, modes)])
     solutions = density.space.natural(centres)[:, density.n_others :]
+    if not density.solver.problem.is_conjugate:  # These are the modes of a stand-in, whose noise may be far smaller.
+        theta = learned.points[:, density.n_others :]
+        is_apart = (np.abs(solutions - solutions[0]) > theta.std(axis=0)).any(axis=1)
+        solutions = solutions[np.r_[0, np.flatnonzero(is_apart)]]
     consequence = "The posterior holds them all, so its means and sds mix them: do not use those as estimates."
     _warn_of_solutions(density, solutions, consequence)
 
