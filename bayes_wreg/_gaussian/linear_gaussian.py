@@ -19,13 +19,15 @@ from scipy.linalg import lapack
 
 from bayes_wreg._common import EPS, Array, slices
 from bayes_wreg._gaussian.solution import log_marginal, squares
-from bayes_wreg._linalg.stacked import back_substitute, cholesky_each
+from bayes_wreg._linalg.stacked import back_substitute, cholesky_each, forward_substitute
 
 _LEAST_PIVOT = 1e-9
 """A squared pivot below this share of its diagonal entry has cancelled too far for the point to have a density."""
 _ROUNDINGS = 100
 _LIFT = 1e-6
 """The share of its diagonal entry by which χ² is raised in a factorisation, so that its pivot stays positive."""
+_FEW_VALUES = 12
+"""With over this many coefficients to a value, solving for each value is quicker than inverting the factors."""
 _SMALL = 12
 """Below this many coefficients, NumPy inverts a whole batch sooner than LAPACK inverts its triangles one by one."""
 _BLOCK = 2**18
@@ -146,6 +148,9 @@ class Gaussians:
 
     def variance(self) -> Array:
         n_values, n_coefs = self.matrix.shape[-2:]
+        if self._is_shared and 0 < _FEW_VALUES * n_values < n_coefs:
+            lower = self.factors[:, :-1, :-1]
+            return np.column_stack([squares(forward_substitute(lower, row)) for row in self.matrix])
         variance = np.empty((len(self.factors), n_values))
         for part in slices(len(variance), _BLOCK // max(1, n_values * n_coefs)):
             variance[part] = squares(self._roots(part))

@@ -51,3 +51,21 @@ def solve_lower(entries: Array, sizes: Array, rows: Array, A: Array) -> None:
                 A[row, column] /= entries[start + i * size + i]
         start += size * size
         place += size
+
+
+@compiled
+def solve_upper(entries: Array, sizes: Array, rows: Array, A: Array) -> None:
+    """Replace A (N, C) by L⁻ᵀA."""
+    start = 0
+    place = 0
+    for size in sizes:
+        for i in range(size - 1, -1, -1):
+            row = rows[place + i]
+            for j in range(i + 1, size):
+                factor = entries[start + j * size + i]
+                for column in range(A.shape[1]):
+                    A[row, column] -= factor * A[rows[place + j], column]
+            for column in range(A.shape[1]):
+                A[row, column] /= entries[start + i * size + i]
+        start += size * size
+        place += size

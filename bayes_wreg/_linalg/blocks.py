@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from bayes_wreg._common import Array, require_memory
-from bayes_wreg._linalg.block_loops import factor_blocks, solve_lower
+from bayes_wreg._linalg.block_loops import factor_blocks, solve_lower, solve_upper
 from bayes_wreg._linalg.covariance import ByCovariance, Covariance, Dense, stated_sd
 from bayes_wreg._linalg.precision import Precision
 
@@ -109,10 +109,17 @@ class BlockDiagonal(Precision):
         self.inverted = inverted
 
     @cached_property
+    def _root_stacks(self) -> list[Array]:
+        return [np.tril(np.linalg.inv(stack)) if self.inverted else stack.mT for stack in self.lower]
+
+    @cached_property
     def _root(self) -> sparse.csr_array:
-        if self.inverted:
-            return self.layout.matrix([np.tril(np.linalg.inv(stack)) for stack in self.lower])
-        return self.layout.matrix([stack.mT for stack in self.lower])
+        return self.layout.matrix(self._root_stacks)
+
+    @cached_property
+    def at_pairs(self) -> Array:
+        """Its entries at the layout's pairs."""
+        return np.concatenate([(root.mT @ root).ravel() for root in self._root_stacks])
 
     def sparse_root(self) -> sparse.csr_array:
         return self._root
@@ -178,6 +185,11 @@ class FactoredBlocks(BlockDiagonal):
         whitened = np.array(A.reshape(len(A), -1), np.float64, order="C")
         solve_lower(self._entries, self.layout.sizes, self.layout.rows, whitened)
         return whitened.reshape(A.shape)
+
+    def root_transposed(self, A: Array) -> Array:
+        solved = np.array(A.reshape(len(A), -1), np.float64, order="C")
+        solve_upper(self._entries, self.layout.sizes, self.layout.rows, solved)
+        return solved.reshape(A.shape)
 
 
 class Blocks(Covariance):

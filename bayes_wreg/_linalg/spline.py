@@ -9,15 +9,17 @@ L⁻ᵀ therefore have a unit penalty each. These *bends* are made orthogonal ov
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from scipy import sparse
 from scipy.interpolate import CubicSpline, make_interp_spline
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg import block_diag, cholesky, solve_triangular
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, slices
 
 _POWERS = 4
+_IN_CACHE = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +36,7 @@ class SplineBasis:
         raw = cls(knots, np.column_stack([np.ones(len(knots)), unit_knots, _with_unit_penalty(unit_knots)]))
 
         # The rows enter only through the mean products of the splines, of which this is a root.
-        powers = raw._powers(x)
-        root = _root((powers.T @ powers).toarray() / len(x)) @ raw._coefficients
+        root = block_diag(*map(_root, raw._mean_products(x))) @ raw._coefficients
 
         lines = np.linalg.qr(root[:, :2]).R
         to_unit_lines = np.linalg.inv(lines * np.sign(lines.diagonal())[:, None])
@@ -45,9 +46,11 @@ class SplineBasis:
         bends = (raw.values[:, 2:] - raw.values[:, :2] @ along_lines) @ rotation.T / np.linalg.norm(sizes)
         return cls(knots, np.column_stack([raw.values[:, :2] @ to_unit_lines[:, 1], bends]))
 
-    def at(self, x: Array) -> Array:
-        """(M, C)."""
-        return self._powers(x) @ self._coefficients
+    def fill(self, x: Array, into: Array) -> None:
+        """Write their values at x `into` a matrix (M, C)."""
+        coefficients = self._coefficients
+        for rows in slices(len(x), _IN_CACHE // into.shape[1]):
+            into[rows] = self._powers(x[rows]) @ coefficients
 
     # Each spline is a cubic on each of k + 1 pieces: before the knots, between each two, and after them.
 
@@ -57,10 +60,21 @@ class SplineBasis:
         span = np.ptp(self.knots)
         return np.r_[span, np.diff(self.knots), span]
 
-    def _powers(self, x: Array) -> sparse.csr_array:
-        """(M, 4(k + 1)): the powers of each x's distance from the knot at which its piece starts."""
+    def _located(self, x: Array) -> tuple[Array, Array]:
+        """Each x's piece, and its distance from the knot at which that starts."""
         pieces = np.searchsorted(self.knots, x).clip(min=x >= self.knots[0])
-        t = (x - self.knots[np.maximum(pieces - 1, 0)]) / self._widths[pieces]
+        return pieces, (x - self.knots[np.maximum(pieces - 1, 0)]) / self._widths[pieces]
+
+    def _mean_products(self, x: Array) -> Array:
+        """(k + 1, 4, 4): those of `_powers` on each piece, for x within the knots."""
+        pieces, t = self._located(x)
+        powers = accumulate([t] * (2 * _POWERS - 2), np.multiply, initial=np.full(len(x), 1 / len(x)))
+        moments = np.column_stack([np.bincount(pieces, power, len(self.knots) + 1) for power in powers])
+        return moments[:, np.add.outer(np.arange(_POWERS), np.arange(_POWERS))]
+
+    def _powers(self, x: Array) -> sparse.csr_array:
+        """(M, 4(k + 1)): the powers of each x's distance, in the columns of its piece."""
+        pieces, t = self._located(x)
         within = np.where((pieces > 0) & (pieces < len(self.knots)), t, 0.0)
         entries = np.column_stack([np.ones(len(x)), t, within * within, within * within * within])
         columns = _POWERS * pieces[:, None] + np.arange(_POWERS)

@@ -66,3 +66,11 @@ def back_substitute(lower: Array, rhs: Array, which: Array | None = None) -> Arr
         u[j] /= row[j]
         u[:j] -= u[j] * row[:j]
     return u.T
+
+
+def forward_substitute(lower: Array, rhs: Array) -> Array:
+    """(B, n): solve Lu = rhs with each factor, for one vector."""
+    u = np.empty(lower.shape[:2])
+    for j in range(len(rhs)):
+        u[:, j] = (rhs[j] - np.vecdot(lower[:, j, :j], u[:, :j])) / lower[:, j, j]
+    return u

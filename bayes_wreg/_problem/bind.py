@@ -49,7 +49,6 @@ def _mean(model: Description, data: Observations) -> Mean:
     errors = data.noise.input_errors
     if errors is None or not errors.sd.any():
         return equation or LINEAR
-    _require_exact_smooths(model, [name for name, sd in zip(errors.names, errors.sd.T, strict=True) if sd.any()])
     for kind in _term_kinds(model):
         raise InputError(f"{kind.title} cannot be combined with ", INPUT_SD, ".", cure="Leave one of them out.")
     if equation is not None:
@@ -58,12 +57,6 @@ def _mean(model: Description, data: Observations) -> Mean:
         cure = "Write the model as an equation, such as 'y = a + b * x'."
         raise InputError("In a formula, relative_sd cannot be combined with ", INPUT_SD, ".", cure=cure)
     return NoisyInputs.on(data, model._noise)
-
-
-def _require_exact_smooths(model: Description, noisy: list[str]) -> None:
-    for name in model._smooth_keys:
-        if model._parsed.reads(name, noisy):
-            raise InputError(INPUT_SD, f" cannot cover the input of {name}.", cure="Leave its errors out.")
 
 
 def _term_kinds(model: Description) -> list[type[Term]]:

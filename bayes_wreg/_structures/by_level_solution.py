@@ -47,7 +47,7 @@ class Pairs:
         columns += [column for grouping in groupings for column in grouping.matrix.T]
         rows = _numbered(columns, len(inputs))
         shares_level = [grouping.codes[first] == grouping.codes[second] for grouping in groupings]
-        self.kinds = _numbered([rows[first], rows[second], *shares_level], len(first))
+        self.kinds = _numbered([*np.sort(rows[layout.pairs], axis=0), *shares_level], len(first))
 
         examples = np.unique(self.kinds, return_index=True)[1]
         first, second = layout.pairs[:, examples]
@@ -76,7 +76,8 @@ class Pairs:
         moments = []
         for prior, products in zip(self.effects.effects, self._products, strict=True):
             R = prior.root(values)
-            moments.append(prior.grouping.n_levels * np.eye(len(R)) + 2 * R.T @ np.tensordot(by_kind, products, 1) @ R)
+            half = R.T @ np.tensordot(by_kind, products, 1) @ R
+            moments.append(prior.grouping.n_levels * np.eye(len(R)) + half + half.T)
         return moments
 
 
@@ -105,6 +106,7 @@ class ByLevelSolution(KernelSolution):
         self, problem: Problem, values: Values, terms: KernelTerms, G: Precision, blocks: FactoredBlocks, pairs: Pairs
     ) -> None:
         self.pairs = pairs
+        self.blocks = blocks
         super().__init__(problem, values, terms, G, blocks)
 
     def _local(self, query: Query, size: int) -> _Local:
@@ -177,7 +179,10 @@ class ByLevelSolution(KernelSolution):
 
     @cached_property
     def _by_pair(self) -> Array:
-        return self.inner.by_entries(self.pairs.layout.pairs)
+        """½(aaᵀ − P) is ½(C⁻¹ZZᵀC⁻¹ − C⁻¹), for Z = [y − Xμ, XT] where TTᵀ is the covariance of v."""
+        solved = self.blocks.times(np.column_stack([self.inner.residual, self.inner.factor.right(self.inner.X)]))
+        products = [(solved[rows] @ solved[rows].mT).ravel() for rows in self.pairs.layout.members]
+        return 0.5 * (np.concatenate(products) - self.blocks.at_pairs)
 
     @cached_property
     def _by_kind(self) -> Array:

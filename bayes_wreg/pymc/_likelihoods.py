@@ -33,7 +33,7 @@ def _are_all_alike(stated: StatedNoise) -> bool:
     """Whether the errors are constants, and the same in every row."""
     if not (isinstance(stated.values, np.ndarray) and stated.values.ndim == 1):
         return False
-    correlations = stated.input_errors and stated.input_errors.corr
+    correlations = None if stated.input_errors is None else stated.input_errors.corr
     by_row = [array for array in (stated.values, correlations) if array is not None]
     return stated.groups is None and stated.covariates is None and all((array == array[0]).all() for array in by_row)
 

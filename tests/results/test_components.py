@@ -44,7 +44,7 @@ MODELS = {
     "all": (
         f"{DECAY} + s(z, k=4) + (1 | h)",
         {**TAU, "group_sd": 0.1, "kernel": Matern12(2, 0.3, columns="t", by="g")},
-        {"noise_sd": 0.1},
+        {"noise_sd": 0.1, "method": "optimize"},
         [*DECAY_NAMES, "s(z, k=4)", "(1 | h)", "kernel"],
     ),
     "limits": ("y ~ t + (1 | g)", {"group_sd": 0.3}, {"below": TABLE["y"] < 2.2}, [*LINE_NAMES, "(1 | g)"]),

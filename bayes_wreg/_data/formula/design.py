@@ -171,7 +171,9 @@ class FormulaDesign:
         return matrix
 
     def smooth_columns(self, inputs: Any, rows: Array | None = None) -> Array:
-        columns = np.empty((len(inputs), len(self._smooth_names)))
+        shape = (len(inputs), len(self._smooth_names))
+        require_memory(float(np.prod(shape)), f"Smooths of {shape[1]:,} columns on {shape[0]:,} rows", "Lower k.")
+        columns = np.empty(shape)
         fill_smooths(self.parsed, Inputs(inputs, rows, self.state), columns)
         return columns
 

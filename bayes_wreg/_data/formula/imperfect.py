@@ -25,6 +25,8 @@ def plain_term(design: FormulaDesign, name: str) -> int:
     parsed = parse(design.formula)
     if design.kinds[name] != "number" or (parsed.is_equation and "label" in parsed.uses(response=False).get(name, ())):
         raise InputError(_INPUT_SD, f" names {name!r}, which holds labels.", cure="Name an input that holds numbers.")
+    for smooth in (smooth for smooth in parsed.smooths if name in names_in(parsed.factors[smooth])):
+        raise InputError(_INPUT_SD, f" cannot cover {name!r}, the input of {smooth}.", cure="Leave its errors out.")
     if parsed.is_equation:
         if name in names_in(parsed.factors[parsed.response]):
             fault = f" names {name!r}, which is also on the left of the equation."

@@ -156,10 +156,6 @@ class Formula:
         arguments = [call.arguments[0] for call in calls if call.options.get("levels")]
         return {argument.name for argument in arguments if isinstance(argument, Column)}
 
-    def reads(self, name: str, columns: Collection[str]) -> bool:
-        """Whether a factor reads any of these columns."""
-        return any(column in columns for column in names_in(self.factors[name]))
-
     def label_column(self, name: str) -> str:
         """The column that a factor of a grouping reads."""
         factor = self.factors[name]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, require_memory
+from bayes_wreg._common import Array
 from bayes_wreg._data.formula.categories import level_codes
 from bayes_wreg._data.formula.expression import Call, Column, Expression, formula_error, is_call_of, names_in
 from bayes_wreg._data.formula.factors import finite_values
@@ -156,13 +156,13 @@ def fill_smooths(formula: Formula, inputs: Inputs, into: Array) -> None:
     for smooth in smooths_of(formula, inputs.state, 0):
         call = _call(formula, smooth.name)
         state = inputs.state[smooth.name]
-        require_memory(2.0 * into.size, f"{smooth.name} on {inputs.n_rows:,} rows", "Use a smaller k.")
         basis = SplineBasis(np.array(state["knots"], float), np.array(state["values"], float))
-        columns = basis.at(finite_values(smooth.name, call.arguments[0], inputs))
+        x = finite_values(smooth.name, call.arguments[0], inputs)
+        first, *others = smooth.curves.values()
+        basis.fill(x, into[:, first])
 
-        if (by := _by(call)) is None:
-            into[:, smooth.entries] = columns
-            continue
-        codes = _codes(smooth.name, by, inputs)
-        for code, entries in enumerate(smooth.curves.values()):
-            into[:, entries] = columns * (codes == code)[:, None]
+        if (by := _by(call)) is not None:
+            codes = _codes(smooth.name, by, inputs)[:, None]
+            for code, entries in enumerate(others, 1):
+                into[:, entries] = into[:, first] * (codes == code)
+            into[:, first] *= codes == 0
