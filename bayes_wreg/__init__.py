@@ -39,6 +39,7 @@ from typing import TYPE_CHECKING, Any
 from bayes_wreg import basis, kernels
 from bayes_wreg._errors import FitError, FitWarning, InputError
 from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._many import Fits
 from bayes_wreg._model import Model, load
 from bayes_wreg._posterior import Posterior, compare
 from bayes_wreg._priors.correlations import LKJ
@@ -79,6 +80,7 @@ __all__ = [
     "Exponential",
     "FitError",
     "FitWarning",
+    "Fits",
     "Flat",
     "Gamma",
     "GoodnessOfFit",

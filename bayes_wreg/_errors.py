@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import os
 import re
@@ -12,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -64,6 +65,24 @@ class _Message(Exception):
         fault = "".join(map(spell, self._fault))
         cure = "".join(map(spell, self._cure))
         return f"{fault} {cure}" if fault and cure else fault or cure
+
+    def _among(self, rows: Any) -> Self:
+        """The same message, for an input that was these `rows` of a larger one."""
+
+        def renumbered(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+            return tuple(Rows(rows[piece.positions]) if isinstance(piece, Rows) else piece for piece in pieces)
+
+        other = copy.copy(self)
+        _Message.__init__(other, *renumbered(self._fault), cure=renumbered(self._cure), argument=self._argument)
+        return other
+
+    def _is_like(self, other: _Message) -> bool:
+        """Whether they say the same, though perhaps of other rows."""
+
+        def without_rows(piece: Piece) -> str:
+            return "" if isinstance(piece, Rows) else str(piece)
+
+        return self._worded(without_rows) == other._worded(without_rows)
 
     @property
     def argument(self) -> str | None:
@@ -130,6 +149,8 @@ class Notices:
     warnings: list[str] = field(default_factory=list)
     failures: list[FitError] = field(default_factory=list)
     is_quiet: bool = False
+    issued: list[FitWarning] = field(default_factory=list)
+    """The same warnings in their pieces, which a file does not keep."""
 
 
 _NOTICES: ContextVar[Notices | None] = ContextVar("notices", default=None)
@@ -176,6 +197,7 @@ def warn(*fault: Piece, cure: Pieces = (), argument: str | None = None) -> None:
     if notices is not None:
         if str(warning) not in notices.warnings:
             notices.warnings.append(str(warning))
+            notices.issued.append(warning)
         if notices.is_quiet:
             return
     warnings.warn(warning, stacklevel=_level_of_users_code())

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
@@ -18,6 +18,7 @@ from bayes_wreg._errors import InputError, recording
 from bayes_wreg._fitting import fit_data, under_method, without_auto
 from bayes_wreg._infer import Options
 from bayes_wreg._likelihoods.noise import states_errors
+from bayes_wreg._many import Fits, fit_each
 from bayes_wreg._posterior import Posterior, sound_posterior
 from bayes_wreg._problem.bind import bind
 from bayes_wreg._problem.description import Description
@@ -209,6 +210,53 @@ class Model(Description):
                 # A large X was not searched for NaN. If that is the cause, a thorough reading raises with the rows.
                 observe(source, model._noise, noise, missing, may_be_exact=model._has_kernel)
                 raise
+
+    @shows_progress("Fitting")
+    def fit_each(self, table: Inputs, by: str | Sequence[str], *, n_jobs: int | None = -1, **arguments: Any) -> Fits:
+        """Fit the model separately to each level of a column, such as each well of a plate.
+
+        Parameters
+        ----------
+        table
+            The rows of all the levels.
+        by
+            A column of labels, or a list of columns. With a list, each label is a tuple.
+        n_jobs
+            How many processes fit at once, as in joblib. The default takes all cores, unless the work is too short to
+            repay starting them. The numbers do not depend on it.
+        **arguments
+            The other arguments of `fit`. A value per row is given for the whole table. Each level gets the same seed.
+
+        Returns
+        -------
+        Fits
+            A mapping from label to `Posterior`. A level that cannot be fitted stops no other, and is in its `failed`.
+            Warnings are not issued, but noted in its `summary`.
+
+        Raises
+        ------
+        InputError, FitError
+            For a fault that all the levels share.
+
+        Notes
+        -----
+        Under ``joblib.parallel_config(backend="dask")``, the fits run on a Dask cluster.
+
+        Examples
+        --------
+        >>> table = {"well": list("AAABBB"), "x": [0, 1, 2, 0, 1, 2], "y": [1, 3, 5, 2, 3, 4]}
+        >>> fits = bw.Model("y ~ x").fit_each(table, by="well", noise_sd=1)
+        >>> {well: float(post["x"].mean.round(2)) for well, post in fits.items()}
+        {'A': 2.0, 'B': 1.0}
+        """
+        arguments.pop("progress", None)  # `shows_progress` has read it.
+        return fit_each(self, table, by, n_jobs, arguments)
+
+    def _read_whole(self, table: Inputs, arguments: Mapping[str, Any]) -> None:
+        """Raise what reading a table would, under these arguments of `fit`, before any fit is tried."""
+        noise = {name: value for name, value in arguments.items() if value is not None}
+        model = self._for_errors(states_errors(noise))
+        observe(model._source(table, None), model._noise, noise, "drop", may_be_exact=model._has_kernel)
 
     @shows_progress("Summarising the rows")
     def summarize(

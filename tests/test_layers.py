@@ -23,7 +23,7 @@ LAYERS = [
     "_infer",
     "_results",
     "_storage _dask",
-    "_stats _fitting _posterior _model _view",
+    "_stats _fitting _posterior _many _model _view",
     "__init__ __main__ datasets testing plots sklearn _demo _cli",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -22,12 +22,12 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Its exit status is 0; 1 if a check did not pass; 2 for bad input; or 3 for a `FitError`."""
+    """Run the command. Its exit status is 0; 1 if a check or a level failed; 2 for bad input; or 3 for a `FitError`."""
     try:
         options = parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    _set_output_encoding(options.command)
+    _set_output_encoding(options)
 
     messages = Messages()
     try:
@@ -52,15 +52,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _SUCCESS if passed else _CHECK_NOT_PASSED
 
 
-def _set_output_encoding(command: str) -> None:
+def _set_output_encoding(options: argparse.Namespace) -> None:
     """Write CSV as UTF-8 whatever the locale, as `fit` reads it. A terminal gets escapes for what it cannot show."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        writes_csv = command in ("predict", "invert")
+        writes_csv = options.command in ("predict", "invert") or bool(getattr(options, "by", None))
         sys.stdout.reconfigure(encoding="utf-8" if writes_csv else None, errors="backslashreplace")
 
 
 def _run(options: argparse.Namespace, messages: Messages) -> bool:
-    """Run one command, and return False if a check did not pass. It is imported only here, to keep --help quick."""
+    """Run one command, and return False if a check or a level failed. Importing it here keeps --help quick."""
     if options.command == "demo":
         from bayes_wreg import _demo
 

@@ -33,7 +33,7 @@ formulas:
   y = a * x**b       an equation; each unknown that is not linear needs a --range
   a[run], a[1 | run] in an equation: one a for each run; or the same, pooled about a mean
 
-exit status: 0; 1 if --check did not pass; 2 for bad input"""
+exit status: 0; 1 if --check did not pass, or a level of --by failed; 2 for bad input"""
 
 _PREDICT_EPILOG = """\
 The output is CSV: the columns of FILE, then the curve's mean, sd, and the lower and upper
@@ -227,6 +227,8 @@ def _add_fit_model(fit: argparse.ArgumentParser) -> None:
         default=[],
         help="a parameter of an equation: log-uniform if both ends are positive, and otherwise uniform",
     )
+    meaning = "a separate fit for each label in this column, written as CSV; repeat it for several columns"
+    add("--by", metavar="COL", action="append", default=[], help=meaning)
     add("--reml", action="store_true", help="the classical estimates and standard errors, as from lm or metafor")
     add("--drop-missing", action="store_true", help="leave out rows with an empty cell in a column that is used")
 

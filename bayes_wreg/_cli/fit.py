@@ -7,17 +7,18 @@ import os
 from collections.abc import Container
 from typing import Any
 
-from bayes_wreg._cli import parquet, report, streaming
+from bayes_wreg._cli import many, parquet, report, streaming
 from bayes_wreg._cli.cells import numbers_in
 from bayes_wreg._cli.imperfect import Imperfect
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._cli.missing_codes import refuse_codes
-from bayes_wreg._cli.names import Exact, error_options, noise_options
+from bayes_wreg._cli.names import Exact, column_key, error_options, noise_options
 from bayes_wreg._data.formula.functions import PI
 from bayes_wreg._data.formula.parse import parse
 from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.noise import Noise
+from bayes_wreg._many import Fits
 from bayes_wreg._model import Model
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._priors.families import Auto, Prior
@@ -28,9 +29,10 @@ _SEED = 0
 
 
 def run(options: argparse.Namespace, messages: Messages) -> bool:
-    """Fit, write the files and print the result. False if a check was asked for and did not pass."""
+    """Fit, write the files and print the result. False if a check did not pass, or a level failed."""
     noise_columns = noise_options(options)
     _require_compatible(options, noise_columns)
+    many.require_compatible(options)
     _require_files(options)
 
     model = Model(
@@ -40,6 +42,8 @@ def run(options: argparse.Namespace, messages: Messages) -> bool:
         parameters=_parameters(options.range),
     )
     post = _fit(model, options, noise_columns, messages)
+    if isinstance(post, Fits):
+        return many.write(post, messages)
 
     derived = {text: post.derive(text, rng=_SEED) for text in options.derive}
     if options.plot:
@@ -96,7 +100,9 @@ def _require_files(options: argparse.Namespace) -> None:
         report.require_picture(options.plot)
 
 
-def _fit(model: Model, options: argparse.Namespace, noise_columns: dict[str, str], messages: Messages) -> Posterior:
+def _fit(
+    model: Model, options: argparse.Namespace, noise_columns: dict[str, str], messages: Messages
+) -> Posterior | Fits:
     """Read the file and fit it. A Parquet file is fitted piece by piece, unless something needs all its rows."""
     needs = _Needs(options, noise_columns)
     fit_arguments: dict[str, Any] = {"method": "reml" if options.reml else "auto", "rng": _SEED}
@@ -120,6 +126,8 @@ def _fit(model: Model, options: argparse.Namespace, noise_columns: dict[str, str
     if needs.is_equation:
         # The unused columns are added empty, so that the fit can spot a coefficient that is a column's name mistyped.
         table = table.reindex(columns=list(dict.fromkeys([*table.columns, *header])))
+    if options.by:
+        return model.fit_each(table, needs.by[0] if len(needs.by) == 1 else needs.by, **data_arguments, **fit_arguments)
     return model.fit(table, **data_arguments, **fit_arguments)
 
 
@@ -148,20 +156,24 @@ class _Needs:
         for argument, name in noise_columns.items():
             uses.setdefault(name, set()).add("label" if argument == "noise_group" else "number")
 
+        self.by = list(dict.fromkeys(map(column_key, options.by)))
+        for name in self.by:
+            uses.setdefault(name, set()).add("label")
+
         self.uses = uses
         self.numbers = numbers_in(errors, options.decimal)
         self.imperfect = Imperfect(options, self.uses, self.numbers)
 
         self.optional = set(self.numbers) | ({PI} & uses.keys()) - set(noise_columns.values())
         if self.is_equation:  # The file's header settles which names on its right are columns.
-            self.optional |= inputs - noise_columns.values() - set(formula.group_columns)
+            self.optional |= inputs - noise_columns.values() - {*formula.group_columns, *self.by}
 
     @property
     def all_rows(self) -> bool:
         """Whether the command needs the rows themselves, and cannot work from summaries of them."""
         adds_variance = bool(set(self.options.learn) - {"scale"})
         model_needs_rows = self.is_equation or adds_variance or self.imperfect.are_asked_for
-        return bool(model_needs_rows or self.options.check or self.options.plot)
+        return bool(model_needs_rows or self.by or self.options.check or self.options.plot)
 
     def data_arguments(self, columns: Container[str]) -> dict[str, Any]:
         """The arguments that `Model.fit` and `Model.summarize` share, for a table that has these `columns`."""

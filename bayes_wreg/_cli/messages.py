@@ -13,6 +13,7 @@ from bayes_wreg._errors import Argument, FitError, FitWarning, InputError, Piece
 _FLAGS = {
     **{f"noise_{name}": f"--{name}" for name in ("sd", "var", "precision", "group")},
     **dict.fromkeys(("prior_precision", "prior_sd"), "--prior-precision"),
+    "by": "--by",
     "expression": "--derive",
     "bounds": "--bounds",
     "new_levels": "--new-levels",
@@ -69,7 +70,7 @@ class Messages:
         self.rows: Any = None
         self.warnings: list[str] = []
 
-    def _spell(self, piece: Piece) -> str:
+    def spell(self, piece: Piece) -> str:
         """One piece of a message, as a user of the command line knows it."""
         if isinstance(piece, Rows) and self.rows is not None:
             numbers = self.rows[piece.positions].to_numpy()
@@ -82,14 +83,14 @@ class Messages:
     def note(self, message: Warning | str, *_: Any, **__: Any) -> None:
         """Keep a warning, in place of `warnings.showwarning`. It is worded at once, since `rows` may change."""
         if isinstance(message, FitWarning):
-            self.warnings.append(message._worded(self._spell))
+            self.warnings.append(message._worded(self.spell))
 
     def tell(self, error: Exception | None = None) -> None:
         """Print the error, or without one the warnings."""
         if error is None:
             lines = [f"warning: {text}" for text in dict.fromkeys(self.warnings)]
         elif isinstance(error, InputError | FitError):
-            lines = [f"error: {error._worded(self._spell)}"]
+            lines = [f"error: {error._worded(self.spell)}"]
         else:
             lines = [f"error: {error}"]
         for line in lines:
