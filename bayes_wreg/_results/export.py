@@ -162,7 +162,7 @@ def _posterior_groups(posterior: PosteriorDraws, chosen: list[str], naming: _Nam
         unknowns[latent.name] = (axes, posterior.latents[latent.name])
     unknowns |= hyperparameter_variables(fit, posterior.points)
     if naming.includes_mean and "posterior" in chosen:
-        unknowns[naming.mean] = (naming.row_axis, posterior.fitted_mean)
+        unknowns[naming.mean] = (naming.row_axis, posterior.mean_at(fit.problem.rows))
 
     tree: Tree = {"posterior": unknowns}
     if "log_likelihood" in chosen:

@@ -44,8 +44,9 @@ def require_memory_for(fit: Fit, chosen: list[str], n_draws: int, further_values
     data = fit.problem.data
     n_unknowns = sum(len(latent.entry_names) for latent in fit.problem.latents)
     per_draw = _WORKING_COPIES * (n_unknowns + further_values)
-    if n_row_groups := sum(group in chosen for group in _DRAWN_PER_ROW):
-        per_draw += (n_row_groups + _WORKING_COPIES) * data.n_rows
+    per_draw += sum(group in chosen for group in _DRAWN_PER_ROW) * data.n_rows
+    if "prior_predictive" in chosen:
+        per_draw += _WORKING_COPIES * data.n_rows
 
     require_memory(
         n_draws * per_draw,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from bayes_wreg._common import Array
+from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._infer import Options, infer
 from bayes_wreg._likelihoods.likelihood import MEAN
@@ -15,6 +16,9 @@ from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import values_at
+
+_BLOCK = 2**18
+"""The values, over draws and rows, that are computed at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +39,40 @@ class PosteriorDraws:
     points: Array
     latents: dict[str, Array]
 
+    def _in_blocks(self, n_values: int, compute: Callable[[PosteriorDraws], Array]) -> Array:
+        """(B, n_values), from a few draws at a time, so that only the result is large."""
+        block_size = _BLOCK // max(1, n_values)
+        if not self.fit.problem.likelihood.stated.covariance.uncorrelated.all():
+            block_size = max(block_size, n_values)  # Each block factors the noise's covariance again.
+
+        result = np.empty((len(self.points), n_values))
+        for part in slices(len(result), block_size):
+            latents = {name: values[part] for name, values in self.latents.items()}
+            some = PosteriorDraws(self.fit, self.components[part], self.widening[part], self.points[part], latents)
+            result[part] = compute(some)
+        return result
+
+    def mean_at(self, data: Observations) -> Array:
+        """(B, M) the mean at some rows at which the latents fix it, as they do at the fitted ones."""
+        return self._in_blocks(data.n_rows, lambda some: some._mean_from_latents(data))
+
+    def log_likelihood(self) -> Array:
+        """(B, N) the log density of each fitted row's response."""
+        return self._in_blocks(self.fit.problem.data.n_rows, PosteriorDraws._log_likelihood)
+
+    def replicated_response(self, rng: np.random.Generator) -> Array:
+        """(B, N) new measurements of the fitted rows."""
+        return self._in_blocks(self.fit.problem.data.n_rows, lambda some: some._replicated_response(rng))
+
     @cached_property
-    def fitted_mean(self) -> Array:
-        """(B, N) the mean at the fitted rows."""
+    def _fitted_mean(self) -> Array:
         return self._mean_from_latents(self.fit.problem.rows)
 
     def predicted_mean(self, data: Observations, rng: np.random.Generator) -> Array:
         """The mean at new rows. Where the latents do not fix it, it is drawn from the same components."""
         problem = self.fit.problem
         if all(term.latents_predict for term in problem.terms):
-            return self._mean_from_latents(data)
+            return self.mean_at(data)
         return self.fit.draw(problem.query(data), self.components, rng, self.widening)
 
     def noise_at(self, data: Observations, mean: Array, rng: np.random.Generator) -> Array:
@@ -53,8 +81,7 @@ class PosteriorDraws:
         likelihood = problem.likelihood.of(data.noise)
         return self.widening * likelihood.draw({**problem.split(self.points), MEAN: mean}, len(self.points), rng)
 
-    def log_likelihood(self) -> Array:
-        """(B, N) the log density of each fitted row's response."""
+    def _log_likelihood(self) -> Array:
         problem = self.fit.problem
         points = self.points
         if not problem.likelihood.stated.covariance.uncorrelated.all():
@@ -62,20 +89,19 @@ class PosteriorDraws:
             points = self.fit.learned.points[self.components]
 
         values, shift = self._given_inputs(points)
-        residuals = (problem.rows.response - self.fitted_mean - shift) / self.widening
+        residuals = (problem.rows.response - self._fitted_mean - shift) / self.widening
         return problem.likelihood.log_density(values, residuals) - np.log(self.widening)
 
-    def replicated_response(self, rng: np.random.Generator) -> Array:
-        """(B, N) new measurements of the fitted rows."""
+    def _replicated_response(self, rng: np.random.Generator) -> Array:
         values, shift = self._given_inputs(self.points)
         noise = self.fit.problem.likelihood.draw(values, len(self.points), rng)
-        return self.fitted_mean + shift + self.widening * noise
+        return self._fitted_mean + shift + self.widening * noise
 
     def _given_inputs(self, points: Array) -> tuple[Values, Array | float]:
         """The noise's values, and the shift in each row's mean, once any errors in x are allowed for."""
         w = self.fit.problem.whole_w(self.latents, len(points))
         values, shift = self.fit.given_inputs(self.fit.problem.split(points), self.components, w)
-        return {**values, MEAN: self.fitted_mean}, shift
+        return {**values, MEAN: self._fitted_mean}, shift
 
     def _mean_from_latents(self, data: Observations) -> Array:
         fit = self.fit

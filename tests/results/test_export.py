@@ -1,5 +1,7 @@
 """The ArviZ export."""
 
+import tracemalloc
+
 import arviz_plots as azp
 import arviz_stats as azs
 import matplotlib.pyplot as plt
@@ -93,3 +95,21 @@ def test_chains_keep_their_order_and_are_never_resampled():
     assert np.array_equal(exported(draws=300, chains=2).ravel(), post._fit.learned.points[:, 0])
     assert np.array_equal(exported(draws=50, chains=2), exported(draws=300, chains=2)[:, :50])
     assert len(np.unique(exported(draws=1000, chains=4))) > 600
+
+
+def test_an_export_holds_little_more_than_its_result():
+    t = np.linspace(0, 10, 2000)
+    table = {"t": t, "y": 1 + 5 * np.exp(-t / 2) + np.random.default_rng(0).normal(0, 0.2, len(t))}
+    post = bw.Model("y = base + a * exp(-t / tau)", parameters={"tau": bw.LogUniform(0.1, 100)}).fit(
+        table, noise_sd=0.2
+    )
+    post.to_datatree(draws=2)
+    tracemalloc.start()
+    tree = post.to_datatree(draws=500, rng=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * tree.nbytes
+
+    base, a = np.moveaxis(tree["posterior"]["w"].values[..., None], 2, 0)
+    z = (table["y"] - base - a * np.exp(-t / tree["posterior"]["tau"].values[..., None])) / 0.2
+    np.testing.assert_allclose(tree["log_likelihood"]["y"], -(z**2) / 2 - np.log(0.2 * np.sqrt(2 * np.pi)), atol=1e-9)
