@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class View:
     spread
         What `noise_spread` is called: "sd", unless the noise has heavier tails.
     is_linear
-        Whether the curve is the design matrix times `coef`, plus any offset.
+        Whether the curve is the design matrix times `mean_coefficients`, plus any offset.
     """
 
     def __init__(self, post: Posterior[Any]) -> None:
@@ -76,6 +77,11 @@ class View:
         """The population's curve at the rows that were fitted, or that with their groups' `effects`."""
         design = self.design if effects else self.design.population
         return Predictive.at(self._fit, replace(self.rows("The fitted values"), design=design))
+
+    @cached_property
+    def mean_coefficients(self) -> Array:
+        """One for each column of the design matrix, and so also those of the smooths, which `coef` leaves out."""
+        return self.centre(Predictive(self._fit) if self.design.smooths else self._post.coef)
 
     def curve_at_mode(self, X: Any, effects: bool) -> Array:
         """The curve at the hyperparameters' mode: a cheap guide to the shape of `predict`'s mean."""

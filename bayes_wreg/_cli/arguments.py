@@ -28,6 +28,7 @@ formulas:
   a:b, a*b           an interaction; a + b + a:b
   C(lab)             categories, which a column of text is already
   log(x), I(x**2)    functions and arithmetic; also exp, sqrt, sin, center, scale, poly
+  s(x), s(x, by=g)   a smooth curve whose stiffness is learned; one for each level of g
   bs(x, df=5)        a spline
   `mass (kg)`        a name with spaces or signs; put such a formula in 'single quotes'
   y = a * x**b       an equation; each unknown that is not linear needs a --range

@@ -72,6 +72,9 @@ def _require_compatible(options: argparse.Namespace, noise_columns: dict[str, st
         )
     if options.reml and options.prior_precision:
         raise InputError("--reml has flat priors, so it cannot take --prior-precision.", cure="Leave one of them out.")
+    if options.prior_precision is not None and (smooths := parse(options.formula).smooths):
+        fault = f"--prior-precision is for every coefficient, but {smooths[0]} has a prior of its own."
+        raise InputError(fault, cure="Leave it out, or give each term its prior in Python.")
 
 
 def _require_files(options: argparse.Namespace) -> None:

@@ -113,7 +113,7 @@ class Section:
         y = self.inputs.data.response
         if not self.moved:
             return y
-        block_size = BLOCK_NUMBERS // max(len(self.inputs.names), len(self.post.coef_names))
+        block_size = BLOCK_NUMBERS // max(len(self.inputs.names), len(self.inputs.view.design.coef_names))
         blocks = (self.inputs.table.iloc[rows] for rows in slices(self.post.n_rows, block_size))
         return y + np.concatenate([self._fitted(self._at_held_values(block)) - self._fitted(block) for block in blocks])
 
@@ -123,7 +123,7 @@ class Section:
         if not fit.is_linear:
             return fit.centre(self.post.predict(X, effects=self.effects))
         # The mean of a linear fit needs no pass over the mixture's components.
-        return fit.design.matrix(X) @ fit.centre(self.post.coef) + fit.design.offset(X)
+        return fit.design.matrix(X) @ fit.mean_coefficients + fit.design.offset(X)
 
     def _at_held_values(self, table: pd.DataFrame) -> pd.DataFrame:
         names = list(self.moved)

@@ -42,7 +42,7 @@ def curve_vertices(
     fit = view(post)
 
     def mean_at_mode(at: Array) -> Array:
-        n_columns = max(1, len(fit.design.input_names), len(post.coef_names))
+        n_columns = max(1, len(fit.design.input_names), len(fit.design.coef_names))
         blocks = slices(len(at), BLOCK_NUMBERS // (n_curves * n_columns))
         return np.hstack([fit.curve_at_mode(table(at[block]), effects).reshape(n_curves, -1) for block in blocks])
 
