@@ -40,12 +40,16 @@ class RangeError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Smooth:
-    """Where the coefficients of a term `s(x)` lie: from `first` on, a line and its bends for each of any `levels`."""
+    """Where the coefficients of a term `s(x)` lie: from `first` on, a line and its bends for each of any `levels`.
+
+    `line_ends` are the values of the line's column at the first knot and the last.
+    """
 
     name: str
     first: int
     n_knots: int
     n_distinct: int
+    line_ends: tuple[float, float]
     levels: Sequence[Any] | None = None
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import MappingProxyType, SimpleNamespace
@@ -27,6 +27,8 @@ _SAMPLED_ROWS_FOR_SVD = 1000
 """The condition number is estimated from about this many rows, or from four for each column if that is more."""
 _NULL_SINGULAR_VALUE = 1e-13
 """A smaller singular value of unit columns marks an exact dependence, which asks for no large coefficients."""
+_LOG_RATIO_OF_EVEN_BENDS = 9.0
+"""Between k even knots, the largest bend is about k²/2 times the smallest: less than this, for up to 100 knots."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,10 +166,21 @@ class Coefficients:
                 sd_power=sd_power,
                 levels_off_at_infinity=is_precision,
                 may_be_infinite=is_precision,
-                reach=None if term.of_smooth else partial(_log_condition_number, data),
+                reach=_reach(term, data),
             )
 
         return replace(self, parameters=tuple(parameter(term) for term in self.learned if term.entry is None))
+
+
+def _reach(term: SharedPrior, data: Observations | Summaries) -> Callable[[], float] | None:
+    """The `reach` of a learned prior. A smooth needs one only where its knots crowd, and its finest bends are tiny."""
+    if not term.of_smooth or isinstance(data, Summaries):
+        return partial(_log_condition_number, data)
+    step = max(1, data.n_rows // _SAMPLED_ROWS_FOR_SVD)
+    norms = np.linalg.norm(data.X[::step, term.columns], axis=0)
+    norms = norms[norms > 0]
+    log_ratio = float(np.ptp(np.log(norms))) if len(norms) else 0.0
+    return partial(float, log_ratio) if log_ratio > _LOG_RATIO_OF_EVEN_BENDS else None
 
 
 def _log_condition_number(data: Observations | Summaries) -> float:

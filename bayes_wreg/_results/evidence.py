@@ -14,6 +14,9 @@ _LARGEST_ERROR = 0.1
 def _require_proper_priors(fit: Fit) -> None:
     problem = fit.problem
     names = problem.data.design.coef_names
+    if smooths := problem.data.design.smooths:
+        fault = f"log_evidence is undefined, because the prior is flat on the straight line of {smooths[0].name}."
+        raise InputError(fault, cure="Compare fits with loo().")
     if flat := [names[column] for column in np.flatnonzero(problem.coefficients.flat)]:
         raise InputError(
             f"log_evidence is undefined, because the prior is flat on {listed(flat)}.",

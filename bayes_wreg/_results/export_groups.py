@@ -88,6 +88,8 @@ def _flat_prior_error(fit: Fit, group: str) -> InputError | None:
     fault = f"There is no {group} group to draw, since the prior is flat for "
     if group == "prior_predictive" and fit.learned.population_mean is not None:
         return InputError(f"{fault}the mean of the true inputs.", cure="Leave it out.", argument="input_sd")
+    if smooths := problem.data.design.smooths:
+        return InputError(f"{fault}the straight line of {smooths[0].name}.", cure="Leave it out.", argument="groups")
 
     names = problem.data.design.coef_names
     flat = [name for name, is_flat in zip(names, problem.coefficients.flat, strict=True) if is_flat]

@@ -81,10 +81,12 @@ class Fit:
         """The degrees of freedom of Student's t, where one optimised `scale` is the only variance that was learned.
 
         They are the rows less all the unknowns of the mean. Every interval then has that t in place of the normal.
+        Pooled effects and the bends of a smooth are not whole unknowns, so beside them there is no such count.
         """
         variances = [parameter for parameter in self.problem.parameters if not parameter.in_mean]
         is_one_scale = [(variance.name, variance.size) for variance in variances] == [("scale", 1)]
-        if not (self.learned.is_single and is_one_scale) or self.problem.pools:
+        has_penalty = not self.problem.coefficients.flat[self.problem.data.design.n_shown :].all()
+        if not (self.learned.is_single and is_one_scale) or self.problem.pools or has_penalty:
             return None
         dof = self.problem.data.n_rows - len(self.problem.coefficients.mean) - len(self.linearised)
         return dof if dof > 0 else None

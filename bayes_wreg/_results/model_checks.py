@@ -14,7 +14,7 @@ from bayes_wreg._problem.problem import Problem
 from bayes_wreg._results import conflicts
 from bayes_wreg._results.autocorrelation import warn_of_autocorrelation
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._results.smooths import warn_of_few_knots
+from bayes_wreg._results.smooths import warn_of_few_knots, warn_of_rows_beyond_knots
 
 _FEWEST_ROWS = 10
 """With fewer, a kernel has no neighbours to speak of."""
@@ -46,6 +46,7 @@ def check_model(fit: Fit) -> None:
             for term in problem.terms:
                 term.review(problem.split(fit.learned.estimate))
         warn_of_few_knots(fit)
+        warn_of_rows_beyond_knots(fit)
         warn_of_autocorrelation(fit)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from bayes_wreg._common import Array
 from bayes_wreg._errors import warn
 from bayes_wreg._problem.query import Query
 from bayes_wreg._results.fit import Fit
@@ -12,6 +13,8 @@ _DRAWS = 64
 """So many of a sampler's draws give an effective number of degrees of freedom to about 2%."""
 _NEARLY_ALL = 0.9
 """A smooth that uses this share of its columns is held back by its knots, and not by its penalty."""
+_FAR_BEYOND = 0.05
+"""Over a shorter share of the knots' range, a straight line continues a curve well enough."""
 
 
 def effective_dofs(fit: Fit) -> dict[str, float]:
@@ -22,10 +25,22 @@ def effective_dofs(fit: Fit) -> dict[str, float]:
         return {}
     first = smooths[0].first
     query = Query(np.eye(len(problem.coefficients.mean))[first:])
-    few = fit.thinned_to(_DRAWS)
-    precisions = problem.coefficients.diagonal(problem.split(fit.learned.points[few.active]))[..., first:]
-    by_column = np.r_[np.zeros(first), few.weights @ (1 - precisions * few.moments(query)[1])]
+    if problem.is_conjugate:
+        few = fit.thinned_to(_DRAWS)
+        shrinkage = few.weights @ (_prior_precisions(few, first) * few.moments(query)[1])
+    else:  # The coefficients were drawn with the hyperparameters, so their variance lies between the draws.
+        draws = fit.moments(query)[0]
+        weights = fit.weights[:, None] * _prior_precisions(fit, first)
+        centres = np.sum(weights * draws, axis=0) / weights.sum(axis=0).clip(1e-300)
+        shrinkage = np.sum(weights * (draws - centres) ** 2, axis=0)
+    by_column = np.r_[np.zeros(first), 1 - shrinkage]
     return {name: float(by_column[entries].sum()) for smooth in smooths for name, entries in smooth.curves.items()}
+
+
+def _prior_precisions(fit: Fit, first: int) -> Array:
+    """Those of the columns from `first` on, in each active component."""
+    problem = fit.problem
+    return problem.coefficients.diagonal(problem.split(fit.learned.points[fit.active]))[..., first:]
 
 
 def dof_lines(fit: Fit) -> list[str]:
@@ -48,5 +63,23 @@ def warn_of_few_knots(fit: Fit) -> None:
                 f"{name} uses {dofs[name]:.1f} of its {smooth.width} degrees of freedom, so its {smooth.n_knots} "
                 "knots may be too few for the curve.",
                 cure=f"Try k={min(2 * smooth.n_knots, smooth.n_distinct)}.",
+                argument="formula",
+            )
+
+
+def warn_of_rows_beyond_knots(fit: Fit) -> None:
+    """Warn of rows that an update has added where a smooth cannot bend."""
+    problem = fit.problem
+    if not problem.data.design.smooths:
+        return
+    X, _ = problem.mean.table(problem.split(fit.learned.centre), problem.rows)
+    for smooth in problem.data.design.smooths:
+        lines = X[:, smooth.first : smooth.entries.stop : smooth.width]
+        low, high = smooth.line_ends
+        if max(low - lines.min(), lines.max() - high) > _FAR_BEYOND * (high - low):
+            warn(
+                f"{smooth.name} keeps the knots of the first fit, and can only be a straight line through the rows "
+                "that lie beyond them.",
+                cure="Fit all the rows afresh.",
                 argument="formula",
             )

@@ -1,6 +1,7 @@
 """`s(x)` against mgcv, and against its definition written out in NumPy."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -211,3 +212,67 @@ def test_a_fit_is_saved_exported_and_updated(tmp_path):
 )
 def test_pymc_agrees(formula, arguments, fit):
     assert bw.Model(formula, **arguments).fit(TABLE, **fit, rng=0).check(rng=0).status == "pass"
+
+
+def test_the_plot_moves_each_point_along_the_smooth():
+    from matplotlib.figure import Figure
+
+    post = bw.Model("y ~ z + s(x)", prior_sd={"s(x)": 0.7}).fit(TABLE, noise_sd=0.5)
+    ax = bw.plots.fit(post, x="z", ax=Figure().subplots())
+    expected = (
+        TABLE["y"] + post.predict(TABLE.assign(x=np.quantile(X, 0.5, method="lower"))).mean - post.predict(TABLE).mean
+    )
+    (points,) = (line for line in ax.lines if np.array_equal(line.get_xdata(), TABLE["z"]))
+    assert_allclose(points.get_ydata(), expected)
+
+
+def test_drawn_coefficients_give_the_degrees_of_freedom_too():
+    """So far from zero, relative noise is all but constant."""
+    table = TABLE.assign(y=1000 + np.sin(X) + np.random.default_rng(3).normal(0, 0.2, 60))
+    relative = bw.Model("y ~ s(x, k=12)", noise=bw.Noise(relative_sd=2e-4)).fit(table, rng=0)
+    constant = bw.Model("y ~ s(x, k=12)").fit(table, noise_sd=0.2)
+    dofs = [float(re.search(r"has (\S+) effective", str(post))[1]) for post in (relative, constant)]
+    assert_allclose(*dofs, atol=0.4)
+
+
+def test_the_bends_do_not_count_against_students_t():
+    """22 rows less 20 columns would leave t on 2 degrees of freedom, and bands twice too wide."""
+    post = bw.Model("y ~ s(x)", prior_sd={"s(x)": 0.7}).fit(TABLE[:22], method="optimize")
+    known = bw.Model("y ~ s(x)", prior_sd={"s(x)": 0.7}).fit(TABLE[:22], noise_sd=float(post.hyper["scale"].mean))
+    assert_allclose(post.predict(NEW).interval(), known.predict(NEW).interval())
+
+
+@pytest.mark.filterwarnings("ignore::bayes_wreg.FitWarning")
+def test_reml_finds_the_higher_mode_where_the_knots_crowd():
+    """Over six decades, the fine bends at the low end are either noise, or signal under a vast size."""
+    sizes = 10 ** np.arange(0, 9, 0.1)
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        decades = rng.uniform(0, 6, 100)
+        y = np.sin(decades) + rng.normal(0, 0.07, 100)
+        post = bw.Model("y ~ s(x)").fit({"x": 10**decades, "y": y}, method="reml")
+
+        # The restricted likelihood with the scale profiled out, by the ratio of the size to the scale.
+        columns = post._fit.problem.data.X
+        ratios = np.r_[post.hyper["prior_sd.s(x)"].mean / post.hyper["scale"].mean, sizes]
+        normal = columns.T @ columns + np.diag(np.arange(20) > 1) / ratios[:, None, None] ** 2
+        chi2 = y @ y - np.linalg.solve(normal, columns.T @ y) @ columns.T @ y
+        heights = -(98 * np.log(chi2) + np.linalg.slogdet(normal)[1]) / 2 - 18 * np.log(ratios)
+        assert heights[0] > heights.max() - 1e-6
+
+
+@pytest.mark.parametrize("formula", ["y ~ z + g + s(x, by=g)", "y = a[g] + b * z + s(x)"])
+def test_an_update_far_beyond_the_knots_is_warned_of(formula):
+    post = bw.Model(formula, prior_sd={"s(x)": 0.7}).fit(TABLE, noise_sd=0.9)
+    row = TABLE[1:2].assign(y=2)
+    assert not post.update(row.assign(x=6.1), noise_sd=0.9).warnings
+    with pytest.warns(bw.FitWarning, match="keeps the knots of the first fit"):
+        post.update(row.assign(x=8), noise_sd=0.9)
+
+
+def test_no_prior_is_asked_for_on_the_line():
+    post = bw.Model("y ~ s(x)", prior_sd={"Intercept": 9, "s(x)": 1}).fit(TABLE, noise_sd=1)
+    with pytest.raises(bw.InputError, match=r"line of s\(x\). Compare fits with loo"):
+        _ = post.log_evidence
+    with pytest.raises(bw.InputError, match=r"line of s\(x\). Leave it out"):
+        post.to_datatree(groups="prior")

@@ -146,7 +146,9 @@ def smooths_of(formula: Formula, state: Mapping[str, Any], first: int) -> Iterat
     """Each smooth, with its coefficients from `first` on."""
     for name in formula.smooths:
         levels = state[_levels_key(name)]["levels"] if _by(_call(formula, name)) else None
-        smooth = Smooth(name, first, len(state[name]["knots"]), state[name]["distinct"], levels)
+        at_knots = state[name]["values"]
+        line_ends = (at_knots[0][0], at_knots[-1][0])
+        smooth = Smooth(name, first, len(at_knots), state[name]["distinct"], line_ends, levels)
         first = smooth.entries.stop
         yield smooth
 
