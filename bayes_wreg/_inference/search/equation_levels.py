@@ -38,6 +38,10 @@ _MOST_COMBINATIONS = 256
 _MOST_CLIMBS = 4
 _SPARE_ROWS = 2
 """At first, a level with so many rows to spare also has all the coefficients to itself."""
+_NO_SPREAD = 1e-8
+"""A pooled parameter whose sd is less than this share of its value is the same in all levels."""
+_LARGEST_SCORE = 100.0
+"""An earlier effect of more sds than this is no place to start: its sd has since been estimated as about zero."""
 
 
 def find_modes_by_level(density: EquationMarginal) -> list[Mode]:
@@ -92,10 +96,16 @@ def tied_minima(cost: ProjectedCost) -> Array:
     return np.hstack([np.repeat(minima[:, [s.unknown]] * (not s.holds_effects), s.size, axis=1) for s in slots])
 
 
+def _restarted(cost: ProjectedCost, theta: Array) -> Array:
+    """(1, K): the coordinates of an earlier θ, without the effects that their present sd rules out."""
+    u = cost.coordinates(theta[None])
+    return np.where(np.abs(u) > _LARGEST_SCORE, cost.solver.equation.without_effects(u), u)
+
+
 @np.errstate(all="ignore")
 def minima_by_level(cost: ProjectedCost, theta: Array | None) -> Quadratics:
     """The distinct minima of the cost, best first. Without an earlier `theta`, just one rough round is made."""
-    starts = tied_minima(cost) if theta is None else cost.coordinates(theta[None])
+    starts = tied_minima(cost) if theta is None else _restarted(cost, theta)
     minima = descend(cost, starts)
     for _ in range(1 if theta is None else _MOST_ROUNDS):
         previous_cost = minima.cost[0]
@@ -142,7 +152,7 @@ class _Levels:
     def alternatives(self, frees_all: bool) -> list[Alternatives]:
         """The minima in each level, as values of its entries of θ."""
         design = self.equation.design
-        by_level = [slot for slot in design.parameter_slots if slot.index is not None]
+        by_level = [slot for slot in design.parameter_slots if slot.index is not None and self._can_differ(slot)]
         found = []
         for column in dict.fromkeys(_column_of(slot) for slot in by_level):
             slots = [slot for slot in by_level if _column_of(slot) == column]
@@ -153,6 +163,13 @@ class _Levels:
                 except InputError:  # These rows alone cannot be fitted, so their parameters stay as they are.
                     continue
         return found
+
+    def _can_differ(self, slot: Any) -> bool:
+        """Whether its levels have room to differ. The estimate of a pooled parameter's sd may be zero."""
+        if not slot.holds_effects:
+            return True
+        pool = self.equation.pools[slot.name]
+        return bool(pool.sd(self.values) > _NO_SPREAD * (1.0 if pool.is_on_logarithm else abs(self.values[slot.name])))
 
     def _searched(self, slots: list[Any], level: int, rows: Array, frees_all: bool) -> Alternatives:
         design = self.equation.design
