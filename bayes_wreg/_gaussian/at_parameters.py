@@ -68,15 +68,15 @@ class AtParameters(Wrapped):
         return self.inner.draw(located, size, rng) + located.offset
 
     @cached_property
-    def _population_X(self) -> Array:
-        """The columns at the population's parameters, where Jeffreys' prior is taken."""
-        if not self.equation.pools_parameters:
+    def _jeffreys_X(self) -> Array:
+        """The columns of which Jeffreys' prior is made."""
+        if not self.equation.jeffreys_omits_effects:
             return self.linear.rows.X
         return self.equation.population_columns(self.values).table()[:-1].T / self.units
 
     @property
     def log_marginal(self) -> float:
-        return self.inner.log_marginal + self.equation.log_jeffreys_at(self._population_X)
+        return self.inner.log_marginal + self.equation.log_jeffreys_at(self._jeffreys_X)
 
     def gradient(self) -> Array:
         """Of `log_marginal` at this solution's point, which ends with θ."""
@@ -89,9 +89,9 @@ class AtParameters(Wrapped):
             return columns.gradient(columns.weights_of_parts(np.vstack([by_columns / self.units[:, None], by_rest])))
 
         of_rows = by_theta(equation.columns(self.values), self.inner.by_columns, self.dual_coef)
-        jeffreys_by_columns = equation.jeffreys_by_columns(self._population_X)
-        of_jeffreys = by_theta(equation.population_columns(self.values), jeffreys_by_columns, 0 * self.dual_coef)
-        gradient[-len(of_rows) :] = of_rows + equation.without_effects(of_jeffreys)
+        jeffreys_by_columns = equation.jeffreys_by_columns(self._jeffreys_X)
+        of_jeffreys = by_theta(equation.jeffreys_columns(self.values), jeffreys_by_columns, 0 * self.dual_coef)
+        gradient[-len(of_rows) :] = of_rows + equation.jeffreys_by_theta(of_jeffreys)
         return gradient
 
     @cached_property

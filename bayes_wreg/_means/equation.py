@@ -77,11 +77,6 @@ class Equation(Mean):
     def has_plain_parameters(self) -> bool:
         return bool(self.theta) and not self.design.has_parameters_by_level
 
-    @property
-    def pools_parameters(self) -> bool:
-        """Whether θ holds any effects."""
-        return not all(parameter.is_shown for parameter in self.theta)
-
     def vector(self, values: Values) -> Array:
         """θ, (…, K)."""
         parts = [np.asarray(values[p.name])[..., *([] if p.shape else [None])] for p in self.theta]
@@ -227,6 +222,24 @@ class Equation(Mean):
     # Jeffreys' prior.
 
     @cached_property
+    def jeffreys_omits_effects(self) -> bool:
+        """Whether θ holds effects, and Jeffreys' prior is taken without them, at the population's parameters.
+
+        Beside a flat indexed coefficient it is taken with them. Otherwise each level's column would pull on the
+        population's value once more, and bias it however many levels there were.
+        """
+        flat = [slot for slot in self.design.coefficient_slots if self.prior.flat[slot.entries].any()]
+        return not all(p.is_shown for p in self.theta) and all(slot.index is None for slot in flat)
+
+    def jeffreys_columns(self, values: Values) -> Columns:
+        """The equation at the fitted rows, as Jeffreys' prior takes it."""
+        return self.population_columns(values) if self.jeffreys_omits_effects else self.columns(values)
+
+    def jeffreys_by_theta(self, through_columns: Array) -> Array:
+        """The derivative (…, K) of its log density, from that `through_columns` of `jeffreys_columns`."""
+        return self.without_effects(through_columns) if self.jeffreys_omits_effects else through_columns
+
+    @cached_property
     def reference(self) -> Precision:
         """G₀: the precision of the stated errors, with a floor under them if `extra_sd` may be their whole size."""
         stated = self.data.noise.covariance
@@ -258,16 +271,16 @@ class Equation(Mean):
         basis = times_root(self.reference, table[:, np.flatnonzero(self.prior.flat)])
         return basis, orthogonalize(basis, basis.shape[1])
 
-    def _population_tables(self, values: Values) -> Iterator[Array]:
+    def _jeffreys_tables(self, values: Values) -> Iterator[Array]:
         count = len(values[self.theta[0].name])
         for part in slices(count, IN_CACHE // ((len(self.prior.mean) + 1) * self.data.n_rows)):
-            yield self.population_columns({p.name: values[p.name][part] for p in self.theta}).table()
+            yield self.jeffreys_columns({p.name: values[p.name][part] for p in self.theta}).table()
 
     @np.errstate(all="ignore")
     def log_flat_prior(self, values: Values) -> Array | float:
         if not (self.prior.flat.any() and self.theta):
             return 0.0
-        return np.hstack([log_determinant(self._flat_basis(table)[1]) / 2 for table in self._population_tables(values)])
+        return np.hstack([log_determinant(self._flat_basis(table)[1]) / 2 for table in self._jeffreys_tables(values)])
 
     @np.errstate(all="ignore")
     def log_flat_prior_without_rows(self, values: Values) -> Array | float:
@@ -275,7 +288,7 @@ class Equation(Mean):
         if not (self.prior.flat.any() and self.theta):
             return 0.0
         changes = []
-        for table in self._population_tables(values):
+        for table in self._jeffreys_tables(values):
             basis = self._flat_basis(table)[0]
             weighted = self.reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
             leverage = np.sum(weighted**2, axis=1) / self.reference.diagonal

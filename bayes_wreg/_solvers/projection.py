@@ -170,14 +170,13 @@ class Projection:
     # The marginal likelihood.
 
     @cached_property
-    def _population(self) -> Columns:
-        """Jeffreys' prior is taken at the population's parameters."""
+    def _jeffreys(self) -> Columns:
         equation = self.layout.equation
-        return equation.population_columns(self.values) if equation.pools_parameters else self.columns
+        return equation.population_columns(self.values) if equation.jeffreys_omits_effects else self.columns
 
     @cached_property
     def _flat_arrow(self) -> Arrow:
-        table = self.plain if self._population is self.columns else self._table(self._population)
+        table = self.plain if self._jeffreys is self.columns else self._table(self._jeffreys)
         return self.layout.flat_arrow(table)
 
     def gaussian(self) -> LinearGaussian:
@@ -222,8 +221,8 @@ class Projection:
 
         by_table = np.zeros(self.plain.shape)
         by_table[:, layout.flat_columns] = self._flat_arrow.solved_rows() * np.sqrt(layout.equation.reference.diagonal)
-        of_jeffreys = self._population.gradient(self._population.weights_of_parts(by_table, layout.slots))
-        return gradient + layout.equation.without_effects(of_jeffreys)
+        of_jeffreys = self._jeffreys.gradient(self._jeffreys.weights_of_parts(by_table, layout.slots))
+        return gradient + layout.equation.jeffreys_by_theta(of_jeffreys)
 
     # Least squares over θ.
 

@@ -77,9 +77,9 @@ def with_equation(mean: Equation, values: Values, w: Any, curve: Any, true_input
         return values[slot.key] if slot.holds_effects else w[slot.first if slot.index is None else slot.entries]
 
     if mean.theta and mean.prior.flat.any():
-        population = [slot for slot in design.parameter_slots if not slot.holds_effects]
-        at_population = design.at(mean.fitted, _at_rows(mean, population, lambda slot: values[slot.key]), FUNCTIONS)
-        columns = list(_flat_columns(mean, [zeros + at_population.value(part) for part in design.parts[:-1]]))
+        slots = [slot for slot in design.parameter_slots if not (slot.holds_effects and mean.jeffreys_omits_effects)]
+        at_parameters = design.at(mean.fitted, _at_rows(mean, slots, lambda slot: values[slot.key]), FUNCTIONS)
+        columns = list(_flat_columns(mean, [zeros + at_parameters.value(part) for part in design.parts[:-1]]))
         pm.Potential(own_name("jeffreys", mean.parameters), _log_volume(columns, mean.reference))
 
     unknowns = _at_rows(mean, design.parameter_slots, lambda slot: values[slot.key])
