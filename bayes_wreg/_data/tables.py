@@ -105,7 +105,8 @@ class Table:
         if is_frame:
             self.n_rows = len(table)
         else:
-            columns = [self._original(name, "formula") for name in wanted] or table.values()
+            needed = [name for name in wanted if name != "pi" or self.has(name)]  # Otherwise it is the constant.
+            columns = [self._original(name, "formula") for name in needed] or table.values()
             self.n_rows = next((len(column) for column in columns if _is_column(column)), 1)
 
     @property
