@@ -186,6 +186,8 @@ class Parameter:
 
     def _log_densities(self, values: Array) -> Array:
         """The log prior density of each entry."""
+        if not self.priors:
+            return np.zeros_like(values)
         if self._has_one_prior:
             return self.priors[0]._log_density(values)
         return np.stack([prior._log_density(values[..., index]) for index, prior in enumerate(self.priors)], axis=-1)
