@@ -40,9 +40,12 @@ class Options:
 
 
 def chain_start(solver: Solver, mode: Array | None) -> dict[str, Array]:
-    """Where NUTS begins, by a trace's names. From a random start it would not find an equation's mode."""
+    """Where NUTS begins, by a trace's names. From a random start it would not find an equation's mode.
+
+    Nor could it cross a mean of zero, where relative noise vanishes.
+    """
     problem = solver.problem
-    if mode is None or problem.mean.has_fixed_columns:
+    if mode is None or (problem.mean.has_fixed_columns and not problem.likelihood.follows_mean):
         return {}
     values = problem.split(mode)
     w = solver.solve(mode).mean(COEFFICIENTS)
