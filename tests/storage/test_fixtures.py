@@ -38,3 +38,12 @@ def test_a_version_3_file_with_multipliers_and_imputed_limits_loads_for_good():
     curve = post.predict({"x": [0.5], "g": ["b"]})
     assert_allclose([post["a"].mean, post["a"].sd], [2.9372337054966673, 0.08496778018919308], rtol=1e-7)
     assert_allclose([curve.mean[0], curve.sd[0]], [2.039489718516984, 0.07222998232933446], rtol=1e-7)
+
+
+def test_a_version_3_file_with_unknowns_by_level_and_relative_noise_loads_for_good():
+    post = bw.load(FIXTURES / "v3_by_level.nc")
+    reading = post.predict_observed({"x": [0.5], "run": ["q"]})
+    assert_allclose([post["a[q]"].mean, post["a[q]"].sd], [3.1798694907345597, 0.09598581787277971], rtol=1e-7)
+    assert_allclose([post["tau"].mean, post["tau"].sd], [1.4319304829138262, 0.3511355454916803], rtol=1e-7)
+    assert_allclose(post.effects["run"].mean[1], [0.2813280664464335], rtol=1e-7)
+    assert_allclose([reading.mean[0], reading.sd[0]], [3.924199122497668, 0.10983228771398626], rtol=1e-7)
