@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The workers already fill the cores, so further threads of BLAS would only wait for each other.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
-BENCHMARKS ?= accuracy audit calibration auto_priors sound_fits limits_coverage fixed_noise learned_noise groups curves errors_in_x kernel series marginal_pymc pieces answers
+BENCHMARKS ?= accuracy audit calibration auto_priors sound_fits limits_coverage fixed_noise learned_noise groups curves by_level errors_in_x kernel series marginal_pymc pieces answers
 
 # Without bytecode, each of the many subprocesses would compile its libraries anew.
 unexport PYTHONDONTWRITEBYTECODE
