@@ -43,7 +43,7 @@ plugins:
 
 nav:
   - index.md
-  - Fitting: [formulas.md, learning.md, groups.md, smooths.md, curves.md, levels.md, shapes.md, kernels.md, imperfect-rows.md, combining.md, large-data.md]
+  - Fitting: [formulas.md, learning.md, groups.md, smooths.md, curves.md, levels.md, shapes.md, kernels.md, imperfect-rows.md, combining.md, many-fits.md, large-data.md]
   - How to: [dose-response.md, longitudinal.md, meta-analysis.md]
   - Using a fit: [answers.md, checking.md, messages.md, files.md]
   - Other tools: [command-line.md, pymc.md, coming-from.md]

@@ -14,6 +14,7 @@ from bayes_wreg._cli.cells import harmless
 from bayes_wreg._cli.layout import read_table
 from bayes_wreg._cli.messages import Messages
 from bayes_wreg._data.formula.design import FormulaDesign
+from bayes_wreg._errors import InputError, near_miss
 from bayes_wreg._model import load
 from bayes_wreg._progress import Progress
 from bayes_wreg._results.distribution import Distribution
@@ -26,7 +27,11 @@ def run(options: argparse.Namespace, messages: Messages) -> None:
     """Write the table with the curve at each of its rows."""
     post = load(options.model)
     design = view(post).design if options.effects else view(post).design.population
-    cells, inputs = read(options, input_uses(design), messages)
+    may_lack = design.grouping_columns - set(design.population.input_names) if options.new_levels else ()
+    cells, inputs = read(options, input_uses(design), messages, may_lack)
+    for name in may_lack:  # A column of nearly that name was probably meant.
+        if name not in inputs and (hint := near_miss(name, cells.columns.difference(inputs.columns))):
+            raise InputError(f"{options.file} has no column {name!r}.", cure=hint.strip())
     messages.rows = inputs.index
     write(cells, post.predict(inputs, effects=options.effects, new_levels=options.new_levels), options)
 

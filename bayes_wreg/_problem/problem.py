@@ -196,7 +196,8 @@ class Problem:
 
     def query(self, data: Observations) -> Query:
         """The curve at some rows."""
-        inputs = self.mean.inputs(data) | {term.name: term.inputs(data) for term in self.terms}
+        terms = (term for term in self.terms if data.design.has_effects or term.is_in_population)
+        inputs = self.mean.inputs(data) | {term.name: term.inputs(data) for term in terms}
         return Query(data.X, inputs, data.offset)
 
     def size(self, query: Query) -> int:

@@ -168,6 +168,10 @@ class Process(Term):
         return [(name, stated) for name, _, _, stated in self.kernel._arguments()]
 
     @property
+    def is_in_population(self) -> bool:
+        return not all(summand._level_columns() for summand in self.kernel._summands())
+
+    @property
     def is_rough(self) -> bool:
         return any(isinstance(leaf, Matern12) for leaf in self.kernel._leaves())
 

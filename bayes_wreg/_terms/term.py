@@ -39,6 +39,11 @@ class Term(ABC):
         """The term of this model, on these rows."""
 
     @property
+    def is_in_population(self) -> bool:
+        """Whether any of it belongs to the population's curve."""
+        return not self.has_levels
+
+    @property
     def is_rough(self) -> bool:
         """Whether its curves have no slope anywhere, as serially correlated noise has none."""
         return False

@@ -7,6 +7,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import bayes_wreg as bw
+from bayes_wreg._cli import main
 
 
 def written(result, **options):
@@ -67,3 +68,19 @@ def test_bad_input(run, csv, tmp_path):
         result = run("predict", saved, csv)
         assert (result.status, result.out) == (2, "")
         assert message in result.err
+
+
+def test_a_new_level_needs_no_column(tmp_path, capsys):
+    table = {"y": [1, 2, 4, 5, 9, 8], "x": [0, 1, 0, 1, 0, 1], "study": list("aabbcc")}
+    post = bw.Model("y ~ x + (1 | study)", group_sd=3).fit(table, noise_sd=1)
+    post.save(tmp_path / "fit.nc")
+    command = ["predict", str(tmp_path / "fit.nc"), str(tmp_path / "new.csv"), "--new-levels"]
+
+    (tmp_path / "new.csv").write_text("x\n0.5\n")
+    assert main(command) == 0
+    sd = float(capsys.readouterr().out.splitlines()[1].split(",")[2])
+    assert sd == pytest.approx((9 + 9 / 3 + 1 / 6) ** 0.5)
+
+    (tmp_path / "new.csv").write_text("x,Study\n0.5,a\n")
+    assert main(command) == 2
+    assert "'Study'" in capsys.readouterr().err

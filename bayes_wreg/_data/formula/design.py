@@ -161,8 +161,8 @@ class FormulaDesign:
     def source(self, X: Any, y: Any = None, *, response: bool, may_lack_levels: bool = False) -> NewTableSource:
         if y is not None:
             raise InputError("A model with a formula takes y from the table.", cure="Pass it alone.", argument="y")
-        unlabelled = self.grouping_columns - set(self.population.input_names) if may_lack_levels else set()
-        return NewTableSource(self, self.parsed, X, response, unlabelled)
+        of_levels = self.grouping_columns - set(self.population.input_names) if self.grouping_columns else set()
+        return NewTableSource(self, self.parsed, X, response, of_levels, may_lack_levels)
 
     def matrix(self, inputs: Any, rows: Array | None = None) -> Array:
         at = Inputs(inputs, rows, self.state)

@@ -26,6 +26,7 @@ _USUAL_KNOTS = 20
 _FEWEST_KNOTS = 3
 """Two knots make a straight line."""
 _MOST_KNOTS = 1000
+_ONLY_CATEGORIES = "by takes categories: a smooth cannot multiply a number."
 
 
 def _call(formula: Formula, name: str) -> Call:
@@ -90,7 +91,7 @@ def _require_levels_of_their_own(formula: Formula, name: str, by: str | None) ->
         return
     term = f"a[{by}]" if formula.is_equation else by
     fault = f"{name} gives each level of {by!r} its own shape, but not its own height."
-    raise formula_error(fault, cure=f"Add {term} as a term.")
+    raise formula_error(fault, cure=f"Add {term} as a term. {_ONLY_CATEGORIES}")
 
 
 # At the first fit.
@@ -123,7 +124,7 @@ def _require_enough_values(formula: Formula, name: str, x: Array, n_distinct: in
     term = find_term(formula, by)
     if term and not is_call_of(formula.factors[term[0]], "C") and inputs.table[by].dtype != "category":
         fault = f"{name} takes {by!r} for categories, but as a term it is one slope, since it holds numbers."
-        raise formula_error(fault, cure=f"Write that term as C({by}).")
+        raise formula_error(fault, cure=f"Write that term as C({by}). {_ONLY_CATEGORIES}")
     codes = _codes(name, by, inputs)
     levels = inputs.state[_levels_key(name)]["levels"]
     sparse = [level for code, level in enumerate(levels) if len(np.unique(x[codes == code])) < _FEWEST_KNOTS]
@@ -139,7 +140,12 @@ def _levels_key(name: str) -> str:
 
 
 def _codes(name: str, by: str, inputs: Inputs) -> Array:
-    return level_codes(_levels_key(name), Column(by), inputs.table[by].array, None, inputs)
+    try:
+        return level_codes(_levels_key(name), Column(by), inputs.table[by].array, None, inputs)
+    except InputError as error:
+        raise InputError(
+            *error._fault, cure="A smooth exists only in the levels that were fitted.", argument="X"
+        ) from None
 
 
 def smooths_of(formula: Formula, state: Mapping[str, Any], first: int) -> Iterator[Smooth]:

@@ -19,7 +19,7 @@ from bayes_wreg._data.groupings import NEW_LEVEL
 from bayes_wreg._data.labels import DECLARE, require_unambiguous, respelled
 from bayes_wreg._data.stated_errors import TAKE_EXPRESSIONS, stated_error
 from bayes_wreg._data.tables import Table, as_decimals, as_labels, as_numbers, holds_labels
-from bayes_wreg._errors import near_miss
+from bayes_wreg._errors import Argument, InputError, near_miss
 
 _PLAIN_DTYPES = {"i": np.int64, "u": np.uint64, "b": np.bool_}
 """Whole numbers and booleans stay so, since they may serve as labels. Other numbers become float64."""
@@ -130,13 +130,24 @@ class TableReader(ABC):
 
 
 class NewTableSource(TableReader):
-    """A table for a prediction or an update. Each column is read as the fit of `design` read it."""
+    """A table for a prediction or an update. Each column is read as the fit of `design` read it.
+
+    The columns `of_levels` serve only to label the levels of effects.
+    """
 
     def __init__(
-        self, design: Any, parsed: Formula, table: Any, response: bool, may_lack: Collection[str] = ()
+        self,
+        design: Any,
+        parsed: Formula,
+        table: Any,
+        response: bool,
+        of_levels: Collection[str],
+        may_lack_levels: bool,
     ) -> None:
         self.design = design
-        super().__init__(parsed, table, design.kernel_names, response, may_lack)
+        if not (response or may_lack_levels):
+            _require_levels(Table(table, ()), of_levels)
+        super().__init__(parsed, table, design.kernel_names, response, of_levels if may_lack_levels else ())
 
     def _typed(self, column: pd.Series, name: str, uses: set[str]) -> pd.Series:
         if not self.response and uses == {"label"} and self._only_names_levels(name):
@@ -161,6 +172,21 @@ class NewTableSource(TableReader):
         table = self._copy_of(rows)
         y = self._y(Inputs(table, rows, self.design.state)) if self.response else None
         return self.design, table[self.input_names], y
+
+
+def _require_levels(table: Table, names: Collection[str]) -> None:
+    """Refuse rows to predict at that lack a grouping's column, and have none of nearly that name."""
+    for name in sorted(names):
+        if not (table.has(name) or near_miss(name, table.names)):
+            cure = (
+                "Add it. Or pass ",
+                Argument("effects", "effects=False"),
+                " to predict for the population, or ",
+                Argument("new_levels", "new_levels=True"),
+                " for a new level.",
+            )
+            fault = f"The formula needs the column {name!r}, which the table lacks. It has {table.listing}."
+            raise InputError(fault, cure=cure, argument="formula")
 
 
 def _read_exactly(parsed: Formula, uses: dict[str, set[str]]) -> list[str]:
