@@ -41,6 +41,8 @@ class View:
     states_noise, has_extra_sd, is_gaussian, has_true_values
         Whether errors were stated, rows scatter beyond them, the noise is Gaussian, and whether a row's true value
         is known and differs from the population's curve.
+    allows_outliers
+        Whether the noise has heavy tails.
     spread
         What `noise_spread` is called: "sd", unless the noise has heavier tails.
     is_linear
@@ -65,6 +67,7 @@ class View:
         self.states_noise = problem.data.noise.argument is not None
         self.has_extra_sd = likelihood.noise._adds_variance
         self.is_gaussian = problem.is_gaussian
+        self.allows_outliers = likelihood.allows_outliers
 
         has_levels = bool(problem.effects)
         self.has_true_values = self.states_noise and (self.is_gaussian if self.has_extra_sd else has_levels)

@@ -23,12 +23,16 @@ from tests.inference.test_sampler_calibration import (
     with_a_short_warm_up,
     with_an_equation,
     with_limits_and_student_t_beside_groups,
+    with_pooled_unknowns,
+    with_relative_noise,
 )
 from tests.likelihoods.test_calibration import with_errors_in_x, with_limits
 
 SIMULATIONS = {
     "importance-based, six learned values": partial(simulate, KINDS["all together"]),
     "importance-based, an equation": with_an_equation,
+    "importance-based, pooled unknowns": with_pooled_unknowns,
+    "importance-based, relative noise": with_relative_noise,
     "errors in x": with_errors_in_x,
     "Gibbs, limits": partial(with_a_short_warm_up, with_limits),
     "Gibbs, Student-t": partial(with_a_short_warm_up, partial(simulate, KINDS["student"])),

@@ -95,7 +95,7 @@ def _standardised(post: Posterior[Any], inputs: Inputs) -> _Residuals:
         goodness = post.goodness_of_fit()
         title = goodness._figures if np.isfinite(goodness.p_value) else ""
         return _Residuals(goodness.z, ndtri(0.975), leave_one_out, title)
-    if post.model.noise.dof is None or not inputs.data.noise.at_face_value.all():
+    if not fit.allows_outliers or not inputs.data.noise.at_face_value.all():
         return _Residuals(fit.residual_scores(), ndtri(0.975), leave_one_out)
 
     z = (inputs.data.response - fit.centre(fit.fitted(effects=True))) / fit.noise_spread()

@@ -1,6 +1,6 @@
-"""Simulation-based calibration of a sampled equation, of the Gibbs sampler beside groups, and of NUTS.
+"""Simulation-based calibration of sampled equations, of the Gibbs sampler beside groups, and of NUTS.
 
-`tests/calibration.py` has the method, and `benchmarks/calibration.py` the long run. The simulation with groups is too
+`tests/calibration.py` has the method, and `benchmarks/calibration.py` the long run. The simulations with levels are too
 slow for any run but that one.
 """
 
@@ -61,6 +61,41 @@ def with_an_equation(rng, n=14):
     return partial(model.fit, {"x": x, "y": y}, noise_sd=1, **SAMPLING, rng=rng), truth
 
 
+def with_relative_noise(rng, n=16):
+    """A decay whose noise follows it, so that its coefficients are sampled with the other unknowns."""
+    truth = {"w": rng.normal([1, 5], [0.3, 1]), "tau": rng.lognormal(0.7, 0.4), "relative_sd": rng.lognormal(-2, 0.4)}
+    t = rng.uniform(0, 8, n)
+    curve = truth["w"][0] + truth["w"][1] * np.exp(-t / truth["tau"])
+    y = rng.normal(curve, np.hypot(0.1, truth["relative_sd"] * curve))
+
+    model = bw.Model(
+        "y = base + a * exp(-t / tau)",
+        prior_mean=[1, 5],
+        prior_sd=[0.3, 1],
+        parameters={"tau": bw.LogNormal(0.7, 0.4)},
+        noise=bw.Noise(relative_sd=bw.LogNormal(-2, 0.4)),
+    )
+    return partial(model.fit, {"t": t, "y": y}, noise_sd=0.1, **SAMPLING, rng=rng), truth
+
+
+def with_pooled_unknowns(rng, n_levels=4):
+    """An amplitude and a decay time that both differ by level."""
+    truth = {"w": rng.normal(5, 1, 1), "tau": rng.lognormal(0.7, 0.4), "group_sd.g": rng.lognormal([-0.7, -1.5], 0.4)}
+    g = np.repeat(np.arange(n_levels), 6)
+    t = rng.uniform(0, 6, len(g))
+    of_a, of_tau = rng.normal(0, truth["group_sd.g"], (n_levels, 2))[g].T
+    y = rng.normal((truth["w"] + of_a) * np.exp(-t / (truth["tau"] * np.exp(of_tau))), 0.2)
+
+    model = bw.Model(
+        "y = a[1 | g] * exp(-t / tau[1 | g])",
+        prior_mean=[5],
+        prior_sd=[1],
+        parameters={"tau": bw.LogNormal(0.7, 0.4)},
+        group_sd={"g": [SD_PRIOR, bw.LogNormal(-1.5, 0.4)]},
+    )
+    return partial(model.fit, {"t": t, "g": g, "y": y}, noise_sd=0.2, **SAMPLING, rng=rng), truth
+
+
 def with_a_short_warm_up(simulate, rng):
     """Nearly all the time of a small Gibbs fit goes on its warm-up. A shorter one only makes the test harder."""
     fit, truth = simulate(rng)
@@ -82,6 +117,10 @@ def by_nuts(rng):
 
 def test_a_sampled_equation():
     assert_calibrated(with_an_equation)
+
+
+def test_relative_noise():
+    assert_calibrated(with_relative_noise, FEW_RUNS)
 
 
 def test_nuts():

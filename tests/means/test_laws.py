@@ -23,7 +23,7 @@ def test_each_function_has_its_slopes_and_its_twin_in_pymc(name):
     size = FUNCTIONS[name].n_arguments
     values = np.random.default_rng(0).uniform(0.1, 0.9, (size, 12)) + (name == "arccosh")
     values[0, :4] *= name not in ("where", "BitAnd", "BitOr", "Invert")
-    call = Call(name, tuple(map(Column, "abc"[:size])), {}, "")
+    call = Call(name, tuple(map(Column, "abcd"[:size])), {}, "")
 
     def at(values, functions=None):
         return Evaluation(dict(zip(call.arguments, values, strict=True)), functions)
@@ -32,7 +32,7 @@ def test_each_function_has_its_slopes_and_its_twin_in_pymc(name):
         twin = at(values, TENSORS).value(call).eval(mode="FAST_COMPILE")
         assert twin == pytest.approx(at(values).value(call), rel=1e-13)
     for place in range(name == "where", size * (name not in TESTS)):
-        step, slope = 1e-6 * np.eye(size)[place, :, None], at(values).slope(call, "abc"[place])
+        step, slope = 1e-6 * np.eye(size)[place, :, None], at(values).slope(call, "abcd"[place])
         difference = (at(values + step).value(call) - at(values - step).value(call)) / 2e-6
         assert np.zeros(12) + (0 if slope is None else slope) == pytest.approx(difference, rel=1e-6, abs=1e-8)
 
