@@ -91,6 +91,7 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(62309, id="a very precise row that is wrong is explained by a vast scale"),
         pytest.param(62235, id="errors in x leave faint mass on far steeper lines"),
         pytest.param(64003, id="no draw around a light mode has any density"),
+        pytest.param(66413, id="three measured rows do not hold an equation's flat coefficients"),
         pytest.param(62007, id="a group's sd beside an equation has nodes too far out for the blocked factor"),
     ],
 )
