@@ -84,8 +84,8 @@ class Smooth:
 
     @property
     def axes(self) -> dict[str, list[str]]:
-        """Its axis in a trace."""
-        return {f"{self.trace_name}_dim": self.entry_names}
+        """Its axis in a trace. nutpie would take a comma in that name for the start of another axis."""
+        return {f"{self.trace_name}_dim".replace(",", ""): self.entry_names}
 
 
 class Design(Protocol):

@@ -198,7 +198,7 @@ def test_a_fit_is_saved_exported_and_updated(tmp_path):
     post = model.fit(TABLE)
     post.save(tmp_path / "fit.nc")
     assert_allclose(bw.load(tmp_path / "fit.nc").predict(NEW).interval(), post.predict(NEW).interval(), rtol=1e-12)
-    assert post.to_datatree(draws=20, rng=0)["posterior"]["s(x, k=9, by=g)"].shape[-1] == 24
+    assert post.to_datatree(draws=20, rng=0)["posterior"]["s(x, k=9, by=g)"].sizes["s(x k=9 by=g)_dim"] == 24
     assert (post.update(TABLE).predict(NEW).sd < post.predict(NEW).sd).all()
 
 
