@@ -323,7 +323,9 @@ class Model(Description):
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         noise |= imperfections(input_sd, error_corr, below, above)
         model = self._for_errors(states_errors(noise))
-        data = observe(model._source(X, y), model._noise, noise, missing)
+        data = observe(
+            model._source(X, y), model._noise, noise, missing, may_be_exact=model._has_kernel and not marginalize
+        )
         model._require_prior_mean_counts(data.design)
         problem = bind(without_auto(model, data), data)
         problem.require_learnable(integrated=True)

@@ -196,3 +196,9 @@ def test_arrays_and_a_saved_fit_give_the_same(tmp_path):
 def test_what_cannot_work_is_refused(ask, message):
     with pytest.raises(bw.InputError, match=message):
         ask()
+
+
+@pytest.mark.slow
+def test_pymc_refuses_rows_without_noise_for_its_own_reason():
+    with pytest.raises(bw.InputError, match="PyMC cannot sample a curve"):
+        bw.Model("y ~ t", kernel=by_who(Matern12, 2)).to_pymc(TABLE, noise_sd=0)
