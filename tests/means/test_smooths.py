@@ -157,6 +157,8 @@ def test_too_few_knots_are_warned_of():
         ("y ~ s(x, z)", {}, "not the arguments of s"),
         ("y ~ g:s(x)", {}, "term of its own"),
         ("y ~ (s(x) | g)", {}, "term of its own"),
+        ("y = s(x)", {}, "mean at zero"),
+        ("y ~ 0 + s(x)", {}, "mean at zero"),
         ("y = a * s(x)", {}, "can only be added"),
         ("y = a - s(x)", {}, "can only be added"),
         ("y = a + s(x - x0)", {"parameters": {"x0": bw.Uniform(0, 1)}}, "'x0' is an unknown"),
@@ -276,3 +278,14 @@ def test_no_prior_is_asked_for_on_the_line():
         _ = post.log_evidence
     with pytest.raises(bw.InputError, match=r"line of s\(x\). Leave it out"):
         post.to_datatree(groups="prior")
+
+
+def test_beside_a_parameter_by_level_it_is_the_equation_written_out():
+    rng = np.random.default_rng(4)
+    table = TABLE.assign(u=rng.uniform(0, 5, 60), in_b=1.0 * (TABLE["g"] == "b"))
+    table["y"] = np.sin(X) + 3 * np.exp(-table["u"] / (1 + table["in_b"])) + rng.normal(0, 0.03, 60)
+    prior = bw.LogUniform(0.1, 9)
+    indexed = bw.Model("y = a + b * exp(-u / k[in_b]) + s(x)", parameters={"k": prior})
+    written = bw.Model("y = a + b * exp(-u / (k + (m - k) * in_b)) + s(x)", parameters={"k": prior, "m": prior})
+    means = [model.fit(table, noise_sd=0.03, method="reml").summary()["mean"] for model in (indexed, written)]
+    assert_allclose(*means, rtol=1e-4)

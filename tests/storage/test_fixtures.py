@@ -47,3 +47,8 @@ def test_a_version_3_file_with_unknowns_by_level_and_relative_noise_loads_for_go
     assert_allclose([post["tau"].mean, post["tau"].sd], [1.4319304829138262, 0.3511355454916803], rtol=1e-7)
     assert_allclose(post.effects["run"].mean[1], [0.2813280664464335], rtol=1e-7)
     assert_allclose([reading.mean[0], reading.sd[0]], [3.924199122497668, 0.10983228771398626], rtol=1e-7)
+
+
+def test_a_version_3_file_with_a_smooth_and_a_kernel_by_level_loads_for_good():
+    curve = bw.load(FIXTURES / "v3_smooth.nc").predict({"x": [2.5], "arm": ["b"], "who": ["r"]})
+    assert_allclose([curve.mean[0], curve.sd[0]], [0.7681532459958019, 0.16547928837893663], rtol=1e-7)

@@ -156,6 +156,13 @@ class EquationDesign(FormulaDesign):
         vars(wider)["coef_names"] = (*self.coef_names, *names)
         return wider
 
+    def without_smooths(self) -> EquationDesign:
+        """For a step of a search that has taken them out of y."""
+        narrower = replace(self)
+        vars(narrower)["smooths"] = ()
+        vars(narrower)["parsed"] = replace(self.parsed, smooths=())
+        return narrower
+
     @property
     def n_shown(self) -> int:
         return sum(slot.size for slot in self.coefficient_slots if slot.is_shown)

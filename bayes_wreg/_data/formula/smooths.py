@@ -61,6 +61,11 @@ def find_smooth(formula: Formula, key: str) -> str | None:
 
 def check_smooths(formula: Formula) -> None:
     """Refuse a smooth whose options make no sense, or which repeats another term."""
+    has_others = bool(formula.summands if formula.is_equation else formula.terms or formula.offsets)
+    if not (has_others or formula.groups):
+        fault = f"{formula.smooths[0]} sums to zero over the rows, so alone it would hold the curve's mean at zero."
+        raise formula_error(fault, cure="Add a constant, as in 'y ~ s(x)' or 'y = a + s(x)'.")
+
     earlier: dict[str, str] = {}
     for name in formula.smooths:
         call = _call(formula, name)

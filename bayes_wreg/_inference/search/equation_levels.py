@@ -136,13 +136,16 @@ class _Levels:
         self.w = solver.coefficients(point[None])[0]
 
         columns = self.equation.columns(self.values)
-        coefficients = columns.weights_at(self.w)[:-1]
-        self.at_rows = dict(zip(self.equation.design.coefficients, coefficients, strict=True)) | columns.theta
+        names = self.equation.design.coefficients
+        weights = columns.weights_at(self.w)
+        self.at_rows = dict(zip(names, weights[: len(names)], strict=True)) | columns.theta
 
         variance = np.broadcast_to(problem.likelihood.variance(self.values), problem.data.n_rows)
         self.y = problem.rows.y
         if problem.terms:  # They are held too, so what is left of each row is its equation and its noise.
             self.y = columns.mean(self.w) + variance * solver.solve_rows(point).dual_coef
+        if self.equation.design.smooths:  # And so are they.
+            self.y = self.y - np.sum((weights * columns.parts())[len(names) : -1], axis=0)
         factor = solver.chi2(point[None])[0] / max(1, problem.dof) if cost.profile_noise else 1.0
         self.variance = variance * max(factor, 1e-30)
 
@@ -215,7 +218,7 @@ class _Levels:
             learned=names,
             fixed={**equation.design.fixed, **fixed},
             tied=frozenset(equation.design.indexes),
-        )
+        ).without_smooths()
 
         noise = StatedNoise("noise_var", self.variance[rows])
         X = np.zeros((len(rows), len(free)))
