@@ -202,15 +202,16 @@ def _raise_if_shared(error: InputError | FitError, read_whole: Callable[[], None
 
 
 def _outcomes(tasks: Iterable[Callable[[], _Outcome]], count: int, n_jobs: int | None) -> Iterator[_Outcome]:
-    """In order. The first fit is made here, and shows a fault that all share; the second, how long they will take."""
+    """In order. The first fit is made here, and shows a fault that all share; the second too, to time them."""
     from joblib import Parallel, delayed
 
     tasks = iter(tasks)
-    seconds = 0.0
+    seconds = np.inf
     for _, first in zip(range(2), tasks, strict=False):
         started = time.perf_counter()
         outcome = first()
-        seconds = time.perf_counter() - started if outcome.posterior is not None else np.inf
+        if outcome.posterior is not None:
+            seconds = min(seconds, time.perf_counter() - started)
         yield outcome
 
     is_short = n_jobs == _ALL_CORES and seconds * (count - 2) < _WORKERS_START

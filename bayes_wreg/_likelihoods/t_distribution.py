@@ -19,8 +19,8 @@ _MOST_NODES = 256
 """Of the trapezoid rule over log λ. Between these, it takes as many as keep its steps under an sd of the integrand."""
 _SCORES, _WEIGHTS = hermegauss(7)
 _NARROW = 0.4
-"""A Gaussian is narrow if its sd is under this share of the t's scale, and the t's log density changes by less than
-1 across that sd. The seven Gauss-Hermite nodes are then good to 1e-4."""
+"""A Gaussian is narrow if its sd is under this share of the t's scale (and less for ν under 1), and the t's log density
+changes by less than 1 across that sd. The seven Gauss-Hermite nodes are then good to 1e-4."""
 
 
 def _log_density(residuals: Array, squared_scale: Array, dof: Array) -> Array:
@@ -50,7 +50,8 @@ class LogTerm:
     def convolved(self, residuals: Array, squared_scale: Array, dof: Array, added_variance: Array) -> Array:
         """That of a t plus a Gaussian."""
         log_slope = (dof + 1) * residuals / (dof * squared_scale + residuals**2)
-        is_narrow = (added_variance < _NARROW**2 * squared_scale) & (added_variance * log_slope**2 < 1)
+        is_narrow = added_variance < _NARROW**2 * squared_scale * np.minimum(dof, 1) ** 2
+        is_narrow = is_narrow & (added_variance * log_slope**2 < 1)
         fields = np.broadcast_arrays(residuals, squared_scale, dof, added_variance)
 
         result = np.empty(is_narrow.shape)

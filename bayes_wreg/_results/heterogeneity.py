@@ -63,7 +63,7 @@ def _require_meta_analysis(problem: Problem) -> None:
     is_curved = has_kernel or bool(data.design.smooths) or not problem.mean.has_fixed_columns
     faults = {
         "states no errors": data.noise.argument is None,
-        "has neither": not (noise._has_extra or data.groupings),
+        "has no extra_sd and no group term": not (noise._has_extra or data.groupings),
         "has an extra_sd for each noise_group": data.noise.groups is not None,
         "also scales the errors": noise.scale != 1 or noise._has_slope,
         "has random slopes": any(grouping.names != ("Intercept",) for grouping in data.groupings),

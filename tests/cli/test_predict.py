@@ -81,6 +81,6 @@ def test_a_new_level_needs_no_column(tmp_path, capsys):
     sd = float(capsys.readouterr().out.splitlines()[1].split(",")[2])
     assert sd == pytest.approx((9 + 9 / 3 + 1 / 6) ** 0.5)
 
-    (tmp_path / "new.csv").write_text("x,Study\n0.5,a\n")
+    (tmp_path / "new.csv").write_text("x,studdy\n0.5,a\n")
     assert main(command) == 2
-    assert "'Study'" in capsys.readouterr().err
+    assert "'studdy'" in capsys.readouterr().err

@@ -28,7 +28,7 @@ MODELS = {
     "groups": (
         "y ~ t + (1 + t || g) + (0 + z | g) + (1 | g:h)",
         {"group_sd": 0.5},
-        {},
+        {"noise_sd": 0.2},
         [*LINE_NAMES, "(1 + t || g)", "(0 + z | g)", "(1 | g:h)"],
     ),
     "kernel": (
@@ -54,7 +54,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.slow] * (k == "limits")) for k in MODELS])
 def test_the_means_add_up_to_the_prediction(kind):
     formula, arguments, fit, names = MODELS[kind]
     post = bw.Model(formula, **arguments).fit(TABLE, **fit, draws=400, rng=0)
@@ -88,6 +88,7 @@ def test_heterogeneity_by_level_agrees_with_metafor(shared):
     assert {name: float(share.mean) for name, share in result.shares.items()} == pytest.approx(expected["shares"], 1e-3)
 
 
+@pytest.mark.slow
 def test_integrated_shares_add_up_and_a_new_study_needs_no_label():
     post = bw.Model("y ~ 1 + (1 | g)", noise=bw.Noise(extra_sd=bw.Auto())).fit(TABLE, noise_sd=1)
     result = post.heterogeneity()

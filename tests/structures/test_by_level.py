@@ -133,7 +133,9 @@ def test_its_summands_the_population_and_the_effects(structure):
 
 
 @pytest.mark.filterwarnings("ignore::bayes_wreg.FitWarning")
-@pytest.mark.parametrize("terms", [" + (t | who)", " + (1 | who/site)", " + (1 | site)"])
+@pytest.mark.parametrize(
+    "terms", [pytest.param(" + (t | who)", marks=pytest.mark.slow), " + (1 | who/site)", " + (1 | site)"]
+)
 def test_the_gradient_is_that_of_differences(structure, terms):
     prior = bw.LogNormal(-0.5, 0.3)
     kernel = by_who(Matern32, prior, prior) + Linear(prior, columns="t")

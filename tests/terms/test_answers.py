@@ -136,7 +136,7 @@ def test_derive_and_heterogeneity(table, post):
     learned = bw.Model("y ~ x + (1 | a)").fit(table, noise_sd="sd")
     found = learned.derive("`group_sd.a[Intercept]` ** 2", rng=0).quantile(0.5)
     assert_allclose(found, learned.hyper["group_sd.a"].quantile(0.5) ** 2, rtol=0.02)
-    with pytest.raises(bw.InputError, match="a kernel, groups or"):
+    with pytest.raises(bw.InputError, match="random slopes"):
         post.heterogeneity()
 
 

@@ -81,7 +81,7 @@ def test_lkj_is_no_prior_on_a_slope_of_the_noise():
 
 def test_names_and_automatic_priors(table):
     model = bw.Model("y ~ x + (x + crew | a) + (1 | a:b)", group_sd={"a:b": 0.2}, group_corr=bw.LKJ(3))
-    post = model.fit(table, noise_sd="sd", draws=100, rng=0)
+    post = model.fit(table, noise_sd="sd", rng=0)
     x = table["x"]
     y = 2 * np.sqrt(np.polyfit(x, table["y"], 1, full=True)[1][0] / (len(x) - 2))
     reach = 1 + x.mean() / x.std(ddof=0) + (table["crew"] == "night").mean()
