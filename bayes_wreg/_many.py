@@ -113,7 +113,10 @@ class Fits(Mapping[Hashable, Posterior[Any]]):
     def _table(self, prob: float, spell: Callable[[Piece], str]) -> pd.DataFrame:
         import pandas as pd
 
-        keys, numbers, n_rows, notes = [], [], [], []
+        keys: list[tuple[Any, ...]] = []
+        numbers = []
+        n_rows = []
+        notes = []
         for label, outcome in self._outcomes.items():
             summary = outcome.summary
             if outcome.posterior is not None and prob != _USUAL_PROBABILITY:

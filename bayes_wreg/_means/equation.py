@@ -99,6 +99,19 @@ class Equation(Mean):
                 fault = f"The terms with {listed(first)} and with {listed(second)} can trade places in each level."
                 raise InputError(fault, cure=SEPARATE_THE_RANGES, argument="parameters")
 
+    def require_proper(self, data: Observations, flat: Array) -> None:
+        """Refuse limits beside so few measurements that the curve can pass through those with any flat coefficient."""
+        n_unknowns = np.count_nonzero(flat) + sum(p.size for p in self.theta if p.is_shown)
+        limits = data.noise.limits
+        if self.theta and flat.any() and limits is not None and (n_measured := np.sum(limits == 0)) <= n_unknowns:
+            names = listed(np.array(self.design.coef_names)[flat])
+            raise InputError(
+                f"The equation has {n_unknowns} unknowns, and only {n_measured} of the rows are not limits. So under "
+                f"a flat prior, nothing keeps {names} from being vast.",
+                cure=("Give them a prior with ", Argument("prior_sd"), ", or fix a parameter."),
+                argument="prior_sd",
+            )
+
     # The equation at some rows.
 
     @cached_property

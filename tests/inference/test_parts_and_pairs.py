@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+import bayes_wreg as bw
 from tests.audit import examination, grid, importance, kinds, sinusoids
 from tests.audit.density import Density
 from tests.audit.examination import examine, examine_fit
@@ -91,12 +92,17 @@ def test_further_problems_against_their_oracles(seed):
         pytest.param(62309, id="a very precise row that is wrong is explained by a vast scale"),
         pytest.param(62235, id="errors in x leave faint mass on far steeper lines"),
         pytest.param(64003, id="no draw around a light mode has any density"),
-        pytest.param(66413, id="three measured rows do not hold an equation's flat coefficients"),
         pytest.param(62007, id="a group's sd beside an equation has nodes too far out for the blocked factor"),
     ],
 )
 def test_problems_with_a_misleading_mode(seed):
     assert examine_fit(problem_of(seed)[1], seed).verdict == "right"
+
+
+@pytest.mark.parametrize("seed", [66413, 67631])
+def test_too_few_measured_rows_do_not_hold_an_equations_flat_coefficients(seed):
+    with pytest.raises(bw.InputError, match=r"4 unknowns, and only [34] of the rows are not limits.*prior_sd"):
+        problem_of(seed)[1].fit(seed)
 
 
 def test_a_long_run_has_thirty_problems_of_each_part_and_pair():

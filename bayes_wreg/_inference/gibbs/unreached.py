@@ -78,8 +78,7 @@ def without_moments_behind_limits(learned: Learned, problem: Problem, space: Spa
     """A limit holds the curve on one side only, so on the other the measured rows alone must hold its tails.
 
     They do not if one of them sets a flat coefficient under heavy-tailed noise. Nor do they if an sd has a heavy prior
-    and they have few to spare, since each spare row adds at most one to the order of that prior's tail. Nor if an
-    equation has as many parameters as they have to spare, since it then passes through them with any flat coefficient.
+    and they have few to spare, since each spare row adds at most one to the order of that prior's tail.
     """
     limited = problem.likelihood.limited
     if not (len(limited) and problem.mean.has_exact_inputs):
@@ -92,9 +91,6 @@ def without_moments_behind_limits(learned: Learned, problem: Problem, space: Spa
         order = min(order, problem.likelihood.moment_order(problem.split(learned.points)))
 
     n_spare = max(0, len(measured) - measured.shape[1])
-    n_parameters = sum(owner.in_mean for owner in space.owners)
-    if n_parameters and measured.size and n_spare <= n_parameters:
-        order = min(order, 1.0)
     for entry, prior in enumerate(space.priors):
         if space.sd_power[entry] > 0 and prior._heavy and prior._proper:
             order = min(order, (order_of_prior(space, entry) + n_spare - MARGIN) / FOR_DRAWS)
