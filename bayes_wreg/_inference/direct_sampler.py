@@ -163,7 +163,9 @@ class DirectSampler:
             return None if whole is None else self.problem.join(density.whole.split(whole), whole.shape[:-1])
 
         learned = replace(drawn, **density.kept(drawn.points), centre=own(drawn.centre), orders=own(drawn.orders))
-        return replace(learned, outskirts=own(drawn.outskirts), log_evidence=np.nan), grid_fault or fault
+        return replace(
+            learned, outskirts=own(drawn.outskirts), weighted_sds=own(drawn.weighted_sds), log_evidence=np.nan
+        ), grid_fault or fault
 
     def from_draws(
         self, points: Array, drawn: dict[str, Array], chains: int, rng: np.random.Generator

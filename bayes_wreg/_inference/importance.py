@@ -44,6 +44,8 @@ _HOPELESS_EFFICIENCY = 0.003
 """If the last pilot run is less efficient than this, no thinning that is allowed will give enough effective draws."""
 _MOST_LOG_VARIANCE_RATIO = 0.3
 """For 4,000 draws. It is 15% in an sd, or about ten Monte Carlo errors of a normal's."""
+_MOST_SD_ERROR = 0.05
+"""The Monte Carlo error of a weighted sd, as a share of it."""
 _EVIDENCE_DRAWS = 4000
 
 
@@ -88,7 +90,22 @@ def sample(
     if len(modes) > 1:
         orders = _orders_beside_rare_modes(points, density.space.natural(batch.u), batch.weights)
         learned = replace(learned, orders=orders)
-    return learned if far is None else far.beside(learned), fault
+    if far is not None:
+        learned = replace(
+            far.beside(learned), weighted_sds=_weighted_sds(density.space.natural(batch.u), batch.weights)
+        )
+    return learned, fault
+
+
+@np.errstate(all="ignore")
+def _weighted_sds(proposed: Array, weights: Array) -> Array:
+    """`Learned.weighted_sds`. Far mass gets many more proposals than draws, so they can fix an sd that rests on it."""
+    proposed = proposed[weights > 0]
+    weights = weights[weights > 0]
+    squared_distances = (proposed - weights @ proposed) ** 2
+    variances = weights @ squared_distances
+    relative_errors = np.sqrt(weights**2 @ (squared_distances - variances) ** 2) / (2 * variances)
+    return np.where(relative_errors < _MOST_SD_ERROR, np.sqrt(variances), np.nan)
 
 
 @np.errstate(all="ignore")

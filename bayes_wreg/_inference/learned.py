@@ -35,6 +35,7 @@ class Learned:
             it, and the order below which moments exist for whatever grows along it.
         outskirts, outskirt_masses: (R, K) and (R,): points where draws seldom go, and their shares of the mass. They
             are no part of the mixture, but show which of its moments cannot be trusted.
+        weighted_sds: (K,) from importance weights that cover the outskirts, or NaN where those do not fix it either.
         coefficient_order: The draws give the coefficients' moments only below this order.
         row_weight: (N,), where rows have unknowns: how far each is trusted. A point then does not fix its Gaussian, so
             each draw also has one of the next two.
@@ -60,6 +61,7 @@ class Learned:
     probe_orders: Array | None = None
     outskirts: Array | None = None
     outskirt_masses: Array | None = None
+    weighted_sds: Array | None = None
     frame: Array | None = None
     factors: Array | None = None
     multipliers: Array | None = None
@@ -74,7 +76,7 @@ class Learned:
         if self.outskirts is not None and self.outskirt_masses is not None:
             points = np.vstack([self.outskirts, points])
             masses = np.r_[self.outskirt_masses, masses]
-        return replace(self, outskirts=points, outskirt_masses=masses)
+        return replace(self, outskirts=points, outskirt_masses=masses, weighted_sds=None)
 
     @property
     def is_single(self) -> bool:

@@ -149,5 +149,6 @@ def _i2(fit: Fit, typical_variance: float) -> Distribution:
         grid = i2_at(learned.grid[entry])
         cdf = learned.cdf[entry]
     moved = replace(learned, points=i2_at(learned.points[:, entry]), grid=grid, cdf=cdf, orders=None)
+    moved = replace(moved, weighted_sds=None)
     extra_sd = next(parameter for parameter in problem.parameters if parameter.name == "extra_sd")
     return Integrated(moved, replace(extra_sd, name="i2"), np.arange(1))

@@ -12,7 +12,7 @@ from bayes_wreg._priors.parameter import Parameter
 from bayes_wreg._results.distribution import Distribution, Estimate, draw_errors, weighted_covariance
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.marginals import Empirical, Marginals, Tables
-from bayes_wreg._results.moments import hyper_has_no_moment
+from bayes_wreg._results.moments import hyper_has_no_moment, hyper_sds
 from bayes_wreg._results.predictive import Predictive
 
 
@@ -54,7 +54,12 @@ class Integrated(Distribution):
 
     @property
     def _cov(self) -> Array:
-        return weighted_covariance(self._points, self._learned.weights)
+        covariance = weighted_covariance(self._points, self._learned.weights)
+        if self._learned.weighted_sds is None:
+            return covariance
+        of_points = np.sqrt(covariance.diagonal())
+        rescaling = hyper_sds(self._learned, self._entries, of_points) / of_points
+        return covariance * rescaling * rescaling[:, None]
 
     def _marginals(self) -> Iterator[tuple[Array, Marginals]]:
         grid = self._learned.grid

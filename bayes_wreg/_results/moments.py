@@ -118,6 +118,23 @@ def hyper_has_no_moment(learned: Learned, entries: Array, order: int) -> Array |
     if learned.orders is None:
         return None
     no_moment = _too_heavy(learned, learned.orders[entries], order)
+    is_beyond_draws = _is_beyond_draws(learned, entries, order)
+    if order == 2 and learned.weighted_sds is not None:
+        is_beyond_draws &= np.isnan(learned.weighted_sds[entries])
+    return no_moment | is_beyond_draws
+
+
+def hyper_sds(learned: Learned, entries: Array, of_points: Array) -> Array:
+    """The sds of these hyperparameters: those `of_points`, or the weighted ones where the draws are too few."""
+    if learned.weighted_sds is None:
+        return of_points
+    weighted = learned.weighted_sds[entries]
+    return np.where(_is_beyond_draws(learned, entries, 2) & np.isfinite(weighted), weighted, of_points)
+
+
+def _is_beyond_draws(learned: Learned, entries: Array, order: int) -> Array:
+    """Whether a moment of these hyperparameters rests on more than any draws can show."""
+    no_moment = np.zeros(learned.points[0, entries].shape, bool)
     if learned.chains and order == 2:
         no_moment |= _dominated(learned, learned.points[:, entries], 0.0)
     if learned.outskirts is not None:

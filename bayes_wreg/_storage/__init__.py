@@ -65,6 +65,7 @@ _LEARNED = {
     "shifts": "shifts",
     "row_weight": "row_weight",
     "population_mean": "population_mean",
+    "weighted_sds": "weighted_sds",
     "coefficient_order": "coefficient_order",
     "fineness": "fineness",
 }

@@ -19,6 +19,7 @@ _WHERE_ABSENT: dict[tuple[str, ...], Any] = {
     ("learned", "coefficient_order"): {"type": "float", "text": "inf"},
     ("learned", "outskirts"): None,
     ("learned", "outskirt_masses"): None,
+    ("learned", "weighted_sds"): None,
     ("learned", "fineness"): 0,
     ("design", "kernel_levels"): [],
     ("fingerprint",): [],

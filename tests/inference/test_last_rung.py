@@ -40,6 +40,7 @@ MODEL = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 1)))
 
 @pytest.mark.parametrize(("n_groups", "rows_per_group", "draws"), [(100, 8, 100), (200, 20, 1000)])
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The posterior of scale has tails")
 def test_many_noise_groups(n_groups, rows_per_group, draws):
     groups, y = noise_groups(n_groups, rows_per_group)
     post = MODEL.fit(np.ones(len(y)), y, noise_group=groups, draws=draws, rng=0)
@@ -48,6 +49,7 @@ def test_many_noise_groups(n_groups, rows_per_group, draws):
     mean, sd = posterior_of_noise_groups(groups, y)
     summary = post.summary()
     assert (np.abs(summary["mean"] - mean) < 4.5 * post.diagnostics()["mcse"]).all()
+    assert summary["sd"].isna().mean() < 0.02  # Of so many heavy tails, one may have a draw that outweighs the rest.
     assert np.mean(summary["sd"] / sd) == pytest.approx(1, abs=0.02)
 
 

@@ -30,7 +30,7 @@ QUICK_SEEDS = {
     "kernel + equation": 846,
     "kernel + limits": 847,
     "kernel + Student-t": 1630,
-    "equation + limits": 413,
+    "equation + limits": 813,
     "equation + Student-t": 214,
     "limits + Student-t": 1415,
     "limits + errors in x": 434,

@@ -240,3 +240,16 @@ def test_student_t_under_nuts():
     assert "NUTS" in repr(post)
     assert_allclose([post.coef.mean[0], post.coef.sd[0]], [mean, sd], atol=0.05 * sd)
     assert_allclose(post.row_weight, weights @ (4 / (3 + scaled**2)), rtol=0.03)
+
+
+@pytest.mark.slow
+def test_an_sd_that_rests_on_a_far_tail_comes_from_the_weighted_proposals():
+    """The experts have four rows to spare, so that 4,000 draws miss a seventh of the sd of their noise."""
+    crews = bw.datasets.two_crews()
+    model = bw.Model(basis=bw.basis.Polynomial(5), prior_precision=bw.Auto(), noise=bw.Noise(scale=bw.Auto()))
+
+    def scales(**options):
+        return model.fit(crews["x"], crews["y"], noise_group=crews["crew"], **options).hyper["scale"]
+
+    many_draws = scales(rng=0, draws=250_000).sample(10**6, rng=0)
+    np.testing.assert_allclose(np.median([scales(rng=seed).sd for seed in range(5)], axis=0), many_draws.std(0), 0.06)

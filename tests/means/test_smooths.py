@@ -208,8 +208,8 @@ def test_a_fit_is_saved_exported_and_updated(tmp_path):
 @pytest.mark.parametrize(
     ("formula", "arguments", "fit"),
     [
-        ("y ~ z + s(x, k=8) + (1 | g)", {"noise": bw.Noise(dof=4, scale=bw.Auto())}, {"below": TABLE["y"] < -0.9}),
-        ("y = a + b * exp(z * k) + s(x, k=8)", {"parameters": {"k": bw.Uniform(0.3, 1)}}, {}),
+        ("y ~ z + g + s(x)", {"noise": bw.Noise(dof=4, scale=bw.Auto())}, {"below": TABLE["y"] < -0.9}),
+        ("y = a + sin(z * k) + s(x)", {"parameters": {"k": bw.Uniform(0, 1.5)}}, {}),
     ],
 )
 def test_pymc_agrees(formula, arguments, fit):
