@@ -25,6 +25,8 @@ _BYTES_PER_MOMENT = 256
 """Where each block costs a solve, blocks grow until memory has this many bytes for each such pair."""
 _MARGINALS_BLOCK = 2**18
 """How many such pairs have their quantiles or densities computed at once."""
+_MOST_BEFORE_SQUARING = 1e145
+"""The square of this, and a variance of many times that, are within float64."""
 
 
 def _picking(positions: Array, size: int) -> Query:
@@ -138,21 +140,42 @@ class Predictive(Distribution):
 
     @cached_property
     def _units(self) -> Array | float:
-        """What the values are divided by before they are squared. That of `a` in a·exp(k·year) may be 10⁻²⁰⁰."""
-        if self._fit.problem.mean.has_fixed_columns or self._query.inputs:
-            return 1.0
-        return units_of(self._fit.central.mean(self._query))
+        """What the values are divided by before they are squared. That of `a` in a·exp(k·year) may be 10⁻²⁰⁰.
+
+        They suit the value at the mode, unless other components exceed that by so much that their squares overflow.
+        """
+        if self._fit.learned.is_single or not self._may_be_extreme:
+            return self._units_at_mode
+        largest = np.abs(self._moments_in_units_at_mode[0]).max(axis=0)
+        return self._units_at_mode * np.maximum(1, largest / _MOST_BEFORE_SQUARING)
+
+    @property
+    def _may_be_extreme(self) -> bool:
+        """Whether the values are an equation's coefficients, which need not be of the size of the data."""
+        return not (self._fit.problem.mean.has_fixed_columns or self._query.inputs)
+
+    @cached_property
+    def _units_at_mode(self) -> Array | float:
+        return units_of(self._fit.central.mean(self._query)) if self._may_be_extreme else 1.0
+
+    def _query_in(self, units: Array | float) -> Query:
+        return self._query if np.all(units == 1) else self._query.combined(np.diag(1 / np.asarray(units)))
 
     @cached_property
     def _query_in_units(self) -> Query:
-        if np.all(self._units == 1):
-            return self._query
-        return self._query.combined(np.diag(1 / np.asarray(self._units)))
+        return self._query_in(self._units)
+
+    @cached_property
+    @np.errstate(over="ignore")
+    def _moments_in_units_at_mode(self) -> tuple[Array, Array]:
+        self._verify()
+        return self._fit.moments(self._query_in(self._units_at_mode))
 
     @cached_property
     def _all_moments(self) -> tuple[Array, Array]:
         """The means and variances (B, M) of the curve in each component, in `_units`."""
-        self._verify()
+        if np.all(self._units == self._units_at_mode):
+            return self._moments_in_units_at_mode
         return self._fit.moments(self._query_in_units)
 
     @property

@@ -175,6 +175,7 @@ def test_the_time_of_a_step(height):
     assert_matches_grid(post["t0"], grid, weights, cdf_within=0.05)
 
 
+@pytest.mark.slow
 def test_the_onset_of_a_decay():
     rng = np.random.default_rng(0)
     t = np.linspace(0, 20, 41)
@@ -248,6 +249,41 @@ def test_a_huge_coefficient_is_exported_without_overflow():
     with np.errstate(over="raise"):
         assert (raw.to_datatree(rng=0, names="formula")["posterior"]["a"] > 1e160).all()
         assert raw[["a", "k"]].cov[1, 1] == pytest.approx(raw["k"].sd ** 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not exist")
+@pytest.mark.parametrize("start", [370, 500, 670])
+def test_the_interval_of_a_coefficient_whose_far_tail_cannot_be_squared(start):
+    since = np.linspace(0, 15, 16)
+    y = 1 + 4 * np.exp(-since / 6) + np.random.default_rng(4).normal(0, 0.5, 16)
+    model = bw.Model("y = b + a*exp(-t/tau)", parameters={"tau": bw.LogUniform(1, 100)})
+    post = model.fit({"t": start + since, "y": y}, noise_sd=0.5, rng=0)
+
+    tau = np.geomspace(1, 100, 20_001)
+    decay = np.exp(-since / tau[:, None])
+    decay -= decay.mean(axis=1, keepdims=True)
+    length = np.linalg.norm(decay, axis=1)
+    score = decay @ y / length / 0.5
+    at_start = post["a"].interval().reshape(2, 1) * np.exp(-start / tau)
+    levels = special.ndtr(at_start * length / 0.5 - score) @ special.softmax(score**2 / 2)
+    assert_allclose(levels, [0.025, 0.975], atol=0.002)
+    assert np.isnan([post["a"].mean, post["a"].sd]).all()
+    assert "inf" not in str(post)
+
+
+@pytest.mark.parametrize("burst", [pytest.param(1e-7, marks=pytest.mark.slow), 1e-5])
+def test_a_step_within_a_burst_of_readings(burst):
+    rng = np.random.default_rng(3)
+    t = np.sort(np.r_[0, 10, rng.uniform(0, 10, 12), 5 + rng.uniform(0, burst, 10)])
+    y = 2 * (t > 5 + burst / 2) + rng.normal(0, 0.4, 24)
+    model = bw.Model("y = m + d*(t > t0)", parameters={"t0": bw.Uniform(0.5, 9)})
+    post = model.fit({"t": t, "y": y}, noise_sd=0.4, rng=0)
+
+    edges = np.r_[0.5, t[(t > 0.5) & (t < 9)], 9]
+    is_after = t > edges[:-1, None]
+    chi2 = chi2_at(np.stack([np.ones(is_after.shape), is_after], axis=-1), y) / 0.4**2
+    cdf = np.cumsum(special.softmax(np.log(np.diff(edges)) - chi2 / 2))
+    assert_allclose(np.ravel(post["t0"].cdf(edges[1:, None])), cdf, atol=0.03)
 
 
 def test_a_posterior_that_reaches_the_end_of_float64_is_refused():

@@ -25,6 +25,12 @@ _BISECTIONS = 30
 _LEAST_JUMP = 1e-4
 """In radians. A turn that is larger than this over a billionth of an interval is a jump."""
 
+_INTERVALS_FOLLOWED = 64
+_CROWDED = 1 / 2048
+"""Jumps within this share of a prior may have no centre of an even grid between them."""
+_DIGITS_OF_EDGES = 14
+"""Levels that agree to this many decimals are one edge, so that rounding makes no empty cell."""
+
 _PROBES = 64
 _FINE_TURN = 0.5
 _COARSE_TURN = 0.9
@@ -119,9 +125,10 @@ class Cells:
 
 def find_cells(cost: ProjectedCost, through: Array, axes: Array) -> Cells:
     """Cells that cover the priors along these axes, heaviest first."""
-    counts = _cells_per_axis(cost, through, axes)
-    levels = (np.indices(counts.tolist()).reshape(len(axes), -1).T + 0.5) / counts
-    cells = Cells.at(cost, through, axes, levels, np.broadcast_to(1 / counts, levels.shape))
+    edges = _edges(cost, through, axes)
+    levels = _every_combination([(along[:-1] + along[1:]) / 2 for along in edges])
+    widths = _every_combination([np.diff(along) for along in edges])
+    cells = Cells.at(cost, through, axes, levels, widths)
     cells = cells.take(np.argsort(-cells.log_masses))
 
     corners = np.array(list(product([-0.25, 0.25], repeat=len(axes))))
@@ -134,6 +141,50 @@ def find_cells(cost: ProjectedCost, through: Array, axes: Array) -> Cells:
         widths = np.repeat(parents.widths / 2, len(corners), axis=0)
         cells = cells.take(slice(n_halved, None)).joined(Cells.at(cost, through, axes, levels, widths))
     return cells.take(np.flatnonzero(np.isfinite(cells.log_masses)))
+
+
+def _every_combination(values: list[Array]) -> Array:
+    """(B, J): the grid of these values along J axes."""
+    return np.stack(np.meshgrid(*values, indexing="ij"), axis=-1).reshape(-1, len(values))
+
+
+def _edges(cost: ProjectedCost, through: Array, axes: Array) -> list[Array]:
+    """The levels at which cells meet, along each axis: evenly spaced ones, and more where jumps crowd together."""
+    counts = _cells_per_axis(cost, through, axes)
+    growth = min(2, (most_points(cost) / 2 / counts.prod()) ** (1 / len(axes)))
+    edges = []
+    for axis, count in zip(axes, counts, strict=True):
+        crowded = _between_crowded_jumps(Line(cost, through, axis))
+        room = int(np.clip(count * (growth - 1), 0, len(crowded)))
+        kept = crowded[np.linspace(0, len(crowded) - 1, room).round().astype(int)]
+        edges.append(np.union1d(np.linspace(0, 1, count + 1), kept))
+    return edges
+
+
+def _between_crowded_jumps(line: Line) -> Array:
+    """Levels that part jumps which are too close for an even grid, as in a burst of readings.
+
+    The intervals over which the columns turn most are bisected. One that turns in both of its halves holds several
+    jumps, and the step between them may be the best of all. Its quarters then become cells.
+    """
+    levels = line.even_levels(_INTERVALS + 1)
+    low = levels[:-1]
+    width = levels[1] - levels[0]
+    turns = np.nan_to_num(line.turn(low, low + width))
+    found = [np.empty(0)]
+    for _ in range(_BISECTIONS):
+        steepest = np.argsort(-turns)[:_INTERVALS_FOLLOWED]
+        low = low[steepest[turns[steepest] > _LEAST_JUMP]]
+        if not len(low):
+            break
+        halves = np.r_[low, low + width / 2]
+        turns = np.nan_to_num(line.turn(halves, halves + width / 2))
+        if width < _CROWDED:
+            has_several = (turns > _LEAST_JUMP).reshape(2, -1).all(axis=0)
+            found.append((low[has_several, None] + np.linspace(0, width, 5)).ravel())
+        low = halves
+        width /= 2
+    return np.unique(np.concatenate(found).round(_DIGITS_OF_EDGES))
 
 
 def _coordinates(cost: ProjectedCost, through: Array, axes: Array, levels: Array) -> Array:
