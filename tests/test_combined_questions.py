@@ -134,7 +134,9 @@ def test_the_export_draws_what_the_fit_reports(name):
         assert_draws_match(draws_of("posterior", "effects.lab"), post.effects["lab"])
 
 
-@pytest.mark.parametrize("name", COMBINATIONS)
+@pytest.mark.parametrize(
+    "name", [*GAUSSIAN, *(pytest.param(name, marks=pytest.mark.slow) for name in SAMPLED + SLOWLY_SAMPLED)]
+)
 def test_a_saved_or_pickled_fit_answers_alike(name, tmp_path):
     post = fitted(name)
     predicted = post.predict(NEW)

@@ -36,9 +36,16 @@ def with_gradient(value: Callable[..., Any], pullback: Callable[..., list[Any]],
 
 
 @contextmanager
+def one_thread_at_a_time() -> Iterator[None]:
+    """For all that builds or compiles a graph, since PyTensor changes its flags as it does so."""
+    with _FLAGS:
+        yield
+
+
+@contextmanager
 def interpreted() -> Iterator[None]:
     """A context in which graphs run as Python: for a few evaluations, compiling takes far longer than it saves."""
-    with _FLAGS, pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
+    with one_thread_at_a_time(), pytensor.config.change_flags(mode="FAST_COMPILE", cxx=""):
         yield
 
 

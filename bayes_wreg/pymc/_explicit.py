@@ -22,6 +22,7 @@ from bayes_wreg._problem.problem import Problem
 from bayes_wreg._terms.gaussian_process import Process
 from bayes_wreg._terms.random_effects import Groups
 from bayes_wreg.pymc._coefficients import coefficients
+from bayes_wreg.pymc._compile import one_thread_at_a_time
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._equation import with_equation
 from bayes_wreg.pymc._groups import effects, with_groups
@@ -41,6 +42,7 @@ _MEANS: dict[type, Callable[..., Any]] = {
 _TERMS: dict[type, Callable[..., Any]] = {Process: with_process, Groups: with_groups}
 
 
+@one_thread_at_a_time()
 def joint_model(problem: Problem, fixed: Values | None = None) -> pm.Model:
     """The joint model of the hyperparameters, `w`, each term's variables, and `y`. Values in `fixed` are held there."""
     fixed = fixed or {}

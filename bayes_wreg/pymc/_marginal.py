@@ -8,12 +8,14 @@ import pytensor.tensor as pt
 from bayes_wreg._common import require_memory
 from bayes_wreg._errors import InputError
 from bayes_wreg._problem.problem import Problem
+from bayes_wreg.pymc._compile import one_thread_at_a_time
 from bayes_wreg.pymc._data import HeldRows
 from bayes_wreg.pymc._density import Layout
 from bayes_wreg.pymc._unknowns import empty_model, hyperparameters, tensor
 from bayes_wreg.pymc._variable import marginal_variable, prior_root
 
 
+@one_thread_at_a_time()
 def marginal_model(problem: Problem) -> pm.Model:
     """The model of the hyperparameters and `y` alone."""
     data = problem.rows

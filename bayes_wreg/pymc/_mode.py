@@ -9,7 +9,7 @@ import pymc as pm
 from pymc.blocking import DictToArrayBijection, RaveledVars
 
 from bayes_wreg._common import EPS, Array
-from bayes_wreg.pymc._compile import interpreted
+from bayes_wreg.pymc._compile import interpreted, one_thread_at_a_time
 
 _CONVERGED = 1e-4
 """The search ends at a step shorter than this, in posterior sds."""
@@ -20,6 +20,7 @@ _LOST_CURVATURE = 1e-12
 """This replaces a curvature that is lost in rounding, so that the next difference is taken over a far longer step."""
 
 
+@one_thread_at_a_time()
 def mode(model: pm.Model, names: Sequence[str]) -> dict[str, Array] | None:
     """The variables `names` at the mode, or None if rounding keeps the optimiser from settling."""
     with interpreted():

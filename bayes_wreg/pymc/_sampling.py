@@ -13,7 +13,7 @@ import xarray as xr
 from bayes_wreg._errors import ignoring
 from bayes_wreg._nutpie import run
 from bayes_wreg._progress import Progress
-from bayes_wreg.pymc._compile import PYMC_5, interpreted
+from bayes_wreg.pymc._compile import PYMC_5, interpreted, one_thread_at_a_time
 
 # nutpie renamed this setting between the releases that go with PyMC 5 and 6.
 LOW_RANK: dict[str, Any] = {"low_rank_modified_mass_matrix": True} if PYMC_5 else {"adaptation": "low_rank"}
@@ -43,6 +43,7 @@ def compiled(model: pm.Model, start: Mapping[str, Any] | None = None) -> Any:
         return nutpie.compile_pymc_model(model, **settings)
 
 
+@one_thread_at_a_time()
 def sample(
     model: pm.Model,
     *,

@@ -38,7 +38,7 @@ EXPECTED_EVENTS = {
 AT_BOUND = {"fit warns: presses against a bound"}
 SEPARATE_MODES = {"fit warns: separate modes"}
 EXPECTED_OF_PARTS = {
-    **dict.fromkeys([14, 20, 55, 57, 58, 64, 214, 243, 802, 846], AT_BOUND),
+    **dict.fromkeys([14, 20, 55, 57, 58, 64, 214, 243, 802, 813, 846], AT_BOUND),
     25: AT_BOUND | without_moments("sd of group_sd.g[Intercept]"),
     54: AT_BOUND | SEPARATE_MODES,
     434: without_moments("sd of Intercept", "sd of x", "sd of curve 0", "sd of curve 1"),
