@@ -171,7 +171,7 @@ def _between_crowded_jumps(line: Line) -> Array:
     low = levels[:-1]
     width = levels[1] - levels[0]
     turns = np.nan_to_num(line.turn(low, low + width))
-    found = [np.empty(0)]
+    edges = [np.empty(0)]
     for _ in range(_BISECTIONS):
         steepest = np.argsort(-turns)[:_INTERVALS_FOLLOWED]
         low = low[steepest[turns[steepest] > _LEAST_JUMP]]
@@ -181,10 +181,10 @@ def _between_crowded_jumps(line: Line) -> Array:
         turns = np.nan_to_num(line.turn(halves, halves + width / 2))
         if width < _CROWDED:
             has_several = (turns > _LEAST_JUMP).reshape(2, -1).all(axis=0)
-            found.append((low[has_several, None] + np.linspace(0, width, 5)).ravel())
+            edges.append((low[has_several, None] + np.linspace(0, width, 5)).ravel())
         low = halves
         width /= 2
-    return np.unique(np.concatenate(found).round(_DIGITS_OF_EDGES))
+    return np.unique(np.concatenate(edges).round(_DIGITS_OF_EDGES))
 
 
 def _coordinates(cost: ProjectedCost, through: Array, axes: Array, levels: Array) -> Array:

@@ -16,7 +16,13 @@ from bayes_wreg._common import Array
 from bayes_wreg._data.records import StatedNoise
 from bayes_wreg._errors import InputError
 from bayes_wreg._inference.search.equation_density import EquationMarginal
-from bayes_wreg._inference.search.equation_starts import Alternatives, combined, search_priors, starts_at_minima
+from bayes_wreg._inference.search.equation_starts import (
+    Alternatives,
+    combined,
+    refuse_without_mode,
+    search_priors,
+    starts_at_minima,
+)
 from bayes_wreg._inference.search.modes import Mode, Start, modes_from, without_negligible
 from bayes_wreg._inference.search.variable_projection import ProjectedCost, Quadratics, descend
 from bayes_wreg._likelihoods.noise import Noise
@@ -54,9 +60,9 @@ def find_modes_by_level(density: EquationMarginal) -> list[Mode]:
         starts = _starts(density, cost, minima, others)
         modes = modes_from(density, starts[:_MOST_CLIMBS])
         if not modes:
-            density.solver.solve(cost.points(minima.u[:1])[0])  # It names any fault that no value can mend.
-            raise InputError("The equation has no slope at its best fit.", cure="Narrow the ranges of its parameters.")
-        others, theta = modes[0].u[: density.n_others], density.space.natural(modes[0].u)[density.n_others :]
+            refuse_without_mode(cost, minima.u[0])
+        others = modes[0].u[: density.n_others]
+        theta = density.space.natural(modes[0].u)[density.n_others :]
 
     for start in starts[_MOST_CLIMBS:]:
         u = modes[0].u + start.u - starts[0].u

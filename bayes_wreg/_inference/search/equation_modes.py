@@ -6,11 +6,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
 from bayes_wreg._inference.search.equation_cells import Cells
 from bayes_wreg._inference.search.equation_density import EquationMarginal
 from bayes_wreg._inference.search.equation_scans import Line, scan
-from bayes_wreg._inference.search.equation_starts import find_minima, starts_at_minima
+from bayes_wreg._inference.search.equation_starts import find_minima, refuse_without_mode, starts_at_minima
 from bayes_wreg._inference.search.equation_warnings import require_computable
 from bayes_wreg._inference.search.modes import Mode, Start, modes_from, without_negligible
 from bayes_wreg._inference.search.starts import beyond_a_valley, further_starts
@@ -41,9 +40,7 @@ def find_equation_modes(density: EquationMarginal) -> list[Mode]:
         starts = starts_at_minima(density, minima.take(slice(_MOST_CLIMBS)), others)
         modes = modes_from(density, starts, known=[] if density.has_jumps else modes)
         if not modes:
-            # If the data have a fault that no value can mend, solving raises the error that names it.
-            density.solver.solve(density.projected_cost(other_values).points(minima.u)[0])
-            raise InputError("The equation has no slope at its best fit.", cure="Narrow the ranges of its parameters.")
+            refuse_without_mode(density.projected_cost(other_values), minima.u[0])
         if passes_left and not density.has_jumps:
             modes = modes_from(density, _starts_with_other_variances(density, modes[0]), known=modes)
         others = modes[0].u[: density.n_others]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -231,6 +231,13 @@ def _edge_beside(cost: ProjectedCost, u: Array, root: Array) -> Edge | None:
 def _table(cost: ProjectedCost, points: Array) -> Array:
     """The equation's columns and offset, (…, D + 1, N)."""
     return cost.solver.equation.columns(cost.solver.problem.split(points)).table()
+
+
+def refuse_without_mode(cost: ProjectedCost, best: Array) -> NoReturn:
+    """Say why no climb from the `best` least-squares coordinates has reached a mode."""
+    # If the data have a fault that no value can mend, solving raises the error that names it.
+    cost.solver.solve(cost.points(best[None])[0])
+    raise InputError("The equation has no slope at its best fit.", cure="Narrow the ranges of its parameters.")
 
 
 def _nowhere_defined_error(cost: ProjectedCost, u: Array) -> InputError:
