@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The workers already fill the cores, so further threads of BLAS would only wait for each other.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# A notebook's kernel is the first `python` on the path.
+JUPYTER_ENV := PATH="$(abspath $(BIN)):$$PATH" OPENBLAS_NUM_THREADS=1
+SITE := site
 BENCHMARKS ?= accuracy audit calibration auto_priors sound_fits limits_coverage fixed_noise learned_noise groups curves by_level errors_in_x kernel series smooths many marginal_pymc pieces answers
 
 # Without bytecode, each of the many subprocesses would compile its libraries anew.
@@ -25,9 +28,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Builds the manual in site/. A broken link or anchor fails it; `make test` runs the examples.
+# Builds the manual in site/, and runs its examples. A failing cell, a stray warning or a broken link fails it.
+# Outputs are cached in build/. PAGES="docs/how-to/groups.md ..." runs the examples of those pages alone.
 docs: $(VENV)/.dev
-	$(BIN)/mkdocs build --strict
+	rm -rf $(SITE)
+	$(JUPYTER_ENV) PAGES="$(PAGES)" $(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs $(SITE)
 
 # Runs every notebook, and leaves the stored outputs alone. NOTEBOOK_FLAGS=--inplace refreshes them.
 notebooks: $(VENV)/.dev

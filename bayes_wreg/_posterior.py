@@ -96,7 +96,7 @@ class Posterior(Generic[Described]):
 
     @property
     def warnings(self) -> list[str]:
-        """The messages of the fit's `FitWarning`s. They print with the fit, and are saved with it."""
+        """The message of each `FitWarning` of the fit. They print with the fit, and are saved with it."""
         return list(self._fit.notices.warnings)
 
     @property

@@ -30,14 +30,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert all(f"docs/{page.name}" in readme for page in PAGES[1:])
-
-
 @pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_stored_notebook_shows_no_stray_warning(notebook):
     """Python prints a warning with the path of the file that caused it, which means nothing to a reader."""

@@ -1,4 +1,4 @@
-"""Imports run one way through the layers of docs/architecture.md, and the public names are those of the reference."""
+"""Imports run one way through the layers of the architecture, and the public names are those of the API reference."""
 
 import ast
 import graphlib
@@ -9,7 +9,7 @@ from pathlib import Path
 import bayes_wreg as bw
 
 PACKAGE = Path(bw.__file__).parent
-REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference" / "api"
 LAYERS = [
     "_version _errors _common _numbers _nutpie _progress _threads _types",
     "_linalg",
@@ -107,7 +107,8 @@ def public_members(thing):
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    directive = r"^::: bayes_wreg\.(\w+)\n(?: +options:\n +members: \[(.*)\])?"
-    found = re.findall(directive, REFERENCE.read_text(encoding="utf-8"), re.MULTILINE)
+    directive = r"^\.\. auto\w+:: bayes_wreg\.(\w+)\n(?: +:members: (.*))?"
+    pages = "".join(page.read_text(encoding="utf-8") for page in REFERENCE.glob("*.rst"))
+    found = re.findall(directive, pages, re.MULTILINE)
     listed = {name: set(re.findall(r"\w+", members)) for name, members in found}
     assert listed == {name: public_members(getattr(bw, name)) for name in dir(bw) if name != "__version__"}

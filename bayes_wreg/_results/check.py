@@ -56,7 +56,7 @@ class Check:
     Notes
     -----
     Every mean, sd and correlation of the draws is compared with the fit's, in units of its Monte Carlo standard
-    error. Sds are compared on the log scale and correlations on Fisher's. The limit on |z| is a Bonferroni bound at
+    error. Sds are compared on the log scale and correlations on Fisher's. The limit on `|z|` is a Bonferroni bound at
     0.001 over all the comparisons, from a Student-t because the standard errors are estimates too. So a right answer
     fails at most about once in 1,000 runs, and with the default 4,000 draws an sd that is off by 15% fails.
 

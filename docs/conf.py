@@ -1,0 +1,90 @@
+"""Sphinx's settings for the manual, which `make docs` builds in site/. Every example in it is run during the build."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import bayes_wreg
+from bayes_wreg.sklearn import BayesianWeightedRegressor as Regressor
+
+DOCS = Path(__file__).parent
+
+project = "bayes-wreg"
+release = bayes_wreg.__version__
+extensions = [
+    "myst_nb",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx_copybutton",
+    "sphinx-mathjax-offline",  # The formulas then need no network.
+]
+exclude_patterns = ["**/.ipynb_checkpoints"]
+
+myst_enable_extensions = ["colon_fence", "dollarmath"]
+myst_heading_anchors = 4
+
+
+# Running the examples
+
+
+def package_digest() -> str:
+    """A digest of the package's source. Outputs are cached under it, so that a change of the code runs them again."""
+    sources = sorted(Path(bayes_wreg.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
+
+
+def pages_not_to_run() -> list[str]:
+    """With `make docs PAGES="docs/how-to/groups.md …"`, all the other pages."""
+    wanted = {(DOCS.parent / name).resolve() for name in os.environ.get("PAGES", "").split()}
+    pages = {page.resolve() for page in DOCS.rglob("*") if page.suffix in (".md", ".ipynb")}
+    if unknown := wanted - pages:
+        raise ValueError(f"PAGES names what is no page of the manual: {sorted(map(str, unknown))}")
+    return sorted(page.as_posix() for page in pages - wanted) if wanted else []
+
+
+nb_execution_mode = "cache"
+nb_execution_cache_path = str(DOCS.parent / "build" / "outputs" / f"{Path(sys.prefix).name}-{package_digest()}")
+nb_execution_excludepatterns = pages_not_to_run()
+nb_execution_in_temp = True
+nb_execution_timeout = 900
+nb_execution_show_tb = True
+nb_merge_streams = True
+# Python prints a warning with the path of the file that caused it, which means nothing to a reader.
+nb_output_stderr = "error"
+
+# The notebooks' kernels inherit this. Jupyter's own backend is the one that puts figures on the page.
+os.environ.pop("MPLBACKEND", None)
+
+
+# The API reference
+
+default_role = "code"
+# A link to a name of ours must lead somewhere. Types of other libraries, and our private aliases, stay plain text.
+nitpicky = True
+nitpick_ignore_regex = [("py:.*", r"(?!bayes_wreg\.[A-Za-z]).*")]
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+autodoc_preserve_defaults = True
+napoleon_google_docstring = False
+napoleon_use_ivar = True
+napoleon_use_rtype = False
+toc_object_entries_show_parents = "hide"
+python_use_unqualified_type_names = True
+# scikit-learn writes these methods itself, with links into its own manual.
+autodoc_default_options = {"exclude-members": ",".join(name for name in dir(Regressor) if name.endswith("_request"))}
+
+
+# The pages' look
+
+html_theme = "pydata_sphinx_theme"
+html_title = f"bayes-wreg {release}"
+html_static_path = ["_static"]
+html_css_files = ["manual.css"]
+html_show_copyright = False
+html_sourcelink_suffix = ""
+html_theme_options = {"navbar_align": "left", "show_toc_level": 2, "footer_start": [], "footer_end": []}
+html_context = {"default_mode": "light"}
+copybutton_exclude = ".linenos, .gp, .go"
+copybutton_selector = "div:not(.output) > div.highlight pre"
