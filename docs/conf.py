@@ -64,14 +64,14 @@ default_role = "code"
 nitpicky = True
 nitpick_ignore_regex = [("py:.*", r"(?!bayes_wreg\.[A-Za-z]).*")]
 autodoc_member_order = "bysource"
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+# The docstrings say in words what each argument takes. NumPy's ArrayLike, spelt out, would fill five lines.
+autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 napoleon_google_docstring = False
 napoleon_use_ivar = True
+napoleon_use_param = False
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
-python_use_unqualified_type_names = True
 # scikit-learn writes these methods itself, with links into its own manual.
 autodoc_default_options = {"exclude-members": ",".join(name for name in dir(Regressor) if name.endswith("_request"))}
 
@@ -84,7 +84,15 @@ html_static_path = ["_static"]
 html_css_files = ["manual.css"]
 html_show_copyright = False
 html_sourcelink_suffix = ""
-html_theme_options = {"navbar_align": "left", "show_toc_level": 2, "footer_start": [], "footer_end": []}
+html_theme_options = {
+    "navbar_align": "left",
+    "show_toc_level": 2,
+    "secondary_sidebar_items": ["page-toc", "download-notebook"],
+    "footer_start": [],
+    "footer_end": [],
+}
+html_sidebars = {"index": [], "changelog": [], "contributing": []}
+templates_path = ["_templates"]
 html_context = {"default_mode": "light"}
 copybutton_exclude = ".linenos, .gp, .go"
 copybutton_selector = "div:not(.output) > div.highlight pre"
