@@ -1,4 +1,4 @@
-"""Each equivalent in docs/coming-from.md that runs in Python, against its library."""
+"""Each equivalent in docs/reference/coming-from.md that runs in Python, against its library."""
 
 import warnings
 

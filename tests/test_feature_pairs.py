@@ -1,4 +1,4 @@
-"""Walk the table in docs/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
+"""Walk the table in docs/reference/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
 
 import re
 import warnings
@@ -469,7 +469,7 @@ def outcome(row, column):
 
 def documented():
     """For each feature on the page, the other features and the uses that it refuses."""
-    text = (Path(__file__).parents[1] / "docs" / "features.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parents[1] / "docs" / "reference" / "features.md").read_text(encoding="utf-8")
     _, _, *rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in text.splitlines() if line.startswith("|")]
     return {
         name.strip(): {entry.strip(" `") for entry in f"{features},{uses}".split(",")} - {""}

@@ -2,7 +2,7 @@
 
 A file holds the model, the design's training state, the rows (or their summaries) and the outcome of inference.
 Loading solves the linear algebra again, but never the inference. Every key of the format is spelled out in this
-folder, so renaming a field elsewhere cannot change a file. docs/files.md lays the format out.
+folder, so renaming a field elsewhere cannot change a file. docs/reference/files.md lays the format out.
 """
 
 from __future__ import annotations

@@ -130,7 +130,7 @@ class Density:
         )
 
     def log_jeffreys(self, X):
-        """The prior of an equation's flat coefficients: det(XᵀG₀X)^½, with the G₀ of docs/curves.md."""
+        """The prior of an equation's flat coefficients: det(XᵀG₀X)^½, with the G₀ of docs/reference/equations.md."""
         variance = self.stated_sd**2
         if "extra_sd" in self.unknowns:
             variance = variance + np.median(variance)
