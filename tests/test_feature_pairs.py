@@ -1,4 +1,4 @@
-"""Walk the table in docs/reference/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
+"""Walk docs/reference/features.md: each pair of features gives an oracle's numbers, or is listed as refused."""
 
 import re
 import warnings

@@ -181,7 +181,7 @@ def blur_inputs(rng, problem):
         problem.input_sd[0] = 0.0
 
     problem.inputs["x"][:n_rows] += problem.input_sd * rng.normal(size=n_rows)
-    problem.settings[SCATTER] = bw.LogNormal(np.log(problem.x.std()), 1.0)  # As docs/reference/imperfect-rows.md states it.
+    problem.settings[SCATTER] = bw.LogNormal(np.log(problem.x.std()), 1.0)  # As in docs/reference/imperfect-rows.md.
 
 
 def censor(rng, problem):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 NEGLIGIBLE_MASS = np.exp(-16)
-"""Where an equation's column vanishes, its flat coefficient is unbounded. By docs/reference/equations.md, such a pole does not count
-if it is 16 nats below the peak. So the moments of those coefficients leave out this much of their farthest mass."""
+"""Where an equation's column vanishes, its flat coefficient is unbounded. By docs/reference/equations.md, such a pole
+does not count if it is 16 nats below the peak. So the moments of those coefficients leave out this much of their
+farthest mass."""
 
 
 class UnresolvedError(Exception):
