@@ -7,7 +7,7 @@ much, and such variances are computed again as sums of squares.
 
 from __future__ import annotations
 
-from functools import cached_property
+from copy import copy
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from bayes_wreg._likelihoods.likelihood import log_gaussian
 from bayes_wreg._linalg.compensated import PRODUCT_ERROR, Double, times, transposed_times
 from bayes_wreg._linalg.factor import NotFiniteError
 from bayes_wreg._linalg.gram import weighted_gram
-from bayes_wreg._linalg.precision import Precision
+from bayes_wreg._linalg.precision import Diagonal, Full, Precision
 from bayes_wreg._linalg.ridge import leftover, ridge_factor
 from bayes_wreg._problem.query import COEFFICIENTS, Query
 
@@ -49,26 +49,49 @@ def _unit_vectors(size: int, positions: Array) -> Array:
     return (np.arange(size)[:, None] == positions).astype(float)
 
 
-class Dual(RowSolution):
-    """The posterior from the N×N system, where C⁻¹ = TTᵀ. X is N×D, of any real dtype, and H must be invertible.
+def _covariance_given_flat(H: Precision) -> Precision:
+    """H⁻¹, with zeros for the coefficients on which the prior is flat."""
+    is_proper = H.diagonal > 0
+    if is_proper.all():
+        return H.inverse()
+    if H.uncorrelated.all():
+        return Diagonal(np.divide(1, H.diagonal, out=np.zeros(len(is_proper)), where=is_proper))
 
+    block = np.ix_(is_proper, is_proper)
+    covariance = np.zeros((len(is_proper), len(is_proper)))
+    covariance[block] = Full.of(H.dense()[block]).inverse().dense()
+    return Full.of(covariance)
+
+
+class Dual(RowSolution):
+    """The posterior from the N×N system, where C⁻¹ = TTᵀ. X is N×D, of any real dtype.
+
+    A coefficient with a flat prior is held at its prior mean; `FlatDual` sets it free.
     Nothing D×D is built unless the covariance is asked for.
     """
 
     def __init__(self, X: Array, y: Array, G: Precision, H: Precision, prior_mean: Array) -> None:
         self.Xt = X.T
-        self.y = y
+        self.y = Double(y)
+        self.n_rows = len(y)
         self.G = G
         self.prior_mean = prior_mean
-        self.prior_cov = H.inverse()
+        self.prior_cov = _covariance_given_flat(H)
         self.noise_cov = G.inverse()
         self.matrices = {"prior": H, "noise": G}
-        self.rounding_faults = []
 
         with explained(None):
             K = weighted_gram(self.Xt, self.prior_cov)
             self.factor = ridge_factor(self.Xt, self.prior_cov, self.noise_cov, K)
             self._solve()
+
+    def for_response(self, y: Double, prior_mean: Array) -> Dual:
+        """The posterior for another y and m₀, which needs no new factor."""
+        other = copy(self)
+        other.y = y
+        other.prior_mean = prior_mean
+        other._solve()
+        return other
 
     def _coefficients(self, a: Double, precise: bool) -> Double:
         """m₀ + H⁻¹Xᵀa."""
@@ -80,7 +103,8 @@ class Dual(RowSolution):
 
     def _solve(self) -> None:
         """Find a and μ in float64, and refine them in double-double if that is not accurate enough."""
-        centred = Double(self.y)
+        self.rounding_faults = []
+        centred = self.y
         if self.prior_mean.any():
             centred = self.y - transposed_times(self.Xt, Double(self.prior_mean))
         whitened = self.factor.whiten(centred)
@@ -151,7 +175,7 @@ class Dual(RowSolution):
             return self.factor.right(self.Xt[rows])
 
         variance = prior.copy()
-        for part, root in self.prior_cov.rows_of_product(rows_of_XtT, columns, _ROOT_ENTRIES // len(self.y)):
+        for part, root in self.prior_cov.rows_of_product(rows_of_XtT, columns, _ROOT_ENTRIES // self.n_rows):
             variance[part] -= squares(root)
 
         cancelled = np.flatnonzero(variance < CANCELLED * prior)
@@ -219,7 +243,7 @@ class Dual(RowSolution):
             draws[part] = mean + deviations.T
         return draws
 
-    @cached_property
+    @property
     def chi2(self) -> float:
         # aᵀCa, as the prior's sum of squares and the noise's.
         Xt_a = times(self.Xt, self.a, self.precise).hi
@@ -227,7 +251,7 @@ class Dual(RowSolution):
 
     @property
     def log_marginal(self) -> float:
-        return float(log_gaussian(self.factor.logdet, self.chi2, len(self.y)))
+        return float(log_gaussian(self.factor.logdet, self.chi2, self.n_rows))
 
     @property
     def dual_coef(self) -> Array:
@@ -237,7 +261,7 @@ class Dual(RowSolution):
         return self.hat_matrix().diagonal().copy()
 
     def hat_matrix(self) -> Array:
-        hat = np.eye(len(self.y)) - self.noise_cov.times(self.factor.inverse)
+        hat = np.eye(self.n_rows) - self.noise_cov.times(self.factor.inverse)
         # A leverage near 0 has cancelled. For a row with independent noise it is also Gᵢᵢ times its fitted variance.
         cancelled = np.flatnonzero(self.G.uncorrelated & (hat.diagonal() < CANCELLED))
         if len(cancelled):
@@ -253,10 +277,10 @@ class Dual(RowSolution):
 
     @property
     def gram(self) -> Array:
-        return weighted_gram(self.Xt.T, self.G, self.y)
+        return weighted_gram(self.Xt.T, self.G, self.y.hi)
 
     @property
     def by_log_precision(self) -> Array:
         prior_variance = self.prior_cov.diagonal
         Xt_a = times(self.Xt, self.a, self.precise).hi  # This is H(μ − m₀).
-        return 0.5 * (1 - self.variance(COEFFICIENTS) / prior_variance - prior_variance * Xt_a**2)
+        return 0.5 * (1 - self.matrices["prior"].diagonal * self.variance(COEFFICIENTS) - prior_variance * Xt_a**2)

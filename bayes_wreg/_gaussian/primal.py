@@ -57,6 +57,24 @@ class _Columns:
         return rows_of(self.matrix, rows)[:, self.columns]
 
 
+def require_identified(X: Any, G: Precision, H: Precision, names: Sequence[str]) -> None:
+    """Refuse coefficients with a flat prior whose columns are dependent.
+
+    The columns are judged without their weights: very unequal errors make a problem hard, but not singular.
+    """
+    flat = np.flatnonzero(H.diagonal == 0)
+    if not len(flat):
+        return
+    columns = _Columns(X, flat)
+    equal_weights = Diagonal(np.where(G.diagonal > 0, 1.0, 0.0))
+    no_prior = Diagonal(np.zeros(len(flat)))
+
+    def refuse(inflation: Array) -> None:
+        raise unidentified(involved(inflation, [names[j] for j in flat.tolist()]))
+
+    ridge_factor(columns, equal_weights, no_prior, weighted_gram(columns, equal_weights), refuse)
+
+
 class Primal(CoefficientSolution, RowSolution):
     """The posterior from the rows. X is N×D, of any real dtype, and is read in blocks of rows."""
 
@@ -76,25 +94,8 @@ class Primal(CoefficientSolution, RowSolution):
             self._gram = weighted_gram(X, G, y)
             if not np.isfinite(self.gram[-1, -1]):
                 raise NotFiniteError
-            self.factor = ridge_factor(X, G, H, self.gram[:-1, :-1], self._require_identified)
+            self.factor = ridge_factor(X, G, H, self.gram[:-1, :-1], lambda _: require_identified(X, G, H, names))
             self._solve()
-
-    def _require_identified(self, _: Array) -> None:
-        """Refuse coefficients with a flat prior whose columns are dependent.
-
-        The columns are judged without their weights: very unequal errors make a problem hard, but not singular.
-        """
-        flat = np.flatnonzero(self.H.diagonal == 0)
-        if not len(flat):
-            return
-        columns = _Columns(self.X, flat)
-        equal_weights = Diagonal(np.where(self.G.diagonal > 0, 1.0, 0.0))
-        no_prior = Diagonal(np.zeros(len(flat)))
-
-        def refuse(inflation: Array) -> None:
-            raise unidentified(involved(inflation, [self.names[j] for j in flat.tolist()]))
-
-        ridge_factor(columns, equal_weights, no_prior, weighted_gram(columns, equal_weights), refuse)
 
     def _solve(self) -> None:
         """Find μ, spending a further pass over X only where the estimated rounding error calls for it."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from bayes_wreg._common import choice, require_memory
 from bayes_wreg._data.summaries import Summaries
-from bayes_wreg._errors import Argument, InputError, listed
+from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._means.equation import Equation
 from bayes_wreg._problem.problem import Problem
@@ -141,25 +141,27 @@ def _require_few_effects(problem: Problem, n_effects: int) -> None:
         raise InputError(f"{what} would take too long to learn.", cure=cure, argument="kernel")
 
 
+def _suits_dual(problem: Problem) -> bool:
+    """Whether the dual applies and is the cheaper. Flat coefficients cost it a second system, and further solves."""
+    if not problem.is_gaussian or not problem.mean.has_fixed_columns:
+        return False
+    n_flat = np.count_nonzero(problem.coefficients.flat)
+    if n_flat:
+        return _is_wide(problem) and n_flat <= problem.data.n_rows
+    return len(problem.coefficients.mean) > problem.data.n_rows
+
+
 def _noise_only(problem: Problem, form: str) -> Structure:
     """The primal or the dual."""
     n_rows = problem.data.n_rows
     names = problem.data.design.coef_names
-    flat = problem.coefficients.flat
-    needs_primal = flat.any() or not problem.is_gaussian or not problem.mean.has_fixed_columns
-    if form == "primal" or (form == "auto" and (len(names) <= n_rows or needs_primal)):
-        cure = 'Use form="dual", with a prior on every coefficient.' if n_rows < len(names) else "Use fewer columns."
+    if form == "primal" or (form == "auto" and not _suits_dual(problem)):
+        cure = 'Use form="dual", with a prior on the coefficients.' if n_rows < len(names) else "Use fewer columns."
         require_memory(6.0 * len(names) ** 2, f"The primal form with {len(names):,} coefficients", cure)
         return PrimalForm()
 
     if not problem.mean.has_fixed_columns:
         raise InputError(_FORM, " does not apply to an equation with parameters.", cure=_USE_PRIMAL)
-    if flat.any():
-        raise InputError(
-            _FORM,
-            f" needs an invertible prior precision, but the prior is flat on {listed(np.array(names)[flat])}.",
-            cure='Give them a prior, or use form="primal".',
-        )
     if not problem.is_gaussian:
         fault = f"{problem.non_gaussian_part} is sampled in the primal form only."
         raise InputError(fault, cure=_USE_PRIMAL, argument="form")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._gaussian.dual import Dual
+from bayes_wreg._gaussian.flat_dual import FlatDual
 from bayes_wreg._gaussian.primal import Primal
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
@@ -27,8 +28,11 @@ class DualForm(Structure):
     form = "dual"
     reads_rows = True
 
-    def solve(self, problem: Problem, values: Values) -> Dual:
+    def solve(self, problem: Problem, values: Values) -> Dual | FlatDual:
         data = problem.rows
         prior = problem.coefficients
         G = problem.likelihood.precision(values)
-        return Dual(np.asarray(data.X), data.y, G, prior.precision(values), prior.mean)
+        H = prior.precision(values)
+        if prior.flat.any():
+            return FlatDual(np.asarray(data.X), data.y, G, H, prior.mean, data.design.coef_names)
+        return Dual(np.asarray(data.X), data.y, G, H, prior.mean)

@@ -91,11 +91,16 @@ def hard_case(kind, rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", KINDS)
-def test_other_designs_against_mpmath(kind, seed):
+@pytest.mark.parametrize(
+    ("kind", "first_is_flat"), [(kind, False) for kind in KINDS] + [(kind, True) for kind in KINDS if kind != "single"]
+)
+def test_other_designs_against_mpmath(kind, first_is_flat, seed):
     X, y, g, h, m0 = hard_case(kind, np.random.default_rng([seed, KINDS.index(kind)]))
+    if first_is_flat:
+        is_proper = np.arange(X.shape[1]) > 0
+        h = h * np.outer(is_proper, is_proper) if np.ndim(h) == 2 else h * is_proper
     expected = exact(X, y, g, h, m0, at=X[:5])
-    for form in ("primal", "dual") if np.all(h) else ("primal",):
+    for form in ("primal", "dual"):
         post = bw.Model(prior_precision=h, prior_mean=m0).fit(X, y, noise_precision=g, form=form)
         reached = score(post, expected)
         curve, sd = post.predict(X[:5]), expected["curve_sd"]

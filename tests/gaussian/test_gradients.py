@@ -23,6 +23,7 @@ CASES = {
     "Narrowed": ((8, 150), {"prior_sd": PRIOR, "prior_mean": 0.3, "noise": EVERY}, "auto"),
     "Solver, primal, full matrix": ((20, 3), {**NAMED, "noise": EVERY}, "auto"),
     "Solver, dual, full matrix": ((8, 12), {"prior_precision": PRIOR, "noise": EVERY}, "dual"),
+    "Solver, dual, flat, full matrix": ((8, 3), {**NAMED, "noise": EVERY}, "dual"),
     "GramSolver, finite": ((20, 2), {**NAMED, "basis": np.sin, "kernel": FINITE, "noise": EVERY}, "auto"),
     "GramSolver, full matrix": ((20, 2), {"kernel": bw.kernels.RBF([PRIOR, PRIOR], PRIOR), "noise": EVERY}, "auto"),
 }

@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
+from sklearn.linear_model import Ridge
 
 import bayes_wreg as bw
 from tests.oracle import random_covariance
@@ -34,7 +35,7 @@ def dense(matrix):
 def results(post, X):
     curve = post.predict(X + 1)
     per_row = [post.dual_coef, post.leverage, post.hat_matrix(), post.loo().elpd_i.values, post.goodness_of_fit().chi2]
-    return [post.coef.mean, post.coef.sd, post.coef.cov, post.log_evidence, curve.mean, curve.sd, curve.cov, *per_row]
+    return [post.coef.mean, post.coef.sd, post.coef.cov, curve.mean, curve.sd, curve.cov, *per_row]
 
 
 @given(problems())
@@ -43,6 +44,46 @@ def test_primal_equals_dual(problem):
     assert (primal.form, dual.form) == ("primal", "dual")
     for one, other in zip(results(primal, problem[0]), results(dual, problem[0]), strict=True):
         assert_allclose(one, other, rtol=1e-9, atol=1e-11)
+    assert_allclose(primal.log_evidence, dual.log_evidence, rtol=1e-9, atol=1e-11)
+
+
+@given(problems(), st.integers(1, 9))
+def test_primal_equals_dual_with_flat_coefficients(problem, n_flat):
+    X, y, G, H, m0 = problem
+    assume(n_flat + 1 < len(y))
+    is_proper = np.arange(X.shape[1]) >= n_flat
+    H = H * (np.outer(is_proper, is_proper) if H.ndim == 2 else is_proper)
+    primal, dual = fit(X, y, G, H, m0, form="primal"), fit(X, y, G, H, m0, form="dual")
+    assert (primal.form, dual.form) == ("primal", "dual")
+    for one, other in zip(results(primal, X), results(dual, X), strict=True):
+        assert_allclose(one, other, rtol=1e-10, atol=1e-11)
+    assert_allclose(primal._fit.central.log_marginal, dual._fit.central.log_marginal, rtol=1e-10)
+
+
+def test_ridge_with_a_flat_intercept_in_the_dual():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": 2000 + np.arange(12.0), "y": rng.normal(1e3, 1, 12), "alone": np.arange(12) == 3})
+    post = bw.Model("y ~ x", prior_precision=10).fit(table, noise_sd=0.5, form="dual")
+    ridge = Ridge(alpha=10).fit(table[["x"]], table["y"], sample_weight=np.full(12, 4.0))
+    assert_allclose(post.coef.mean, [ridge.intercept_, *ridge.coef_], rtol=1e-10)
+
+    whitened = np.linalg.solve(np.linalg.cholesky(post.coef.cov), (post.coef.sample(20_000, rng=1) - post.coef.mean).T)
+    assert_allclose(whitened @ whitened.T / 20_000, np.eye(2), atol=0.04)
+
+    # A row that alone fixes a flat coefficient cannot be predicted from the others, in either form.
+    model = bw.Model("y ~ x + alone", prior_sd={"x": 1})
+    for form in ("primal", "dual"):
+        _, variance = model.fit(table, noise_sd=0.5, form=form)._fit.central.leave_one_out()
+        assert np.array_equal(np.isinf(variance), table["alone"])
+
+
+def test_a_wide_model_with_a_flat_intercept_takes_the_dual():
+    rng = np.random.default_rng(0)
+    X, y = np.column_stack([np.ones(6), rng.normal(size=(6, 150))]), rng.normal(size=6)
+    model = bw.Model(prior_precision=np.r_[0, np.ones(150)])
+    post, primal = model.fit(X, y, noise_sd=1), model.fit(X, y, noise_sd=1, form="primal")
+    assert post.form == "dual"
+    assert_allclose([post.coef.mean, post.coef.sd], [primal.coef.mean, primal.coef.sd], rtol=1e-10, atol=1e-13)
 
 
 @given(problems())

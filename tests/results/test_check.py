@@ -142,8 +142,8 @@ def test_flat_prior_in_odd_units_with_one_chain_and_marked_up_names():
     trace = trace_of(exact_draws(post).reshape(1, 4000, 2)[..., ::-1])
     trace["posterior"] = trace["posterior"].to_dataset().assign_coords(coef=post.coef_names[::-1])
     check = post.check(trace=trace)
-    assert_status(check, "pass", "dual form is left out")
-    assert check.table["dual_mean"].isna().all()
+    assert check.status == "pass"
+    assert check.table["dual_mean"].notna().all()
     assert check.table["map"].notna().all()
     assert "<b>one" not in check._repr_html_()
     assert "&lt;b&gt;one" in check._repr_html_()
