@@ -145,7 +145,7 @@ def _suits_dual(problem: Problem) -> bool:
     """Whether the dual applies and is the cheaper. Flat coefficients cost it a second system, and further solves."""
     if not problem.is_gaussian or not problem.mean.has_fixed_columns:
         return False
-    n_flat = np.count_nonzero(problem.coefficients.flat)
+    n_flat = int(np.count_nonzero(problem.coefficients.flat))
     if n_flat:
         return _is_wide(problem) and n_flat <= problem.data.n_rows
     return len(problem.coefficients.mean) > problem.data.n_rows
