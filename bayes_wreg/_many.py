@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from html import escape
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, for_stdout, generator, probability
+from bayes_wreg._common import Array, generator, probability
 from bayes_wreg._errors import Argument, FitError, FitWarning, InputError, Piece, listed, near_miss, quietly
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._progress import Progress, shows_progress
+from bayes_wreg._results.printing.many import printout_of_fits
+from bayes_wreg._results.printing.printout import Printout
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -132,21 +133,20 @@ class Fits(Mapping[Hashable, Posterior[Any]]):
         index = pd.MultiIndex.from_tuples(keys, names=[*columns, "name_" if "name" in columns else "name"])
         return pd.DataFrame(np.vstack(numbers), index, _COLUMNS).assign(n_rows=n_rows, note=notes)
 
-    def _heading(self) -> str:
-        warned = [label for label, each in self._outcomes.items() if each.posterior is not None and each.messages]
-        lines = [f"{len(self):,} {'fit' if len(self) == 1 else 'fits'} by {self._by!r}."]
-        if self.failed:
-            lines.append(f"{len(self.failed):,} more failed: {listed(self.failed)}.")
-        if warned:
-            lines.append(f"There are warnings, under note, for {listed(warned)}.")
-        return " ".join(lines)
+    def _printout(self) -> Printout:
+        fits = {label: (post._fit, post._parts()) for label, post in self.items()}
+        errors = {label: str(error) for label, error in self.failed.items()}
+        warnings = {label: " ".join(map(str, self._outcomes[label].messages)) for label in self}
+        by = [self._by] if isinstance(self._by, str) else self._by
+        return printout_of_fits(by, fits, errors, {label: text for label, text in warnings.items() if text})
 
+    @shows_progress("Summarising")
     def __repr__(self) -> str:
-        return for_stdout(f"{self._heading()}\n{self.summary()}")
+        return self._printout().text()
 
+    @shows_progress("Summarising")
     def _repr_html_(self) -> str:
-        body = f"<p><b>{escape(self._heading())}</b></p>{self.summary().to_html(max_rows=20)}"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+        return self._printout().html()
 
 
 def _outcome_of(fit: Callable[..., Posterior[Any]], rows: Array, table: Any, arguments: dict[str, Any]) -> _Outcome:

@@ -22,10 +22,8 @@ from bayes_wreg._data.summaries import Summaries
 from bayes_wreg._errors import Argument, InputError, recording
 from bayes_wreg._fitting import refit
 from bayes_wreg._infer import Options
-from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._problem.description import Described
 from bayes_wreg._progress import shows_progress
-from bayes_wreg._results import report
 from bayes_wreg._results.check import Check, check
 from bayes_wreg._results.components import components
 from bayes_wreg._results.diagnostics import diagnostics
@@ -41,6 +39,10 @@ from bayes_wreg._results.joint import entries_named
 from bayes_wreg._results.level_loo import loo_by
 from bayes_wreg._results.loo import loo
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.printing.answers import Hyperparameters, captioned, inputs_of, prediction
+from bayes_wreg._results.printing.fit import printout_of_fit, subject
+from bayes_wreg._results.printing.printout import Printout
+from bayes_wreg._results.summary import summary
 from bayes_wreg._results.true_values import true_values
 from bayes_wreg._stats import SufficientStats, Summarizer, stats_of
 from bayes_wreg._types import Form, Inputs, Method, Missing, PerRow
@@ -92,7 +94,8 @@ class Posterior(Generic[Described]):
         >>> post[["ablat", "extra_sd"]].mean.round(3)
         array([-0.029,  0.365])
         """
-        return entries_named(self._fit, self._parts(), names)
+        entries = entries_named(self._fit, self._parts(), names)
+        return captioned(entries, self._fit, f"From the posterior of {subject(self._fit)}")
 
     @property
     def warnings(self) -> list[str]:
@@ -128,7 +131,7 @@ class Posterior(Generic[Described]):
     @cached_property
     def coef(self) -> Distribution:
         """The marginal posterior of the coefficients w, shape (D,). It is empty where there are none."""
-        return Predictive.of_coefficients(self._fit)
+        return captioned(Predictive.of_coefficients(self._fit), self._fit, f"Coefficients of {subject(self._fit)}")
 
     @cached_property
     @shows_progress("Describing the hyperparameters")
@@ -142,7 +145,7 @@ class Posterior(Generic[Described]):
         an equation's parameters. An optimised value has NaN for its sd and intervals, but those of an equation's
         parameters are linearised.
         """
-        return ByName(hyper_distributions(self._fit))
+        return Hyperparameters(self._fit, hyper_distributions(self._fit))
 
     @cached_property
     @shows_progress("Describing the effects")
@@ -186,7 +189,8 @@ class Posterior(Generic[Described]):
         >>> post.predict({"x": [2]}).interval().round(2)
         array([[2.92, 4.68]])
         """
-        return Predictive.at(self._fit, observe_at(self._fit.problem.data.design, X, effects, new_levels))
+        rows = observe_at(self._fit.problem.data.design, X, effects, new_levels)
+        return prediction(Predictive.at(self._fit, rows), self._fit, rows)
 
     @shows_progress("Predicting")
     def predict_observed(
@@ -225,7 +229,7 @@ class Posterior(Generic[Described]):
         noise = noise_arguments(noise_sd, noise_var, noise_precision, noise_cov, noise_group, noise_covariates)
         data = self._fit.problem.data
         rows = observe_at(data.design, X, effects, new_levels, noise, data.noise)
-        return Predictive.at(self._fit, rows, observed=True)
+        return prediction(Predictive.at(self._fit, rows, observed=True), self._fit, rows, observed=True)
 
     @shows_progress("Deriving")
     def derive(
@@ -257,19 +261,24 @@ class Posterior(Generic[Described]):
         --------
         >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
         >>> post.derive("Intercept + 2 * x")
-        Distribution(mean=3.8, sd=0.447214)
+        Derived from the posterior of y ~ x
+                            mean     sd  lower 95%  upper 95%
+        Intercept + 2 * x  3.800  0.447      2.923      4.677
         >>> print(post.derive("-Intercept / x", rng=1).quantile(0.5).round(1))
         -0.5
         """
         from bayes_wreg._results.derive import derive
 
-        return derive(self._fit, expression, draws, rng)
+        derived = derive(self._fit, expression, draws, rng)
+        return captioned(derived, self._fit, f"Derived from the posterior of {subject(self._fit)}")
 
     @cached_property
     @shows_progress("Estimating the true values")
     def true_values(self) -> Distribution:
         """Each row without its stated error: the curve plus its share of `extra_sd`. These are metafor's `blup`."""
-        return true_values(self._fit)
+        rows = self._fit.rows("true_values")
+        heading = f"True values of {rows.design.response_name}, without the stated errors"
+        return captioned(true_values(self._fit), self._fit, heading, inputs_of(rows))
 
     @shows_progress("Taking the curve apart")
     def components(self, X: Inputs | None = None) -> dict[str, Distribution]:
@@ -380,7 +389,7 @@ class Posterior(Generic[Described]):
         Intercept   0.8  0.77  -0.72   2.32
         x           1.5  0.32   0.88   2.12
         """
-        return report.summary(self._fit, self._parts(), prob)
+        return summary(self._fit, self._parts(), prob)
 
     @shows_progress("Diagnosing the draws")
     def diagnostics(self) -> pd.DataFrame:
@@ -710,13 +719,18 @@ class Posterior(Generic[Described]):
         coefficients = [self.coef] if self.coef_names else []
         return [*coefficients, *self.hyper.values()]
 
+    @cached_property
+    def _printout(self) -> Printout:
+        """It is kept, since a notebook asks for both the text and the HTML."""
+        return printout_of_fit(self._fit, self._parts())
+
     @shows_progress("Summarising")
     def __repr__(self) -> str:
-        return report.text(self._fit, self._parts())
+        return self._printout.text()
 
     @shows_progress("Summarising")
     def _repr_html_(self) -> str:
-        return report.html(self._fit, self._parts())
+        return self._printout.html()
 
 
 def sound_posterior(model: Described, fit: Fit) -> Posterior[Described]:

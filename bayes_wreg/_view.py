@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,11 @@ from bayes_wreg._errors import FitWarning, InputError
 from bayes_wreg._likelihoods.likelihood import MEAN
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._problem.bind import require_summable
-from bayes_wreg._results import report
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.goodness import residual_scores
 from bayes_wreg._results.invert import Inverted
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.printing.fit import printout_of_fit, unsaid_chi2_warning
 from bayes_wreg._results.stated_errors import StatedErrors
 
 
@@ -30,10 +31,6 @@ class View:
     ----------
     design
         The map from inputs to columns, with the names of the inputs and the response.
-    heading
-        One line that says what was fitted, and how.
-    roles
-        For an equation, a line that says what each name in it was taken for.
     linearised
         The parameters of an optimised equation.
     noise_is_learned
@@ -57,8 +54,6 @@ class View:
         self._fit = fit
 
         self.design = problem.data.design
-        self.heading = report.heading(fit)
-        self.roles = report.roles(fit)
         self.linearised = fit.linearised
         self.is_linear = problem.is_linear
 
@@ -127,18 +122,13 @@ class View:
         parameters = self._fit.problem.parameters
         return {parameter.name: parameter.labels for parameter in parameters if parameter.is_shown and parameter.labels}
 
-    def shown(self, table: Any) -> str:
-        """A summary, perhaps with further rows, in the digits that the draws allow."""
-        return report.shown(table, report.monte_carlo_errors(self._fit, self._post._parts())).to_string()
-
-    @property
-    def notes_below(self) -> list[str]:
-        """How much each smooth bends, and what the intervals allow for."""
-        return report.notes(self._fit)
+    def printed(self, derived: Mapping[str, Distribution]) -> str:
+        """The printed fit, with further rows, and without the warnings."""
+        return printout_of_fit(self._fit, self._post._parts(), derived, warnings=False).text()
 
     def chi2_warning(self) -> FitWarning | None:
         """What χ² says against the stated errors, unless the fit has already warned of it."""
-        return report.chi2_warning(self._fit)
+        return unsaid_chi2_warning(self._fit)
 
     def medians(self) -> dict[str, Array]:
         """The hyperparameters' posterior medians, or their optimised values."""

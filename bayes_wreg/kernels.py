@@ -126,6 +126,10 @@ class Kernel:
     def __rmul__(self, other: KernelLike) -> Kernel:
         return _Product((_as_kernel(other), self))
 
+    def _outline(self) -> str:
+        """Its kinds and their inputs, without any other arguments."""
+        raise NotImplementedError
+
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         """k between each row of A and each row of B, computed with the array namespace `xp`."""
         raise NotImplementedError
@@ -292,6 +296,10 @@ class _Leaf(Kernel):
         names += [name for name in ("columns", "by") if getattr(self, name) is not None]
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({arguments})"
+
+    def _outline(self) -> str:
+        inputs = [*map(str, self._columns), *([] if self.by is None else [f"by={self.by}"])]
+        return type(self).__name__ + (f"({', '.join(inputs)})" if inputs else "")
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         covariance = self._covariance(A, B, xp)
@@ -675,6 +683,9 @@ class _Custom(_Leaf):
     def __repr__(self) -> str:
         return repr(self.function)
 
+    def _outline(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
     @property
     def _suits_a_formula(self) -> bool:
         return True  # It receives the inputs that the other leaves name.
@@ -727,6 +738,9 @@ class _Sum(_Combination):
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))
 
+    def _outline(self) -> str:
+        return " + ".join(part._outline() for part in self.parts)
+
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         return reduce(operator.add, (part._matrix(A, B, xp) for part in self.parts))
 
@@ -755,6 +769,9 @@ class _Sum(_Combination):
 class _Product(_Combination):
     def __repr__(self) -> str:
         return " * ".join(f"({part!r})" if isinstance(part, _Sum) else repr(part) for part in self.parts)
+
+    def _outline(self) -> str:
+        return " * ".join(f"({part._outline()})" if isinstance(part, _Sum) else part._outline() for part in self.parts)
 
     def _matrix(self, A: Array, B: Array, xp: Any) -> Any:
         return reduce(operator.mul, (part._matrix(A, B, xp) for part in self.parts))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from bayes_wreg._cli.messages import printable
 from bayes_wreg._errors import InputError, Piece, Rows, quietly, warn
@@ -25,13 +24,15 @@ _OUTLYING_RATIO = 1.5
 def show(post: Posterior, derived: dict[str, Distribution], check: Any, warnings: list[str], *, as_json: bool) -> None:
     """Print the result, and warn of what else χ² shows. `warnings` are those so far, in the command line's words."""
     goodness = post.goodness_of_fit()
-    table = post.summary()
+    table = post.summary()  # Also for a person, who is thus warned of any moment that does not exist.
     derived_rows = {text: [float(value.mean), float(value.sd), *value.interval()] for text, value in derived.items()}
 
     if as_json:
         print(json.dumps(_record(post, table, derived_rows, check) | {"warnings": warnings}, allow_nan=False))
     else:
-        print(printable(_text(post, table, derived_rows, goodness, check)))
+        print(view(post).printed(derived))
+        if check is not None:
+            print(printable(f"\n{check}"))
 
     chi2_warning = view(post).chi2_warning()
     if chi2_warning:
@@ -40,18 +41,6 @@ def show(post: Posterior, derived: dict[str, Distribution], check: Any, warnings
         outlier_warning = _outlier_warning(post, goodness)
         if outlier_warning:
             warn(*outlier_warning)
-
-
-def _text(post: Posterior, table: Any, derived: dict[str, list[float]], goodness: Any, check: Any) -> str:
-    """The report for a person: a heading, the summary with any derived rows, χ², and the check."""
-    fit = view(post)
-    derived_table = pd.DataFrame(derived.values(), list(derived), table.columns, dtype=float)
-    lines = [fit.heading, *fit.roles, fit.shown(pd.concat([table, derived_table])), *fit.notes_below]
-    if goodness is not None and not np.isnan(goodness.p_value):
-        lines.append(goodness._figures)
-    if check is not None:
-        lines += ["", str(check)]
-    return "\n".join(lines)
 
 
 def _outlier_warning(post: Posterior, goodness: Any) -> tuple[Piece, ...]:

@@ -270,7 +270,7 @@ class Likelihood(ABC):
         return np.ones(residuals.shape)
 
     def describe(self) -> str:
-        """What the heading of a fit puts before its method."""
+        """What the heading of a fit says of it after the rows, with a comma at the end."""
         return ""
 
     @property

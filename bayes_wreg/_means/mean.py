@@ -50,7 +50,7 @@ class Mean:
         return
 
     def describe(self) -> str:
-        """What the heading of a fit puts before its method."""
+        """What the heading of a fit says of it after the rows, with a comma at the end."""
         return ""
 
     def inputs(self, data: Observations) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from bayes_wreg._problem.query import Query
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.printing.answers import Components, captioned, inputs_of
 
 
 def components(fit: Fit, rows: Observations) -> dict[str, Distribution]:
@@ -19,4 +20,7 @@ def components(fit: Fit, rows: Observations) -> dict[str, Distribution]:
     for term in problem.terms:
         for name, inputs in term.components(rows).items():
             queries[f"{name} (term)" if name in queries else name] = Query(no_columns, {term.name: inputs})
-    return {name: Predictive(fit, query, rows) for name, query in queries.items()}
+    return Components(
+        (name, captioned(Predictive(fit, query, rows), fit, f"Component {name}", inputs_of(rows)))
+        for name, query in queries.items()
+    )

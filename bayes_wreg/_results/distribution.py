@@ -22,6 +22,7 @@ from bayes_wreg._numbers import floats
 from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.labels import Labels, NoEntryError, matrix_over, positions
 from bayes_wreg._results.marginals import Empirical, Marginals
+from bayes_wreg._results.printing.caption import Caption, printout_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,7 +53,9 @@ class Distribution(ABC):
     --------
     >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
     >>> post.coef["x"]
-    Distribution(mean=1.5, sd=0.316228)
+    Coefficients of y ~ x
+        mean     sd  lower 95%  upper 95%
+    x  1.500  0.316      0.880      2.120
     >>> print(post.coef["Intercept"].cdf(0).round(3))
     0.151
     """
@@ -64,6 +67,8 @@ class Distribution(ABC):
     """What a warning calls the entries."""
     _title: Hashable = 0
     """What one number is called in a table."""
+    _caption = Caption()
+    """What its printout says of it."""
     __iter__ = None
 
     @property
@@ -191,7 +196,9 @@ class Distribution(ABC):
         --------
         >>> post = bw.Model("y ~ x").fit({"x": [0, 1, 2, 3, 4], "y": [1, 3, 2, 6, 7]}, noise_sd=1)
         >>> post.predict({"x": [4, 2]}).linear([1, -1])
-        Distribution(mean=3., sd=0.632456)
+        Linear combination
+         mean     sd  lower 95%  upper 95%
+        3.000  0.632      1.760      4.240
         """
         if len(self._shape) > 1:
             raise InputError(
@@ -199,6 +206,7 @@ class Distribution(ABC):
             )
         matrix = matrix_over(A, self._size, self.names)
         result = self._linear(np.atleast_2d(matrix))
+        result._caption = self._caption.of_combinations()
         if matrix.ndim == 1:
             return result._alone(0)
         return result._labelled(list(getattr(A, "index", ())) if hasattr(A, "iloc") else None)
@@ -233,6 +241,7 @@ class Distribution(ABC):
         # Find the chosen positions along each axis. An axis that is indexed by a single key drops out.
         chosen = []
         shape = []
+        kept_axes = []
         kept_labels: list[Labels] = []
         for axis, size in enumerate(self._shape):
             labels = self._labels[axis] if self._labels else None
@@ -240,6 +249,7 @@ class Distribution(ABC):
             chosen.append(along_axis.ravel())
             if along_axis.ndim:
                 shape.append(len(along_axis))
+                kept_axes.append(axis)
                 kept_labels.append(None if labels is None else [labels[position] for position in along_axis])
 
         flat = np.ravel_multi_index(np.ix_(*chosen), self._shape).ravel()
@@ -247,6 +257,7 @@ class Distribution(ABC):
         result._shape = tuple(shape)
         result._labels = tuple(kept_labels)
         result._what = self._what
+        result._caption = self._caption.of_entries(flat, kept_axes)
         if not result._shape:
             result._title = (self.names or range(self._size))[flat[0]]
         return result
@@ -274,8 +285,11 @@ class Distribution(ABC):
 
     @shows_progress("Summarising")
     def __repr__(self) -> str:
-        mean, sd = (np.array2string(moment, precision=6, threshold=12) for moment in (self.mean, self.sd))
-        return f"Distribution(mean={mean}, sd={sd})"
+        return printout_of(self).text()
+
+    @shows_progress("Summarising")
+    def _repr_html_(self) -> str:
+        return printout_of(self).html()
 
     def _alone(self, title: Hashable) -> Self:
         """Make this distribution of one value a scalar. It is changed in place, so it must be newly made."""
@@ -336,6 +350,11 @@ class Distribution(ABC):
             cure="Use interval(), more rows, or a prior with lighter tails.",
         )
         return absent
+
+    @property
+    def _notes(self) -> list[str]:
+        """For each entry, what is amiss with it, or an empty text."""
+        return [""] * self._size
 
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         """The standard errors of the means and of the sds, (M,) each: zero unless they come from draws."""
@@ -403,6 +422,10 @@ class Selection(Distribution):
     def _has_no_moment(self, order: int) -> Array | None:
         no_moment = self._whole._has_no_moment(order)
         return None if no_moment is None else no_moment[self._which]
+
+    def _monte_carlo_error(self) -> tuple[Array, Array]:
+        mean_error, sd_error = self._whole._monte_carlo_error()
+        return mean_error[self._which], sd_error[self._which]
 
     @property
     def _mean(self) -> Array:

@@ -47,6 +47,11 @@ class Draws(Distribution):
         is_dominated = squares.max(axis=0) > largest_share * squares.sum(axis=0)
         return is_too_heavy | (is_dominated & (self._pareto_k > _LIGHT_TAIL_K))
 
+    def _monte_carlo_error(self) -> tuple[Array, Array]:
+        """As for normal draws."""
+        mean_error = self._sd / np.sqrt(len(self._draws))
+        return mean_error, mean_error / np.sqrt(2)
+
     @cached_property
     def _mean(self) -> Array:
         return self._draws.mean(axis=0)

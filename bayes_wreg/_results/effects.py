@@ -10,6 +10,7 @@ from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._problem.effects import GroupingEffects
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.predictive import Predictive
+from bayes_wreg._results.printing.answers import PrintsAsTables, captioned
 from bayes_wreg._terms.effects import Effects
 
 
@@ -49,8 +50,16 @@ class EffectsDistribution(Predictive):
         self._labels = (effects.levels, tuple(effects.columns))
 
 
+class EffectsByGrouping(PrintsAsTables, ByGrouping):
+    """The result of `Posterior.effects`."""
+
+
 def effects_of(fit: Fit) -> Mapping[str, EffectsDistribution]:
-    return ByGrouping({name: EffectsDistribution(fit, effects) for name, effects in fit.problem.effects.items()})
+    distributions = {}
+    for name, effects in fit.problem.effects.items():
+        heading = f"Random effects of {name}: each level's departure from the population"
+        distributions[name] = captioned(EffectsDistribution(fit, effects), fit, heading, axes=(name, "effect"))
+    return EffectsByGrouping(distributions)
 
 
 def levels_of(fit: Fit) -> Mapping[str, list[Any]]:

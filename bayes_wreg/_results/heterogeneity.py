@@ -17,6 +17,7 @@ from bayes_wreg._results.distribution import Distribution, Estimate
 from bayes_wreg._results.draws import Draws
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.hyper import Integrated, values_at
+from bayes_wreg._results.printing.answers import captioned
 from bayes_wreg._solvers.plan import plan
 
 _DRAWS = 100_000
@@ -103,6 +104,10 @@ def heterogeneity(fit: Fit) -> Heterogeneity:
     else:
         i2 = _i2(fit, typical_variance)
         shares = {"extra_sd": i2}
+
+    for name, share in shares.items():
+        captioned(share, fit, f"The part of I² that is due to {name}")
+    captioned(i2, fit, "I²: the share of a typical row's variance that is beyond its stated error")
     return Heterogeneity(q, dof, float(chdtrc(dof, q)), i2, shares)
 
 

@@ -22,6 +22,8 @@ from bayes_wreg._results.invert_density import Densities, Search
 from bayes_wreg._results.invert_modes import Modes, separate_modes
 from bayes_wreg._results.marginals import Marginals
 from bayes_wreg._results.panels import NODES, Panels
+from bayes_wreg._results.printing.answers import captioned
+from bayes_wreg._results.printing.caption import Inputs
 
 _UNEXPLAINED = ndtr(-4.0)
 """No x explains a reading whose tail probability is below this at every x. It is 4 sds, or once in 30,000 blanks."""
@@ -254,4 +256,7 @@ def invert(fit: Fit, y: Any, bounds: Any, noise: dict[str, Any], x: Any, other_i
         normal = densities if fit.student_dof is None else search(None).run(low, high)
         result = _with_faults(densities, normal.panels, readings.shape)
     _warn_of_faults(result, readings, low, high)
-    return result
+
+    heading = f"Inverse prediction of {x} from {design.response_name}, between {low:g} and {high:g}"
+    known = {design.response_name: readings.flatten(), **others}
+    return captioned(result, fit, heading, Inputs(list(known), known))

@@ -38,6 +38,10 @@ class Joint(Distribution):
     def _has_no_moment(self, order: int) -> Array:
         return np.array([np.any(entry._has_no_moment(order)) for entry in self._entries], dtype=bool)
 
+    def _monte_carlo_error(self) -> tuple[Array, Array]:
+        mean_error, sd_error = np.hstack([entry._monte_carlo_error() for entry in self._entries])
+        return mean_error, sd_error
+
     @property
     def _mean(self) -> Array:
         return np.concatenate([entry._mean for entry in self._entries])

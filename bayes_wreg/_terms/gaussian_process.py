@@ -176,7 +176,7 @@ class Process(Term):
         return any(isinstance(leaf, Matern12) for leaf in self.kernel._leaves())
 
     def describe(self) -> str:
-        return f" with kernel {self.as_written!r}"
+        return f" with kernel {self.as_written._outline()}"
 
     def inputs(self, data: Observations) -> ProcessInputs:
         """The population's curve leaves out each summand that has a curve for each level."""

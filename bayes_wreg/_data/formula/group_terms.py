@@ -56,7 +56,8 @@ def separate_group_terms(text: str, spell: Callable[[str], str]) -> SeparatedTer
 
         bar, grouping = bar_and_grouping
         terms, in_effects = expand(effects, spell) if effects.strip() else ([], [])
-        groupings = expand(f"0 + {grouping}", spell)[0] if grouping.strip() else []
+        terms.sort(key=len)
+        groupings = sorted(expand(f"0 + {grouping}", spell)[0], key=len) if grouping.strip() else []
         written = spell(re.sub(r"(?<=[(:/]) | (?=[):/])", "", text[start:end]))
         if not terms or not groupings or not all(groupings):
             fault = f"{written} needs at least one effect before the bar, and a column of labels after it."

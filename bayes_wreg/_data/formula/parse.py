@@ -83,6 +83,8 @@ class Formula:
     indexes: Mapping[str, Index] = field(default_factory=dict)
     smooths: tuple[str, ...] = ()
     kernel_levels: tuple[str, ...] = ()
+    terms_as_written: tuple[Term, ...] = ()
+    """The `terms` go by degree, as the coefficients do. These are in the order of the text."""
 
     @property
     def is_equation(self) -> bool:
@@ -319,7 +321,9 @@ def _formula(text: str, functions: Functions) -> Formula:
     groups = [
         replace(group, by=skeleton.named(group.by), terms=tuple(map(skeleton.named, group.terms))) for group in groups
     ]
-    formula = Formula(response, tuple(terms), offsets, skeleton.factors, ambiguities, tuple(groups), {}, smooths)
+    by_degree = tuple(sorted(terms, key=len))
+    formula = Formula(response, by_degree, offsets, skeleton.factors, ambiguities, tuple(groups), {}, smooths)
+    formula = replace(formula, terms_as_written=tuple(terms))
     _require_distinct_effects(formula)
     return formula
 

@@ -55,7 +55,7 @@ class _Piece:
 
 
 def expand(skeleton: str, spell: Callable[[str], str]) -> tuple[list[Term], list[Ambiguity]]:
-    """The terms that the right side of a formula stands for, lowest degree first, and what is ambiguous in it."""
+    """The terms that the right side of a formula stands for, in the order written, and what is ambiguous in it."""
     stack: list[_Piece] = []
     for word, n_operands in postfix(skeleton):
         if not n_operands:
@@ -76,7 +76,7 @@ def expand(skeleton: str, spell: Callable[[str], str]) -> tuple[list[Term], list
 
     whole = stack[0]
     terms = [tuple(word for word in term if word != "1") for term in whole.terms.values()]
-    return sorted(terms, key=len), whole.ambiguities
+    return terms, whole.ambiguities
 
 
 def _require_few(n_terms: float) -> None:

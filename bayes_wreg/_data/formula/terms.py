@@ -66,6 +66,10 @@ class TermColumns(Mapping[str, tuple[int, ...]]):
     def __len__(self) -> int:
         return len(self._columns)
 
+    def as_written(self) -> list[tuple[int, ...]]:
+        """The columns of each term, in the order of the formula's text."""
+        return [self._columns[term] for term in self._formula.terms_as_written]
+
 
 def blocks(
     terms: tuple[Term, ...], summing_to_one: frozenset[str], with_every_level: Collection[Term]

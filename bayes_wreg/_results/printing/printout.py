@@ -1,0 +1,119 @@
+"""A description of what is shown, and its two renderings. Neither adds a word, so they cannot disagree."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import NamedTuple
+
+from bayes_wreg._common import for_stdout
+
+_WIDTH = 100
+"""Sentences are wrapped at this many characters."""
+_LONGEST_CELL = 60
+"""A longer label loses its middle."""
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""What would break a line, steer a terminal, reverse the text that follows, or fail to encode."""
+_WHOLE_PART = re.compile(r"-?\d+")
+
+
+class Column(NamedTuple):
+    """A column of numbers is set to the right, and any other to the left."""
+
+    header: str
+    cells: Sequence[str]
+    holds_numbers: bool = False
+
+
+@dataclass(frozen=True)
+class Printout:
+    """From top to bottom: `alerts`, the `heading`, a table of `columns`, `notes`, and a `footer` in small print."""
+
+    heading: str
+    columns: Sequence[Column] = ()
+    notes: Sequence[str] = ()
+    footer: Sequence[str] = ()
+    alerts: Sequence[str] = ()
+
+    @property
+    def _has_rows(self) -> bool:
+        return any(column.cells for column in self.columns)
+
+    def text(self) -> str:
+        """For a terminal."""
+        lines = [_wrapped(sentence) for sentence in (*self.alerts, self.heading)]
+        if self._has_rows:
+            lines += ["  ".join(row).rstrip() for row in zip(*map(_padded, self.columns), strict=True)]
+        if self.notes or self.footer:
+            lines += ["", *map(_wrapped, (*self.notes, *self.footer))]
+        return "\n".join(lines)
+
+    def html(self) -> str:
+        """For a notebook. It sets no colour, and takes the page's style for a pandas table."""
+        parts = [f"<p><strong>{_escaped(sentence)}</strong></p>" for sentence in (*self.alerts, self.heading)]
+        if self._has_rows:
+            parts.append(_html_table(self.columns))
+        parts += [f"<p>{_escaped(note)}</p>" for note in self.notes]
+        if self.footer:
+            parts.append(f"<p><small>{'<br>'.join(map(_escaped, self.footer))}</small></p>")
+
+        # These classes keep MathJax from reading the dollar signs in users' labels as formulas.
+        return '<div class="tex2jax_ignore mathjax_ignore">\n' + "\n".join(parts) + "\n</div>"
+
+
+def shortened(text: str, length: int) -> str:
+    """`text`, without its middle if it is longer than `length`."""
+    return text if len(text) <= length else f"{text[: length * 2 // 3]}...{text[3 - length // 3 :]}"
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _wrapped(sentence: str) -> str:
+    return textwrap.fill(for_stdout(_printable(sentence)), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _cells(column: Column) -> list[str]:
+    """The header and then the cells, each on one line of a bearable length."""
+    return [shortened(_printable(cell), _LONGEST_CELL) for cell in (column.header, *column.cells)]
+
+
+def _padded(column: Column) -> list[str]:
+    """The header and the cells, all of one width on the screen."""
+    from rich.cells import cell_len
+
+    header, *cells = map(for_stdout, _cells(column))
+    texts = [header, *(_points_aligned(cells) if column.holds_numbers else cells)]
+    width = max(map(cell_len, texts))
+    spaces = [" " * (width - cell_len(text)) for text in texts]
+    return [space + text if column.holds_numbers else text + space for space, text in zip(spaces, texts, strict=True)]
+
+
+def _points_aligned(numbers: Sequence[str]) -> list[str]:
+    """Numbers with spaces after them, so that their decimal points line up when they are set to the right."""
+    tails = {number: len(number) - whole.end() for number in numbers if (whole := _WHOLE_PART.match(number))}
+    longest = max(tails.values(), default=0)
+    return [number + " " * (longest - tails.get(number, longest)) for number in numbers]
+
+
+def _escaped(text: str) -> str:
+    return escape(_printable(text), quote=False)
+
+
+def _html_table(columns: Sequence[Column]) -> str:
+    """The first column heads the rows, unless it holds numbers."""
+    styles = [f"text-align: {'right' if column.holds_numbers else 'left'}; white-space: nowrap" for column in columns]
+
+    def row(cells: Sequence[str], tags: Sequence[str]) -> str:
+        marked = zip(tags, styles, map(_escaped, cells), strict=True)
+        return "<tr>" + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for tag, style, cell in marked) + "</tr>"
+
+    headers, *rows = zip(*map(_cells, columns), strict=True)
+    head = row(headers, ["th"] * len(columns))
+    tags = ["td" if columns[0].holds_numbers else "th", *["td"] * (len(columns) - 1)]
+    body = "\n".join(row(cells, tags) for cells in rows)
+    return f'<table class="dataframe" style="width: auto">\n<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table>'
