@@ -44,7 +44,7 @@ MODEL = bw.Model(noise=bw.Noise(scale=bw.LogNormal(0, 1)))
 def test_many_noise_groups(n_groups, rows_per_group, draws):
     groups, y = noise_groups(n_groups, rows_per_group)
     post = MODEL.fit(np.ones(len(y)), y, noise_group=groups, draws=draws, rng=0)
-    assert "sampled by NUTS" in repr(post)
+    assert "Sampled by NUTS" in repr(post)
 
     mean, sd = posterior_of_noise_groups(groups, y)
     summary = post.summary()

@@ -136,7 +136,7 @@ def test_diagnostics_and_printed_digits_match_the_spread_over_seeds():
     spread = np.std([each.summary()["mean"] for each in fits], axis=0, ddof=1)
     typical_error = np.sqrt(np.mean([each.diagnostics()["mcse"] ** 2 for each in fits], axis=0))
     assert (np.abs(np.log(typical_error / spread)) < np.log(2)).all()
-    for line, error in zip(repr(fits[0]).splitlines()[2:], spread, strict=True):
+    for line, error in zip(repr(fits[0]).splitlines()[2 : 2 + len(table)], spread, strict=True):
         last_digit = 10.0 ** -len(line.split()[1].partition(".")[2])
         assert error / 5 < last_digit < 30 * error
 

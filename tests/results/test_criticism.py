@@ -64,7 +64,8 @@ def test_the_p_value_is_uniform_under_the_model(kernel):
 
 def test_the_report_flags_a_bad_chi2_and_names_the_cure():
     model = bw.Model(basis=LINE)
-    assert "χ²" not in str(model.fit(X, Y, noise_sd=0.3))
+    sound = str(model.fit(X, Y, noise_sd=0.3))
+    assert "on 7 degrees of freedom" in sound and "scatter" not in sound
     assert "extra_sd=bw.Auto()" in str(model.fit(X, Y, noise_sd=0.03))
     assert "scatter less than stated" in model.fit(X, Y, noise_sd=30)._repr_html_()
     learned = bw.Model(basis=LINE, noise=bw.Noise(scale=bw.Auto())).fit(X, Y, noise_sd=0.03).goodness_of_fit()
@@ -77,7 +78,7 @@ def test_the_report_keeps_names_as_text_and_enough_digits():
     assert "&lt;b&gt;$x$" in post._repr_html_()
     assert "1000000000.125" in str(post)
     assert list(post.summary().columns) == ["mean", "sd", "lower", "upper"]
-    assert "(40 more)" in str(bw.Model(prior_sd=1).fit(np.eye(100), np.ones(100), noise_sd=1))
+    assert "(90 more)" in str(bw.Model(prior_sd=1).fit(np.eye(100), np.ones(100), noise_sd=1))
 
 
 def test_invert_a_precise_line_is_gaussian():

@@ -10,6 +10,7 @@ _QUANTILE_DIGITS = 2
 _PLAIN_DIGITS = 5
 """For a number that has no uncertainty to go by."""
 _INPUT_DIGITS = 6
+_MOST_TYPED_DIGITS = 12
 _FLOAT_DIGITS = 15
 """All the digits that float64 is sure of."""
 _MOST_ERROR_IN_LAST_DIGIT = 3
@@ -29,7 +30,7 @@ def _first_place(value: float) -> int:
 
 
 def last_place(sd: float, interval_length: float, monte_carlo_error: float) -> int | None:
-    """That of a row: the third digit of its sd, or an earlier one if its draws do not fix that. None without a spread."""
+    """That of a row: its sd's third digit, or an earlier one if draws do not fix that. None without a spread."""
     spread = sd
     if math.isnan(sd):  # The interval stands in for it, and the errors of the moments say nothing of its ends.
         spread = interval_length / 2
@@ -67,20 +68,25 @@ def quantile_text(value: float, place: int | None) -> str:
     return to_place(value, place)
 
 
+def _as_typed(value: float) -> str | None:
+    """The number in full, if it is so short that someone may have typed it."""
+    text = f"{value:z.{_MOST_TYPED_DIGITS}g}"
+    return text if float(text) == value else None
+
+
 def distinct(values: Sequence[float]) -> list[str]:
-    """Inputs, with all the digits before the point, and enough after it to tell them apart."""
+    """Inputs as they were typed, or else with all the digits before the point, and enough to tell them apart."""
     whole_digits = max((_first_place(value) + 1 for value in values if math.isfinite(value)), default=0)
     fewest = max(_INPUT_DIGITS, whole_digits) if whole_digits <= _FLOAT_DIGITS else _INPUT_DIGITS
+    n_distinct = len({f"{value:z.{_FLOAT_DIGITS}g}" for value in values})
     for digits in range(fewest, _FLOAT_DIGITS + 1):
-        texts = [f"{value:z.{digits}g}" for value in values]
-        if len(set(texts)) == len({f"{value:z.{_FLOAT_DIGITS}g}" for value in values}):
+        texts = [_as_typed(value) or f"{value:z.{digits}g}" for value in values]
+        if len(set(texts)) >= n_distinct:
             break
     return texts
 
 
 def brief(value: float) -> str:
-    """An argument of a prior: as it is if someone may have typed it, and to three digits if it was computed."""
-    text = f"{value:z.12g}"
-    if float(text) == value:
-        return text
-    return f"{float(f'{value:.3g}'):z.{_INPUT_DIGITS}g}"
+    """An argument of a prior: as it was typed, or to three digits if it was computed."""
+    rounded = float(f"{value:.{_SD_DIGITS}g}")
+    return _as_typed(value) or f"{rounded:zg}"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -139,10 +141,10 @@ def table_rows(fit: Fit, parts: Sequence[Distribution], first: int = 0) -> list[
     shown = [order[position] for position in positions]
 
     # Each distribution is asked once, for all its entries that are shown.
-    starts = np.cumsum([first, *(part._size for part in parts)])
+    starts = list(accumulate((part._size for part in parts), initial=first))
     rows_by_part = defaultdict(list)
     for row in sorted(row for row, _, _ in shown):
-        rows_by_part[np.searchsorted(starts, row, side="right") - 1].append(row)
+        rows_by_part[bisect_right(starts, row) - 1].append(row)
     printed: dict[int, Row] = {}
     for part, rows in rows_by_part.items():
         entries = rows_of(parts[part], [row - starts[part] for row in rows], [(names[row],) for row in rows])

@@ -62,7 +62,7 @@ def shown_positions(size: int, *groupings: Sequence[Hashable]) -> list[int]:
 def with_gaps(rows: Sequence[Row], positions: Sequence[int]) -> list[Row]:
     """The rows at these positions of a table, with a `gap` wherever some lie between them."""
     result = list(rows[:1])
-    for row, n_between in zip(rows[1:], np.diff(positions) - 1, strict=True):
+    for row, n_between in zip(rows[1:], (np.diff(positions) - 1).tolist(), strict=True):
         result += [gap(n_between, len(row.labels)), row] if n_between else [row]
     return result
 
