@@ -239,7 +239,7 @@ def _add_fit_output(fit: argparse.ArgumentParser) -> None:
     add("--derive", metavar="EXPR", action="append", default=[], help="a further row, such as '-Intercept / x'")
     add("--check", action="store_true", help="compare the result with PyMC's draws")
     add("--json", action="store_true", help="print JSON instead of a table")
-    add("--plot", metavar="PNG", type=Path, help="draw the data and the fitted curve into this file")
+    add("--plot", metavar="PNG", type=Path, help="draw the data, each level's curve and the residuals into this file")
     add("--save", metavar="NC", type=Path, help="save the fit, for 'bayes-wreg predict' or bw.load")
 
 

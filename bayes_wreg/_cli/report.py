@@ -110,11 +110,11 @@ def require_picture(path: Path) -> None:
 
 @shows_progress("Plotting")
 def draw(post: Posterior, path: Path) -> None:
-    """Draw the data and the curve."""
+    """Draw each condition's rows and curve, with the residuals below."""
     from matplotlib.figure import Figure
 
     from bayes_wreg import plots
 
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    plots.fit(post, ax=figure.subplots(), observed=view(post).noise_is_learned)
-    figure.savefig(path, dpi=150)
+    figure = Figure(figsize=(7, 5.4), layout="constrained")
+    plots.fit(post, ax=figure.subplots(), observed=view(post).noise_is_learned, residuals=True)
+    figure.savefig(path, dpi=200)

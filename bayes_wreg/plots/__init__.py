@@ -1,4 +1,6 @@
-"""Matplotlib pictures of a fit, of its residuals, of a meta-analysis and of a check. Each returns its axes.
+"""Matplotlib figures of a fit, its components and its residuals, of a meta-analysis, and of a check.
+
+Each returns its axes. Where there are several panels that is the first, whose `figure` holds them all.
 
 Each colour has its own marker or line, so a plot can be read in grey.
 
@@ -12,9 +14,10 @@ the mean ± sd.
 """
 
 from bayes_wreg.plots._check import check
+from bayes_wreg.plots._components import components
 from bayes_wreg.plots._fit import fit
 from bayes_wreg.plots._forest import forest
 from bayes_wreg.plots._funnel import funnel
 from bayes_wreg.plots._residuals import residuals
 
-__all__ = ["check", "fit", "forest", "funnel", "residuals"]
+__all__ = ["check", "components", "fit", "forest", "funnel", "residuals"]

@@ -36,7 +36,11 @@ def are_unrelated(x: Array, covariates: Array) -> bool:
             continue
         steps = np.diff(column)
         is_monotone = (steps >= 0).all() or (steps <= 0).all()
-        if is_monotone or np.mean(steps**2) < _ERRATIC * column.var() or _polynomial(x[order], column) is not None:
+        if (
+            is_monotone
+            or np.mean(steps**2) < _ERRATIC * column.var()
+            or polynomial_through(x[order], column) is not None
+        ):
             return False
     return True
 
@@ -48,12 +52,13 @@ def along(x: Array, covariates: Array, at: Array) -> Array | None:
         return None
 
     functions = [
-        _polynomial(distinct, column) or partial(np.interp, xp=distinct, fp=column) for column in covariates[first].T
+        polynomial_through(distinct, column) or partial(np.interp, xp=distinct, fp=column)
+        for column in covariates[first].T
     ]
     return np.column_stack([function(at) for function in functions])
 
 
-def _polynomial(x: Array, column: Array) -> Callable[[Array], Array] | None:
+def polynomial_through(x: Array, column: Array) -> Callable[[Array], Array] | None:
     """The polynomial in x that reproduces the column, or None. It must have fewer coefficients than distinct x."""
     degree = min(_DEGREE, len(np.unique(x)) - 2)
     if degree < 1:

@@ -1,184 +1,171 @@
-"""What `plots.fit` draws, as numbers: the fitted curves, their bands, and the measurements adjusted to match them."""
+"""The curves of a plot, as numbers: each level's mean and band along the axis, and the rows adjusted to match them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._posterior import Posterior
-from bayes_wreg.plots._covariates import along, are_unrelated, of_typical_row
-from bayes_wreg.plots._drawing import plain
-from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Inputs
+from bayes_wreg._data.labels import identity
+from bayes_wreg._errors import warn
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg.plots._axis import ESTIMATE_OFFSET, Axis
+from bayes_wreg.plots._categories import Categories
+from bayes_wreg.plots._inputs import Inputs
+from bayes_wreg.plots._split import MOST_CURVES, Split, Subset
 from bayes_wreg.plots._vertices import BLOCK_NUMBERS, curve_vertices
+
+Predict = Callable[[pd.DataFrame], Distribution]
+
+_SLOT_WIDTH = 0.85
+"""The share of a level's slot that its conditions divide among them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """The posterior mean and band of the curve, at some positions along the axis.
+    """The posterior mean and band for one subset of the rows. `table` holds all the inputs at each `position`."""
 
-    Attributes:
-        inputs: All the inputs at those positions, as `predict` takes them.
-        rows: The mask of the fitted rows that belong with this curve.
-        is_resolved: Whether straight lines between the positions follow the curve.
-    """
-
+    subset: Subset
     position: Array
+    table: pd.DataFrame
     mean: Array
     band: Array
-    inputs: Any
-    rows: Array
-    is_resolved: bool
-
-
-class ObservedBand(NamedTuple):
-    """The interval of new measurements in one noise group. It is None if the rows do not settle their noise."""
-
-    noise_group: int
-    interval: Array | None
-    label: str
 
 
 class Section:
-    """A section through the fitted surface along one axis, with the other inputs held at typical values.
+    """A section through a fitted surface along one axis, for each cell of a `split`.
+
+    An input that has one value within each curve's rows keeps that value. The others follow the user's `grid`, or else
+    are held at a typical value.
 
     Attributes:
-        split: The category, if any, that gets a curve for each of its levels.
-        effects: Whether the curves include the random effects. They do only if the plot shows every grouping.
-        held: The value of each input that is neither the axis nor `split`.
-        moved: Those of `held` that differ between rows and enter the curves, so that rows must be adjusted for them.
+        settled: The inputs that keep the values of each curve's own rows.
+        held: The value of each input that is held.
     """
 
-    def __init__(self, post: Posterior[Any], inputs: Inputs, axis: Axis) -> None:
-        self.post = post
+    def __init__(self, inputs: Inputs, axis: Axis, split: Split, grid: pd.DataFrame | None = None) -> None:
         self.inputs = inputs
         self.axis = axis
-        design = inputs.view.design
+        self.split = split
+        self.grid = grid
+        self.subsets = split.subsets()
 
-        split = inputs.colours(axis) if axis.categories is None else None
-        self.effects = design.grouping_columns <= {axis.name, split.name if split else None}
-        used = inputs.names if self.effects else design.population.input_names
-        self.split = split if split and split.name in used else None
+        self._cells = split.cells if axis.categories is None else Categories.crossed([split.cells, axis.categories])
+        others = [name for name in inputs.names if name != axis.name]
+        shown = {category.name for category in split.shown}
+        in_grid = [] if grid is None else [name for name in others if name in grid and name not in shown]
+        others = [name for name in others if name not in in_grid]
 
-        shown = (axis.name, self.split.name if self.split else None)
-        self.held = {name: inputs.typical(name) for name in inputs.names if name not in shown}
-        self.moved = {name: value for name, value in self.held.items() if name in inputs.varying and name in used}
+        self.settled = [name for name in others if name not in inputs.varying or self._settles(name)]
+        self.held = {name: inputs.typical(name) for name in others if name not in self.settled}
+        if grid is not None:
+            self.held |= {name: grid[name].iloc[0] for name in in_grid if grid[name].nunique() == 1}
 
-    def curves(self, prob: float, observed: bool) -> list[Curve]:
-        """One curve, or one for each level of `split`. `observed` says whether `observed_bands` will follow them.
+    def _settles(self, name: str) -> bool:
+        return len(self._cells) > 1 and self._cells.settles(self.inputs.table[name])
+
+    @cached_property
+    def row_axis(self) -> Axis:
+        """The axis with each row's place. The conditions stand side by side within the slot of a level."""
+        if self.axis.categories is None:
+            return self.axis
+        position = self.axis.position.copy()
+        for subset in self.subsets:
+            position[subset.rows] = self._dodged(position[subset.rows], subset)
+        return replace(self.axis, position=position)
+
+    def _dodged(self, position: Array, subset: Subset) -> Array:
+        labels = list(dict.fromkeys(other.label for other in self.subsets if other.panel == subset.panel))
+        if len(labels) == 1:
+            return position
+        slot = position.round()
+        place = labels.index(subset.label) - (len(labels) - 1) / 2
+        return slot + _SLOT_WIDTH * (place + position - slot) / len(labels)
+
+    def curves(self, predict: Predict, prob: float, through_rows: bool = False) -> list[Curve]:
+        """The curve of each subset. With `through_rows`, the rows' own x are among the vertices.
 
         All are predicted together, since each prediction may have to solve every component of the posterior again.
         """
-        if self.split is None:
-            settings = [self.held]
-            rows = [np.ones(self.post.n_rows, bool)]
-        else:
-            settings = [self.held | {self.split.name: level} for level in self.split.levels]
-            rows = [self.split.codes == code for code in range(len(settings))]
+        layouts = self._layouts(predict, through_rows)
+        if not layouts:
+            return []
+        predicted = predict(pd.concat([table for _, _, table in layouts], ignore_index=True))
+        ends = np.cumsum([len(table) for _, _, table in layouts])[:-1]
+        bands = np.split(predicted.interval(prob), ends)
+        means = np.split(self.inputs.view.centre(predicted), ends)
+        return [Curve(*layout, mean, band) for layout, mean, band in zip(layouts, means, bands, strict=True)]
 
-        position, is_resolved = self._positions(settings, observed)
-        x = position if self.axis.categories is None else self.axis.categories.levels
-        predicted = self.post.predict(self._table(settings, x), effects=self.effects)
-        means = self.inputs.view.centre(predicted).reshape(len(settings), -1)
-        bands = predicted.interval(prob).reshape(len(settings), -1, 2)
-        return [
-            Curve(position, means[index], bands[index], self._table([held], x), rows[index], is_resolved)
-            for index, held in enumerate(settings)
-        ]
-
-    def _table(self, settings: list[dict[str, Any]], x: Any) -> Any:
-        """All the inputs along the axis, for each setting of the other inputs in turn."""
-        along_axis = {} if self.axis.name is None else {self.axis.name: x}
-        tables = [pd.DataFrame(held | along_axis, index=pd.RangeIndex(len(x))) for held in settings]
-        return self.inputs.as_fitted(pd.concat(tables, ignore_index=True)[self.inputs.names])
-
-    def _positions(self, settings: list[dict[str, Any]], observed: bool) -> tuple[Array, bool]:
-        """Where the curves' vertices lie along the axis, and whether they resolve the curves."""
+    def _layouts(self, predict: Predict, through_rows: bool) -> list[tuple[Subset, Array, pd.DataFrame]]:
+        """Each curve's subset, its positions along the axis, and its inputs there."""
         axis = self.axis
+        subsets = self.subsets
+        if self.split.panels is None and len(subsets) > MOST_CURVES:
+            subsets = [subsets[index] for index in np.linspace(0, len(subsets) - 1, MOST_CURVES).astype(int)]
+
+        if axis.categories is not None:
+            return [self._in_slots(subset, axis.categories) for subset in subsets]
         if axis.name is None:
-            return np.array([axis.position.min() - 0.5, axis.position.max() + 0.5]), True
-        if axis.categories is not None:
-            return np.arange(len(axis.categories.levels)) + 0.1, True  # Just right of each level's rows.
-        through_rows = observed and self.inputs.data.noise.covariates is not None
-        table = partial(self._table, settings)
-        return curve_vertices(self.post, axis.position, table, len(settings), self.effects, through_rows)
+            ends = np.array([axis.position.min() - 0.5, axis.position.max() + 0.5])
+            return [(subset, ends, self._table(subset.rows[[0, 0]])) for subset in subsets]
+        if self.grid is not None:
+            layouts = [self._on_grid(subset, self.grid) for subset in subsets]
+            return [layout for layout in layouts if len(layout[1])]
 
-    def adjusted_y(self) -> Array:
-        """Each row's y, plus the change in its fitted value when its inputs are moved to the held values."""
-        y = self.inputs.data.response
-        if not self.moved:
-            return y
-        block_size = BLOCK_NUMBERS // max(len(self.inputs.names), len(self.inputs.view.design.coef_names))
-        blocks = (self.inputs.table.iloc[rows] for rows in slices(self.post.n_rows, block_size))
-        return y + np.concatenate([self._fitted(self._at_held_values(block)) - self._fitted(block) for block in blocks])
+        first_rows = np.array([subset.rows[0] for subset in subsets])
 
-    def _fitted(self, table: pd.DataFrame) -> Array:
-        fit = self.inputs.view
-        X = self.inputs.as_fitted(table)
-        if not fit.is_linear:
-            return fit.centre(self.post.predict(X, effects=self.effects))
-        # The mean of a linear fit needs no pass over the mixture's components.
-        return fit.design.matrix(X) @ fit.mean_coefficients + fit.design.offset(X)
+        def along(x: Array) -> Distribution:
+            return predict(self._table(first_rows.repeat(len(x)), {axis.name: np.tile(x, len(first_rows))}))
 
-    def _at_held_values(self, table: pd.DataFrame) -> pd.DataFrame:
-        names = list(self.moved)
-        constants = pd.DataFrame(self.moved, index=table.index).astype(table.dtypes[names].to_dict())
-        return pd.concat([table.drop(columns=names), constants], axis=1)[self.inputs.names]
+        vertices, is_resolved = curve_vertices(self.inputs.view, axis, along, len(subsets), through_rows)
+        if not is_resolved:
+            warn("The curve varies too fast to be drawn in full.", cure="Draw a shorter range, with a grid of x.")
+        return [self._over_own_rows(subset, vertices) for subset in subsets]
 
-    def observed_bands(self, curve: Curve, prob: float) -> Iterator[ObservedBand]:
-        """The band of new measurements for each noise group among the curve's rows, or for the commonest of many."""
-        groups = self.inputs.noise_groups
-        codes = groups.codes if groups else np.zeros(len(curve.rows), int)
-        present = np.unique(codes[curve.rows])
-        if len(present) > MOST_COLOURS:
-            present = np.array([np.bincount(codes[curve.rows]).argmax()])
-        for code in present:
-            yield self._observed_band(curve, int(code), codes == code, prob)
+    def _in_slots(self, subset: Subset, categories: Categories) -> tuple[Subset, Array, pd.DataFrame]:
+        slots, first = np.unique(categories.codes[subset.rows], return_index=True)
+        return subset, self._dodged(slots + ESTIMATE_OFFSET, subset), self._table(subset.rows[first])
 
-    def _observed_band(self, curve: Curve, code: int, in_group: Array, prob: float) -> ObservedBand:
-        groups = self.inputs.noise_groups
-        stated_sd = self.inputs.stated_sd
-        noise: dict[str, Any] = {}
-        label = f"{100 * prob:.10g}% of new measurements"
+    def _over_own_rows(self, subset: Subset, vertices: Array) -> tuple[Subset, Array, pd.DataFrame]:
+        """A curve spans its own rows, or the whole axis if they are all at one x."""
+        x = self.axis.position[subset.rows]
+        if np.ptp(x) > 0:
+            vertices = np.unique(vertices.clip(x.min(), x.max()))
+        return subset, vertices, self._table(subset.rows[:1].repeat(len(vertices)), {self.axis.name: vertices})
 
-        if groups:
-            noise["noise_group"] = [groups.levels[code]] * len(curve.position)
-            label += f" in {plain(groups.levels[code], 30)}"
-        if stated_sd is not None:
-            noise["noise_sd"] = np.median(stated_sd[in_group])
-            label += f" with stated sd {noise['noise_sd']:.2g}"
-        if not self.effects:
-            label += ", in new levels"
-        if self.inputs.data.noise.covariates is not None:
-            covariates, remark = self._noise_covariates(curve, curve.rows & in_group)
-            if covariates is None:
-                return ObservedBand(code, None, label)
-            noise["noise_covariates"] = covariates
-            label += remark
+    def _on_grid(self, subset: Subset, grid: pd.DataFrame) -> tuple[Subset, Array, pd.DataFrame]:
+        """At the rows of the grid that have this subset's levels, in order along the axis."""
+        row = subset.rows[:1]
+        for name in set(self.settled) & set(grid):
+            level = identity(self.inputs.table[name].iloc[row].tolist()[0])
+            grid = grid[[identity(label) == level for label in grid[name].tolist()]].drop(columns=name)
+        grid = grid.drop_duplicates().sort_values(self.axis.name, kind="stable")
+        columns = {name: column.to_numpy() for name, column in grid.items()}
+        return subset, columns[self.axis.name], self._table(row.repeat(len(grid)), columns)
 
-        if self.effects:
-            measurements = self.post.predict_observed(curve.inputs, **noise)
-        else:
-            measurements = self.inputs.view.in_new_levels(curve.inputs, noise)
-        return ObservedBand(code, measurements.interval(prob), label)
+    def _table(self, rows: Array | slice, columns: dict[Any, Array] | None = None) -> pd.DataFrame:
+        """The inputs of some fitted rows, with the held values and these `columns` in place of their own."""
+        table = self.inputs.table.iloc[rows].reset_index(drop=True)
+        replaced = pd.DataFrame(self.held | (columns or {}), index=table.index)
+        return pd.concat([table.drop(columns=list(replaced)), replaced], axis=1)[self.inputs.names]
 
-    def _noise_covariates(self, curve: Curve, rows: Array) -> tuple[Array | None, str]:
-        """The noise covariates along the curve, or None if the rows do not settle them; and a remark for the label."""
-        axis = self.axis
-        assert self.inputs.data.noise.covariates is not None
-        covariates = self.inputs.data.noise.covariates[rows]
+    def moved(self, used: Collection[str]) -> dict[str, Any]:
+        """Those of the held values that some rows do not have, and that enter a curve which has the inputs `used`."""
+        table = self.inputs.table
+        return {name: value for name, value in self.held.items() if name in used and (table[name] != value).any()}
 
-        if axis.categories is not None:
-            by_level = along(axis.categories.codes[rows], covariates, np.arange(len(curve.position)))
-            if by_level is not None or not are_unrelated(axis.categories.codes[rows], covariates):
-                return by_level, ""
-        elif axis.name is not None and not are_unrelated(axis.position[rows], covariates):
-            return along(axis.position[rows], covariates, curve.position), ""
-
-        typical = of_typical_row(covariates, self.inputs.view.error_factor()[rows])
-        return typical.repeat(len(curve.position), axis=0), ", at the median noise"
+    def change_when_moved(self, predict: Predict) -> Array:
+        """The change in each row's fitted value when its inputs are moved to the held values."""
+        inputs = self.inputs
+        block_size = BLOCK_NUMBERS // max(len(inputs.names), len(inputs.view.design.coef_names))
+        changes = []
+        for rows in slices(inputs.data.n_rows, block_size // 2):
+            both = pd.concat([self._table(rows), inputs.table.iloc[rows]], ignore_index=True)
+            moved, as_measured = inputs.view.mean(predict(both)).reshape(2, -1)
+            changes.append(moved - as_measured)
+        return np.concatenate(changes)

@@ -12,7 +12,7 @@ from bayes_wreg._common import Array
 from bayes_wreg._errors import InputError
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._progress import shows_progress
-from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, density, legend, marker_size, plain
+from bayes_wreg.plots._drawing import COLOURS, INK, MOST_POINTS, axes, density, legend, marker_size, plain
 from bayes_wreg.plots._inputs import Inputs
 
 _Z_95 = float(ndtri(0.975))
@@ -46,7 +46,7 @@ def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
 
     x = inputs.data.response
     name = inputs.data.design.response_name
-    fitted = inputs.view.centre(inputs.view.fitted())
+    fitted = inputs.view.mean(inputs.view.fitted())
     centre = fitted[0]
     if inputs.has_moderators:
         x = x - fitted
@@ -57,12 +57,14 @@ def funnel(post: Posterior[Any], *, ax: Axes | None = None) -> Axes:
     if len(x) > MOST_POINTS:
         density(ax, x, sd)
     else:
-        ax.plot(x, sd, "o", color="0.15", markersize=marker_size(len(x)), label="rows", zorder=3)
+        ax.plot(x, sd, "o", color=INK, markersize=marker_size(len(x)), label="observed", zorder=3)
 
     largest_sd = 1.08 * sd.max() or 1.0
     _draw_funnel(ax, inputs, sd, centre, np.linspace(0, largest_sd, 100))
 
-    ax.set(ylim=(largest_sd, 0), xlabel=plain(name), ylabel=inputs.sd_name)
+    ax.set(
+        ylim=(largest_sd, 0), xlabel=plain(name), ylabel="standard error" + (", rescaled" if inputs.is_rescaled else "")
+    )
     legend(ax)
     ax.set_yticks([tick for tick in ax.get_yticks() if 0 <= tick <= largest_sd])  # None in the legend's room.
     return ax
@@ -73,12 +75,19 @@ def _draw_funnel(ax: Axes, inputs: Inputs, sd: Array, centre: float, sd_grid: Ar
     slope, label = _funnel_slope(inputs, sd)
     half_width = slope * sd_grid
     ax.fill_betweenx(sd_grid, centre - half_width, centre + half_width, color="0.9", linewidth=0, zorder=0, label=label)
-    ax.plot([centre, centre], sd_grid[[0, -1]], ":", color="0.3", linewidth=1)
+    ax.plot(
+        [centre, centre],
+        sd_grid[[0, -1]],
+        ":",
+        color="0.3",
+        linewidth=1,
+        label=None if inputs.has_moderators else "pooled estimate",
+    )
 
     further_variance = inputs.view.further_variance()
     if further_variance:
         half_width = _Z_95 * np.sqrt(sd_grid**2 + further_variance)
-        for edge, label in ((centre - half_width, "95% with the estimated scatter"), (centre + half_width, "")):
+        for edge, label in ((centre - half_width, "95% region with heterogeneity"), (centre + half_width, "")):
             ax.plot(edge, sd_grid, "--", color=COLOURS[0], linewidth=1.2, label=label)
 
 
@@ -91,4 +100,4 @@ def _funnel_slope(inputs: Inputs, sd: Array) -> tuple[float, str]:
     rows = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
     slopes = inputs.view.stated_errors(rows).quantile(0.975) / sd[rows] if len(rows) else np.array([_Z_95])
     share = "95%" if np.allclose(slopes, slopes[0], rtol=0.01) else "about 95%"
-    return float(np.median(slopes)), f"{share} under {inputs.sd_name}"
+    return float(np.median(slopes)), f"{share} region from sampling error"

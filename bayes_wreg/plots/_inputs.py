@@ -1,102 +1,29 @@
-"""A fit's inputs as the plots use them: one along the axis, and perhaps a category to colour by."""
+"""A fit's rows as the plots use them: its inputs, their errors, and the words for its estimates."""
 
 from __future__ import annotations
 
-import math
 import numbers
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from bayes_wreg._common import Array
 from bayes_wreg._data.formula.parse import parse
-from bayes_wreg._errors import Argument, InputError, listed, near_miss
+from bayes_wreg._errors import Argument, InputError, Rows, listed, near_miss
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._view import view
-from bayes_wreg.plots._drawing import COLOURS, MARKERS, plain
+from bayes_wreg.plots._axis import Axis
+from bayes_wreg.plots._categories import Categories
+from bayes_wreg.plots._dates import Calendar, day_numbers
 
-MOST_COLOURS = 8
-_MOST_TICKS = 40
-_BINS = 30
-_MOST_LEVEL_CHARACTERS = 60
-"""Tick labels with more characters than this in all are written upright."""
-_GOLDEN_RATIO = 0.6180339887
-"""Its multiples, modulo 1, fill the unit interval evenly however many there are."""
 _SAMPLED_ROWS = 100_000
 """A typical value is taken from about this many rows."""
 
 
-class Subset(NamedTuple):
-    """Rows that are drawn alike: their mask, Matplotlib's colour and marker for them, and their label."""
-
-    rows: Array
-    look: dict[str, Any]
-    label: str
-
-
-@dataclass(frozen=True, eq=False)
-class Categories:
-    """A categorical column. `codes` holds each row's position among the `levels`."""
-
-    name: str
-    codes: Array
-    levels: Sequence[Any]
-
-    def subsets(self) -> list[Subset]:
-        """The rows of each level, with a colour and a marker of their own."""
-        return [
-            Subset(
-                rows=self.codes == code,
-                look={"color": COLOURS[code], "marker": MARKERS[code]},
-                label=f"{plain(self.name)} = {plain(level, 30)}",
-            )
-            for code, level in enumerate(self.levels)
-        ]
-
-
-@dataclass(frozen=True, eq=False)
-class Axis:
-    """Where each row goes from left to right. `name` is None for the row's number; `categories` get a slot each."""
-
-    name: str | None
-    position: Array
-    categories: Categories | None = None
-
-    @classmethod
-    def of(cls, categories: Categories) -> Axis:
-        """An axis with a slot for each level. Its rows are jittered, without random numbers, left of its tick."""
-        rank_in_level = pd.Series(categories.codes).groupby(categories.codes).cumcount().to_numpy()
-        jitter = rank_in_level * _GOLDEN_RATIO % 1
-        return cls(categories.name, categories.codes + 0.3 * jitter - 0.35, categories)
-
-    @property
-    def bin_edges(self) -> Array:
-        return np.linspace(self.position.min(), self.position.max(), _BINS + 1)
-
-    @cached_property
-    def bins(self) -> Array:
-        """Each row's bin: its level, or one of equal parts of the axis."""
-        if self.categories is not None:
-            return self.categories.codes
-        return np.digitize(self.position, self.bin_edges[1:-1])
-
-    def label(self, ax: Axes) -> None:
-        ax.set_xlabel("row" if self.name is None else plain(self.name))
-        if self.name is None:
-            ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        elif self.categories is not None:
-            levels = self.categories.levels
-            ticks = range(0, len(levels), math.ceil(len(levels) / _MOST_TICKS))
-            labels = [plain(levels[tick], 24) for tick in ticks]
-            is_crowded = len(labels) * (1 + max(map(len, labels))) > _MOST_LEVEL_CHARACTERS
-            ax.set_xticks(ticks, labels, rotation=90 if is_crowded else 0)
-            ax.set_xlim(-0.7, len(levels) - 0.4)
+def percent(prob: float) -> str:
+    return f"{100 * prob:.10g}%"
 
 
 class Inputs:
@@ -107,9 +34,10 @@ class Inputs:
         varying: The names of the inputs that are not constant.
     """
 
-    def __init__(self, post: Posterior, what: str) -> None:
+    def __init__(self, post: Posterior[Any], what: str) -> None:
         if not isinstance(post, Posterior):
             raise InputError(f"{what} takes the Posterior that Model.fit returns, not {type(post).__name__}.")
+        self.post = post
         self.view = view(post)
         self.data = self.view.rows(what)
         self.formula = getattr(self.view.design, "formula", None)
@@ -120,10 +48,21 @@ class Inputs:
             self.table = self.data.inputs
         self.varying = [name for name, column in self.table.items() if (column != column.iloc[0]).any()]
 
+    # Words.
+
+    def interval_name(self, prob: float = 0.95) -> str:
+        return f"{percent(prob)} {'confidence' if self.view.is_classical else 'credible'} interval"
+
     @property
-    def has_moderators(self) -> bool:
-        """Whether the population's curve differs from row to row."""
-        return not set(self.varying).isdisjoint(self.data.design.population.input_names)
+    def curve_name(self) -> str:
+        return "fitted curve" if self.view.is_classical else "posterior mean"
+
+    @cached_property
+    def is_rescaled(self) -> bool:
+        """Whether the model multiplies the stated errors."""
+        return self.view.states_noise and bool((self.view.error_factor() != 1).any())
+
+    # Errors and limits.
 
     @property
     def stated_sd(self) -> Array | None:
@@ -136,13 +75,6 @@ class Inputs:
         return None if stated_sd is None else stated_sd * self.view.error_factor()
 
     @cached_property
-    def sd_name(self) -> str:
-        """What `scaled_sd` is called."""
-        if not self.view.states_noise or (self.view.error_factor() == 1).all():
-            return "stated sd"
-        return "stated sd \N{MULTIPLICATION SIGN} scale"
-
-    @cached_property
     def limits(self) -> Array:
         """−1 or 1 where the measurement lies below or above its y, and otherwise 0."""
         return np.zeros(self.data.n_rows, int) if self.data.noise.limits is None else self.data.noise.limits
@@ -152,11 +84,36 @@ class Inputs:
         errors = self.data.noise.input_errors
         return errors.sd[:, errors.names.index(name)] if errors and name in errors.names else None
 
+    def error_corr(self, name: str | None) -> Array | None:
+        """The correlation of those errors with the errors in y, if they have any."""
+        errors = self.data.noise.input_errors
+        if not errors or name not in errors.names:
+            return None
+        correlation = errors.correlations[:, errors.names.index(name)]
+        return correlation if correlation.any() else None
+
     def require_face_value(self, what: str) -> None:
         """Refuse a fit with limits or errors in x, for a plot that cannot show them."""
         if not self.data.noise.at_face_value.all():
             fault = f"{what} takes each row at face value, so it cannot show limits or errors in x."
             raise InputError(fault, cure="Use bw.plots.fit or bw.plots.residuals.")
+
+    @cached_property
+    def residuals(self) -> Array:
+        """Each row's y less its fitted value, which includes the effects of its groups."""
+        return self.data.response - self.view.mean(self.view.fitted(effects=True))
+
+    # Inputs.
+
+    @cached_property
+    def population_names(self) -> set[str]:
+        """The inputs of the population's curve."""
+        return set(self.data.design.population.input_names)
+
+    @property
+    def has_moderators(self) -> bool:
+        """Whether the population's curve differs from row to row."""
+        return not self.population_names.isdisjoint(self.varying)
 
     def as_fitted(self, table: pd.DataFrame) -> Any:
         """A table of inputs in the form that the fit took them."""
@@ -164,30 +121,15 @@ class Inputs:
 
     def is_category(self, name: str) -> bool:
         as_label = self.formula is not None and "label" in parse(self.formula).uses(response=False).get(name, ())
-        return as_label or self.table[name].dtype in ("category", "bool")
+        return as_label or name in self.data.design.grouping_columns or self.table[name].dtype in ("category", "bool")
 
     def categories(self, name: str) -> Categories:
-        codes, levels = pd.factorize(self.table[name], sort=True)
-        return Categories(name, codes, levels.tolist())
+        return Categories.of(name, self.table[name])
 
     def typical(self, name: str) -> Any:
         """The commonest level or the median: always a value that some row has."""
         column = self.table[name].iloc[:: max(1, len(self.table) // _SAMPLED_ROWS)]
         return column.mode().iloc[0] if self.is_category(name) else np.quantile(column, 0.5, method="lower")
-
-    def axis(self, x: Any) -> Axis:
-        """Along the input `x`; by default the first that varies, numbers before categories, or else the row."""
-        name = min(self.varying, key=self.is_category, default=None) if x is None else self._named(x)
-        if name is None:
-            return Axis(None, self.data.rows)
-        if self.is_category(name) or name not in self.varying:
-            return Axis.of(self.categories(name))
-        return Axis(name, self.table[name].to_numpy(dtype=np.float64))
-
-    def colours(self, axis: Axis) -> Categories | None:
-        """The first other input that is a category with few enough levels to tell apart."""
-        others = (self.categories(name) for name in self.varying if name != axis.name and self.is_category(name))
-        return next((category for category in others if len(category.levels) <= MOST_COLOURS), None)
 
     @property
     def noise_groups(self) -> Categories | None:
@@ -196,7 +138,39 @@ class Inputs:
             return None
         return Categories(noise.columns.get("noise_group", "group"), noise.groups, noise.labels)
 
-    def _named(self, x: Any) -> str:
+    @cached_property
+    def subjects(self) -> Categories | None:
+        """The grouping with the most levels."""
+        groupings = [Categories(grouping.name, grouping.codes, grouping.levels) for grouping in self.data.groupings]
+        columns = [self.categories(name) for name in self.names if name in self.data.design.grouping_columns]
+        return max(columns + groupings, key=len, default=None)
+
+    # The axis.
+
+    def axis(self, x: Any, among: list[str] | None = None) -> Axis:
+        """Along the input `x`; by default the first that varies, numbers before categories, or else the row.
+
+        That default is taken from `among`, if it is given.
+        """
+        candidates = self.varying if among is None else among
+        name = min(candidates, key=self._rank_as_axis, default=None) if x is None else self.named(x)
+        if name is not None and (self.is_category(name) or name not in self.varying):
+            return Axis.of(self.categories(name))
+
+        index = self.data.index
+        days = day_numbers(index) if index is not None and len(index) == self.data.n_given else None
+        position = self.data.rows if name is None else self.table[name].to_numpy(dtype=np.float64)
+        if days is None:
+            return Axis(name, position)
+        title = str(index.name or "date")
+        if name is None:
+            return Axis(None, days[self.data.rows], calendar=Calendar(title))
+        return Axis(name, position, calendar=Calendar.matching(title, position, days[self.data.rows]))
+
+    def _rank_as_axis(self, name: str) -> tuple[bool, bool]:
+        return self.is_category(name), name not in self.population_names
+
+    def named(self, x: Any) -> str:
         """The name of the input that `x` names or numbers."""
         if isinstance(x, str) and x in self.names:
             return x
@@ -213,3 +187,46 @@ class Inputs:
             Argument("x"),
             f" must be the name or position of one of the inputs {listed(self.names)}, not {described}.{hint}",
         )
+
+    # Arguments with a label for each row.
+
+    def per_row(self, labels: Any, argument: str) -> pd.Series:
+        """A label for each fitted row, from the name of a column that the fit keeps, or from the labels themselves.
+
+        Those may also cover the rows that the fit left out.
+        """
+        data = self.data
+        if isinstance(labels, str):
+            return self._kept_column(labels, argument)
+
+        if isinstance(labels, pd.Series) and labels.index.is_unique and data.index is not None:
+            fitted_index = data.index[data.rows]
+            if fitted_index.isin(labels.index).all():
+                labels = labels.loc[fitted_index]
+
+        if not isinstance(labels, pd.Series | pd.Categorical):
+            labels = pd.Series(list(labels) if np.iterable(labels) else [labels], name=getattr(labels, "name", None))
+        column = pd.Series(labels)
+        if len(column) not in (data.n_given, data.n_rows):
+            fault = f" has {len(column):,} entries, but the fit was given {data.n_given:,} rows."
+            raise InputError(Argument(argument), fault, cure="Give one for each, or the name of one column.")
+        return column if len(column) == data.n_rows else column.iloc[data.rows]
+
+    def _kept_column(self, name: str, argument: str) -> pd.Series:
+        groups = self.noise_groups
+        if name in self.names:
+            return self.table[name]
+        if groups is not None and name == groups.name:
+            return pd.Series(groups.levels, name=name).iloc[groups.codes]
+        fault = f" is {name!r}, but the fit keeps only its inputs: {listed(self.names) or 'none'}."
+        cure = f"{near_miss(name, self.names)} Pass the column itself, as table[{name!r}]."
+        raise InputError(Argument(argument), fault, cure=cure.strip())
+
+    def levels_by(self, labels: Any, argument: str) -> Categories:
+        """As `per_row`, for labels that divide the rows."""
+        column = self.per_row(labels, argument)
+        is_missing = column.isna().to_numpy()
+        if is_missing.any():
+            rows = Rows(self.data.rows[is_missing])
+            raise InputError(Argument(argument), " has no label in ", rows, ".", cure='Give them one, such as "other".')
+        return Categories.of("" if column.name is None else str(column.name), column)

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 from scipy.special import ndtri, stdtrit
 
 from bayes_wreg._common import Array
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._progress import shows_progress
-from bayes_wreg.plots._drawing import COLOURS, MOST_POINTS, axes, bin_means, caption, density, legend, marker_size
-from bayes_wreg.plots._inputs import MOST_COLOURS, Axis, Inputs, Subset
+from bayes_wreg.plots._axis import Axis
+from bayes_wreg.plots._drawing import DENSITY_BINS, MOST_POINTS, axes, bin_means, density, keys_of, legend, marker_size
+from bayes_wreg.plots._inputs import Inputs
 from bayes_wreg.plots._limits import draw_limits
+from bayes_wreg.plots._split import MOST_COLOURS, Split, Subset
 
 _SMALLEST_RANGE = 3.5
 """The y axis covers at least this many sds on each side of zero."""
@@ -29,7 +32,8 @@ class _Residuals:
     z: Array
     bound: float
     axis_label: str
-    title: str = ""
+    remark: str = ""
+    test: str = ""
 
 
 @shows_progress("Plotting")
@@ -57,51 +61,48 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
 
     Notes
     -----
-    Under the model 95% lie between the dashed lines, which under Student-t noise are t's. With stated noise the title
+    Under the model 95% lie between the dashed lines, which under Student-t noise are t's. With stated noise the legend
     gives χ² and its p-value.
     """
     inputs = Inputs(post, "bw.plots.residuals")
-    axis = inputs.axis(x)
+    axis = inputs.axis(x).scaled("auto")
     groups = inputs.noise_groups
-    if groups is not None and len(groups.levels) > MOST_COLOURS:
+    if groups is not None and len(groups) > MOST_COLOURS:
         if x is None:
             axis = Axis.of(groups)
         groups = None
-    colours = groups or inputs.colours(axis)
+    colours = groups or Split.of(inputs, axis, inputs.varying).colours
 
     scores = _standardised(post, inputs)
     z = np.where(scores.z * inputs.limits < -_EDGE, -_EDGE * inputs.limits, scores.z)
-    all_rows = Subset(np.isfinite(z), {"color": COLOURS[0], "marker": "o"}, "all rows")
 
     ax = axes(ax)
     ax.axhline(0, color="0.3", linewidth=0.8)
-    ax.axhline(-scores.bound, color="0.3", linewidth=0.8, linestyle="--", label="95% of rows should lie between")
+    ax.axhline(-scores.bound, color="0.3", linewidth=0.8, linestyle="--", label=f"expected 95% range{scores.remark}")
     ax.axhline(scores.bound, color="0.3", linewidth=0.8, linestyle="--")
-    _draw_rows(ax, inputs, axis, z, colours.subsets() if colours else [all_rows])
+    _draw_rows(ax, inputs, axis, z, Split(len(z), colours=colours).subsets())
 
     half_range = max(_SMALLEST_RANGE, 1.1 * scores.bound, 1.1 * np.abs(z[np.isfinite(z)]).max(initial=0))
-    ax.set(ylim=(-half_range, half_range), ylabel=scores.axis_label)
-    axis.label(ax)
-    caption(ax, scores.title)
-    legend(ax)
+    ax.set(ylim=(-half_range, half_range), xlabel=axis.title, ylabel=scores.axis_label)
+    axis.set_up(ax)
+    legend(ax, keys_of([ax]) + ([Patch(visible=False, label=scores.test)] if scores.test else []))
     return ax
 
 
 def _standardised(post: Posterior[Any], inputs: Inputs) -> _Residuals:
     """The residuals that suit the fit's noise."""
     fit = inputs.view
-    leave_one_out = "leave-one-out residual, in sds"
+    leave_one_out = "standardised leave-one-out residual"
     if fit.is_gaussian:
         goodness = post.goodness_of_fit()
-        title = goodness._figures if np.isfinite(goodness.p_value) else ""
-        return _Residuals(goodness.z, ndtri(0.975), leave_one_out, title)
+        test = goodness._figures if np.isfinite(goodness.p_value) else ""
+        return _Residuals(goodness.z, ndtri(0.975), leave_one_out, test=test)
     if not fit.allows_outliers or not inputs.data.noise.at_face_value.all():
         return _Residuals(fit.residual_scores(), ndtri(0.975), leave_one_out)
 
-    z = (inputs.data.response - fit.centre(fit.fitted(effects=True))) / fit.noise_spread()
+    z = inputs.residuals / fit.noise_spread()
     dof = fit.medians().get("dof", post.model.noise.dof)
-    title = f"Student-t noise on {dof:.3g} degrees of freedom"
-    return _Residuals(z, stdtrit(dof, 0.975), f"residual, in {fit.spread}s", title)
+    return _Residuals(z, stdtrit(dof, 0.975), "standardised residual", f" (t, {dof:.3g} df)")
 
 
 def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, z: Array, subsets: list[Subset]) -> None:
@@ -110,23 +111,33 @@ def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, z: Array, subsets: list[Sub
     is_measured = np.isfinite(z) & (inputs.limits == 0)
     is_crowded = len(z) > MOST_POINTS
     if is_crowded:
-        density(ax, x[is_measured], z[is_measured])
+        density(ax, x[is_measured], z[is_measured], axis.even_steps(DENSITY_BINS[0] + 1))
 
     for index, subset in enumerate(subsets):
-        draw_limits(ax, x, z, np.where(subset.rows, inputs.limits, 0), subset.look["color"])
-        rows = subset.rows & is_measured
-        if not rows.any():
+        rows = subset.rows
+        draw_limits(ax, x[rows], z[rows], inputs.limits[rows], subset.look["color"], marker_size(len(z)))
+        rows = rows[is_measured[rows]]
+        if not len(rows):
             continue
-        label = subset.label
+        label = subset.label or "residuals"
         if inputs.view.is_gaussian:
-            label += f": rms {np.sqrt(np.mean(z[rows] ** 2)):.2f}"
+            label += f" (rms {np.sqrt(np.mean(z[rows] ** 2)):.2f})"
 
         if is_crowded:
-            centres, mean, mean_square = bin_means(axis.bins[rows], np.ones(rows.sum()), x[rows], z[rows], z[rows] ** 2)
+            centres, mean, mean_square = bin_means(axis.bins[rows], np.ones(len(rows)), x[rows], z[rows], z[rows] ** 2)
             sd = np.sqrt((mean_square - mean**2).clip(0))
             # The subsets' bars are set side by side, so that none hides another.
-            offset = (index - (len(subsets) - 1) / 2) * np.ptp(x) / (40 * len(subsets))
+            offset = (index - (len(subsets) - 1) / 2) * np.ptp(axis.to_screen(x)) / (40 * len(subsets))
+            centres = axis.from_screen(axis.to_screen(centres) + offset)
             style: dict[str, Any] = {**subset.look, "markersize": 3, "elinewidth": 1.2}
-            ax.errorbar(centres + offset, mean, sd, linestyle="", label=f"{label}; mean ± sd in bins", **style)
+            ax.errorbar(centres, mean, sd, linestyle="", label=f"{label}, binned mean ± sd", **style)
         else:
-            ax.plot(x[rows], z[rows], linestyle="", markersize=marker_size(len(z)), label=label, **subset.look)
+            ax.plot(
+                x[rows],
+                z[rows],
+                linestyle="",
+                markersize=marker_size(len(z)),
+                markeredgewidth=0,
+                label=label,
+                **subset.look,
+            )
