@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -142,7 +141,7 @@ class View:
     @property
     def kernel_kinds(self) -> dict[str, str]:
         """The kind of each summand of the kernel, such as "RBF", under its name in `components`."""
-        if self._fit.model.kernel is None:
+        if not self._fit.model._has_kernel:
             return {}
         kernel = _as_kernel(self._fit.model.kernel)
         names = iter(kernel._leaf_names())

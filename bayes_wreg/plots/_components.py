@@ -79,9 +79,9 @@ def components(post: Posterior[Any], X: Table | None = None, *, ax: Axes | None 
 
     Examples
     --------
-    >>> post = bw.Model("y ~ s(x, k=8)").fit(bw.datasets.two_crews(), noise_sd="sd", method="reml")
+    >>> post = bw.Model("y ~ s(x)").fit(bw.datasets.two_crews(), noise_sd="sd", method="reml")
     >>> bw.plots.components(post).get_ylabel()
-    's(x, k=8)'
+    's(x)'
     """
     prob = probability(prob)
     inputs = Inputs(post, "bw.plots.components")
@@ -135,7 +135,7 @@ def _next_values(values: pd.Series, column: pd.Series) -> Any:
 def _belong_together(inputs: Inputs, axis: Axis, inputs_of: dict[str, list[str]]) -> bool:
     """Whether the components are shapes along one axis. In an equation, a smooth is a baseline under such shapes."""
     is_equation = inputs.formula is not None and parse(inputs.formula).is_equation
-    has_flexible_terms = inputs.post.model.kernel is not None or (inputs.data.design.smooths and not is_equation)
+    has_flexible_terms = inputs.view.kernel_kinds or (inputs.data.design.smooths and not is_equation)
     n_varying = sum(map(bool, inputs_of.values()))
     return axis.is_numeric and len(inputs.varying) == 1 and not has_flexible_terms and n_varying <= MOST_COLOURS
 

@@ -16,6 +16,7 @@ from bayes_wreg._common import Array, probability
 from bayes_wreg._errors import Argument, InputError
 from bayes_wreg._posterior import Posterior
 from bayes_wreg._progress import shows_progress
+from bayes_wreg._types import Inputs as Table
 from bayes_wreg.plots._axis import Axis
 from bayes_wreg.plots._bands import draw_curve, draw_outer_band
 from bayes_wreg.plots._categories import Categories
@@ -45,7 +46,7 @@ def fit(
     observed: bool = False,
     by: str | Sequence[Hashable] | None = None,
     residuals: bool = False,
-    grid: Any = None,
+    grid: Table | None = None,
     xscale: Literal["auto", "linear", "log"] = "auto",
 ) -> Axes:
     """Draw the measurements with their error bars, and the fitted curve with its credible interval.

@@ -52,10 +52,11 @@ def bars(ax, index=0):
 def test_fit_draws_the_rows_the_curve_and_its_band(crews, ax):
     assert bw.plots.fit(crews, ax=ax, prob=0.8) is ax
     assert_allclose(bars(ax), CREWS[["x", "y", "sd"]].T)
-    x, mean = line(ax, "posterior mean and 80% band")
+    x, mean = line(ax, "posterior mean")
     assert (x.min(), x.max()) == (CREWS["x"].min(), CREWS["x"].max())
     assert_allclose(mean, crews.predict(x).mean)
     outline = pd.DataFrame(ax.collections[0].get_paths()[0].vertices).groupby(0)[1].agg(["min", "max"])
+    assert legend(ax) == ["data ± 1 sd", "posterior mean", "80% credible interval"]
     assert_allclose(outline, crews.predict(x).interval(0.8))
 
 
@@ -74,7 +75,7 @@ def test_learned_noise_leaves_the_bars_as_stated(ax, method):
     bw.plots.fit(post, ax=ax)
     assert_allclose(bars(ax), [np.arange(13), trials["y"], trials["sd"]])
     assert_allclose(line(ax, "posterior")[1], post.coef.mean[0])
-    assert "data ± 1 stated sd" in legend(ax)
+    assert "data ± 1 sd" in legend(ax)
     assert ax.get_xlabel() == "row"
 
 
@@ -101,8 +102,7 @@ def test_adjusted_points_keep_their_residuals(ax, model):
     assert_allclose(y - post.predict({"x": x, "z": held}).mean, rows["y"] - post.predict(rows).mean, atol=1e-9)
     grid, mean = line(ax, "posterior")
     assert_allclose(mean, post.predict({"x": grid, "z": held}).mean)
-    assert f"adjusted to z = {held:.5g}" in ax.get_title()
-    assert ax.get_ylabel() == "y, adjusted"
+    assert ax.get_ylabel() == f"y, adjusted to z = {held:.4g}"
 
 
 @pytest.mark.parametrize("x", [2, "x2"])
@@ -112,7 +112,7 @@ def test_an_input_of_an_array_is_chosen_by_name_or_position(ax, x):
     along, y, _ = bars(bw.plots.fit(post, ax=ax, x=x))
     assert_allclose(along, rows["z"])
     assert_allclose(y, rows["y"] - post.coef.mean[1] * (rows["x"] - rows["x"].median()))
-    assert "x0" not in ax.get_title()
+    assert "x0" not in ax.get_ylabel()
 
 
 def test_each_level_gets_a_curve_and_its_rows_are_not_moved(ax):
@@ -134,16 +134,16 @@ def test_categories_get_a_slot_each(ax, formula, levels):
     post = bw.Model(formula).fit({"k": levels[::-1] * 2, "y": [5, 1, 7, 3]}, noise_sd=1)
     bw.plots.fit(post, ax=ax)
     assert [label.get_text() for label in ax.get_xticklabels()] == list(map(str, levels))
-    assert_allclose(line(ax, "posterior")[1], [2, 6])
+    assert_allclose(line(ax, "estimate")[1], [2, 6])
     assert_allclose(np.round(bars(ax)[0]), [1, 0, 1, 0])
 
 
-def test_a_held_category_is_its_commonest_level(ax):
-    rows = table().assign(site=["s"] * 20 + ["t"] * 41)
+def test_a_category_of_too_many_levels_is_held_at_its_commonest(ax):
+    rows = table().assign(site=[*"abcdefghijk", *"t" * 50])
     post = bw.Model("y ~ lab + site").fit(rows, noise_sd="sd")
     y = bars(bw.plots.fit(post, ax=ax))[1]
-    assert_allclose(y, rows["y"] + post.coef.mean[-1] * (rows["site"] == "s"))
-    assert "site = t" in ax.get_title()
+    assert_allclose(y, rows["y"] + post.predict(rows.assign(site="t")).mean - post.predict(rows).mean)
+    assert "site = t" in ax.get_ylabel()
 
 
 def test_a_transformed_response_is_drawn_as_fitted(ax):
@@ -156,7 +156,7 @@ def test_a_transformed_response_is_drawn_as_fitted(ax):
 def test_student_t_marks_the_discounted_row(ax):
     x = np.arange(12.0)
     post = bw.Model("y ~ x", noise=bw.Noise(dof=4)).fit({"x": x, "y": x + 20 * (x == 5)}, noise_sd=1, rng=0)
-    assert_allclose(line(bw.plots.fit(post, ax=ax), "discounted"), [[5], [25]])
+    assert_allclose(line(bw.plots.fit(post, ax=ax), "downweighted"), [[5], [25]])
 
 
 def test_one_worthless_row_does_not_flatten_the_plot(ax):
@@ -172,13 +172,13 @@ def test_many_rows_are_all_counted_but_not_drawn_one_by_one(ax, plot):
     getattr(bw.plots, plot)(post, ax=ax)
     assert max(each.get_array().sum() for each in ax.collections if each.get_array() is not None) == 100_000
     assert max(len(each.get_xdata()) for each in ax.lines) < 500
-    assert "density of 100,000 rows" in legend(ax)
+    assert "density of data" in legend(ax)
 
 
 def test_the_means_of_bins_follow_the_precise_rows(ax):
     x, rough = np.linspace(0, 1, 6000), np.arange(6000) % 10 > 0
     post = bw.Model("y ~ x").fit({"x": x, "y": x + 50 * rough}, noise_sd=np.where(rough, 100, 0.01))
-    at, means = line(bw.plots.fit(post, ax=ax), "data, weighted means")
+    at, means = line(bw.plots.fit(post, ax=ax), "binned means")
     assert_allclose(means, at, atol=1e-4)
 
 
@@ -196,7 +196,7 @@ def test_labels_stay_text(ax, plot, x):
 
 def test_residuals_are_the_leave_one_out_ones(crews, ax):
     assert bw.plots.residuals(crews, ax=ax) is ax
-    assert_allclose(line(ax, "all rows"), [CREWS["x"], crews.goodness_of_fit().z])
+    assert_allclose(line(ax, "residuals"), [CREWS["x"], crews.goodness_of_fit().z])
 
 
 def test_residuals_and_points_are_coloured_by_noise_group(ax):
@@ -205,10 +205,10 @@ def test_residuals_and_points_are_coloured_by_noise_group(ax):
     post = model.fit(rows, noise_group="lab", method="optimize")
     bw.plots.residuals(post, ax=ax, x="z")
     z = post.goodness_of_fit().z[30:]
-    assert_allclose(line(ax, f"lab = b: rms {np.sqrt(np.mean(z**2)):.2f}"), [rows["z"][30:], z])
+    assert_allclose(line(ax, f"lab = b (rms {np.sqrt(np.mean(z**2)):.2f})"), [rows["z"][30:], z])
     drawn = bw.plots.fit(post, ax=Figure().subplots(), observed=True)
     assert not any(each.has_yerr for each in drawn.containers)
-    assert "95% of new measurements in b" in legend(drawn)
+    assert "95% prediction interval, lab = b" in legend(drawn)
 
 
 def test_too_many_groups_to_colour_go_along_the_axis(ax):
@@ -216,14 +216,14 @@ def test_too_many_groups_to_colour_go_along_the_axis(ax):
     model = bw.Model("y ~ x", noise=bw.Noise(scale=bw.Auto()))
     bw.plots.residuals(model.fit(rows, noise_group="site", method="optimize"), ax=ax)
     assert ax.get_xlabel() == "site"
-    assert_allclose(np.round(line(ax, "all rows")[0]), rows["site"])
+    assert_allclose(np.round(line(ax, "residuals")[0]), rows["site"])
 
 
 def test_a_row_without_a_residual_is_left_out(ax):
     post = bw.Model("y ~ k").fit({"k": list("aab"), "y": [0, 1, 5]}, noise_sd=1)
     with pytest.warns(bw.FitWarning, match="z is NaN for row 2"):
         bw.plots.residuals(post, ax=ax)
-    assert_allclose(line(ax, "all rows")[1], [-(0.5**0.5), 0.5**0.5])
+    assert_allclose(line(ax, "residuals")[1], [-(0.5**0.5), 0.5**0.5])
 
 
 def checked(post, shift):

@@ -39,7 +39,7 @@ def test_a_narrow_peak_is_drawn_to_its_height(ax, centre):
     assert_allclose(np.interp(fine, x, mean), post.predict({"x": fine}).mean, atol=0.5)
     assert mean.max() == pytest.approx(51, abs=2)
 
-    at, bin_means = line(ax, "data, weighted means")
+    at, bin_means = line(ax, "binned means")
     assert_allclose(bin_means, post.predict({"x": at}).mean, atol=4)
     assert bin_means.max() > 45
 
@@ -48,7 +48,7 @@ def test_the_peak_of_an_equation_is_drawn_to_its_height(ax):
     ranges = {"centre": bw.Uniform(1225, 1240), "width": bw.Uniform(1, 4)}
     model = bw.Model("y = height * exp(-0.5 * ((x - centre) / width)**2)", parameters=ranges)
     post = model.fit(spectrum(), noise_sd=1, method="optimize")
-    assert line(bw.plots.fit(post, ax=ax), "posterior mean")[1].max() == pytest.approx(51, abs=2)
+    assert line(bw.plots.fit(post, ax=ax), "fitted curve")[1].max() == pytest.approx(51, abs=2)
 
 
 @pytest.mark.parametrize("plot", ["fit", "residuals"])
@@ -77,7 +77,6 @@ def test_a_sinusoid_that_is_faster_than_the_rows_is_drawn_in_full(ax):
     fine = np.linspace(t.min(), t.max(), 100_003)
     drawn = np.interp(fine, *line(bw.plots.fit(post, ax=ax), "posterior mean"))
     assert_allclose(drawn, np.sin(11 * fine), atol=0.04)
-    assert ax.get_title() == ""
 
 
 def test_a_pole_does_not_flatten_the_plot(ax):
@@ -98,7 +97,7 @@ def with_covariates(x, covariates, slopes):
 
 def test_the_band_follows_noise_that_is_quadratic_in_x(ax):
     post = with_covariates(X, np.column_stack([X, X**2]), [0.6, -0.15])
-    x, lower = line(bw.plots.fit(post, ax=ax, observed=True), "95% of new measurements")
+    x, lower = line(bw.plots.fit(post, ax=ax, observed=True), "95% prediction interval")
     expected = post.predict_observed({"x": x}, noise_sd=1, noise_covariates=np.column_stack([x, x**2]))
     assert_allclose(lower, expected.quantile(0.025), atol=1e-8)
 
@@ -107,14 +106,14 @@ def test_the_band_follows_noise_that_is_quadratic_in_x(ax):
 def test_the_band_has_each_row_s_own_covariates(ax, second):
     covariates = np.column_stack([X, second])
     post = with_covariates(X, covariates, [0.2, 0.4])
-    drawn = np.interp(X, *line(bw.plots.fit(post, ax=ax, observed=True), "95% of new measurements"))
+    drawn = np.interp(X, *line(bw.plots.fit(post, ax=ax, observed=True), "95% prediction interval"))
     assert_allclose(drawn, post.predict_observed({"x": X}, noise_sd=1, noise_covariates=covariates).quantile(0.025))
 
 
 def test_covariates_unrelated_to_x_are_those_of_one_row(ax):
     covariates = np.column_stack([UNRELATED, UNRELATED**2])
     post = with_covariates(X, covariates, [0.3, 0.2])
-    x, lower = line(bw.plots.fit(post, ax=ax, observed=True), "95% of new measurements with stated sd 1, at the median")
+    x, lower = line(bw.plots.fit(post, ax=ax, observed=True), "95% prediction interval, median noise")
     curve = post.predict({"x": x})
     sd = np.hypot(curve.sd, np.exp(np.median(covariates @ [0.3, 0.2])))
     assert_allclose(lower, stats.norm.ppf(0.025, curve.mean, sd))
@@ -122,9 +121,10 @@ def test_covariates_unrelated_to_x_are_those_of_one_row(ax):
 
 def test_there_is_no_band_where_x_settles_only_some_of_the_covariates(ax):
     x = X.round()
-    bw.plots.fit(with_covariates(x, np.column_stack([x, x * UNRELATED]), [0.2, 0.1]), ax=ax, observed=True)
-    assert not any("new measurements" in label for label in legend(ax))
-    assert "no one band" in ax.get_title()
+    post = with_covariates(x, np.column_stack([x, x * UNRELATED]), [0.2, 0.1])
+    with pytest.warns(bw.FitWarning, match="no one prediction interval"):
+        bw.plots.fit(post, ax=ax, observed=True)
+    assert not any("prediction" in label for label in legend(ax))
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,7 @@ def test_bars_are_the_stated_errors_times_a_learned_scale(ax, relative):
     ends = np.array(ax.containers[0].lines[2][0].get_segments())[..., 1]
     median_scale = scale * np.sqrt(10 / stats.chi2(10).median())
     assert_allclose(np.ptp(ends, axis=1) / 2, rows["sd"] * median_scale, rtol=1e-3)
-    assert "data ± 1 stated sd \N{MULTIPLICATION SIGN} scale" in legend(ax)
+    assert "data ± 1 sd, rescaled" in legend(ax)
 
 
 def forest_half_widths(post, ax):
@@ -157,14 +157,14 @@ def test_the_forest_has_students_t_under_a_learned_scale(ax, relative):
 
 def test_the_funnel_has_students_t_under_a_learned_scale(ax, relative):
     rows, post, scale = relative
-    sd = line(bw.plots.funnel(post, ax=ax), "rows")[1]
+    sd = line(bw.plots.funnel(post, ax=ax), "observed")[1]
     assert_allclose(sd, rows["sd"] * post.hyper["scale"].quantile(0.5))
     edge, level = ax.collections[0].get_paths()[0].vertices.max(axis=0)
     assert_allclose(edge / level * sd, stats.t(10).ppf(0.975) * scale * rows["sd"], rtol=1e-3)
 
 
 def test_residuals_are_in_units_of_the_scaled_errors(ax, relative):
-    z = line(bw.plots.residuals(relative[1], ax=ax), "all rows")[1]
+    z = line(bw.plots.residuals(relative[1], ax=ax), "residuals")[1]
     assert 0.7 < z.std() < 1.3
 
 

@@ -23,13 +23,17 @@ def line(ax, label):
 
 
 def test_forest(ax):
-    bw.plots.forest(POOLED, ax=ax, labels=[f"${n}$" for n in range(13)])
+    bw.plots.forest(POOLED, ax=ax, labels=[f"${n}$" for n in range(13)], true_values=True)
     bars = np.array(ax.collections[0].get_segments())[..., 0]
     assert_allclose(bars.T, stats.norm(BCG["y"], BCG["sd"]).interval(0.95))
-    assert_allclose(line(ax, "true value")[0], POOLED.true_values.mean)
+    assert_allclose(line(ax, "shrunken")[0], POOLED.true_values.mean)
     assert_allclose(ax.patches[0].get_xy()[[0, 2], 0], POOLED.coef[0].interval())
     assert_allclose(ax.lines[-1].get_xdata(), POOLED.predict_observed({}, noise_sd=0)[0].interval())
-    assert [label.get_text() for label in ax.get_yticklabels()[-3:]] == [r"\$12\$", "pooled", "a new row"]
+    assert [label.get_text() for label in ax.get_yticklabels()[-3:]] == [
+        r"\$12\$",
+        "Pooled estimate",
+        "Prediction interval",
+    ]
 
 
 def test_forest_with_moderators_and_a_dropped_row(ax):
@@ -49,13 +53,13 @@ def test_forest_with_moderators_and_a_dropped_row(ax):
 
 @pytest.mark.parametrize("post", [POOLED, SLOPED], ids=["pooled", "moderators"])
 def test_funnel(ax, post):
-    x, sd = line(bw.plots.funnel(post, ax=ax), "rows")
+    x, sd = line(bw.plots.funnel(post, ax=ax), "observed")
     assert_allclose([x, sd], [BCG["y"] - (post is SLOPED) * post.predict(BCG).mean, BCG["sd"]])
     assert ax.yaxis_inverted()
 
 
 def test_learned_noise_is_a_band_clear_of_the_legend(ax):
-    x, lower = line(bw.plots.fit(SLOPED, ax=ax, observed=True, prob=0.8), "80% of new measurements")
+    x, lower = line(bw.plots.fit(SLOPED, ax=ax, observed=True, prob=0.8), "80% prediction interval")
     assert_allclose(lower, SLOPED.predict_observed({"ablat": x}, noise_sd=BCG["sd"].median()).quantile(0.1))
     ax.figure.draw_without_rendering()
     assert ax.get_legend().get_window_extent().y0 > ax.transData.transform([0, ax.dataLim.y1])[1]
@@ -64,5 +68,5 @@ def test_learned_noise_is_a_band_clear_of_the_legend(ax):
 def test_student_residuals(ax):
     post = bw.Model("y ~ ablat", noise=bw.Noise(dof=4)).fit(BCG, noise_sd="sd", rng=0)
     bw.plots.residuals(post, ax=ax)
-    assert_allclose(line(ax, "all rows")[1], (BCG["y"] - post.predict(BCG).mean) / BCG["sd"])
-    assert_allclose(line(ax, "95%")[1], stats.t(4).ppf(0.025))
+    assert_allclose(line(ax, "residuals")[1], (BCG["y"] - post.predict(BCG).mean) / BCG["sd"])
+    assert_allclose(line(ax, "expected 95%")[1], stats.t(4).ppf(0.025))

@@ -210,8 +210,8 @@ def test_a_multilevel_meta_analysis_is_pooled(table, extra):
     V = np.diag(table["sd"] ** 2 + extra**2) + 0.36 * np.equal.outer(*[table["c"].to_numpy()] * 2)
     weights, z = np.linalg.inv(V).sum(axis=0), stats.norm.ppf([0.025, 0.975])
     pooled, variance = weights @ table["y"] / weights.sum(), 1 / weights.sum()
-    ax = bw.plots.forest(post)
-    assert [each.get_text() for each in ax.get_yticklabels()[-2:]] == ["pooled", "a new row"]
+    ax = bw.plots.forest(post, true_values=True)
+    assert [each.get_text() for each in ax.get_yticklabels()[-2:]] == ["Pooled estimate", "Prediction interval"]
     assert_allclose(ax.patches[0].get_xy()[[0, 2], 0], pooled + z * np.sqrt(variance))
     assert_allclose(ax.lines[0].get_xdata(), post.true_values.mean)
     assert_allclose(ax.lines[-1].get_xdata(), pooled + z * np.sqrt(variance + 0.36 + extra**2))
@@ -228,7 +228,7 @@ def test_plots_about_the_populations_curve(table, post):
     X = design(pd.DataFrame({"x": ax.lines[0].get_xdata(), "a": "u", "c": 9, "z": z}))
     sd = np.sqrt(np.sum(X @ cov * X, axis=1) + EXTRA**2 + table["sd"].median() ** 2)
     assert_allclose(ax.lines[2].get_ydata(), X @ mean + stats.norm.ppf(0.975) * sd)
-    for given, fault in [({"by": "b"}, "no grouping"), ({"by": "a", "labels": "x"}, "names rows")]:
+    for given, fault in [({"by": "b"}, "no grouping"), ({"by": "a", "labels": "x"}, "is for the rows")]:
         with pytest.raises(bw.InputError, match=fault):
             bw.plots.forest(post, **given)
 

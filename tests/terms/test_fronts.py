@@ -129,11 +129,11 @@ def test_plots(table):
     ax, mean = bw.plots.forest(post, by="a"), post.effects["a"].mean
     order = mean[:, 0].argsort()
     assert [each.get_text().replace("\\", "") for each in ax.get_yticklabels()] == [post.levels["a"][i] for i in order]
-    assert_allclose([panel.lines[1].get_xdata() for panel in ax.child_axes], mean[order].T)
+    assert_allclose([panel.lines[0].get_xdata() for panel in ax.child_axes], mean[order].T)
     ax = bw.plots.fit(post, x="x")
     along = {"x": ax.lines[0].get_xdata()}
     assert_allclose(ax.lines[0].get_ydata(), post.predict(along, effects=False).mean)
-    assert "population" in ax.get_title()
+    assert ax.lines[0].get_label() == "population curve"
     plt.close("all")
 
 
