@@ -316,6 +316,10 @@ class Distribution(ABC):
         """A new distribution, of these entries."""
         return Selection(self, which)
 
+    def _one_by_one(self, which: Array) -> Distribution:
+        """These entries, at the least cost. Each has its right distribution, but they may lack their correlations."""
+        return self if np.array_equal(which, np.arange(self._size)) else self._take(which)
+
     def _linear(self, A: Array) -> Distribution:
         """A new distribution, of the (K, M) matrix times the entries."""
         return Combination(self, A)
@@ -426,6 +430,9 @@ class Selection(Distribution):
     def _monte_carlo_error(self) -> tuple[Array, Array]:
         mean_error, sd_error = self._whole._monte_carlo_error()
         return mean_error[self._which], sd_error[self._which]
+
+    def _one_by_one(self, which: Array) -> Distribution:
+        return self._whole._one_by_one(self._which[which])
 
     @property
     def _mean(self) -> Array:

@@ -82,6 +82,14 @@ class Predictive(Distribution):
         self._verify()
         return Predictive(self._fit, self._rows_of(which))
 
+    def _one_by_one(self, which: Array) -> Distribution:
+        if self._query.X is None or len(which) >= self._size:
+            return super()._one_by_one(which)
+        self._verify()
+        entries = Predictive(self._fit, self._query.take(which))
+        entries._noise = self._noise and self._noise.of(self._noise.stated.rows_alone(which))
+        return entries
+
     def _linear(self, A: Array) -> Distribution:
         self._verify()
         fit = self._fit

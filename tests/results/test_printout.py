@@ -95,6 +95,11 @@ def test_the_digits_follow_the_sd(y, sd, expected):
     assert cells(bw.Model("y ~ 1").fit({"y": [y]}, noise_sd=sd)) == [["Intercept", *expected.split()]]
 
 
+def test_a_value_without_spread_is_its_own_interval():
+    answer = bw.Model("y ~ 0 + x").fit(FIVE, noise_sd=1).predict({"x": [0]})
+    assert cells(answer) == [["0"] * 6]
+
+
 def test_few_draws_give_few_digits():
     post = bw.Model("y ~ x").fit(FIVE, noise_sd=1)
     for draws, decimals in ((100, 1), (1_000_000, 3)):
@@ -219,3 +224,23 @@ def test_printing_does_not_raise_once_a_large_x_has_changed(monkeypatch):
     answer = post.predict(X)
     X += 1
     assert "X has changed" in prose(post) and "X has changed" in prose(answer)
+
+
+@pytest.mark.parametrize(
+    ("formula", "arguments"),
+    [
+        ("wave ~ 1", {"kernel": bw.kernels.Matern32(2, 1, columns="x")}),
+        ("wave ~ 1", {"kernel": bw.kernels.RBF(2, 1, columns="x", by="g")}),
+        ("shifted ~ x + (1 | g)", {"group_sd": 1}),
+        ("decay = a[1 | g] * exp(-x / tau) + base", {"parameters": TAU, "group_sd": 1}),
+    ],
+)
+def test_the_ends_of_a_long_table_are_those_of_the_whole(formula, arguments):
+    with warnings.catch_warnings(action="ignore"):
+        post = bw.Model(formula, **arguments).fit(TABLE, noise_sd=0.3, method="optimize")
+    new = {"x": np.linspace(0, 12, 70), "g": ["a", "new", "c", "b", "d"] * 14}
+    answer = post.predict_observed(new, noise_sd=np.linspace(0.1, 2, 70), new_levels=True)
+    shown = {int(row[0]): list(map(float, row[-4:])) for row in cells(answer) if row[0] != "..."}
+    whole = answer.to_frame().iloc[list(shown)]
+    assert list(shown) == [0, 1, 2, 3, 4, 65, 66, 67, 68, 69]
+    assert (np.abs(whole - np.array(list(shown.values()))).max(axis=1) <= whole["sd"] / 200).all()

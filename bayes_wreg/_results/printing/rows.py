@@ -68,11 +68,10 @@ def with_gaps(rows: Sequence[Row], positions: Sequence[int]) -> list[Row]:
 
 
 def rows_of(distribution: Any, positions: Sequence[int], labels: Sequence[tuple[str, ...]]) -> list[Row]:
-    """A row for each of some entries of a `Distribution`. No other entry's quantiles are computed."""
+    """A row for each of some entries of a `Distribution`. The others are not computed, where that can be spared."""
     if not positions:
         return []
-    if list(positions) != list(range(distribution._size)):
-        distribution = distribution._take(np.array(positions))
+    distribution = distribution._one_by_one(np.array(positions))
 
     with quietly() as notices, np.errstate(all="ignore"):
         moments = [distribution.mean.ravel(), distribution.sd.ravel()]
@@ -84,6 +83,8 @@ def rows_of(distribution: Any, positions: Sequence[int], labels: Sequence[tuple[
     for entry, note in enumerate(distribution._notes):
         values = numbers[entry].tolist()
         mean, sd, lower, upper = values
+        if sd == 0:  # Its quantiles are computed with a tiny sd in place of 0.
+            lower = upper = mean
         place = last_place(sd, upper - lower, errors[entry])
 
         remarks: tuple[str, ...] = (note,) if note else ()
