@@ -93,7 +93,7 @@ def test_a_bad_level_stops_no_other_and_its_rows_are_the_whole_tables():
     assert summary.loc[("A1", ""), :"upper"].isna().all() and "row 10" in summary.loc[("A1", ""), "note"]
     assert "χ²" in summary.loc[("B2", "x"), "note"] and summary.loc[("A2", "x"), "note"] == ""
     assert_allclose(summary.loc["A2", ["lower", "upper"]], fits["A2"].coef.interval(0.5))
-    assert "1 more failed: 'A1'" in repr(fits) and "Warning for 'B2': χ²" in repr(fits)
+    assert all(text in repr(fits) for text in ("1 more failed", "Error for well 'A1'", "Warning for well 'B2': χ²"))
     assert LINE.fit_each(table, by="well", missing="drop").summary().loc[("A1", "x"), "n_rows"] == 11
 
 

@@ -23,6 +23,7 @@ from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.labels import Labels, NoEntryError, matrix_over, positions
 from bayes_wreg._results.marginals import Empirical, Marginals
 from bayes_wreg._results.printing.caption import Caption, printout_of
+from bayes_wreg._results.printing.printout import Printout
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -283,13 +284,18 @@ class Distribution(ABC):
         draws = self._sample(size, generator(rng)) if size and self._size else np.empty(0)
         return draws.reshape(size, *self._shape)
 
+    @cached_property
+    def _printout(self) -> Printout:
+        """It is kept, since a notebook asks for both the text and the HTML."""
+        return printout_of(self)
+
     @shows_progress("Summarising")
     def __repr__(self) -> str:
-        return printout_of(self).text()
+        return self._printout.text()
 
     @shows_progress("Summarising")
     def _repr_html_(self) -> str:
-        return printout_of(self).html()
+        return self._printout.html()
 
     def _alone(self, title: Hashable) -> Self:
         """Make this distribution of one value a scalar. It is changed in place, so it must be newly made."""

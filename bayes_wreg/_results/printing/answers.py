@@ -11,7 +11,7 @@ from bayes_wreg._priors.arguments import ByName
 from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._results.fit import Fit
-from bayes_wreg._results.printing.caption import Caption, Inputs, printout_of
+from bayes_wreg._results.printing.caption import Caption, Inputs
 from bayes_wreg._results.printing.fit import alerts, interval_notes, subject, table_rows, warning_notes
 from bayes_wreg._results.printing.printout import Printout
 from bayes_wreg._results.printing.rows import columns_of, notes_on
@@ -47,7 +47,7 @@ class PrintsAsTables:
 
     def _printouts(self: Any) -> list[Printout]:
         """Those of the values. What they all say, such as a warning, is said once."""
-        printouts = [printout_of(value) for value in self.values()]
+        printouts = [value._printout for value in self.values()]
         if not printouts:
             return []
         notes = dict.fromkeys(note for printout in printouts for note in printout.notes)

@@ -17,11 +17,11 @@ _MOST_MESSAGES = 3
 """So many errors are given in full, and as many warnings. The summary holds them all."""
 
 
-def _messages(kind: str, by_level: Mapping[Hashable, str]) -> list[str]:
+def _messages(kind: str, by: str, by_level: Mapping[Hashable, str]) -> list[str]:
     labels = list(by_level)
-    notes = [f"{kind} for {listed([label])}: {by_level[label]}" for label in labels[:_MOST_MESSAGES]]
+    notes = [f"{kind} for {by} {listed([label])}: {by_level[label]}" for label in labels[:_MOST_MESSAGES]]
     if others := labels[_MOST_MESSAGES:]:
-        notes.append(f"{kind}s for {listed(others)} are in summary(), under note.")
+        notes.append(f"{kind}s for {by} {listed(others)} are in summary(), under note.")
     return notes
 
 
@@ -64,14 +64,15 @@ def printout_of_fits(
     heading = f"{len(fits):,} {'fit' if len(fits) == 1 else 'fits'}"
     if fits:
         heading += f" of {subject(fits[labels[0]][0])}"
-    heading += f", by {' and '.join(map(str, by))}"
+    columns = " and ".join(map(str, by))
+    heading += f", by {columns}"
     if errors:
-        heading += f"; {len(errors):,} more failed: {listed(errors)}"
+        heading += f"; {len(errors):,} more failed"
 
     notes = [
         *notes_on(rows),
         *_shared_notes([fit for fit, _ in fits.values()]),
-        *_messages("Error", errors),
-        *_messages("Warning", warnings),
+        *_messages("Error", columns, errors),
+        *_messages("Warning", columns, warnings),
     ]
     return Printout(heading, columns_of(rows, [*map(str, by), ""]), notes)

@@ -18,6 +18,7 @@ _LONGEST_CELL = 60
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 """What would break a line, steer a terminal, reverse the text that follows, or fail to encode."""
 _WHOLE_PART = re.compile(r"-?\d+")
+_TABLE_STYLE = "width: auto; margin: 0 0 1em; white-space: nowrap; font-variant-numeric: tabular-nums"
 
 
 class Column(NamedTuple):
@@ -86,34 +87,36 @@ def _padded(column: Column) -> list[str]:
     """The header and the cells, all of one width on the screen."""
     from rich.cells import cell_len
 
-    header, *cells = map(for_stdout, _cells(column))
-    texts = [header, *(_points_aligned(cells) if column.holds_numbers else cells)]
+    texts = [for_stdout(cell) + " " * count for cell, count in zip(_cells(column), _spaces_after(column), strict=True)]
     width = max(map(cell_len, texts))
     spaces = [" " * (width - cell_len(text)) for text in texts]
     return [space + text if column.holds_numbers else text + space for space, text in zip(spaces, texts, strict=True)]
 
 
-def _points_aligned(numbers: Sequence[str]) -> list[str]:
-    """Numbers with spaces after them, so that their decimal points line up when they are set to the right."""
+def _spaces_after(column: Column) -> list[int]:
+    """For the header and each cell: the spaces after it that make the decimal points of a column of numbers line up."""
+    numbers = column.cells if column.holds_numbers else ()
     tails = {number: len(number) - whole.end() for number in numbers if (whole := _WHOLE_PART.match(number))}
     longest = max(tails.values(), default=0)
-    return [number + " " * (longest - tails.get(number, longest)) for number in numbers]
+    return [0, *(longest - tails.get(cell, longest) for cell in column.cells)]
 
 
 def _escaped(text: str) -> str:
     return escape(_printable(text), quote=False)
 
 
+def _html_cells(column: Column, is_first: bool) -> list[str]:
+    """The header and the cells. Those of the first column head their rows, unless they are numbers."""
+    side = "right" if column.holds_numbers else "left"
+    tags = ["th", *["th" if is_first and not column.holds_numbers else "td"] * len(column.cells)]
+    return [
+        f'<{tag} style="text-align: {side}; padding: 0.25em {1 + count}ch 0.25em 1ch">{_escaped(cell)}</{tag}>'
+        for tag, cell, count in zip(tags, _cells(column), _spaces_after(column), strict=True)
+    ]
+
+
 def _html_table(columns: Sequence[Column]) -> str:
-    """The first column heads the rows, unless it holds numbers."""
-    styles = [f"text-align: {'right' if column.holds_numbers else 'left'}; white-space: nowrap" for column in columns]
-
-    def row(cells: Sequence[str], tags: Sequence[str]) -> str:
-        marked = zip(tags, styles, map(_escaped, cells), strict=True)
-        return "<tr>" + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for tag, style, cell in marked) + "</tr>"
-
-    headers, *rows = zip(*map(_cells, columns), strict=True)
-    head = row(headers, ["th"] * len(columns))
-    tags = ["td" if columns[0].holds_numbers else "th", *["td"] * (len(columns) - 1)]
-    body = "\n".join(row(cells, tags) for cells in rows)
-    return f'<table class="dataframe" style="width: auto">\n<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table>'
+    cells = (_html_cells(column, is_first=not position) for position, column in enumerate(columns))
+    head, *rows = (f"<tr>{''.join(row)}</tr>" for row in zip(*cells, strict=True))
+    lines = [f'<table class="dataframe" style="{_TABLE_STYLE}">', f"<thead>{head}</thead>", "<tbody>", *rows]
+    return "\n".join([*lines, "</tbody>", "</table>"])
