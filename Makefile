@@ -12,7 +12,7 @@ BENCHMARKS ?= accuracy audit calibration auto_priors sound_fits limits_coverage 
 # Without bytecode, each of the many subprocesses would compile its libraries anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs notebooks bench
+.PHONY: demo test test-slow lint docs figures bench
 
 demo: $(VENV)/.plain
 	$(BIN)/bayes-wreg demo
@@ -34,10 +34,10 @@ docs: $(VENV)/.dev
 	rm -rf $(SITE)
 	$(JUPYTER_ENV) PAGES="$(PAGES)" $(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs $(SITE)
 
-# Runs every notebook, and leaves the stored outputs alone. NOTEBOOK_FLAGS=--inplace refreshes them.
-notebooks: $(VENV)/.dev
-	export PATH="$(abspath $(BIN)):$$PATH"; \
-		printf '%s\n' notebooks/*.ipynb | xargs -n 1 -P 2 jupyter execute --timeout 900 $(NOTEBOOK_FLAGS)
+# Stores fresh outputs in the tutorials, for those who read them outside the site, and draws the README's figure.
+figures: $(VENV)/.dev
+	$(JUPYTER_ENV) jupyter execute --inplace --timeout 900 --NotebookClient.record_timing=False docs/tutorials/*.ipynb
+	$(BIN)/python docs/readme_figure.py
 
 # The two variables pin OpenBLAS to an older, slower kernel where they are set.
 bench: $(VENV)/.bench

@@ -5,6 +5,10 @@ import os
 import sys
 from pathlib import Path
 
+from docutils import nodes
+from jupyter_client import KernelManager
+from sphinx.application import Sphinx
+
 import bayes_wreg
 from bayes_wreg.sklearn import BayesianWeightedRegressor as Regressor
 
@@ -55,6 +59,19 @@ nb_output_stderr = "error"
 
 # The notebooks' kernels inherit this. Jupyter's own backend is the one that puts figures on the page.
 os.environ.pop("MPLBACKEND", None)
+# Each kernel would otherwise complain that its connection is not encrypted.
+KernelManager.transport_encryption.default_value = "auto"
+
+
+def drop_empty_outputs(app: Sphinx, page: nodes.document, name: str) -> None:
+    """A long call shows a line of progress and then erases it, which would leave an empty box on the page."""
+    for block in list(page.findall(nodes.literal_block)):
+        if "output" in block["classes"] and not block.astext().strip():
+            block.parent.remove(block)
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("doctree-resolved", drop_empty_outputs)
 
 
 # The API reference

@@ -1,4 +1,4 @@
-"""The Python examples of the README and the docs run, page by page, and their links lead somewhere."""
+"""The README's example prints what the README shows. `make docs` runs the examples of the manual itself."""
 
 import json
 import re
@@ -8,30 +8,36 @@ import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW = {"pymc.md", "combining.md"}
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+TUTORIALS = sorted((ROOT / "docs" / "tutorials").glob("*.ipynb"))
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", README, re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=[pytest.mark.slow] * (page.name in SLOW)) for page in PAGES if examples(page)],
-    ids=lambda page: page.name,
-)
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
-    for number, code in enumerate(examples(page)):
-        exec(compile(code, f"{page.name}, example {number + 1}", "exec"), names)
+def test_the_readme_shows_what_its_example_prints(capsys):
+    (example,) = blocks("python")
+    (shown,) = blocks("text")
+
+    plt.close("all")
+    exec(compile(example, "README.md", "exec"), {})
+    assert len(plt.get_fignums()) == 1
     plt.close("all")
 
+    assert capsys.readouterr().out == shown
 
-@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_stored_notebook_shows_no_stray_warning(notebook):
+
+def test_the_readme_links_lead_somewhere():
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", README)
+    assert targets
+    assert not [target for target in targets if not (ROOT / target).exists()]
+
+
+@pytest.mark.parametrize("notebook", TUTORIALS, ids=lambda path: path.stem)
+def test_a_tutorial_is_stored_with_clean_outputs(notebook):
     """Python prints a warning with the path of the file that caused it, which means nothing to a reader."""
     cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
-    assert not [output for cell in cells for output in cell.get("outputs", []) if output.get("name") == "stderr"]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [output for output in outputs if output.get("name") == "stderr" or output["output_type"] == "error"]
