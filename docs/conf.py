@@ -50,6 +50,8 @@ def pages_not_to_run() -> list[str]:
 nb_execution_mode = "cache"
 nb_execution_cache_path = str(DOCS.parent / "build" / "outputs" / f"{Path(sys.prefix).name}-{package_digest()}")
 nb_execution_excludepatterns = pages_not_to_run()
+if nb_execution_excludepatterns:
+    suppress_warnings = ["myst-nb.lexer"]  # Only a kernel tells the language of a page's cells.
 nb_execution_in_temp = True
 nb_execution_timeout = 900
 nb_execution_show_tb = True
@@ -70,7 +72,14 @@ def drop_empty_outputs(app: Sphinx, page: nodes.document, name: str) -> None:
             block.parent.remove(block)
 
 
+def link_to_included_pages(app: Sphinx, path: Path, parent: str, text: list[str]) -> None:
+    """The README links to two files beside it, which are pages of their own here."""
+    for name in ("CHANGELOG.md", "CONTRIBUTING.md"):
+        text[0] = text[0].replace(f"]({name})", f"]({name.lower()})")
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("include-read", link_to_included_pages)
     app.connect("doctree-resolved", drop_empty_outputs)
 
 
@@ -103,6 +112,7 @@ html_show_copyright = False
 html_sourcelink_suffix = ""
 html_theme_options = {
     "navbar_align": "left",
+    "header_links_before_dropdown": 6,
     "show_toc_level": 2,
     "secondary_sidebar_items": ["page-toc", "download-notebook"],
     "footer_start": [],
