@@ -22,10 +22,12 @@ from bayes_wreg.plots._drawing import plain
 ESTIMATE_OFFSET = 0.15
 """A level's estimate stands this far right of its tick, and its rows to the left."""
 
-_MOST_TICKS = 40
+_JITTER = 0.25
 _BINS = 30
-_MOST_LEVEL_CHARACTERS = 60
-"""Tick labels with more characters than this in all are written upright."""
+_CHARACTERS_PER_INCH = 12.5
+"""The names of levels are written upright if they are denser than this."""
+_TICKS_PER_INCH = 7.5
+"""Even upright, no more names fit."""
 _GOLDEN_RATIO = 0.6180339887
 """Its multiples, modulo 1, fill the unit interval evenly however many there are."""
 
@@ -99,7 +101,11 @@ class Axis:
         """An axis with a slot for each level. Its rows are jittered, without random numbers, left of its tick."""
         rank_in_level = pd.Series(categories.codes).groupby(categories.codes).cumcount().to_numpy()
         jitter = rank_in_level * _GOLDEN_RATIO % 1
-        return cls(categories.name, categories.codes + 0.25 * jitter - 0.25, categories)
+        return cls(categories.name, categories.codes + _JITTER * (jitter - 1), categories)
+
+    def centred(self) -> Axis:
+        """With each level's rows about its tick, for a plot that has no estimates beside them."""
+        return self if self.categories is None else replace(self, position=self.position + _JITTER / 2)
 
     @property
     def is_numeric(self) -> bool:
@@ -145,7 +151,8 @@ class Axis:
     def even_steps(self, count: int) -> Array:
         """So many x that look evenly spaced, from the first row to the last."""
         ends = np.array([self.position.min(), self.position.max()])
-        steps = self.from_screen(np.linspace(*self.to_screen(ends), count))
+        left, right = self.to_screen(ends)
+        steps = self.from_screen(np.linspace(left, right, count))
         steps[[0, -1]] = ends  # Rounding must not take them beyond a spline's outer knots.
         return steps
 
@@ -184,9 +191,10 @@ class Axis:
 
     @staticmethod
     def _set_up_slots(ax: Axes, categories: Categories) -> None:
-        ticks = range(0, len(categories), math.ceil(len(categories) / _MOST_TICKS))
+        inches = ax.bbox.width / ax.figure.dpi
+        ticks = range(0, len(categories), math.ceil(len(categories) / (_TICKS_PER_INCH * inches)))
         labels = [plain(categories.text(tick), 24) for tick in ticks]
-        is_crowded = len(labels) * (1 + max(map(len, labels))) > _MOST_LEVEL_CHARACTERS
+        is_crowded = len(labels) * (1 + max(map(len, labels))) > _CHARACTERS_PER_INCH * inches
         ax.set_xticks(ticks, labels, rotation=90 if is_crowded else 0)
         ax.set_xlim(-0.6, len(categories) - 0.4)
 

@@ -46,9 +46,10 @@ def draw_curve(ax: Axes, axis: Axis, curve: Curve, colour: Any, labels: tuple[st
 def draw_outer_band(ax: Axes, axis: Axis, x: Array, band: Array, look: dict[str, Any], n_curves: int) -> None:
     """Draw a prediction interval, with the color, linestyle and label in `look`."""
     strength = _strength(n_curves)
-    style = look | {"label": once(ax, look["label"]), "linewidth": 0.8 * strength, "alpha": strength, "zorder": 1.5}
+    label = once(ax, look["label"])
+    style: dict[str, Any] = {"color": look["color"], "linewidth": 0.8 * strength, "alpha": strength, "zorder": 1.5}
     if axis.categories is None:
-        ax.plot(x, band, **style | {"label": [style["label"], ""]})
+        ax.plot(x, band, linestyle=look["linestyle"], label=[label, ""], **style)
         ax.fill_between(x, *band.T, color=look["color"], alpha=_shade(0.06, n_curves), linewidth=0, zorder=0.4)
     else:
-        ax.vlines(x, *band.T, **style | {"linestyle": "-"})
+        ax.vlines(x, *band.T, label=label, **style)

@@ -98,7 +98,7 @@ def components(post: Posterior[Any], X: Table | None = None, *, ax: Axes | None 
     sections = {name: section for name, section in sections.items() if _varies(section)}
     if not sections:
         raise InputError(Argument("X"), " holds every input at one value.", cure="Give a range of one of them.")
-    return _draw_apart(ax, sections, prob)
+    return _draw_apart(ax, sections, inputs_of, prob)
 
 
 def _component(inputs: Inputs, name: str, table: pd.DataFrame) -> Distribution:
@@ -152,6 +152,7 @@ def _section(inputs: Inputs, names: list[str], grid: pd.DataFrame | None) -> Sec
         axis = inputs.axis(None, names)
 
     others = [inputs.categories(name) for name in names if name != axis.name and inputs.is_category(name)]
+    others.sort(key=lambda category: category.name not in inputs.population_names)
     split = Split.of_all(inputs.data.n_rows, others)
     if grid is None or axis.name not in grid:
         return Section(inputs, axis.scaled("auto"), split)
@@ -219,7 +220,7 @@ def _standing_on(baseline: Curve, shape: Curve) -> Curve:
 # A panel for each.
 
 
-def _draw_apart(ax: Axes | None, sections: dict[str, Section], prob: float) -> Axes:
+def _draw_apart(ax: Axes | None, sections: dict[str, Section], inputs_of: dict[str, list[str]], prob: float) -> Axes:
     inputs = next(iter(sections.values())).inputs
     curves_of = {
         name: section.curves(partial(_component, inputs, name), prob, through_rows=len(section.subsets) == 1)
@@ -235,7 +236,7 @@ def _draw_apart(ax: Axes | None, sections: dict[str, Section], prob: float) -> A
 
     for panel, (name, section) in zip(panels.main, sections.items(), strict=True):
         curves = curves_of[name]
-        of_shape = _band_of_shape(section, name, curves, prob)
+        of_shape = _band_of_shape(section, name, curves[0], prob) if len(inputs_of[name]) == 1 else None
         interval_name = inputs.interval_name(prob) + (" of the shape" if of_shape else "")
         for curve in of_shape or curves:
             colour = curve.subset.colour or COLOURS[2 if of_shape else 0]
@@ -245,19 +246,18 @@ def _draw_apart(ax: Axes | None, sections: dict[str, Section], prob: float) -> A
         panel.set(xlabel=section.axis.title, ylabel=_title(inputs, name))
 
     panels.main[0].figure.align_ylabels(panels.main)
-    panels.add_legend(_keys(panels, list(sections.values())))
+    panels.add_legend(_keys(panels, list(sections.values()), list(curves_of.values())))
     return panels.main[0]
 
 
-def _band_of_shape(section: Section, name: str, curves: list[Curve], prob: float) -> list[Curve] | None:
+def _band_of_shape(section: Section, name: str, curve: Curve, prob: float) -> list[Curve] | None:
     """The curve with a band that leaves out the uncertainty of its average, if that would hide its shape.
 
     A kernel's curve can rise as a whole while the intercept falls, so the data may say nothing of its level.
     """
     fit = section.inputs.view
-    curve = curves[0]
     hides_shape = np.median(np.diff(curve.band)) > np.ptp(curve.mean) / 2
-    if len(curves) > 1 or len(curve.mean) > _MOST_JOINT or not section.axis.is_numeric or not hides_shape:
+    if not (hides_shape and section.axis.is_numeric and len(curve.mean) <= _MOST_JOINT):
         return None
     values = _component(section.inputs, name, curve.table)
     if fit.level_sd_at_mode(values) <= _ONLY_LEVEL * np.median(fit.sd_at_mode(values)):
@@ -291,13 +291,16 @@ def _draw_partial_residuals(ax: Axes, section: Section, curves: list[Curve], n_p
     Points(inputs, axis, y, "partial residuals", has_bars=False, crowding=n_panels**2).draw(ax, subsets, curves)
 
 
-def _keys(panels: Panels, sections: list[Section]) -> list[Any]:
+def _keys(panels: Panels, sections: list[Section], curves: list[list[Curve]]) -> list[Any]:
     """The legend for all panels. Where their colours stand for different categories, each names its own."""
-    coloured = {panel: s.split for panel, s in zip(panels.main, sections, strict=True) if s.split.colours is not None}
-    keys = keys_of(panels.main, grey=bool(coloured))
-    splits = list(coloured.values())
-    if len({tuple(key.get_label() for key in split.legend_keys()) for split in splits}) == 1:
-        return splits[0].legend_keys() + keys
-    for panel, split in coloured.items():
-        legend(panel, split.legend_keys())
+    levels = {
+        panel: section.split.legend_keys(np.concatenate([curve.subset.rows for curve in drawn]))
+        for panel, section, drawn in zip(panels.main, sections, curves, strict=True)
+        if section.split.colours is not None
+    }
+    keys = keys_of(panels.main, grey=bool(levels))
+    if len({tuple(key.get_label() for key in of_panel) for of_panel in levels.values()}) == 1:
+        return next(iter(levels.values())) + keys
+    for panel, of_panel in levels.items():
+        legend(panel, of_panel)
     return keys

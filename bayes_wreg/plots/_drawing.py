@@ -49,9 +49,9 @@ _CHARACTERS_PER_INCH = 15
 _LEGEND_GAP = 0.12
 """The room to leave below a legend, in inches."""
 _MOST_LEGEND_COLUMNS = 6
-_SPARSE = 10
+_SPARSE = 4
 """Where a bin of the density has no more rows than this, they are drawn one by one."""
-_GREYS = LinearSegmentedColormap.from_list("rows", ["0.85", "0.4"])
+_GREYS = LinearSegmentedColormap.from_list("rows", ["0.85", "0.45"])
 
 measuring_text = partial(ignoring, r"Glyph \d+ .* missing from")
 """Where text is only measured, a missing letter needs no warning. Matplotlib gives its own when it draws."""
@@ -114,7 +114,7 @@ def keys_of(panels: Sequence[Axes], leave_out: Collection[str] = (), grey: bool 
     for ax in panels:
         for artist in sorted(ax.get_legend_handles_labels()[0], key=lambda key: not isinstance(key, Container)):
             if artist.get_label() not in leave_out:
-                keys.setdefault(artist.get_label(), _in_grey(artist) if grey else artist)
+                keys.setdefault(str(artist.get_label()), _in_grey(artist) if grey else artist)
     return list(keys.values())
 
 
@@ -184,7 +184,7 @@ def density(ax: Axes, x: Array, y: Array, x_edges: Array | None = None) -> None:
     ax.use_sticky_edges = False
 
     apart = counts[bins] <= _SPARSE
-    ax.scatter(x[apart], y[apart], 3, "0.3", linewidths=0, rasterized=True, zorder=0.6)
+    ax.scatter(x[apart], y[apart], 2.5, "0.45", linewidths=0, rasterized=True, zorder=0.6)
     ax.plot([], [], "s", color="0.7", label="density of data")
 
 

@@ -94,7 +94,9 @@ class FittedCurves:
             return []
 
         table = pd.concat([rows.curve.table for rows in possible], ignore_index=True)
-        noise = {name: np.concatenate([rows.noise[name] for rows in possible]) for name in possible[0].noise}
+        noise: dict[str, Any] = {
+            name: np.concatenate([rows.noise[name] for rows in possible]) for name in possible[0].noise
+        }
         if self.effects:
             X = self._without_unshown(table)
             measurements = self.inputs.post.predict_observed(X, new_levels=self._has_new_levels, **noise)
@@ -114,7 +116,7 @@ class FittedCurves:
         if groups is None:
             return np.zeros(1, int)
         counts = np.bincount(groups.codes[curve.subset.rows])
-        return np.flatnonzero(counts) if np.count_nonzero(counts) <= MOST_COLOURS else counts.argmax(keepdims=True)
+        return np.flatnonzero(counts) if np.count_nonzero(counts) <= MOST_COLOURS else np.array([counts.argmax()])
 
     def _new_rows(self, curve: Curve, code: int) -> _NewRows | None:
         """New measurements along a curve. None if the fitted rows do not settle their noise."""

@@ -126,7 +126,9 @@ def forest(
     _draw_summaries(ax, inputs, lines, figures, heights)
 
     transformed.set_up(ax)
-    write_columns(ax, lines, heights, figures, "Estimate [95%]" if inputs.view.states_noise else "Estimate", font_size)
+    write_columns(
+        ax, lines, heights, figures, "Estimate [95% CI]" if inputs.view.states_noise else "Estimate", font_size
+    )
     ax.set_xlabel(transformed.title(inputs.data.design.response_name))
     ax.spines[["left", "right", "top"]].set_visible(False)
     legend(ax)
@@ -144,8 +146,9 @@ def _refuse_row_arguments(arguments: dict[str, Any]) -> None:
 def _names(inputs: Inputs, labels: Any) -> list[str]:
     """A name for each fitted row. Without labels or an index it is the row's group, numbered if that has several."""
     data = inputs.data
-    if labels is not None or data.labels:
-        return list(map(label_text, data.labels if labels is None else inputs.per_row(labels, "labels").tolist()))
+    labels = data.labels if labels is None else inputs.per_row(labels, "labels").tolist()
+    if labels is not None:
+        return list(map(label_text, labels))
 
     groups = inputs.subjects
     if groups is None:

@@ -68,7 +68,9 @@ class Forest:
         rows = np.arange(len(y))
         fit = self.inputs.view
         interval = y[:, None] + (fit.stated_errors(rows).interval() if fit.states_noise else np.full(2, np.nan))
-        measured = [Line("row", self.names[row], (y[row], *interval[row]), self.weights[row], row) for row in rows]
+        measured = [
+            Line("row", self.names[row], (y[row], *interval[row]), self.weights[row], row) for row in range(len(y))
+        ]
 
         if self.subgroups is None:
             yield from measured

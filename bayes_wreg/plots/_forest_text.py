@@ -18,6 +18,8 @@ _LARGEST_PLAIN = 1e7
 """Figures that need more than `_MOST_DECIMALS`, or are this large, are written with an exponent."""
 _COLUMN_GAP = 10
 """In points."""
+_TITLE_HEIGHT = 1.3
+"""In lines above the first."""
 _MEASURED_NAMES = 10
 """The widest name is taken to be among so many of the longest."""
 
@@ -42,8 +44,8 @@ def write_columns(ax: Axes, lines: list[Line], heights: Array, figures: Array, t
     for heading, texts in columns.items():
         right_edge += _COLUMN_GAP + max(_width(text, font_size) for text in (heading, max(texts, key=len)))
         style: dict[str, Any] = {"xytext": (right_edge, 0), "textcoords": "offset points", "fontsize": font_size}
-        ax.annotate(heading, (1, 1), xycoords="axes fraction", ha="right", va="bottom", fontweight="bold", **style)
         style |= {"xycoords": ax.get_yaxis_transform(), "ha": "right", "va": "center_baseline"}
+        ax.annotate(heading, (1, heights[0] - _TITLE_HEIGHT), fontweight="bold", annotation_clip=False, **style)
         for text, height, bold in zip(texts, heights, is_bold, strict=True):
             # The heading alone claims the column's room, which spares the layout measuring every line.
             ax.annotate(text, (1, height), fontweight="bold" if bold else "normal", in_layout=False, **style)

@@ -9,14 +9,16 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.gridspec import GridSpec, SubplotSpec
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import AutoLocator, MaxNLocator
 
 from bayes_wreg.plots._drawing import HEIGHT, WIDTH, axes, legend, legend_above
 
 _STRIP = 0.3
 """The height of a strip of residuals, as a share of its panel's."""
-_ASPECT = 0.75
+_ASPECT = 0.7
 """A small panel's height over its width."""
+_TITLE, _TALLEST, _STACKED = 0.25, 2.4, 1.9
+"""In inches: a panel's title, the tallest small panel, and a panel of the full width."""
 _MARGINS = 1.0
 """The inches that the legend and the labels add to the height of small multiples."""
 _MOST_LABELLED = 3
@@ -35,10 +37,10 @@ class Panels:
     @classmethod
     def of(cls, ax: Any, count: int, *, n_columns: int = 0, strips: bool = False, shared: bool = True) -> Panels:
         """Divide the caller's axes, or a new figure. The axes themselves become the first panel."""
-        n_columns = n_columns or (count if count <= 3 else math.ceil(math.sqrt(count)))
+        n_columns = n_columns or _n_columns(count)
         n_rows = math.ceil(count / n_columns)
         heights = [1, _STRIP] if strips else [1]
-        panel_height = min(_ASPECT * WIDTH / n_columns, 2.3 if n_columns > 1 else 1.9)
+        panel_height = min(_ASPECT * WIDTH / n_columns + _TITLE, _TALLEST) if n_columns > 1 else _STACKED
         height = HEIGHT - _MARGINS if count == 1 else n_rows * panel_height
         ax = axes(ax, _MARGINS + height * sum(heights))
         if count == 1 and not strips:
@@ -70,6 +72,8 @@ class Panels:
                 ax.xaxis.get_offset_text().set_visible(False)
             if len(self.main) > 1:
                 ax.tick_params(labelsize="small")
+        if self.n_columns > _MOST_LABELLED and isinstance(lowest[0].xaxis.get_major_locator(), AutoLocator):
+            lowest[0].xaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
         for ax in self._titled(sorted(lowest, key=lambda ax: ax.get_position().x0)):
             ax.set_xlabel(x_title)
 
@@ -93,6 +97,14 @@ class Panels:
             legend_above(self.main[0].figure, keys)
         else:
             legend(self.main[0], keys)
+
+
+def _n_columns(count: int) -> int:
+    """A few panels make one row. More make nearly a square, with the fewest gaps in its last row."""
+    if count <= 3:
+        return count
+    square = math.ceil(math.sqrt(count))
+    return min((square, square + 1), key=lambda n_columns: -count % n_columns)
 
 
 def _place_of(ax: Axes) -> SubplotSpec:

@@ -114,7 +114,7 @@ class Points:
         for bars in bar_sets:
             bars.set_alpha(size / 8)
         is_few = len(self.y) < _FEW_POINTS * self.crowding
-        points.set(zorder=2.7 if is_few else 2.1, alpha=None if is_few else 0.75)
+        points.set(zorder=2.7 if is_few else 2.1, alpha=None if is_few else 0.6)
 
     def _draw_ellipses(self, ax: Axes, subset: Subset, x_sd: Array, y_sd: Array, correlation: Array) -> None:
         """Each ellipse spans one sd each way in x and in y."""

@@ -71,6 +71,7 @@ def residuals(post: Posterior[Any], *, ax: Axes | None = None, x: str | int | No
         if x is None:
             axis = Axis.of(groups)
         groups = None
+    axis = axis.centred()
     colours = groups or Split.of(inputs, axis, inputs.varying).colours
 
     scores = _standardised(post, inputs)

@@ -161,12 +161,12 @@ class Split:
         panel = self.panels.codes[row] if self.panels else 0
         return Subset(rows, panel, colour, MARKERS[shape], LINES[shape], label)
 
-    def legend_keys(self, with_lines: bool = True) -> list[Line2D]:
-        """The legend's entry for each colour, and for each shape."""
+    def legend_keys(self, rows: Array | slice = slice(None), with_lines: bool = True) -> list[Line2D]:
+        """The legend's entry for each colour, and for each shape, among some rows."""
         keys = []
         for categories in filter(None, [self.colours, self.shapes]):
             has_shapes = categories is (self.shapes or self.colours)
-            for code in range(len(categories)):
+            for code in np.unique(categories.codes[rows]):
                 style: dict[str, Any] = {"color": COLOURS[code] if categories is self.colours else INK}
                 if has_shapes:
                     style |= {"marker": MARKERS[code], "markersize": 4, "linestyle": LINES[code] if with_lines else ""}
