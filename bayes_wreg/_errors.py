@@ -96,6 +96,10 @@ class _Message(Exception):
         return sorted({int(row) for piece in self._fault if isinstance(piece, Rows) for row in piece.positions})
 
     @property
+    def _without_cure(self) -> str:
+        return "".join(map(str, self._fault))
+
+    @property
     def cure(self) -> str:
         """What to do about it: the end of the message."""
         return "".join(map(str, self._cure))

@@ -19,6 +19,9 @@ _PAIRS = 200
 _HEAVY = 5.0
 """The kurtosis beyond which the error of an sd is too skewed to judge."""
 
+_LEAST_SHARE_OF_VARIANCE = 0.95
+"""Unless the tails are heavy, 20,000 independent draws show the variance to within 1.5%."""
+
 _LARGEST_CORRELATION = 1 - 1e-8
 """Closer to ±1 than this, rounding decides a correlation's last digits."""
 
@@ -82,9 +85,7 @@ def compare(draws: Array, claim: Moments, reference: Array | None = None) -> Agr
     constant = claim.sd <= 4 * EPS * np.abs(claim.mean)
     compressed = np.zeros_like(constant)
     if reference is not None:
-        with np.errstate(all="ignore"):
-            kurtosis = np.mean(((reference - claim.mean) / claim.sd) ** 4, axis=0)
-        compressed = ~constant & ~(kurtosis < _HEAVY)
+        compressed = ~constant & _has_heavy_tails(claim, reference)
         if compressed.any():
             draws, claim = _compress(draws, claim, reference, compressed)
 
@@ -122,6 +123,13 @@ def compare(draws: Array, claim: Moments, reference: Array | None = None) -> Agr
         compressed=compressed,
         n_comparisons=int(2 * n_varying + n_varying * (n_varying - 1) // 2),
     )
+
+
+def _has_heavy_tails(claim: Moments, reference: Array) -> Array:
+    """The mask of the quantities whose moments do not exist, or rest on a tail that draws seldom or never reach."""
+    with np.errstate(all="ignore"):
+        squares = ((reference - claim.mean) / claim.sd) ** 2
+        return ~((np.mean(squares**2, axis=0) < _HEAVY) & (np.mean(squares, axis=0) > _LEAST_SHARE_OF_VARIANCE))
 
 
 def _at_least_two_chains(draws: Array) -> Array:

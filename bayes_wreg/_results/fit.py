@@ -118,11 +118,15 @@ class Fit:
             other.__dict__["central"] = self.central
         return other
 
+    def with_active(self, components: Array) -> Fit:
+        """With its moments taken over just these components."""
+        other = replace(self)
+        other.__dict__["active"] = components
+        return other
+
     def in_form(self, form: str) -> Fit:
         """The same components, each solved in `form`."""
-        other = replace(self, solver=plan(self.problem, form, pointwise=form == "dual"))
-        other.__dict__["active"] = self.active
-        return other
+        return replace(self, solver=plan(self.problem, form, pointwise=form == "dual")).with_active(self.active)
 
     def rows(self, what: str) -> Observations:
         """The rows as they were fitted, for something called `what` that needs them."""

@@ -1,110 +1,209 @@
-"""The plot of a `Check`: each method's answer, side by side."""
+"""The plot of a `Check`: each posterior's density over PyMC's draws, with the MAP marked."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from scipy.ndimage import gaussian_filter1d
 
 from bayes_wreg._common import Array
-from bayes_wreg._errors import InputError
+from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.check import Check
-from bayes_wreg.plots._drawing import COLOURS, axes, caption, plain
+from bayes_wreg._results.distribution import Distribution
+from bayes_wreg.plots._drawing import COLOURS, axes, plain
 
-_MOST_ROWS = 20
+_MOST_PANELS = 12
+_BINS = 40
+_STEPS_PER_BIN = 5
+"""The density is drawn on a grid that is this much finer than the histogram."""
+_TAIL = 0.001
+"""The share of the posterior that may lie beyond each end of an axis."""
+_FARTHEST = 5.0
+"""A heavy tail is cut off this many interquartile ranges from the median, so that the bulk can be seen."""
+_SMOOTHING = 0.2
+"""The bandwidth for a posterior that is itself made of draws, in interquartile ranges. It suits a few thousand."""
+
+# The layout, in inches.
+_PANEL_HEIGHT = 1.85
+_BELOW_PANEL = 0.55
+_BESIDE_PANEL = 0.25
+_LEGEND_HEIGHT = 0.3
 
 
-class _Method(NamedTuple):
-    """A way to compute the posterior, and its columns in the check's table."""
+@dataclass(frozen=True)
+class _Panel:
+    """One row of the check's table. The fit's `density` is that between successive `edges`."""
 
     name: str
-    mean_column: str
-    sd_column: str | None
-    marker: str
-
-
-_METHODS = (
-    _Method("primal", "primal_mean", "primal_sd", "o"),
-    _Method("dual", "dual_mean", "dual_sd", "s"),
-    _Method("MAP", "map", None, "D"),
-    _Method("MCMC", "mcmc_mean", "mcmc_sd", "^"),
-)
+    draws: Array
+    edges: Array
+    density: Array
+    mean: float
+    map: float
+    is_off: bool
 
 
 @shows_progress("Plotting")
-def check(check: Check, *, ax: Axes | None = None) -> Axes:
-    """Draw each quantity's mean ± 1 sd by the primal, the dual, the MAP and PyMC's draws.
-
-    All are measured from the closed form's mean in units of its sd, so bars that agree run from −1 to 1. The margin
-    gives `z_mean` and `z_sd`, in red beyond the limit. Of more than 20 quantities, those furthest off are shown.
+def check(check: Check, *, names: str | Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
+    """Draw each posterior's density, in its own units, over a histogram of PyMC's draws, and mark the MAP.
 
     Parameters
     ----------
     check
         The result of `Posterior.check`.
+    names
+        The rows of `check.table` to draw, a panel each. By default they are any that fail, the learned values and the
+        coefficients, up to 12 in all.
     ax
         Where to draw; by default a new figure.
 
     Returns
     -------
     matplotlib.axes.Axes
+        The frame around the panels, which are its `child_axes`.
 
     Notes
     -----
-    The title gives the check's status and its first reason. Correlations are judged but not drawn.
+    With several learned values, the MAP is the mode of their joint density, and need not lie at the peak of each one's
+    own. A check that did not pass says so above the panels, and a panel whose draws differ from the fit is marked.
     """
     if not isinstance(check, Check):
         raise InputError(f"bw.plots.check takes the Check that post.check() returns, not {type(check).__name__}.")
+    rows = check._leading_rows(_MOST_PANELS) if names is None else _rows_named(check, names)
+    by_row = dict(_panels(check, rows))
 
-    largest_z = check.table[["z_mean", "z_sd"]].abs().fillna(np.inf).max(axis=1).to_numpy()
-    shown = np.sort(np.argsort(-largest_z, kind="stable")[:_MOST_ROWS])
-    table = check.table.iloc[shown]
+    n_columns = 2 if len(rows) == 4 else min(len(rows), 3 if len(rows) <= 9 else 4)
+    n_lines = math.ceil(len(rows) / n_columns)
+    ax = axes(ax, height=_LEGEND_HEIGHT + _PANEL_HEIGHT * (n_lines + 2.4 / (n_lines * n_columns) ** 0.75 / 2))
+    ax.set_axis_off()
+    if check.status != "pass":
+        ax.set_title(f"Check: {check.status}", fontsize="medium")
 
-    ax = axes(ax, height=2.2 + 0.4 * len(table))
-    _draw_methods(ax, table)
-    ax.set_yticks(np.arange(len(table)), [plain(name, 32) for name in table.index])
-    legend_room = 0.12 * (len(table) + 4)  # About an eighth of the axis, which is in rows of the table.
-    ax.set(ylim=(len(table) - 0.5, -0.5 - legend_room), xlabel="mean ± 1 sd, in sds of the closed form")
-    _write_z_scores(ax, table, largest_z[shown] > check._limit)
-
-    title = f"Check: {check.status}"
-    if len(table) < len(check.table):
-        title += f" (the {len(table)} furthest off, of {len(check.table):,})"
-    caption(ax, title, *check._remarks[:1])
-    ax.legend(ncols=4, loc="upper center", fontsize="small", frameon=False)
+    for position, (row, bounds) in enumerate(zip(rows, _grid(ax, n_lines, n_columns), strict=False)):
+        inset = ax.inset_axes(bounds)
+        _draw(inset, by_row[row])
+        if position % n_columns == 0:
+            inset.set_ylabel("density")
+    _legend(ax)
     return ax
 
 
-def _reference(table: pd.DataFrame, moment: str) -> pd.Series:
-    """The closed form's "mean" or "sd" of each quantity. That of the draws stands in where it does not exist."""
-    return table[[f"primal_{moment}", f"dual_{moment}", f"mcmc_{moment}"]].bfill(axis=1).iloc[:, 0]
+def _rows_named(check: Check, names: str | Sequence[str]) -> Array:
+    known = list(check.table.index)
+    names = list(names) if np.iterable(names) and not isinstance(names, str) else [names]  # type: ignore[list-item]
+    if not names:
+        raise InputError(Argument("names"), " is empty.", cure=f"Choose from {listed(known)}.")
+    for name in names:
+        if name not in known:
+            fault = f" has {name!r}, which is no row of check.table.{near_miss(name, known)}"
+            raise InputError(Argument("names"), fault, cure=f"Choose from {listed(known)}.")
+    return np.array([known.index(name) for name in names])
 
 
-def _draw_methods(ax: Axes, table: pd.DataFrame) -> None:
-    centre = _reference(table, "mean")
-    unit = _reference(table, "sd")
-    unit = unit.where(unit > 0, 1.0)
+# The numbers.
 
-    for guide in (-1, 0, 1):
-        ax.axvline(guide, color="0.85", linewidth=0.8, zorder=0)
-    for index, method in enumerate(_METHODS):
-        if table[method.mean_column].isna().all():
+
+def _panels(check: Check, rows: Array) -> Iterator[tuple[int, _Panel]]:
+    """Each of `rows` with its panel. The entries of one variable are computed together."""
+    compared = check._compared
+    first = 0
+    for variable, distribution, all_draws in zip(
+        compared.variables, compared.distributions, compared.draws, strict=True
+    ):
+        own_rows = np.unique(rows[(rows >= first) & (rows < first + len(variable.rows))])
+        entries = own_rows - first
+        first += len(variable.rows)
+        if not len(entries):
             continue
-        mean = (table[method.mean_column] - centre) / unit
-        sd = None if method.sd_column is None else table[method.sd_column] / unit
-        heights = np.arange(len(table)) + 0.17 * (index - 1.5)
-        style: dict[str, Any] = {"color": COLOURS[index], "markersize": 4, "elinewidth": 1.3, "label": method.name}
-        ax.errorbar(mean, heights, xerr=sd, fmt=method.marker, **style)
+
+        draws = all_draws[..., entries].reshape(-1, len(entries))
+        modes = check.table["map"].to_numpy()[own_rows]
+        is_drawn = compared.is_made_of_draws and not variable.is_gaussian
+        edges, densities = _densities(distribution._take(entries), draws, modes, smooth=is_drawn)
+        for column, row in enumerate(own_rows):
+            curve = (edges[:, column], densities[:, column])
+            marks = (compared.mean[row], modes[column], check._is_off[row])
+            yield row, _Panel(compared.rows[row], draws[:, column], *curve, *marks)
 
 
-def _write_z_scores(ax: Axes, table: pd.DataFrame, is_beyond_limit: Array) -> None:
-    margin = ax.secondary_yaxis("right")
-    texts = [f"{row.z_mean:+.1f}, {row.z_sd:+.1f}" for row in table.itertuples()]
-    margin.set_ticks(np.arange(len(table)), texts, fontsize="small")
-    margin.set_ylabel("z of the draws' mean, and of their sd", fontsize="small")
-    for label, is_beyond in zip(margin.get_yticklabels(), is_beyond_limit, strict=True):
-        if is_beyond:
-            label.set(color="crimson", fontweight="bold")
+def _densities(posterior: Distribution, draws: Array, modes: Array, smooth: bool) -> tuple[Array, Array]:
+    """Edges (F + 1, M) that span the posterior, the draws and the mode; and the density (F, M) between them."""
+    levels = [_TAIL, 0.25, 0.5, 0.75, 1 - _TAIL]
+    low, lower_quartile, median, upper_quartile, high = posterior.quantile(levels).T
+    spread = upper_quartile - lower_quartile
+    low = np.maximum(low, median - _FARTHEST * spread)
+    high = np.minimum(high, median + _FARTHEST * spread)
+
+    # Draws that disagree with the fit must show too.
+    must_show = np.vstack([low, high, modes, *np.quantile(draws, [0.1, 0.9], axis=0)])
+    low = np.nanmin(must_show, axis=0)
+    high = np.nanmax(must_show, axis=0)
+    padding = np.where(high > low, 0.0, np.maximum(np.abs(low), 1.0) / 2)  # For a value that is known exactly.
+
+    edges = np.linspace(low - padding, high + padding, _BINS * _STEPS_PER_BIN + 1)
+    steps = edges[1] - edges[0]
+    densities = np.diff(posterior.cdf(edges), axis=0) / steps
+    if smooth:
+        bandwidths = np.maximum(_SMOOTHING * spread / steps, 1.0)
+        densities = np.column_stack(list(map(gaussian_filter1d, densities.T, bandwidths)))
+    return edges, densities
+
+
+# The drawing.
+
+
+def _grid(ax: Axes, n_lines: int, n_columns: int) -> Iterator[tuple[float, float, float, float]]:
+    """The panels' bounds within `ax`, line by line, with room for the legend above and for each one's labels below."""
+    width, height = ax.bbox.size / ax.figure.dpi
+    beside = min(_BESIDE_PANEL / width, 0.3 / n_columns)
+    below = min(_BELOW_PANEL / height, 0.5 / n_lines)
+    top = 1 - min(_LEGEND_HEIGHT / height, 0.2)
+
+    across = (1 + beside) / n_columns
+    down = (top + below) / n_lines
+    for line in range(n_lines):
+        for column in range(n_columns):
+            yield column * across, top - (line + 1) * down + below, across - beside, down - below
+
+
+def _draw(ax: Axes, panel: _Panel) -> None:
+    bins = panel.edges[::_STEPS_PER_BIN]
+    counts, _ = np.histogram(panel.draws, bins)
+    ax.stairs(counts / len(panel.draws) / np.diff(bins), bins, fill=True, color="0.82", label="MCMC draws")
+
+    centres = (panel.edges[1:] + panel.edges[:-1]) / 2
+    ax.plot(centres, panel.density, color=COLOURS[0], linewidth=1.6, label="posterior density")
+    if bins[0] <= panel.mean <= bins[-1]:
+        ax.axvline(panel.mean, color="0.15", linewidth=1.0, label="posterior mean")
+    elif np.isfinite(panel.mean):  # A heavy tail has drawn it far from the bulk.
+        ax.text(1, 0.5, f"mean {panel.mean:.4g}", transform=ax.transAxes, ha="right", fontsize="small")
+    if np.isfinite(panel.map):
+        ax.axvline(panel.map, color=COLOURS[1], linewidth=1.6, linestyle=(0, (3, 2)), label="MAP")
+    if panel.is_off:
+        ax.text(1, 1, "draws differ", transform=ax.transAxes, ha="right", va="top", color="crimson", fontsize="small")
+
+    ax.margins(x=0.03, y=0.1)
+    ax.use_sticky_edges = False
+    ax.set_ylim(bottom=0)
+    ax.set_yticks([])
+    ax.spines[["left", "right", "top"]].set_visible(False)
+    ax.set_xlabel(plain(panel.name, 30))
+    ax.tick_params(labelsize="small")
+    ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=2))
+    formatter = ScalarFormatter(useMathText=True)
+    formatter.set_powerlimits((-3, 5))
+    ax.xaxis.set_major_formatter(formatter)
+
+
+def _legend(ax: Axes) -> None:
+    handles = {}
+    for inset in ax.child_axes:
+        handles |= dict(zip(*inset.get_legend_handles_labels()[::-1], strict=True))
+    style = {"fontsize": "small", "frameon": False, "borderaxespad": 0, "columnspacing": 1.5}
+    ax.legend(handles.values(), handles.keys(), loc="upper center", ncols=len(handles), **style)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_fn
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import get_mode
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
 
 from bayes_wreg._common import Array
 
@@ -49,11 +53,26 @@ def interpreted() -> Iterator[None]:
         yield
 
 
+@node_rewriter([pt.add, pt.mul])
+def _in_pairs(graph: Any, node: Any) -> list[Any] | None:
+    """Rewrite a sum or product of many arrays as several of two."""
+    return [reduce(node.op, node.inputs)] if len(node.inputs) > 2 else None
+
+
+def interpreted_function(model: pm.Model, outputs: Any) -> Callable[[dict[str, Array]], Any]:
+    """A function of a point of the model, which is run as Python.
+
+    There NumPy adds or multiplies two arrays, but three would be taken entry by entry, at a hundred times the cost.
+    """
+    after_all_others = 100
+    mode = get_mode("FAST_COMPILE").register((in2out(_in_pairs), after_all_others))
+    with interpreted():
+        return model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore", mode=mode)
+
+
 def at_some_point(model: pm.Model, expressions: Sequence[Any]) -> list[Array]:
     """The expressions' values near the model's initial point. They may depend on its random variables."""
     with interpreted():
         point = make_initial_point_fn(model=model, jitter_rvs=set(model.free_RVs), return_transformed=True)(0)
-        function = model.compile_fn(
-            model.replace_rvs_by_values(expressions), inputs=model.value_vars, on_unused_input="ignore"
-        )
+        function = interpreted_function(model, model.replace_rvs_by_values(expressions))
         return [np.asarray(value) for value in function(point)]

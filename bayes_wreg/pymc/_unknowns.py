@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +16,7 @@ from bayes_wreg._priors.families import Flat, LogFlat, Prior
 from bayes_wreg._priors.parameter import Parameter, Values
 from bayes_wreg._priors.ranges import LogUniform
 from bayes_wreg._problem.problem import Problem
-from bayes_wreg.pymc._correlations import lkj
+from bayes_wreg.pymc._correlations import lkj, lkj_log_jacobian, raw_name, raw_values
 
 
 def tensor(value: Any) -> Any:
@@ -46,15 +47,23 @@ def _random(parameter: Parameter) -> Any:
     pm.modelcontext(None).add_coords(parameter.axes)
     if isinstance(parameter, Correlations):
         return lkj(parameter)
-    if len({type(prior) for prior in parameter.priors}) == 1:
+    if _has_one_family(parameter):
         return _variable(parameter.trace_name, parameter.priors, parameter.positive[0], parameter.dim)
 
     # Entries whose priors are of different families need a variable each.
-    entries = zip(parameter.entry_names, parameter.priors, parameter.positive, strict=True)
-    stacked = pt.stack(
-        [_variable(name.replace("/", "_"), (prior,), positive, None) for name, prior, positive in entries]
-    )
+    entries = zip(_variable_names(parameter), parameter.priors, parameter.positive, strict=True)
+    stacked = pt.stack([_variable(name, (prior,), positive, None) for name, prior, positive in entries])
     return pm.Deterministic(parameter.trace_name, stacked, dims=parameter.dim)
+
+
+def _has_one_family(parameter: Parameter) -> bool:
+    return len({type(prior) for prior in parameter.priors}) == 1
+
+
+def _variable_names(parameter: Parameter) -> list[str]:
+    if _has_one_family(parameter):
+        return [parameter.trace_name]
+    return [name.replace("/", "_") for name in parameter.entry_names]
 
 
 def _variable(name: str, priors: tuple[Prior, ...], positive: bool, dim: str | None) -> Any:
@@ -75,3 +84,30 @@ def _variable(name: str, priors: tuple[Prior, ...], positive: bool, dim: str | N
         values = [getattr(prior, argument) for prior in priors]
         arguments[argument] = tensor(values if dim else values[0])
     return family(name, **arguments, dims=dim)
+
+
+def free_values(parameters: Iterable[Parameter], values: Values) -> dict[str, Any]:
+    """The free variables, by name, that give some hyperparameters these values."""
+    free = {}
+    for parameter in parameters:
+        value = values[parameter.name]
+        if isinstance(parameter, Correlations):
+            free[raw_name(parameter)] = raw_values(parameter, value)
+            continue
+        parts = [value] if _has_one_family(parameter) else value
+        for name, prior, part in zip(_variable_names(parameter), parameter.priors, parts, strict=False):
+            free |= {f"log_{name}": np.log(part)} if isinstance(prior, LogFlat | LogUniform) else {name: part}
+    return free
+
+
+def log_jacobian(problem: Problem, model: pm.Model) -> Any:
+    """log |det ∂hyperparameters/∂free variables|, up to a constant."""
+    total = tensor(0.0)
+    for parameter in problem.parameters:
+        if isinstance(parameter, Correlations):
+            total += lkj_log_jacobian(parameter, model[raw_name(parameter)])
+            continue
+        for name, prior in zip(_variable_names(parameter), parameter.priors, strict=False):
+            if isinstance(prior, LogFlat | LogUniform):
+                total += model[f"log_{name}"].sum()
+    return total

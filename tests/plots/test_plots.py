@@ -6,7 +6,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from numpy.testing import assert_allclose
@@ -224,36 +223,6 @@ def test_a_row_without_a_residual_is_left_out(ax):
     with pytest.warns(bw.FitWarning, match="z is NaN for row 2"):
         bw.plots.residuals(post, ax=ax)
     assert_allclose(line(ax, "residuals")[1], [-(0.5**0.5), 0.5**0.5])
-
-
-def checked(post, shift):
-    """A check against exact draws, moved by `shift` sds."""
-    w = post.coef.sample(4000, rng=0).reshape(4, 1000, -1) + shift * post.coef.sd
-    draws = xr.Dataset({"w": (("chain", "draw", "coef"), w)}, {"coef": post.coef_names})
-    return post.check(trace=xr.DataTree.from_dict({"posterior": draws}))
-
-
-def test_check_shows_each_method_and_marks_what_failed(crews, ax):
-    check = checked(crews, np.array([0, 0, 0.5, 0, 0, 0]))
-    assert bw.plots.check(check, ax=ax) is ax
-    assert legend(ax) == ["primal", "dual", "MAP", "MCMC"]
-    offset, _, sd = bars(ax, 3)
-    assert_allclose(offset, (check.table["mcmc_mean"] - crews.coef.mean) / crews.coef.sd)
-    assert_allclose(sd, check.table["mcmc_sd"] / crews.coef.sd)
-    assert ax.get_title().startswith("Check: fail")
-    ax.figure.savefig(io.BytesIO())
-    red = [label.get_color() == "crimson" for label in ax.child_axes[0].get_yticklabels()]
-    assert red == [False, False, True, False, False, False]
-
-
-def test_a_long_check_shows_the_worst_rows(ax):
-    post = bw.Model().fit(pd.DataFrame(np.eye(30)).add_prefix("$^").add_suffix("^^$"), np.zeros(30), noise_sd=1)
-    bw.plots.check(checked(post, np.arange(30) == 29), ax=ax)
-    ax.figure.savefig(io.BytesIO())
-    assert legend(ax) == ["primal", "MAP", "MCMC"]
-    assert len(ax.get_yticks()) == 20
-    assert ax.get_yticklabels()[-1].get_text() == r"\$^29^^\$"
-    assert "20 furthest off, of 30" in ax.get_title()
 
 
 @pytest.mark.parametrize(

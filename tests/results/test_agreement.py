@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.signal import lfilter
 
 from bayes_wreg._results.agreement import Moments, compare, limit
@@ -37,3 +38,13 @@ def test_one_wrong_correlation_among_thousands_is_found():
     draws[..., 7] = 0.15 * draws[..., 3] + np.sqrt(1 - 0.15**2) * draws[..., 7]
     found = compare(draws, claim())
     assert found.pairs[np.abs(found.z_correlation) > limit([found])].tolist() == [[3, 7]]
+
+
+def test_an_sd_that_rests_on_a_tail_which_no_draw_reaches():
+    """This log-normal has an sd of 9 million, of which 20,000 draws show only a small part."""
+    law = stats.lognorm(4)
+    claim = Moments(*np.array([[law.mean()], [law.std()]]), np.array([[law.var()]]), np.zeros(1), np.zeros(1))
+    rng = np.random.default_rng(0)
+    agreement = compare(law.rvs((4, 1000, 1), random_state=rng), claim, law.rvs((20_000, 1), random_state=rng))
+    assert agreement.compressed.all()
+    assert np.abs([agreement.z_mean, agreement.z_sd]).max() < limit([agreement])

@@ -60,7 +60,7 @@ def exact_draws(post):
 
 def assert_status(check, status, reason=""):
     assert check.status == status, check
-    assert reason in str(check)
+    assert reason in " ".join(str(check).split())
 
 
 @pytest.mark.slow
@@ -176,8 +176,8 @@ def test_two_crews_with_prior_and_noise_learned():
     check = model.fit(CREWS["x"], CREWS["y"], noise_group=CREWS["crew"], rng=0).check(rng=0)
     assert_status(check, "pass")
     assert list(check.table.index[-3:]) == ["prior_precision", "scale[apprentice]", "scale[expert]"]
-    assert check.table["map"].isna().all()
-    assert check.table["dual_sd"].notna().all()
+    assert check.table.notna().all(axis=None)
+    assert "confirms the MAP." in str(check)
 
 
 @pytest.mark.slow
