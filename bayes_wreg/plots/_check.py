@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,8 @@ from bayes_wreg._errors import Argument, InputError, listed, near_miss
 from bayes_wreg._progress import shows_progress
 from bayes_wreg._results.check import Check
 from bayes_wreg._results.distribution import Distribution
-from bayes_wreg.plots._drawing import COLOURS, axes, plain
+from bayes_wreg.plots._drawing import COLOURS, INK, caption, keys_of, plain
+from bayes_wreg.plots._panels import Panels
 
 _MOST_PANELS = 12
 _BINS = 40
@@ -28,12 +28,8 @@ _FARTHEST = 5.0
 """A heavy tail is cut off this many interquartile ranges from the median, so that the bulk can be seen."""
 _SMOOTHING = 0.2
 """The bandwidth for a posterior that is itself made of draws, in interquartile ranges. It suits a few thousand."""
-
-# The layout, in inches.
-_PANEL_HEIGHT = 1.85
-_BELOW_PANEL = 0.55
-_BESIDE_PANEL = 0.25
-_LEGEND_HEIGHT = 0.3
+_MOST_COLUMNS = 3
+"""More would leave no room for a name such as `group_corr.g[Intercept, x]`."""
 
 
 @dataclass(frozen=True)
@@ -61,42 +57,39 @@ def check(check: Check, *, names: str | Sequence[str] | None = None, ax: Axes | 
         The rows of `check.table` to draw, a panel each. By default they are any that fail, the learned values and the
         coefficients, up to 12 in all.
     ax
-        Where to draw; by default a new figure.
+        The axes to divide into panels; by default those of a new figure.
 
     Returns
     -------
     matplotlib.axes.Axes
-        The frame around the panels, which are its `child_axes`.
+        The first panel. Its `figure` holds them all.
 
     Notes
     -----
     With several learned values, the MAP is the mode of their joint density, and need not lie at the peak of each one's
-    own. A check that did not pass says so above the panels, and a panel whose draws differ from the fit is marked.
+    own. A check that did not pass says so above the first panel, and a panel whose draws differ from the fit is marked.
     """
     if not isinstance(check, Check):
         raise InputError(f"bw.plots.check takes the Check that post.check() returns, not {type(check).__name__}.")
     rows = check._leading_rows(_MOST_PANELS) if names is None else _rows_named(check, names)
     by_row = dict(_panels(check, rows))
 
-    n_columns = 2 if len(rows) == 4 else min(len(rows), 3 if len(rows) <= 9 else 4)
-    n_lines = math.ceil(len(rows) / n_columns)
-    ax = axes(ax, height=_LEGEND_HEIGHT + _PANEL_HEIGHT * (n_lines + 2.4 / (n_lines * n_columns) ** 0.75 / 2))
-    ax.set_axis_off()
-    if check.status != "pass":
-        ax.set_title(f"Check: {check.status}", fontsize="medium")
+    n_columns = 2 if len(rows) == 4 else min(len(rows), _MOST_COLUMNS)
+    panels = Panels.of(ax, len(rows), n_columns=n_columns, shared=False)
+    for panel_ax, row in zip(panels.main, rows, strict=True):
+        _draw(panel_ax, by_row[row])
+    for panel_ax in panels.main[::n_columns]:
+        panel_ax.set_ylabel("density")
 
-    for position, (row, bounds) in enumerate(zip(rows, _grid(ax, n_lines, n_columns), strict=False)):
-        inset = ax.inset_axes(bounds)
-        _draw(inset, by_row[row])
-        if position % n_columns == 0:
-            inset.set_ylabel("density")
-    _legend(ax)
-    return ax
+    if check.status != "pass":
+        caption(panels.main[0], f"Check: {check.status}")
+    panels.add_legend(keys_of(panels.main))
+    return panels.main[0]
 
 
 def _rows_named(check: Check, names: str | Sequence[str]) -> Array:
     known = list(check.table.index)
-    names = list(names) if np.iterable(names) and not isinstance(names, str) else [names]  # type: ignore[list-item]
+    names = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
     if not names:
         raise InputError(Argument("names"), " is empty.", cure=f"Choose from {listed(known)}.")
     for name in names:
@@ -158,20 +151,6 @@ def _densities(posterior: Distribution, draws: Array, modes: Array, smooth: bool
 # The drawing.
 
 
-def _grid(ax: Axes, n_lines: int, n_columns: int) -> Iterator[tuple[float, float, float, float]]:
-    """The panels' bounds within `ax`, line by line, with room for the legend above and for each one's labels below."""
-    width, height = ax.bbox.size / ax.figure.dpi
-    beside = min(_BESIDE_PANEL / width, 0.3 / n_columns)
-    below = min(_BELOW_PANEL / height, 0.5 / n_lines)
-    top = 1 - min(_LEGEND_HEIGHT / height, 0.2)
-
-    across = (1 + beside) / n_columns
-    down = (top + below) / n_lines
-    for line in range(n_lines):
-        for column in range(n_columns):
-            yield column * across, top - (line + 1) * down + below, across - beside, down - below
-
-
 def _draw(ax: Axes, panel: _Panel) -> None:
     bins = panel.edges[::_STEPS_PER_BIN]
     counts, _ = np.histogram(panel.draws, bins)
@@ -180,7 +159,7 @@ def _draw(ax: Axes, panel: _Panel) -> None:
     centres = (panel.edges[1:] + panel.edges[:-1]) / 2
     ax.plot(centres, panel.density, color=COLOURS[0], linewidth=1.6, label="posterior density")
     if bins[0] <= panel.mean <= bins[-1]:
-        ax.axvline(panel.mean, color="0.15", linewidth=1.0, label="posterior mean")
+        ax.axvline(panel.mean, color=INK, linewidth=1.0, label="posterior mean")
     elif np.isfinite(panel.mean):  # A heavy tail has drawn it far from the bulk.
         ax.text(1, 0.5, f"mean {panel.mean:.4g}", transform=ax.transAxes, ha="right", fontsize="small")
     if np.isfinite(panel.map):
@@ -193,17 +172,9 @@ def _draw(ax: Axes, panel: _Panel) -> None:
     ax.set_ylim(bottom=0)
     ax.set_yticks([])
     ax.spines[["left", "right", "top"]].set_visible(False)
-    ax.set_xlabel(plain(panel.name, 30))
+    ax.set_xlabel(plain(panel.name, 32))
     ax.tick_params(labelsize="small")
     ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=2))
     formatter = ScalarFormatter(useMathText=True)
     formatter.set_powerlimits((-3, 5))
     ax.xaxis.set_major_formatter(formatter)
-
-
-def _legend(ax: Axes) -> None:
-    handles = {}
-    for inset in ax.child_axes:
-        handles |= dict(zip(*inset.get_legend_handles_labels()[::-1], strict=True))
-    style = {"fontsize": "small", "frameon": False, "borderaxespad": 0, "columnspacing": 1.5}
-    ax.legend(handles.values(), handles.keys(), loc="upper center", ncols=len(handles), **style)
