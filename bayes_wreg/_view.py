@@ -104,6 +104,12 @@ class View:
         """The sd of `mean_at_mode`."""
         return np.sqrt(self._fit.central.variance(_query_of(curve)))
 
+    @staticmethod
+    def share_moments(curve: Distribution, measurements: Distribution) -> None:
+        """Spare new measurements the solves that have been made for the curve at the same rows."""
+        assert isinstance(curve, Predictive) and isinstance(measurements, Predictive)
+        measurements._reuse_moments_of(curve)
+
     def components(self, X: Any) -> dict[str, Distribution]:
         """As `Posterior.components`, where the rows may also be in levels that the fit never saw."""
         return components(self._fit, observe_at(self.design, X, True, True))

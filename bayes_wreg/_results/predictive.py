@@ -186,6 +186,11 @@ class Predictive(Distribution):
             return self._moments_in_units_at_mode
         return self._fit.moments(self._query_in_units)
 
+    def _reuse_moments_of(self, other: Predictive) -> None:
+        """Take over whatever moments of the curve another distribution of the same query has computed."""
+        for name in vars(other).keys() & {"_units_at_mode", "_units", "_moments_in_units_at_mode", "_all_moments"}:
+            vars(self)[name] = vars(other)[name]
+
     @property
     def _solves_again(self) -> bool:
         """Whether there are several blocks, each of which costs a solve of all the fitted rows at every point."""

@@ -28,13 +28,19 @@ _SLOT_WIDTH = 0.85
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """The posterior mean and band for one subset of the rows. `table` holds all the inputs at each `position`."""
+    """The posterior mean and band for one subset of the rows.
+
+    Attributes:
+        table: All the inputs at each `position`.
+        joint: The prediction of all the curves that were computed with this one.
+    """
 
     subset: Subset
     position: Array
     table: pd.DataFrame
     mean: Array
     band: Array
+    joint: Distribution
 
 
 class Section:
@@ -99,7 +105,7 @@ class Section:
         ends = np.cumsum([len(table) for _, _, table in layouts])[:-1]
         bands = np.split(predicted.interval(prob), ends)
         means = np.split(self.inputs.view.centre(predicted), ends)
-        return [Curve(*layout, mean, band) for layout, mean, band in zip(layouts, means, bands, strict=True)]
+        return [Curve(*layout, mean, band, predicted) for layout, mean, band in zip(layouts, means, bands, strict=True)]
 
     def _layouts(self, predict: Predict, through_rows: bool) -> list[tuple[Subset, Array, pd.DataFrame]]:
         """Each curve's subset, its positions along the axis, and its inputs there."""

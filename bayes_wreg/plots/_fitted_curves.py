@@ -100,6 +100,8 @@ class FittedCurves:
         if self.effects:
             X = self._without_unshown(table)
             measurements = self.inputs.post.predict_observed(X, new_levels=self._has_new_levels, **noise)
+            if [rows.curve for rows in possible] == curves:
+                self.inputs.view.share_moments(curves[0].joint, measurements)
         else:
             measurements = self.inputs.view.in_new_levels(self.inputs.as_fitted(table), noise)
 

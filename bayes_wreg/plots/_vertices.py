@@ -19,9 +19,9 @@ BLOCK_NUMBERS = 2**22
 """A curve is evaluated in blocks of rows whose design matrix holds about this many numbers."""
 
 _MOST_VERTICES = 50_000
-_FIRST_VERTICES = 300
+_FIRST_VERTICES = 160
 """The curves start with about this many evenly spaced vertices among them, and each with a number in this range."""
-_FIRST_VERTICES_EACH = (30, 120)
+_FIRST_VERTICES_EACH = (30, 80)
 _GOLDEN = 0.381966
 """Where a segment is probed. A period that divides the segment could also divide half of it."""
 _NARROWEST = 1e-7
