@@ -16,13 +16,14 @@ from bayes_wreg._results.loo_mixture import reweighted
 
 
 @np.errstate(all="ignore")
-def leave_each_out(fit: Fit) -> LeftOut:
+def leave_each_out(fit: Fit, with_z: bool = True) -> LeftOut:
     """The predictive density of each row given the others, by the most exact method that the fit allows.
 
-    One Gaussian has a closed form. A mixture of Gaussians is reweighted. Any other noise needs draws.
+    One Gaussian has a closed form. A mixture of Gaussians is reweighted. Any other noise needs draws. There the
+    normal scores cost more than the densities, and may be left as NaN unless `with_z`.
     """
     if not fit.problem.is_gaussian:
-        return from_draws(fit, fit.problem.likelihood)
+        return from_draws(fit, fit.problem.likelihood, with_z)
     if not fit.learned.is_single:
         return reweighted(fit)
 
@@ -45,7 +46,7 @@ def loo(fit: Fit) -> Any:
     from bayes_wreg._results.elpd import elpd
 
     rows = fit.rows("loo").rows
-    left_out = leave_each_out(fit)
+    left_out = leave_each_out(fit, with_z=False)
     if left_out.is_alone.any():
         raise InputError(
             "Leave-one-out is undefined for ",

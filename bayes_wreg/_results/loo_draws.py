@@ -5,6 +5,7 @@ an error so large that it says nothing, and bridge sampling between the two sets
 
 A kernel or a small group follows each row closely, so that draws of the curve say little of where the other rows would
 put it. The curve is then integrated out, given the other rows' unknowns (Vehtari et al. 2016, JMLR 17, 103).
+So it is, before any refit, for a measured row that pins a coefficient, as a subject's first pins its amplitude.
 """
 
 from __future__ import annotations
@@ -44,9 +45,9 @@ _BLOCK_SIZE = 2**21
 """How many pairs of a draw and a row are held at once."""
 _SILENCED = 1e3
 """The error that silences a row, in ranges of y."""
-_CHAINS = 16
-"""The chains of a refit. They advance together, so many short ones cost less than a few long ones."""
-_DRAWS = 400
+_CHAINS = 4
+_DRAWS = 1600
+"""Of a refit. The sampler itself runs more and shorter chains, where those cost less."""
 _BRACKET_MARGIN = 50
 """The log ratio of two evidences is sought this far beyond the log ratios of the densities at the draws."""
 _LEAST_ONE_LESS_LEVERAGE = 1e-6
@@ -71,11 +72,15 @@ class _Residuals(NamedTuple):
 
 
 class _Curves(NamedTuple):
-    """The residuals from the curves that are to be reweighted, and from those of the fit to all rows."""
+    """The residuals from the curves that are to be reweighted, and from those of the fit to all rows.
+
+    `log_prior_change` (B, M) is how each draw's log prior density changes without each row.
+    """
 
     to_reweight: _Residuals
     fitted: _Residuals
     is_accurate: Array | bool = True
+    log_prior_change: Array | float = 0.0
 
 
 def good_k(fit: Fit) -> float:
@@ -91,18 +96,34 @@ def _effective_draws(log_weights: Array) -> Array:
     return np.exp(2 * logsumexp(log_weights, axis=0) - logsumexp(2 * log_weights, axis=0))
 
 
-def from_draws(fit: Fit, likelihood: Likelihood) -> LeftOut:
+def from_draws(fit: Fit, likelihood: Likelihood, with_z: bool) -> LeftOut:
     """Leave each row out. The draws always have the same seed, so a fit has one answer."""
-    data = fit.rows("loo")
+    problem = fit.problem
+    n_rows = fit.rows("loo").n_rows
     rng = np.random.default_rng(0)
     rows_at_once = _BLOCK_SIZE // len(fit.active)
-    blocks = [_importance_sampled(fit, likelihood, rows, rng) for rows in slices(data.n_rows, rows_at_once)]
-    log_density, log_fitted, z, pareto_k, is_reliable = map(np.concatenate, zip(*blocks, strict=True))
+
+    def sampled(rows: slice | Array, curves: _Curves) -> _Sampled:
+        return _importance_sampled(fit, likelihood.of(problem.rows.noise.rows_alone(rows)), curves, with_z)
+
+    integrates_all = bool(problem.terms) and problem.is_conjugate
+    blocks = [
+        sampled(rows, _integrated_curves(fit, rows) if integrates_all else _drawn_curves(fit, rows, rng))
+        for rows in slices(n_rows, rows_at_once)
+    ]
+    results = _Sampled(*map(np.concatenate, zip(*blocks, strict=True)))
 
     alone = lone_rows(fit)[0]
+    if not integrates_all:
+        failed = np.setdiff1d(np.flatnonzero(~results.is_reliable & _is_gaussian_row(fit)), alone)
+        for rows in (failed[block] for block in slices(len(failed), rows_at_once)):
+            for field, second_try in zip(results, sampled(rows, _in_place_of_refits(fit, rows)), strict=True):
+                field[rows] = second_try
+
+    log_density, log_fitted, z, pareto_k, is_reliable = results
     log_density[alone] = np.nan
     z[alone] = np.nan
-    unreliable = ~is_reliable & ~np.isnan(z)
+    unreliable = ~is_reliable & ~np.isnan(log_density)
 
     refits = np.flatnonzero(unreliable)[:MOST_REFITS]
     with Progress("Refitting", total=len(refits)) as progress:
@@ -115,50 +136,60 @@ def from_draws(fit: Fit, likelihood: Likelihood) -> LeftOut:
     return LeftOut(log_density, log_fitted, z, unreliable, pareto_k)
 
 
+def _is_gaussian_row(fit: Fit) -> Array:
+    """The mask of rows that have no unknown of their own, such as the measured rows beside some limits."""
+    likelihood = fit.problem.likelihood
+    is_gaussian = np.full(fit.problem.data.n_rows, _has_gaussian_curves(fit) and not likelihood.allows_outliers)
+    is_gaussian[likelihood.limited] = False
+    return is_gaussian
+
+
 def _drawn_curves(fit: Fit, rows: slice, rng: np.random.Generator) -> _Curves:
     """One draw of the curve from each component."""
     drawn = _Residuals(*fit.draw_residuals(rows, rng))
     return _Curves(drawn, drawn)
 
 
-def _integrated_curves(fit: Fit, noise: Likelihood, rows: slice) -> _Curves:
+def _integrated_curves(fit: Fit, rows: slice | Array) -> _Curves:
     """The curve's Gaussian in each component, with each row's own measurement taken out of it again.
 
     Without a row of leverage h, the curve's variance and the completed row's residual are both 1 / (1 − h) times as
-    large. That variance is added to the noise's.
+    large. That variance is added to the noise's. Where the fit did not keep the rows' unknowns, these must have none.
     """
     problem = fit.problem
     values = problem.split(fit.learned.points[fit.active])
     completed = fit.solver.completed(fit.learned, fit.active)
-    assert completed is not None
-    shifts = 0.0 if completed.shifts is None else completed.shifts[:, rows]
+    multipliers = 1.0 if completed is None else completed.multipliers[:, rows]
+    shifts = 0.0 if completed is None or completed.shifts is None else completed.shifts[:, rows]
 
     mean, variance = fit.moments(problem.query(problem.rows).take(rows))
     residuals = problem.rows.response[rows] - mean
     fitted = _Residuals({**values, ADDED_VARIANCE: variance}, residuals)
 
-    one_less_leverage = 1 - variance * completed.multipliers[:, rows] / noise.variance(values)
+    noise = problem.likelihood.of(problem.rows.noise.rows_alone(rows))
+    one_less_leverage = 1 - variance * multipliers / noise.variance(values)
     is_accurate = np.all(one_less_leverage >= _LEAST_ONE_LESS_LEVERAGE, axis=0)
     inflation = 1 / one_less_leverage.clip(_LEAST_ONE_LESS_LEVERAGE)
     from_others = inflation * (residuals + shifts) - shifts
     return _Curves(_Residuals({**values, ADDED_VARIANCE: inflation * variance}, from_others), fitted, is_accurate)
 
 
-def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.random.Generator) -> _Sampled:
+def _in_place_of_refits(fit: Fit, rows: Array) -> _Curves:
+    """`_integrated_curves` of rows with much leverage. They are also much of Jeffreys' prior, which a refit changes."""
+    values = fit.problem.split(fit.learned.points[fit.active])
+    log_prior_change = fit.problem.mean.log_flat_prior_without_rows(values, rows)
+    return _integrated_curves(fit, rows)._replace(log_prior_change=log_prior_change)
+
+
+def _importance_sampled(fit: Fit, noise: Likelihood, curves: _Curves, with_z: bool) -> _Sampled:
     """Leave out each of some rows, by weighting every draw with the inverse of that row's likelihood."""
     from bayes_wreg._results.pareto import smoothed_weights
 
     n_draws = len(fit.active)
-    noise = likelihood.of(fit.problem.rows.noise.rows_alone(rows))
-    curves = (
-        _integrated_curves(fit, noise, rows)
-        if fit.problem.terms and fit.problem.is_conjugate
-        else _drawn_curves(fit, rows, rng)
-    )
     values, residuals = curves.to_reweight
     log_likelihood = noise.log_density(values, residuals)
 
-    log_weights, pareto_k = smoothed_weights(log_likelihood)
+    log_weights, pareto_k = smoothed_weights(log_likelihood - curves.log_prior_change)
     if noise.stated.limits is not None:
         # If nearly every draw meets a limit, the weights are 1 plus a tiny heavy-tailed part, and k sees only that
         # part. Such a row is sound as long as no draw has over 1% of the weight, nor 40 times its share.
@@ -166,16 +197,21 @@ def _importance_sampled(fit: Fit, likelihood: Likelihood, rows: slice, rng: np.r
         pareto_k[(noise.stated.limits != 0) & is_met] = 0
 
     log_density = logsumexp(log_weights + log_likelihood, axis=0)
-    log_fitted = logsumexp(noise.log_density(*curves.fitted), axis=0) - np.log(n_draws)
-    log_below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
-    log_above = logsumexp(log_weights + noise.log_sf(values, residuals), axis=0)
+    as_fitted = log_likelihood if curves.fitted is curves.to_reweight else noise.log_density(*curves.fitted)
+    log_fitted = logsumexp(as_fitted, axis=0) - np.log(n_draws)
+
+    z = np.full(len(log_density), np.nan)
+    if with_z:
+        log_below = logsumexp(log_weights + noise.log_cdf(values, residuals), axis=0)
+        log_above = logsumexp(log_weights + noise.log_sf(values, residuals), axis=0)
+        z = normal_score(log_below, log_above)
 
     # A row that pins the curve keeps the draws from where the other rows would put it, and k cannot see that.
     row_precision = noise.working_precisions(values, residuals).mean(axis=0)
     leverage = row_precision * residuals.var(axis=0)
     is_efficient = _effective_draws(log_weights) >= _LEAST_EFFICIENCY * n_draws
     is_reliable = (pareto_k <= good_k(fit)) & (leverage <= _GOOD_K) & is_efficient & curves.is_accurate
-    return _Sampled(log_density, log_fitted, normal_score(log_below, log_above), pareto_k, is_reliable)
+    return _Sampled(log_density, log_fitted, z, pareto_k, is_reliable)
 
 
 def _silenced(fit: Fit, row: int, rng: np.random.Generator) -> Fit | None:

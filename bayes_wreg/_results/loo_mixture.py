@@ -97,9 +97,10 @@ def reweighted(fit: Fit) -> LeftOut:
     log_evidence = fit.learned.log_evidence
     if len(refits) and np.isnan(log_evidence):
         log_evidence = log_integral(fit.solver)
+    log_prior = fit.problem.mean.log_flat_prior(fit.problem.split(fit.learned.points)) if len(refits) else 0.0
     with Progress("Refitting", total=len(refits)) as progress:
         for row in refits:
-            refitted = log_evidence + _log_ratio_without(fit, row)
+            refitted = log_evidence + _log_ratio_without(fit, row, log_prior)
             if np.isfinite(refitted):
                 log_density[row] = refitted
                 unreliable[row] = False
@@ -110,10 +111,11 @@ def reweighted(fit: Fit) -> LeftOut:
     return LeftOut(log_density, sums.fitted, normal_score(sums.below - total, sums.above - total), unreliable)
 
 
-def _log_ratio_without(fit: Fit, row: int) -> float:
+def _log_ratio_without(fit: Fit, row: int, log_prior: Array | float) -> float:
     """What to add to the fit's log evidence to get log p(yₙ | the others), or NaN if the refit fails.
 
     That is minus the log evidence of the other rows, with a correction that gives both evidences those rows' prior.
+    `log_prior` is the fit's own `log_flat_prior` at its points.
     """
     points = fit.learned.points
     try:
@@ -122,7 +124,6 @@ def _log_ratio_without(fit: Fit, row: int) -> float:
             log_evidence = log_integral(solver)
     except InputError:
         return np.nan
-    values = fit.problem.split(points)
-    prior_change = solver.problem.mean.log_flat_prior(values) - fit.problem.mean.log_flat_prior(values)
+    prior_change = solver.problem.mean.log_flat_prior(fit.problem.split(points)) - log_prior
     prior_change = np.nan_to_num(prior_change + np.zeros(len(points)), nan=-np.inf)
     return float(logsumexp(prior_change, b=fit.learned.weights) - log_evidence)

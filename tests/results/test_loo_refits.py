@@ -49,3 +49,19 @@ def test_a_score_that_cannot_be_had_is_nan_and_so_is_the_total():
         result = post.loo()
     assert np.isnan([result.elpd, result.elpd_i[6]]).all()
     assert np.isfinite(result.elpd_i[:6]).all()
+
+
+@pytest.mark.slow
+def test_a_measured_row_that_pins_an_amplitude_needs_no_refit(monkeypatch):
+    monkeypatch.setattr("bayes_wreg._results.loo_draws.MOST_REFITS", 0)
+    t = np.array([0.0, 2, 2.5, 3, 3.5, 4, 8])
+    y = np.array([5.6, 1.7, 1.6, 1.0, 0.95, 0.6, 0.3])
+    model = bw.Model("y = a * exp(-k * t)", parameters={"k": bw.LogNormal(np.log(0.5), 0.04)})
+    result = model.fit({"t": t, "y": y}, noise_sd=0.2, below=t == 8, rng=0).loo()
+
+    a, k = (axis.reshape(-1, 1) for axis in np.meshgrid(np.linspace(2, 8, 1201), np.linspace(0.4, 0.6, 101)))
+    column = np.exp(-k * t)
+    by_row = np.where(t == 8, stats.norm.logcdf(y, a * column, 0.2), stats.norm.logpdf(y, a * column, 0.2))
+    log_prior = stats.lognorm.logpdf(k[:, 0], 0.04, scale=0.5) + np.log(np.linalg.norm(column[:, 1:], axis=1))
+    without = log_prior + by_row[:, 1:].sum(axis=1)
+    assert result.elpd_i[0] == pytest.approx(logsumexp(without + by_row[:, 0]) - logsumexp(without), abs=0.04)
