@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 Key: TypeAlias = Hashable | slice | Sequence[Hashable] | Array
 _DRAWS = 200_000
 """How many draws stand in for a distribution function that has no closed form."""
+_MOST_DRAWS_AT_ONCE = 2**18
+"""Even one number's draw may need dozens of others beside it, such as all the hyperparameters."""
 _SAMPLE_BLOCK = 2**23
 """How many numbers are drawn at a time, where only a part of each draw is kept."""
 
@@ -280,9 +282,14 @@ class Distribution(ABC):
             With `size` as the first axis.
         """
         size = count(size, "size", 0)
-        require_memory(3.0 * size * self._size, f"{size:,} draws of {self._size:,} values", "Ask for fewer.")
-        draws = self._sample(size, generator(rng)) if size and self._size else np.empty(0)
-        return draws.reshape(size, *self._shape)
+        cure = ("Ask for fewer draws with ", Argument("size"), ", or index the entries that you need first.")
+        require_memory(3.0 * size * self._size, f"Making {size:,} draws of {self._size:,} values", cure)
+        if not (size and self._size):
+            return np.empty((size, *self._shape))
+
+        rng = generator(rng)
+        blocks = [self._sample(block.stop - block.start, rng) for block in slices(size, _MOST_DRAWS_AT_ONCE)]
+        return (blocks[0] if len(blocks) == 1 else np.concatenate(blocks)).reshape(size, *self._shape)
 
     @cached_property
     def _printout(self) -> Printout:

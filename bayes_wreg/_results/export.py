@@ -180,7 +180,7 @@ def _prediction_groups(
     mean = posterior.predicted_mean(new_rows.data, rng)
     predictions: Variables = {naming.mean: (new_rows.row_axis, mean)}
     if new_rows.noise_is_known:
-        predictions[naming.response] = (new_rows.row_axis, mean + posterior.noise_at(new_rows.data, mean, rng))
+        predictions[naming.response] = (new_rows.row_axis, posterior.measured_at(new_rows.data, mean, rng))
     return {"predictions": predictions, "predictions_constant_data": input_variables(new_rows.data, new_rows.row_axis)}
 
 

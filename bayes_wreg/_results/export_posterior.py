@@ -75,11 +75,10 @@ class PosteriorDraws:
             return self.mean_at(data)
         return self.fit.draw(problem.query(data), self.components, rng, self.widening)
 
-    def noise_at(self, data: Observations, mean: Array, rng: np.random.Generator) -> Array:
-        """The errors of measurements at new rows, which have this `mean`."""
-        problem = self.fit.problem
-        likelihood = problem.likelihood.of(data.noise)
-        return self.widening * likelihood.draw({**problem.split(self.points), MEAN: mean}, len(self.points), rng)
+    def measured_at(self, data: Observations, mean: Array, rng: np.random.Generator) -> Array:
+        """Measurements at new rows, which have this `mean`."""
+        noise = self.fit.problem.likelihood.of(data.noise)
+        return self.fit.with_noise_added(mean.copy(), noise, self.points, self.widening, rng)
 
     def _log_likelihood(self) -> Array:
         problem = self.fit.problem

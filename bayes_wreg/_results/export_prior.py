@@ -5,10 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from bayes_wreg._common import Array, slices
-from bayes_wreg._likelihoods.likelihood import MEAN, log_gaussian, log_normal
+from bayes_wreg._likelihoods.likelihood import log_gaussian, log_normal
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._results.fit import Fit
 from bayes_wreg._results.variables import Variables, drawn_parameters
+
+_MEANS_AT_ONCE = 2**18
+"""Over draws and rows, so that only the result is large."""
 
 
 def draw_prior(fit: Fit, n_draws: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -26,16 +29,17 @@ def draw_prior_predictive(fit: Fit, points: Array, w: Array, rng: np.random.Gene
     """A response (B, N) for each of the draws of `draw_prior`: the mean, plus any random terms, plus the noise."""
     problem = fit.problem
     data = problem.rows
-    values = problem.split(points)
     n_draws = len(w)
 
-    y = problem.mean.at(values, w, data)
+    y = np.empty((n_draws, data.n_rows))
+    for block in slices(n_draws, _MEANS_AT_ONCE // data.n_rows):
+        y[block] = problem.mean.at(problem.split(points[block]), w[block], data)
     if problem.terms:
         # Draws that share their hyperparameters share one factor of the terms' covariance.
         batch_size = n_draws if (points == points[0]).all() else 1
         for batch in slices(n_draws, batch_size):
             y[batch] += fit.solver.structure.draw_terms(problem.split(points[batch.start]), len(y[batch]), rng)
-    return y + problem.likelihood.draw({**values, MEAN: y}, n_draws, rng)
+    return fit.with_noise_added(y, problem.likelihood, points, np.ones((n_draws, 1)), rng)
 
 
 def log_prior(fit: Fit, points: Array, w: Array | None) -> Variables:

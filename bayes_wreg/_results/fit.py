@@ -10,13 +10,13 @@ from operator import add
 
 import numpy as np
 
-from bayes_wreg._common import Array, require_memory
+from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Notices
 from bayes_wreg._gaussian.arrow import Pairs, WithLevelNoise
 from bayes_wreg._gaussian.solution import RowSolution, Solution
 from bayes_wreg._inference.learned import Learned
-from bayes_wreg._likelihoods.likelihood import MEAN
+from bayes_wreg._likelihoods.likelihood import MEAN, Likelihood
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.description import Description
 from bayes_wreg._problem.problem import Problem
@@ -30,6 +30,8 @@ MOST_SOLVES = 1000
 _MOST_THINNING = 4
 """Where every component needs a solve of its own, draws are thinned evenly to about that many. They are never thinned
 by more than this factor, which is that of a default fit, so that more draws still give more precise answers."""
+_DRAWN_AT_ONCE = 2**20
+"""How many numbers are drawn at a time, so that only the result is large."""
 _AVERAGING = "Averaging over the hyperparameters"
 
 
@@ -214,14 +216,34 @@ class Fit:
             mean = self.mean(query)
             return mean + widening * (self.draw(query, components, rng) - mean)
         distinct, which = np.unique(components, return_inverse=True)
-        draws = np.empty((len(components), self.problem.size(query)))
+        n_values = self.problem.size(query)
+        draws_at_once = _DRAWN_AT_ONCE // max(1, n_values)
+        if self.solver.structure.reads_rows:  # Each block may then factor a covariance of the values again.
+            draws_at_once = max(draws_at_once, n_values)
+
+        draws = np.empty((len(components), n_values))
         local = np.empty(len(distinct), int)
         for positions, part in self._parts(query, distinct):
             local[:] = -1
             local[positions] = np.arange(len(positions))
-            rows = np.flatnonzero(local[which] >= 0)
-            draws[rows] = part.draw(local[which[rows]], rng) + query.offset
+            of_part = np.flatnonzero(local[which] >= 0)
+            for rows in (of_part[block] for block in slices(len(of_part), draws_at_once)):
+                draws[rows] = part.draw(local[which[rows]], rng) + query.offset
         return draws
+
+    def with_noise_added(
+        self, curves: Array, noise: Likelihood, points: Array, widening: Array, rng: np.random.Generator
+    ) -> Array:
+        """Turn draws (B, M) of the curve into measurements, in place. `points` are the draws' hyperparameters."""
+        n_values = curves.shape[1]
+        draws_at_once = _DRAWN_AT_ONCE // max(1, n_values)
+        if not noise.stated.covariance.uncorrelated.all():  # Each block factors the noise's covariance again.
+            draws_at_once = max(draws_at_once, n_values)
+
+        for block in slices(len(curves), draws_at_once):
+            values = {**self.problem.split(points[block]), MEAN: curves[block]}
+            curves[block] += widening[block] * noise.draw(values, block.stop - block.start, rng)
+        return curves
 
     def given_inputs(
         self, values: Values, components: Array, w: Array, rows: slice = slice(None)

@@ -14,6 +14,8 @@ from bayes_wreg._common import Array
 
 _N_REPRESENTATIVES = 256
 """So many components, spread evenly by weight, bring x near enough for two steps with all of them."""
+_NARROW = 0.2
+"""Components with under this share of their means' sd leave gaps between representatives, where a step goes wild."""
 _MOST_STEPS = 6
 _SETTLED = 3e-4
 """The size of a last step, in sds of the narrowest component. The error that is left is about its cube."""
@@ -30,13 +32,7 @@ def mixture_quantile(weights: Array, mean: Array, sd: Array, score: Array) -> Ar
     if not len(unsettled):
         return low
 
-    few = np.searchsorted(np.cumsum(weights), (np.arange(_N_REPRESENTATIVES) + 0.5) / _N_REPRESENTATIVES)
-    x = np.median(by_component[:, few], axis=1)
-    if len(weights) > 4 * _N_REPRESENTATIVES:
-        representatives = (np.full(_N_REPRESENTATIVES, 1 / _N_REPRESENTATIVES), mean[:, few], sd[:, few])
-        for _ in range(2):
-            x = (x + np.nan_to_num(_halley_step(*representatives, score, x))).clip(low, high)
-
+    x = _start(weights, mean, sd, score, low, high)
     for _ in range(_MOST_STEPS):
         rows = slice(None) if len(unsettled) == len(x) else unsettled  # A slice saves a copy.
         step = _halley_step(weights, mean[rows], sd[rows], score[rows], x[rows])
@@ -54,6 +50,22 @@ def mixture_quantile(weights: Array, mean: Array, sd: Array, score: Array) -> Ar
     root = find_root(excess, (low[unsettled], high[unsettled]), args=(unsettled,), tolerances={"fatol": 1e-12}).x
     x[unsettled] = np.where(np.isnan(root), low[unsettled], root)
     return x
+
+
+def _start(weights: Array, mean: Array, sd: Array, score: Array, low: Array, high: Array) -> Array:
+    """Near each quantile, from a few of the components, or from the order of their means if they are narrow."""
+    few = np.searchsorted(np.cumsum(weights), (np.arange(_N_REPRESENTATIVES) + 0.5) / _N_REPRESENTATIVES)
+    few_means = mean[:, few]
+    few_sds = sd[:, few]
+    x = np.median(few_means + score[:, None] * few_sds, axis=1)
+    if len(weights) > 4 * _N_REPRESENTATIVES:
+        equal_weights = np.full(_N_REPRESENTATIVES, 1 / _N_REPRESENTATIVES)
+        for _ in range(2):
+            x = (x + np.nan_to_num(_halley_step(equal_weights, few_means, few_sds, score, x))).clip(low, high)
+
+    for row in np.flatnonzero(few_sds.mean(axis=1) < _NARROW * few_means.std(axis=1)):
+        x[row] = np.quantile(mean[row], ndtr(score[row]), weights=weights, method="inverted_cdf")
+    return x.clip(low, high)
 
 
 def _halley_step(weights: Array, mean: Array, sd: Array, score: Array, x: Array) -> Array:

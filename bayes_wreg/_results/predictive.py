@@ -309,10 +309,9 @@ class Predictive(Distribution):
         components = self._fit.choose(size, rng)
         widening = self._fit.widening(size, rng)
         draws = self._fit.draw(self._query, components, rng, widening)
-        if self._noise is not None:
-            values = self._fit.problem.split(self._fit.learned.points[components])
-            draws += widening * self._noise.draw({**values, MEAN: draws}, size, rng)
-        return draws
+        if self._noise is None:
+            return draws
+        return self._fit.with_noise_added(draws, self._noise, self._fit.learned.points[components], widening, rng)
 
     @cached_property
     def _orders(self) -> Array:
