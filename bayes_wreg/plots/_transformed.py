@@ -22,7 +22,7 @@ _TRIED_VALUES = 50
 class Transformed:
     """The user's `transform` of the values on the model's scale. None leaves them as they are."""
 
-    function: Callable[[Array], Any] | None
+    function: Callable[[Any], Any] | None
     is_exponential: bool = False
 
     @classmethod
@@ -46,12 +46,17 @@ class Transformed:
 
     def __call__(self, values: Any) -> Array:
         values = np.asarray(values, dtype=np.float64)
-        if self.function is None:
-            return values
-        results = np.full(values.shape, np.nan)
-        with np.errstate(all="ignore"):  # One value at a time, so that a function of `math` serves too.
-            results[np.isfinite(values)] = [self.function(value) for value in values[np.isfinite(values)]]
-        return results
+        with np.errstate(all="ignore"):
+            return np.vectorize(self._at, otypes=[float])(values)
+
+    def _at(self, value: float) -> float:
+        """One value at a time, so that a function of `math` serves too. It is NaN where that is undefined."""
+        if self.function is None or np.isnan(value):
+            return value
+        try:
+            return self.function(value)
+        except (ValueError, ArithmeticError):
+            return np.nan
 
     def figures(self, figures: Array) -> Array:
         """Estimates with their intervals, (…, 3). The lower end stays first."""
@@ -76,10 +81,7 @@ class Transformed:
             ax.autoscale_view()
             label_logarithmically(ax, np.ptp(np.log10(ax.get_xlim())))
         left, right = ax.get_xlim()
-        try:
-            no_effect = float(self(0.0))
-        except (ValueError, ZeroDivisionError):
-            return
+        no_effect = float(self(0.0))
         if left < no_effect < right:
             heights = ax.get_ylim()  # It ends there, and so does not cross a legend that is added above.
             ax.vlines(no_effect, *heights, color="0.3", linewidth=0.8, zorder=0)
