@@ -15,6 +15,7 @@ from bayes_wreg._solvers.equation import EquationSolver
 from bayes_wreg._solvers.gram import GramSolver
 from bayes_wreg._solvers.levels import LevelsSolver
 from bayes_wreg._solvers.narrowed import Narrowed, Narrowing
+from bayes_wreg._solvers.one_scale import OneScaleSolver, has_one_scale
 from bayes_wreg._solvers.solver import Solver
 from bayes_wreg._solvers.summaries import Strata, SummariesSolver
 from bayes_wreg._structures.by_level import ByLevel, lie_within
@@ -54,7 +55,10 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
     if isinstance(problem.data, Summaries):
         if form == "dual":
             raise InputError(_FORM, " needs the rows, and summaries do not keep them.", cure=_USE_PRIMAL)
-        return _diagonal(problem) if problem.parameters else SummariesSolver(problem, Strata.of_groups(problem))
+        if problem.parameters and not has_one_scale(problem):
+            return _diagonal(problem)
+        summarised = SummariesSolver(problem, Strata.of_groups(problem))
+        return OneScaleSolver(summarised) if problem.parameters else summarised
 
     structure = _structure(problem, form)
     if isinstance(problem.mean, Equation):
@@ -69,6 +73,8 @@ def plan(problem: Problem, form: str = "auto", *, pointwise: bool = False) -> So
         return exact
     if problem.terms:
         return GramSolver(problem, structure)
+    if has_one_scale(problem) and structure.form == "primal":
+        return OneScaleSolver(exact)
     if _is_wide(problem) and problem.coefficients.values.ndim == 1:
         narrowing = Narrowing(problem)
         narrow_form = PrimalForm() if len(narrowing.problem.coefficients.mean) else DualForm()
