@@ -7,6 +7,7 @@ are the starts from which the marginal density is climbed, and the best of them 
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,8 @@ _DAMPING_AFTER_SUCCESS = 0.2
 _DAMPING_AFTER_FAILURE = 6.0
 _HOPELESS_DAMPING = 1e9
 """Damping is multiplied by one of the two factors after each step, and a descent is given up when it gets this high."""
+_STEPS_OF_PACE = 8
+"""The pace of a descent is its mean gain over this many steps, which is enough for the damping to adapt."""
 NEGLIGIBLE_COST = 25.0
 """A minimum whose cost is this far above the least holds no mass."""
 _SAME_MINIMUM_IN_SDS = 2.0
@@ -199,10 +202,16 @@ def descend(cost: ProjectedCost, starts: Array, tolerance: float = 1e-3, most_st
     current = cost.quadratics(starts.copy())
     damping = np.full(len(starts), _FIRST_DAMPING)
     active = np.flatnonzero(np.isfinite(current.cost))
+    earlier_costs = deque([np.full(len(starts), np.inf)], maxlen=_STEPS_OF_PACE)
 
-    for _ in range(most_steps):
+    for steps_left in range(most_steps, 0, -1):
         steps, promised_gains = _damped_steps(current.take(active), damping[active], cost.limits)
         goes_on = (promised_gains > tolerance) & (damping[active] < _HOPELESS_DAMPING)
+
+        # Give up a descent that, at its recent pace, would still end far above the best.
+        pace = (earlier_costs[0][active] - current.cost[active]) / _STEPS_OF_PACE
+        goes_on &= current.cost[active] - steps_left * pace < current.cost.min() + NEGLIGIBLE_COST
+        earlier_costs.append(current.cost.copy())
         if not goes_on.any():
             break
         active = active[goes_on]
