@@ -89,12 +89,14 @@ class Arrow:
 
     def residuals_of(self, vectors: Array) -> Array:
         """What the columns leave of some vectors (B, P, N), which are zero in any further rows."""
-        left = np.pad(vectors, ((0, 0), (0, 0), (0, self.table.shape[2] - vectors.shape[2])))
+        left = np.zeros((*vectors.shape[:2], self.table.shape[2]))
+        left[..., : vectors.shape[2]] = vectors
         codes = self.locality.codes
         for column in range(self.locality.count):
             unit = self.table[:, column, None]
             left -= level_sums(codes, unit * left, self.locality.n_levels)[..., codes] * unit
-        return left - (left @ self.shared_basis.mT) @ self.shared_basis
+        left -= (left @ self.shared_basis.mT) @ self.shared_basis
+        return left
 
     def gaussians(self, local: Array, pairs: Pairs, shared: Array, origin: Array) -> WithLevelNoise:
         """The posterior of M values: `origin` (…, M), plus weights on the `shared` coefficients (…, G, M), plus `local`

@@ -91,7 +91,8 @@ class Rescaled:
 
     def whiten(self, tables: Array) -> tuple[Array, Any]:
         if self.is_diagonal:
-            return tables * (np.sqrt(self.G.diagonal) * (1 / self.factor)), self.logdet
+            roots = np.sqrt(self.G.diagonal)
+            return tables * (roots if (self.factor == 1).all() else roots * (1 / self.factor)), self.logdet
         return times_root(self.G, tables) / self.factor, self.logdet
 
 

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -98,8 +98,7 @@ class FormulaDesign:
     @cached_property
     def _names_by_term(self) -> dict[Term, list[str]]:
         """Each term's coefficients. The state settles them, so a table without rows shows them."""
-        empty = {name: pd.Series(dtype=float if kind == "number" else "category") for name, kind in self.kinds.items()}
-        fixed_terms = self._fixed_terms(Inputs(pd.DataFrame(empty), None, self.state))
+        fixed_terms = self._fixed_terms(Inputs(_table_without_rows(tuple(self.kinds.items())), None, self.state))
         return {term: _column_names(term_blocks) for term, term_blocks in fixed_terms.items()}
 
     @cached_property
@@ -240,6 +239,11 @@ class FormulaDesign:
         codes, labels = levels_of([inputs.table[self.parsed.label_column(factor)] for factor in groups[0].by])
         written = tuple(group.written for group in groups)
         return Grouping(name, codes, labels, tuple(names), _matrix(coded_blocks, inputs), tuple(correlated), written)
+
+
+@lru_cache
+def _table_without_rows(kinds: tuple[tuple[str, str], ...]) -> pd.DataFrame:
+    return pd.DataFrame({name: pd.Series(dtype=float if kind == "number" else "category") for name, kind in kinds})
 
 
 def sum_of_offsets(formula: Formula, inputs: Inputs) -> Array | float:

@@ -74,7 +74,7 @@ class FirstTable(TableReader):
         inputs = Inputs(table, rows, design.state, self.in_pieces, unlisted, is_first_fit=True)
         self._learn_state(inputs)
         self._check(design, table)
-        return design, table[self.input_names], self._y(replace(inputs, unlisted=()))
+        return design, self._inputs_of(table), self._y(replace(inputs, unlisted=()))
 
     def _learn_state(self, inputs: Inputs) -> None:
         """Compute each factor that may have levels, knots or a centre, which puts those in `inputs.state`."""

@@ -37,6 +37,8 @@ class Function:
 
 def product_of_slopes(a: Any, b: Any) -> Any:
     """a · b with 0 · ∞ = 0, which is the limit of a derivative such as that of x**b by b at x = 0."""
+    if isinstance(b, float) and b == 1:  # As for the slope of a name by itself.
+        return a
     product = a * b
     if np.isnan(np.sum(product)):
         return np.where((a == 0) | (b == 0), 0.0, product)

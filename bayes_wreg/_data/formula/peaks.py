@@ -13,7 +13,8 @@ _LEAST_SD = 1e-4
 
 def gaussian(x: Any, centre: Any, sd: Any) -> Any:
     """The normal density."""
-    return np.exp(-0.5 * ((x - centre) / sd) ** 2) / np.where(sd > 0, np.sqrt(2 * np.pi) * sd, np.nan)
+    inverse_sd = 1 / np.where(sd > 0, sd, np.nan)
+    return np.exp(-0.5 * ((x - centre) * inverse_sd) ** 2) * (inverse_sd / np.sqrt(2 * np.pi))
 
 
 def lorentzian(x: Any, centre: Any, hwhm: Any) -> Any:
