@@ -111,7 +111,8 @@ class _PoleSearch:
             singular_value, step = self._newton_step(point, flat)
             if singular_value < _VANISHED * first_singular_value:
                 nearer = point + (1 - np.exp(-PROBE_GAP)) * step
-                return np.array([point, nearer]) if log_density > self._least_log_density else None
+                has_density = log_density > self._least_log_density and np.isfinite(nearer).all()
+                return np.array([point, nearer]) if has_density else None
         return None
 
     def _newton_step(self, point: Array, flat: _Flat) -> tuple[float, Array]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from bayes_wreg._common import EPS, Array
 from bayes_wreg._errors import InputError
-from bayes_wreg._inference.quadrature import depth
+from bayes_wreg._inference.grid import depth
 from bayes_wreg._inference.space import Space
 from bayes_wreg._likelihoods.likelihood import log_normal
 from bayes_wreg._results.fit import Fit

@@ -23,6 +23,7 @@ from bayes_wreg._problem.problem import Problem
 from bayes_wreg._problem.query import Query
 from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, Rescaled
 from bayes_wreg._solvers.projection import Layout, LocatedByLevel, Projection
+from bayes_wreg._solvers.remembered import RememberedTriangles
 from bayes_wreg._solvers.solver import Components, Points, Solver
 from bayes_wreg._solvers.tables import Reduced, TableConditional
 from bayes_wreg._structures.level_solution import LevelsTooLargeError
@@ -75,6 +76,7 @@ class EquationSolver(Solver):
         self._layout = Layout.by_level(problem, equation) if self._source.is_diagonal else self._whole
         self._n_others = len(problem.entry_names) - equation.design.n_theta
         self._kept: tuple[Array, Array] | None = None
+        self._remembered = self._nothing_remembered()
 
         stated = problem.data.noise
         is_rescaled = problem.likelihood.has_one_factor and not problem.terms
@@ -85,7 +87,11 @@ class EquationSolver(Solver):
 
     def __getstate__(self) -> dict[str, Any]:
         """A remembered factor is quickly made again."""
-        return self.__dict__ | {"_source": CovarianceSource(self.problem, self.structure)}
+        source = CovarianceSource(self.problem, self.structure)
+        return self.__dict__ | {"_source": source, "_remembered": self._nothing_remembered()}
+
+    def _nothing_remembered(self) -> RememberedTriangles:
+        return RememberedTriangles(len(self._layout.shared) + 1)
 
     # One point.
 
@@ -174,19 +180,19 @@ class EquationSolver(Solver):
 
     def log_marginal(self, points: Array) -> Array:
         if self.is_least_squares:
-            return self._least_squares_marginal(points)
+            root_chi2 = self._scaled_triangles(points, self._remembered)[:, -1, -1]
+            return self._marginal_from(root_chi2**2, points)
         return self._in_batches(points, lambda fitted: (fitted.gaussian().log_marginal,))[0]
 
-    def _least_squares_marginal(self, points: Array) -> Array:
-        """Points that differ only in the noise's factor share a χ²."""
-        theta = points[:, self._n_others :]
-        order = np.lexsort(theta.T)
-        is_new = np.r_[True, np.diff(theta[order], axis=0).any(axis=1)]
-        unscaled = points[order[is_new]]
-        unscaled[:, : self._n_others] = 1.0
-        chi2 = np.empty(len(points))
-        chi2[order] = (self.chi2(unscaled) * self._factor(unscaled) ** 2)[np.cumsum(is_new) - 1]
-        return self._marginal_from(chi2 / self._factor(points) ** 2, points)
+    def _scaled_triangles(self, points: Array, remembered: RememberedTriangles) -> Array:
+        """Those of the shared coefficients where it `is_least_squares`, so that the noise only divides them."""
+
+        def solve(thetas: Array) -> Array:
+            unscaled = np.hstack([np.ones((len(thetas), self._n_others)), thetas])
+            return self._in_batches(unscaled, lambda fitted: (fitted.arrow.factors,))[0]
+
+        scales = points[:, : self._n_others].prod(axis=1)
+        return remembered.at(points[:, self._n_others :], solve) / scales[:, None, None]
 
     def _marginal_from(self, chi2: Array, points: Array) -> Array:
         """The log marginal likelihood where it `is_least_squares`. Jeffreys' prior cancels the determinant."""
@@ -209,7 +215,12 @@ class EquationSolver(Solver):
             require_memory(
                 2.0 * len(learned.points) * width**2, f"A mixture over {width - 1:,} coefficients", "Use fewer."
             )
-            kept = self._kept = learned.points, np.full((len(learned.points), width, width), np.nan)
+            triangles = np.full((len(learned.points), width, width), np.nan)
+            if self.is_least_squares and self.problem.is_gaussian and not self._layout.slots:
+                # The integration has solved these points, and its others will not be needed again.
+                remembered, self._remembered = self._remembered, self._nothing_remembered()
+                triangles = self._scaled_triangles(learned.points, remembered)
+            kept = self._kept = learned.points, triangles
 
         missing = which[np.isnan(kept[1][which, -1, -1])]
         for part in self._batches(len(missing), self._whole):

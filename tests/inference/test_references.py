@@ -85,7 +85,7 @@ def test_classical_student_t_intervals(n, offset):
     new = (post.predict_observed([x], noise_sd=3).interval()[0] - x @ mean) / np.sqrt(variance * (x @ cov @ x + 9))
     assert_allclose(new, t, rtol=1e-6)
     assert_allclose(
-        post.hyper["scale"].interval(), np.sqrt((n - 2) * variance / stats.chi2(n - 2).isf(levels)), rtol=1e-4
+        post.hyper["scale"].interval(), np.sqrt((n - 2) * variance / stats.chi2(n - 2).isf(levels)), rtol=1e-5
     )
     if n > 4:
         assert_allclose(post.coef.cov, variance * cov * (n - 2) / (n - 4), rtol=1e-6)
