@@ -93,6 +93,7 @@ autodoc_member_order = "bysource"
 # The docstrings say in words what each argument takes. NumPy's ArrayLike, spelt out, would fill five lines.
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
+napoleon_attr_annotations = False
 napoleon_google_docstring = False
 napoleon_use_ivar = True
 napoleon_use_param = False
@@ -108,6 +109,7 @@ html_theme = "pydata_sphinx_theme"
 html_title = f"bayes-wreg {release}"
 html_static_path = ["_static"]
 html_css_files = ["manual.css"]
+html_search_scorer = str(DOCS / "search_scorer.js")
 html_show_copyright = False
 html_sourcelink_suffix = ""
 html_theme_options = {
