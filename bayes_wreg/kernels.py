@@ -1,12 +1,12 @@
 """Kernels: positive semi-definite functions k(x, x′). `kernel(A, B)` is the matrix; `+` and `*` combine them.
 
 `amplitude` is an sd. `columns` picks the inputs that a kernel sees, by position or name. `by` gives each level of a
-column a curve of its own. Each formula is written once, over an array namespace `xp`: NumPy (real, or complex for
-derivatives) or `pytensor.tensor`.
-
-A kernel is a tree of sums and products, whose leaves are the named kernels. A new leaf needs only `_covariance`. It is
-fitted faster if it also has `_features`, a finite basis, or `_drift`, a state-space form.
+column a curve of its own.
 """
+
+# A kernel is a tree of sums and products, whose leaves are the named kernels. A new leaf needs only `_covariance`. It
+# is fitted faster if it also has `_features`, a finite basis, or `_drift`, a state-space form. Each formula is written
+# once, over an array namespace `xp`: NumPy (real, or complex for derivatives) or `pytensor.tensor`.
 
 from __future__ import annotations
 

@@ -65,24 +65,6 @@ os.environ.pop("MPLBACKEND", None)
 KernelManager.transport_encryption.default_value = "auto"
 
 
-def drop_empty_outputs(app: Sphinx, page: nodes.document, name: str) -> None:
-    """A long call shows a line of progress and then erases it, which would leave an empty box on the page."""
-    for block in list(page.findall(nodes.literal_block)):
-        if "output" in block["classes"] and not block.astext().strip():
-            block.parent.remove(block)
-
-
-def link_to_included_pages(app: Sphinx, path: Path, parent: str, text: list[str]) -> None:
-    """The README links to two files beside it, which are pages of their own here."""
-    for name in ("CHANGELOG.md", "CONTRIBUTING.md"):
-        text[0] = text[0].replace(f"]({name})", f"]({name.lower()})")
-
-
-def setup(app: Sphinx) -> None:
-    app.connect("include-read", link_to_included_pages)
-    app.connect("doctree-resolved", drop_empty_outputs)
-
-
 # The API reference
 
 default_role = "code"
@@ -125,3 +107,31 @@ templates_path = ["_templates"]
 html_context = {"default_mode": "light"}
 copybutton_exclude = ".linenos, .gp, .go"
 copybutton_selector = "div:not(.output) > div.highlight pre"
+
+
+# Small repairs to the pages
+
+
+def drop_empty_outputs(app: Sphinx, page: nodes.document, name: str) -> None:
+    """A long call shows a line of progress and then erases it, which would leave an empty box on the page."""
+    for block in list(page.findall(nodes.literal_block)):
+        if "output" in block["classes"] and not block.astext().strip():
+            block.parent.remove(block)
+
+
+def link_to_included_pages(app: Sphinx, path: Path, parent: str, text: list[str]) -> None:
+    """The README links to two files beside it, which are pages of their own here."""
+    for name in ("CHANGELOG.md", "CONTRIBUTING.md"):
+        text[0] = text[0].replace(f"]({name})", f"]({name.lower()})")
+
+
+def keep_colons(app: Sphinx, kind: str, name: str, member: object, options: object, lines: list[str]) -> None:
+    """Napoleon takes all before the first colon of an attribute's docstring for its type. Give it an empty one."""
+    if kind in ("attribute", "property") and lines:
+        lines[0] = f": {lines[0]}"
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("autodoc-process-docstring", keep_colons, priority=0)
+    app.connect("include-read", link_to_included_pages)
+    app.connect("doctree-resolved", drop_empty_outputs)

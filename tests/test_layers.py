@@ -107,7 +107,7 @@ def public_members(thing):
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    directive = r"^\.\. auto\w+:: bayes_wreg\.(\w+)\n(?: +:members: (.*))?"
+    directive = r"^\.\. auto\w+:: bayes_wreg\.(\w+).*\n(?: +:members: (.*))?"
     pages = "".join(page.read_text(encoding="utf-8") for page in REFERENCE.glob("*.rst"))
     found = re.findall(directive, pages, re.MULTILINE)
     listed = {name: set(re.findall(r"\w+", members)) for name, members in found}
