@@ -11,7 +11,7 @@ from bayes_wreg._results.fit import Fit
 
 _MOST_WORK = 1e11
 """A form is left out if the cube of its system's size is larger than this."""
-_WORK_FOR_MIXTURE = 1e10
+_WORK_FOR_MIXTURE = 4e10
 """The same cubes, summed over the components that are solved again. It takes some seconds."""
 _MOST_SOLVES = 4000
 """However small the system, each solve takes milliseconds."""

@@ -51,6 +51,7 @@ def map_estimate(fit: Fit, compared: Compared) -> Findings:
 
     if not fit.learned.is_single:
         findings.notes += [*_distance(findings.columns["map"], compared), *_boundary(at_map), _which_mode(fit)]
+        findings.footer += [f'Under "optimize": {warning._without_cure}' for warning in at_map.notices.issued]
     _confirm(fit, at_map, compared, findings)
     return findings
 
@@ -64,7 +65,7 @@ def _optimised(fit: Fit) -> Fit:
     with quietly() as notices:
         problem.require_learnable(integrated=False)
         solver = plan(problem)
-        at_map = replace(fit, solver=solver, learned=optimised(solver))
+        at_map = replace(fit, solver=solver, learned=optimised(solver), notices=notices)
         rounding_faults = solver.rounding_faults(at_map.central)
     if notices.failures:
         raise notices.failures[0]

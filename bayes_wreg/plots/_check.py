@@ -28,6 +28,8 @@ _FARTHEST = 5.0
 """A heavy tail is cut off this many interquartile ranges from the median, so that the bulk can be seen."""
 _SMOOTHING = 0.2
 """The bandwidth for a posterior that is itself made of draws, in interquartile ranges. It suits a few thousand."""
+_PRECISE = 300
+"""A value that is this many times the width of its axis would have ticks too long to fit."""
 _MOST_COLUMNS = 3
 """More would leave no room for a name such as `group_corr.g[Intercept, x]`."""
 
@@ -154,27 +156,37 @@ def _densities(posterior: Distribution, draws: Array, modes: Array, smooth: bool
 def _draw(ax: Axes, panel: _Panel) -> None:
     bins = panel.edges[::_STEPS_PER_BIN]
     counts, _ = np.histogram(panel.draws, bins)
-    ax.stairs(counts / len(panel.draws) / np.diff(bins), bins, fill=True, color="0.82", label="MCMC draws")
+    histogram = counts / len(panel.draws) / np.diff(bins)
+    ax.stairs(histogram, bins, fill=True, color="0.82", label="MCMC draws")
 
     centres = (panel.edges[1:] + panel.edges[:-1]) / 2
     ax.plot(centres, panel.density, color=COLOURS[0], linewidth=1.6, label="posterior density")
+
+    heights = [0, max(histogram.max(), panel.density.max())]
     if bins[0] <= panel.mean <= bins[-1]:
-        ax.axvline(panel.mean, color=INK, linewidth=1.0, label="posterior mean")
+        ax.plot([panel.mean] * 2, heights, color=INK, linewidth=1.0, label="posterior mean")
     elif np.isfinite(panel.mean):  # A heavy tail has drawn it far from the bulk.
         ax.text(1, 0.5, f"mean {panel.mean:.4g}", transform=ax.transAxes, ha="right", fontsize="small")
     if np.isfinite(panel.map):
-        ax.axvline(panel.map, color=COLOURS[1], linewidth=1.6, linestyle=(0, (3, 2)), label="MAP")
+        ax.plot([panel.map] * 2, heights, color=COLOURS[1], linewidth=1.6, linestyle=(0, (3, 2)), label="MAP")
     if panel.is_off:
         ax.text(1, 1, "draws differ", transform=ax.transAxes, ha="right", va="top", color="crimson", fontsize="small")
 
-    ax.margins(x=0.03, y=0.1)
+    ax.margins(x=0.04, y=0.15)
     ax.use_sticky_edges = False
     ax.set_ylim(bottom=0)
     ax.set_yticks([])
     ax.spines[["left", "right", "top"]].set_visible(False)
-    ax.set_xlabel(plain(panel.name, 32))
-    ax.tick_params(labelsize="small")
-    ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], min_n_ticks=2))
-    formatter = ScalarFormatter(useMathText=True)
+    _label_axis(ax, panel)
+
+
+def _label_axis(ax: Axes, panel: _Panel) -> None:
+    """The ticks of a precise value count from an offset, which needs a line of its own above the name."""
+    has_offset = abs(panel.edges[0]) > _PRECISE * np.ptp(panel.edges)
+    formatter = ScalarFormatter(useOffset=bool(has_offset), useMathText=True)
     formatter.set_powerlimits((-3, 5))
     ax.xaxis.set_major_formatter(formatter)
+    ax.xaxis.set_major_locator(MaxNLocator(3 if has_offset else "auto", steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
+    ax.tick_params(labelsize="small")
+    ax.xaxis.get_offset_text().set_fontsize("small")
+    ax.set_xlabel(plain(panel.name, 32), labelpad=16 if has_offset else 3)

@@ -44,6 +44,22 @@ def _qr(top: Any, bottom: Any) -> tuple[Any, Any, Any]:
     return Q[:n], Q[n:], R
 
 
+def _root_with_identity(Z: Any) -> Any:
+    """A lower triangle L with LLᵀ = I + ZZᵀ."""
+
+    def value(Z: Any) -> Any:
+        return _qr(Z.T, pt.eye(Z.shape[0]))[2].T
+
+    def pullback(Z: Any, gradient: Any) -> list[Any]:
+        # PyTensor 2 fails to differentiate QR where the shape is not known in advance, as that of pm.Data is not.
+        Q, _, R = _qr(Z.T, pt.eye(Z.shape[0]))
+        product = R @ gradient
+        symmetric = pt.tril(product) + pt.tril(product, -1).T
+        return [_solve(R, symmetric @ Q.T, lower=False)]
+
+    return with_gradient(value, pullback, Z)
+
+
 def _with_prior(Z: Any, flat: Array) -> tuple[Any, Any, Any]:
     """QR of Z above a row for each proper prior. RᵀR is the precision of u given r, and R⁻¹Qᵀr its mean."""
     return _qr(Z, np.eye(len(flat))[~flat])
@@ -137,8 +153,7 @@ class Whitened:
         if self.is_wide:
             # The columns Zₚ with a proper prior join the noise, whose covariance becomes I + Zₚ Zₚᵀ. After whitening
             # by that, only the flat coefficients are left to integrate.
-            _, _, R = _qr(Z[:, np.flatnonzero(~flat)].T, pt.eye(r.shape[0]))
-            factor = R.T
+            factor = _root_with_identity(Z[:, np.flatnonzero(~flat)])
             Z = _solve(factor, Z[:, np.flatnonzero(flat)], lower=True)
             r = _solve(factor, r, lower=True)
             log_scale = log_scale + _log_det(factor)

@@ -154,6 +154,27 @@ def test_an_equation_has_its_least_squares_estimate(monkeypatch):
     assert "map differs from the mode of the PyMC model by over 0.001 posterior sds for 'a', 'tau'" in words(check)
 
 
+@pytest.mark.filterwarnings("ignore::bayes_wreg.FitWarning")
+def test_it_says_when_the_map_is_one_of_several_solutions():
+    model = bw.Model("tight = a * sin(k * x)", parameters={"k": bw.Uniform(-2, 2)})
+    check = checked(model.fit(TABLE, noise_sd=2))
+    assert check.status == "pass"
+    assert "The estimate is one of them" in words(check)
+
+
+def test_more_columns_than_rows():
+    X = np.random.default_rng(1).normal(size=(6, 15))
+    y = X @ np.linspace(-1, 1, 15)
+
+    def cost(sd):
+        return sd**2 / 2 - stats.multivariate_normal.logpdf(y, cov=sd**2 * X @ X.T + np.eye(6))
+
+    check = checked(bw.Model(prior_sd=bw.HalfNormal(1)).fit(X, y, noise_sd=1))
+    assert check.table.notna().all(axis=None)
+    assert check.table["map"].iloc[-1] == pytest.approx(optimize.minimize_scalar(cost, bounds=(0, 5)).x, abs=1e-4)
+    assert "confirms the MAP." in words(check)
+
+
 def test_it_says_why_there_is_no_map():
     check = checked(bw.Model("y ~ x", noise=bw.Noise(dof=4)).fit(TABLE, noise_sd="sd", rng=0))
     assert check.table["map"].isna().all()
