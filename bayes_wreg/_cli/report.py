@@ -111,10 +111,6 @@ def require_picture(path: Path) -> None:
 @shows_progress("Plotting")
 def draw(post: Posterior, path: Path) -> None:
     """Draw each condition's rows and curve, with the residuals below."""
-    from matplotlib.figure import Figure
+    from bayes_wreg.plots._overview import overview
 
-    from bayes_wreg import plots
-
-    figure = Figure(figsize=(7, 5.4), layout="constrained")
-    plots.fit(post, ax=figure.subplots(), observed=view(post).noise_is_learned, residuals=True)
-    figure.savefig(path, dpi=200)
+    overview(post).savefig(path, dpi=200)

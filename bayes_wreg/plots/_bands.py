@@ -45,11 +45,12 @@ def draw_curve(ax: Axes, axis: Axis, curve: Curve, colour: Any, labels: tuple[st
 
 def draw_outer_band(ax: Axes, axis: Axis, x: Array, band: Array, look: dict[str, Any], n_curves: int) -> None:
     """Draw a prediction interval, with the color, linestyle and label in `look`."""
-    strength = _strength(n_curves)
+    is_crowded = n_curves > _FEW_CURVES  # Dashes would then be taken for the curves' own lines.
     label = once(ax, look["label"])
-    style: dict[str, Any] = {"color": look["color"], "linewidth": 0.8 * strength, "alpha": strength, "zorder": 1.5}
+    style: dict[str, Any] = {"color": look["color"], "linewidth": 0.8, "zorder": 1.5}
     if axis.categories is None:
-        ax.plot(x, band, linestyle=look["linestyle"], label=[label, ""], **style)
+        style |= {"linewidth": 0.3, "alpha": 0.5} if is_crowded else {"linestyle": look["linestyle"]}
+        ax.plot(x, band, label=[label, ""], **style)
         ax.fill_between(x, *band.T, color=look["color"], alpha=_shade(0.06, n_curves), linewidth=0, zorder=0.4)
     else:
         ax.vlines(x, *band.T, label=label, **style)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 
 from bayes_wreg._common import Array, probability
 from bayes_wreg._errors import Argument, InputError
@@ -41,7 +42,7 @@ def fit(
     post: Posterior[Any],
     *,
     ax: Axes | None = None,
-    x: str | int | None = None,
+    x: str | int | ArrayLike | None = None,
     prob: float = 0.95,
     observed: bool = False,
     by: str | Sequence[Hashable] | None = None,
@@ -61,7 +62,8 @@ def fit(
     ax
         Where to draw; by default a new figure. It is divided if there are several panels.
     x
-        The name or position of the input to plot along; by default the first number that varies.
+        The name or position of the input to plot along; by default the first number that varies. Or the rows'
+        dates, if an input counts the time to them.
     prob
         The probability that a band holds at each x.
     observed
@@ -99,7 +101,7 @@ def fit(
     Noise covariates follow the axis as they do in the rows; if they are unrelated to it, they are those of the row
     with the median noise. Where the rows allow neither, there is no prediction interval, and a warning says so.
 
-    The axis shows dates if the table's index holds them, and x counts the time to them. `grid` may then be dates too.
+    The axis also shows dates if the table's index holds them. On such an axis, `grid` may be dates too.
     With no input that varies, the rows are drawn in order. A category as `x` gets a slot for each level.
 
     Each column of an array is an input of its own. If you build the columns x and x² by hand, the plot holds one

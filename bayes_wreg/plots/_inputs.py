@@ -150,22 +150,37 @@ class Inputs:
     def axis(self, x: Any, among: list[str] | None = None) -> Axis:
         """Along the input `x`; by default the first that varies, numbers before categories, or else the row.
 
-        That default is taken from `among`, if it is given.
+        That default is taken from `among`, if it is given. `x` may also be the rows' dates.
         """
         candidates = self.varying if among is None else among
+        if day_numbers(x) is not None:
+            return self._along_dates(self.per_row(x, "x"), candidates)
         name = min(candidates, key=self._rank_as_axis, default=None) if x is None else self.named(x)
         if name is not None and (self.is_category(name) or name not in self.varying):
             return Axis.of(self.categories(name))
 
         index = self.data.index
-        days = day_numbers(index) if index is not None and len(index) == self.data.n_given else None
+        is_dated = isinstance(index, pd.Index) and len(index) == self.data.n_given
+        return self._numeric_axis(name, index[self.data.rows] if is_dated else None)
+
+    def _numeric_axis(self, name: str | None, dates: Any) -> Axis:
+        """Along an input or the rows. It shows any `dates`, if there is no input or that counts the time to them."""
         position = self.data.rows if name is None else self.table[name].to_numpy(dtype=np.float64)
+        days = day_numbers(dates)
         if days is None:
             return Axis(name, position)
-        title = str(index.name or "date")
+        title = str(dates.name or "date")
         if name is None:
-            return Axis(None, days[self.data.rows], calendar=Calendar(title))
-        return Axis(name, position, calendar=Calendar.matching(title, position, days[self.data.rows]))
+            return Axis(None, days, calendar=Calendar(title))
+        return Axis(name, position, calendar=Calendar.matching(title, position, days))
+
+    def _along_dates(self, dates: pd.Series, candidates: list[str]) -> Axis:
+        names: list[Any] = [name for name in candidates if not self.is_category(name)] or [None]
+        for axis in (self._numeric_axis(name, dates) for name in names):
+            if axis.calendar is not None:
+                return axis
+        fault = f" holds dates, but none of the inputs {listed(names)} counts the time to them, as in days or years."
+        raise InputError(Argument("x"), fault, cure="Name the input to plot along.")
 
     def _rank_as_axis(self, name: str) -> tuple[bool, bool]:
         return self.is_category(name), name not in self.population_names
@@ -183,6 +198,8 @@ class Inputs:
 
         described = repr(x) if np.isscalar(x) else type(x).__name__
         hint = near_miss(x, self.names) if np.isscalar(x) else ""
+        if isinstance(x, str) and not hint:
+            hint = f" If that column holds dates, pass it itself, as table[{x!r}]."
         raise InputError(
             Argument("x"),
             f" must be the name or position of one of the inputs {listed(self.names)}, not {described}.{hint}",

@@ -24,7 +24,7 @@ def draw_limits(ax: Axes, x: Array, y: Array, limits: Array, colour: Any, point_
     style: dict[str, Any] = {
         "linestyle": "",
         "color": colour,
-        "markersize": 5 * point_size,
+        "markersize": 4.2 * point_size,
         "markeredgewidth": 0.9,
         "markerfacecolor": "none",
         "rasterized": len(y) > MOST_POINTS,

@@ -40,9 +40,7 @@ class Panels:
         n_columns = n_columns or _n_columns(count)
         n_rows = math.ceil(count / n_columns)
         heights = [1, _STRIP] if strips else [1]
-        panel_height = min(_ASPECT * WIDTH / n_columns + _TITLE, _TALLEST) if n_columns > 1 else _STACKED
-        height = HEIGHT - _MARGINS if count == 1 else n_rows * panel_height
-        ax = axes(ax, _MARGINS + height * sum(heights))
+        ax = axes(ax, height_for(count, n_columns, strips))
         if count == 1 and not strips:
             return cls([ax], [], 1, False)
 
@@ -97,6 +95,14 @@ class Panels:
             legend_above(self.main[0].figure, keys)
         else:
             legend(self.main[0], keys)
+
+
+def height_for(count: int, n_columns: int = 0, strips: bool = False) -> float:
+    """The height in inches of a new figure of so many panels."""
+    n_columns = n_columns or _n_columns(count)
+    panel_height = min(_ASPECT * WIDTH / n_columns + _TITLE, _TALLEST) if n_columns > 1 else _STACKED
+    height = HEIGHT - _MARGINS if count == 1 else math.ceil(count / n_columns) * panel_height
+    return _MARGINS + height * (1 + _STRIP if strips else 1)
 
 
 def _n_columns(count: int) -> int:

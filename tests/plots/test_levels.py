@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import bayes_wreg as bw
+from bayes_wreg.plots._overview import overview
 from tests.plots.drawn import as_read, bands, covers_data, curves, legend, points
 
 
@@ -61,6 +62,13 @@ def test_a_panel_for_each_run_has_its_residuals_below(plate, tmp_path):
             rows = table[(table["run"] == run) & (table["drug"] == drug)]
             assert_allclose(mean, post.predict({"dose": dose, "drug": drug, "run": run}).mean, atol=1e-9)
             assert_allclose(residuals, [rows["dose"], rows["od"] - post.predict(rows).mean], atol=1e-9)
+
+
+def test_the_command_line_draws_each_run_with_its_residuals(plate):
+    panels = overview(plate[1]).axes
+    assert [panel.get_title() for panel in panels[::2]] == ["run = 1", "run = 2", "run = 3"]
+    assert panels[1].get_ylabel() == "residual"
+    assert legend(panels[0])[-1] == "95% prediction interval"
 
 
 def test_by_a_condition_the_curves_are_the_populations(plate):
@@ -209,9 +217,10 @@ def test_blanks_are_in_view_and_the_curve_is_smooth_at_low_doses(plate):
 MONTHS = pd.date_range("2020-01-01", periods=36, freq="MS")
 
 
-def test_a_forecast_is_drawn_at_dates():
-    post = line_through((MONTHS - MONTHS[0]).days, index=MONTHS)
-    ax = bw.plots.fit(post, grid=pd.to_datetime(["2024-01-01", "2020-01-01", "2022-01-01"]))
+@pytest.mark.parametrize(("index", "x"), [(MONTHS, None), (None, pd.Series(MONTHS.date))], ids=["index", "column"])
+def test_a_forecast_is_drawn_at_dates(index, x):
+    post = line_through((MONTHS - MONTHS[0]).days, index=index)
+    ax = bw.plots.fit(post, x=x, grid=pd.to_datetime(["2024-01-01", "2020-01-01", "2022-01-01"]))
     x, mean = curves(ax)[0]
     assert_allclose(x, [0, 731, 1461], atol=1e-6)
     assert_allclose(mean, post.predict({"x": x}).mean)
@@ -223,6 +232,8 @@ def test_a_forecast_is_drawn_at_dates():
 @pytest.mark.parametrize("x", [np.arange(36.0) ** 2, 0.2 * np.arange(36)], ids=["not linear", "no unit of time"])
 def test_an_input_that_is_not_the_time_keeps_its_numbers(x):
     assert bw.plots.fit(line_through(x, index=MONTHS)).get_xlabel() == "x"
+    with pytest.raises(bw.InputError, match="none of the inputs 'x' counts the time"):
+        bw.plots.fit(line_through(x), x=MONTHS)
 
 
 def test_a_grid_may_carry_a_season_and_hold_an_input():
