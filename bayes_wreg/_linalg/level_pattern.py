@@ -23,6 +23,8 @@ from bayes_wreg._linalg import level_loops as loops
 
 _DENSE_COPIES = 7.0
 """About how many arrays of the dense square's size a fit holds at once."""
+_MOST_REMEMBERED = 2**17
+"""The places of more entries than this are not worth the memory that keeping them would take."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,7 @@ class LevelPattern:
     def __init__(
         self, codes: Sequence[Array], sizes: Sequence[int], n_coefs: int, ties: Array | None, names: Sequence[str]
     ) -> None:
+        self._latest_fill_in: tuple[tuple[Array, Array], SparseRows] | None = None
         self._order_groupings(codes, sizes, ties)
         self.n_sparse = self.nested[-1].end if self.nested else 0
         self.n_effects = self.spans[-1].end
@@ -212,18 +215,30 @@ class LevelPattern:
         return doubled.T
 
     def with_fill_in(self, rows: sparse.csr_array) -> SparseRows:
-        """Rows over [Z X], with a stored zero in every further column that eliminating their levels will fill."""
+        """Rows over [Z X], with a stored zero in every further column that eliminating their levels will fill.
+
+        Beside an equation, each point asks again with other entries in the same places, so those are remembered.
+        """
         original = csr_parts(rows)
         if original.columns.min(initial=self.n_sparse) >= self.n_sparse:
             return original
 
-        shape = (rows.shape[0], self.width - 1)
+        latest = self._latest_fill_in
+        if latest is None or not all(map(np.array_equal, latest[0], original[:2])):
+            latest = original[:2], self._filled_positions(original)
+            self._latest_fill_in = latest if len(original.columns) <= _MOST_REMEMBERED else None
+        positions = latest[1]
+        return positions._replace(entries=np.append(0.0, original.entries)[positions.entries])
+
+    def _filled_positions(self, original: SparseRows) -> SparseRows:
+        """`with_fill_in`, with each entry's position among the `original` ones, from 1, in place of its value."""
+        shape = (len(original.starts) - 1, self.width - 1)
         stored = _mask(self.pointers, self.columns, (self.n_sparse, self.width))[:, :-1]
         filled = _mask(original.starts, original.columns, shape)
         for _ in self.nested:
             filled = filled + filled[:, : self.n_sparse] @ stored
 
         # SciPy drops the zeros from a sum, so the mask is added as an imaginary part.
-        matrix = sparse.csr_array((original.entries, original.columns, original.starts), shape)
+        matrix = sparse.csr_array((np.arange(1, len(original.columns) + 1), original.columns, original.starts), shape)
         padded = csr_parts(matrix + 1j * filled)
-        return padded._replace(entries=padded.entries.real)
+        return padded._replace(entries=padded.entries.real.astype(np.intp))

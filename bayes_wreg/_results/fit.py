@@ -32,7 +32,7 @@ _MOST_THINNING = 4
 by more than this factor, which is that of a default fit, so that more draws still give more precise answers."""
 _DRAWN_AT_ONCE = 2**20
 """How many numbers are drawn at a time, so that only the result is large."""
-_AVERAGING = "Averaging over the hyperparameters"
+AVERAGING = "Averaging over the hyperparameters"
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Fit:
     @cached_property
     def active(self) -> Array:
         """The components that moments are taken over."""
-        return np.arange(len(self.learned.weights)) if self.solver.batched else self._thinned()
+        return np.arange(len(self.learned.weights)) if self.solver.batched else self.thinned_components()
 
     @cached_property
     def weights(self) -> Array:
@@ -105,7 +105,8 @@ class Fit:
             return GaussianMixtures.of(weights, mean, variance)
         return StudentTs(self.student_dof, mean[0], np.sqrt(variance[0]))
 
-    def _thinned(self) -> Array:
+    def thinned_components(self) -> Array:
+        """All the nodes of a quadrature, or about `MOST_SOLVES` of any draws."""
         every = np.arange(len(self.learned.weights))
         if not self.learned.chains:
             return every
@@ -163,15 +164,16 @@ class Fit:
         if self.learned.is_single:
             yield np.arange(len(components)), One(self.central, query)
             return
-        with Progress(_AVERAGING, total=len(components)) as progress:
+        with Progress(AVERAGING, total=len(components)) as progress:
             for positions, part in self.solver.components(self.learned, components, query):
                 yield positions, part
                 progress.advance(len(positions))
 
-    def moments(self, query: Query) -> tuple[Array, Array]:
-        """Each active component's means and variances, (B, M)."""
-        mean, variance = np.empty((2, len(self.active), self.problem.size(query)))
-        for positions, part in self._parts(query, self.active):
+    def moments(self, query: Query, components: Array | None = None) -> tuple[Array, Array]:
+        """The means and variances (B, M) in each of `components`, or in each active one."""
+        components = self.active if components is None else components
+        mean, variance = np.empty((2, len(components), self.problem.size(query)))
+        for positions, part in self._parts(query, components):
             mean[positions] = part.mean() + query.offset
             variance[positions] = part.variance()
         return mean, variance
@@ -275,10 +277,10 @@ class Fit:
         if self.learned.is_single and isinstance(self.central, RowSolution):
             yield 1.0, self.learned.centre, self.central
             return
-        components = self._thinned()
+        components = self.thinned_components()
         weights = self.learned.weights[components] / self.learned.weights[components].sum()
         points = self.learned.points[components]
-        with Progress(_AVERAGING, total=len(points)) as progress:
+        with Progress(AVERAGING, total=len(points)) as progress:
             for index, (weight, point) in enumerate(zip(weights, points, strict=True)):
                 if not index or not np.array_equal(point, points[index - 1]):
                     solution = self.solver.solve_rows(point)

@@ -19,13 +19,13 @@ from bayes_wreg._results.loo_mixture import reweighted
 def leave_each_out(fit: Fit, with_z: bool = True) -> LeftOut:
     """The predictive density of each row given the others, by the most exact method that the fit allows.
 
-    One Gaussian has a closed form. A mixture of Gaussians is reweighted. Any other noise needs draws. There the
-    normal scores cost more than the densities, and may be left as NaN unless `with_z`.
+    One Gaussian has a closed form. A mixture of Gaussians is reweighted. Any other noise needs draws. The normal
+    scores can cost more than the densities, and may be left as NaN unless `with_z`.
     """
     if not fit.problem.is_gaussian:
         return from_draws(fit, fit.problem.likelihood, with_z)
     if not fit.learned.is_single:
-        return reweighted(fit)
+        return reweighted(fit, with_z)
 
     block = next(solved_one_by_one(fit))
     residual = block.residual[0]

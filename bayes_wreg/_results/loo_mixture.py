@@ -41,21 +41,23 @@ class _LogSums:
         prior: The sum of the components' weights under the prior that the other rows give.
         weights, squares: The sum of the importance weights that leave the row out, and of their squares.
         at_edge: The sum of those at the edge of the grid.
-        below, above: The sums of those weights times the predictive probability on either side of the measurement.
         fitted: The sum of the fit's own weights times the row's density.
+        below, above: The sums of the importance weights times the predictive probability on either side of the
+            measurement. They are taken only `with_z`.
     """
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Fit, with_z: bool) -> None:
         totals = np.full((7, fit.problem.data.n_rows), -np.inf)
         self.n_components = 0
         for block in all_blocks(fit):
-            totals = np.logaddexp(totals, np.logaddexp.reduce(self._log_terms(fit, block), axis=1))
+            for total, terms in zip(totals, self._log_terms(fit, block, with_z), strict=False):
+                np.logaddexp(total, logsumexp(terms, axis=0), out=total)
             self.n_components += len(block.weights)
-        self.prior, self.weights, self.squares, self.at_edge, self.below, self.above, self.fitted = totals
+        self.prior, self.weights, self.squares, self.at_edge, self.fitted, self.below, self.above = totals
 
     @staticmethod
-    def _log_terms(fit: Fit, block: Block) -> Array:
-        """(7, B, N): the log of each component's term in each sum, in the order of the attributes."""
+    def _log_terms(fit: Fit, block: Block, with_z: bool) -> list[Array]:
+        """The log (B, N) of each component's term in each sum, in the order of the attributes."""
         posterior = np.broadcast_to(np.log(block.weights)[:, None], block.residual.shape)
         prior = posterior + fit.problem.mean.log_flat_prior_without_rows(fit.problem.split(block.points))
         importance = prior - log_normal(block.residual, block.variance)
@@ -64,11 +66,12 @@ class _LogSums:
         edge_factor = np.select([share < _OUTER_EDGE, share < _INNER_EDGE], [1.0, _INNER_EDGE_DISCOUNT])
         at_edge = importance + np.log(edge_factor)
 
-        z = block.residual / np.sqrt(block.variance)
-        below = importance + log_ndtr(z)
-        above = importance + log_ndtr(-z)
         fitted = posterior + log_fitted(block.residual, block.variance, block.noise_variance)
-        return np.array([prior, importance, 2 * importance, at_edge, below, above, fitted])
+        terms = [prior, importance, 2 * importance, at_edge, fitted]
+        if not with_z:
+            return terms
+        z = block.residual / np.sqrt(block.variance)
+        return [*terms, importance + log_ndtr(z), importance + log_ndtr(-z)]
 
     def shortfall(self, are_draws: bool) -> Array:
         """How far reweighting falls short for each row, on a log scale. It can be trusted where this is negative."""
@@ -78,9 +81,9 @@ class _LogSums:
         return self.at_edge - self.weights - np.log(_MOST_AT_EDGE)
 
 
-def reweighted(fit: Fit) -> LeftOut:
+def reweighted(fit: Fit, with_z: bool) -> LeftOut:
     """Leave each row out by importance weights on the components, and by a refit where those will not do."""
-    sums = _LogSums(fit)
+    sums = _LogSums(fit, with_z)
     log_density = sums.prior - sums.weights
     is_alone = np.isnan(log_density)
 

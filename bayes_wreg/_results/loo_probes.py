@@ -126,14 +126,18 @@ def _log_row_factors(fit: Fit, points: Array, residual: Array, variance: Array) 
 def _solved_probes(fit: Fit, points: Array) -> Iterator[_Solved]:
     """Solve the probes together where that is possible and accurate, and otherwise one by one. Some may fail."""
     remaining = np.ones(len(points), bool)
-    if len(points) and can_solve_at_once(fit, len(points)):
+    if len(points) and can_solve_at_once(fit):
         with suppress(InputError):
-            probes = replace(fit, learned=replace(fit.learned, points=points, weights=np.ones(len(points))))
-            block, remaining = solved_at_once(probes)
             log_marginal = fit.solver.log_marginal(points)
-            log_factors = _log_row_factors(fit, points, block.residual, block.variance)
-            for position in np.flatnonzero(~remaining):
-                yield _Solved(position, log_marginal[position], log_factors[position], _BATCH_ROUNDING)
+            probes = replace(fit, learned=replace(fit.learned, points=points, weights=np.ones(len(points))))
+            start = 0
+            for block, is_spoilt in solved_at_once(probes, np.arange(len(points))):
+                log_factors = _log_row_factors(fit, block.points, block.residual, block.variance)
+                for index in np.flatnonzero(~is_spoilt):
+                    position = start + index
+                    remaining[position] = False
+                    yield _Solved(position, log_marginal[position], log_factors[index], _BATCH_ROUNDING)
+                start += len(is_spoilt)
 
     for position in np.flatnonzero(remaining):
         with suppress(InputError):

@@ -93,8 +93,11 @@ class KernelTerms:
     def columns(self, query: Query, size: int) -> tuple[Array, Array]:
         """For a query of `size` values: the low-rank columns, and further ones for levels that the fit never saw."""
         inputs = self.process_inputs(query)
-        is_asked = np.repeat(self.asked(query, self.finite), [int(s._n_features(inputs.shape[1])) for s in self.finite])
-        features = np.pad(self.features(inputs) * is_asked, ((size - len(inputs), 0), (0, 0)))
+        features = np.empty((size, 0))
+        if self.finite:
+            widths = [int(summand._n_features(inputs.shape[1])) for summand in self.finite]
+            is_asked = np.repeat(self.asked(query, self.finite), widths)
+            features = np.pad(self.features(inputs) * is_asked, ((size - len(inputs), 0), (0, 0)))
         if self.groups is None:
             return features, np.empty((size, 0))
         seen, unseen = np.hsplit(self.groups.matrix(self.values, query, size), [self.groups.n_effects])
