@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from bayes_wreg._common import EPS, Array, slices
+from bayes_wreg._common import Array, slices
 from bayes_wreg._data.records import Observations
 from bayes_wreg._errors import Argument, InputError, listed
 from bayes_wreg._linalg.orthogonal import log_determinant, orthogonalize
@@ -299,19 +299,6 @@ class Equation(Mean):
         if not (self.prior.flat.any() and self.theta):
             return 0.0
         return np.hstack([log_determinant(self._flat_basis(table)[1]) / 2 for table in self._jeffreys_tables(values)])
-
-    @np.errstate(all="ignore")
-    def log_flat_prior_without_rows(self, values: Values, rows: slice | Array = slice(None)) -> Array | float:
-        """Leaving a row out multiplies the determinant by one less the row's leverage."""
-        if not (self.prior.flat.any() and self.theta):
-            return 0.0
-        changes = []
-        for table in self._jeffreys_tables(values):
-            basis = self._flat_basis(table)[0]
-            weighted = self.reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
-            leverage = np.sum(weighted**2, axis=1) / self.reference.diagonal
-            changes.append(np.log(np.maximum(1 - leverage[:, rows], EPS)) / 2)
-        return np.concatenate(changes)
 
     # Summands that can trade places, as the two of a·exp(−t/τ₁) + b·exp(−t/τ₂) can.
 

@@ -107,10 +107,6 @@ class Mean:
         """(B,): the log density of the flat coefficients."""
         return 0.0
 
-    def log_flat_prior_without_rows(self, values: Values, rows: slice | Array = slice(None)) -> Array | float:
-        """(B, N): how `log_flat_prior` changes when each of the rows is left out."""
-        return 0.0
-
     def coefficient_order(self, data: Observations | Summaries, flat: Array) -> float:
         """The order below which the `flat` coefficients have moments."""
         return np.inf

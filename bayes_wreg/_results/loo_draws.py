@@ -176,8 +176,7 @@ def _integrated_curves(fit: Fit, rows: slice | Array) -> _Curves:
 
 def _in_place_of_refits(fit: Fit, rows: Array) -> _Curves:
     """`_integrated_curves` of rows with much leverage. They are also much of Jeffreys' prior, which a refit changes."""
-    values = fit.problem.split(fit.learned.points[fit.active])
-    log_prior_change = fit.problem.mean.log_flat_prior_without_rows(values, rows)
+    log_prior_change = fit.solver.log_flat_prior_without_rows(fit.learned.points[fit.active], rows)
     return _integrated_curves(fit, rows)._replace(log_prior_change=log_prior_change)
 
 

@@ -59,7 +59,7 @@ class _LogSums:
     def _log_terms(fit: Fit, block: Block, with_z: bool) -> list[Array]:
         """The log (B, N) of each component's term in each sum, in the order of the attributes."""
         posterior = np.broadcast_to(np.log(block.weights)[:, None], block.residual.shape)
-        prior = posterior + fit.problem.mean.log_flat_prior_without_rows(fit.problem.split(block.points))
+        prior = posterior + fit.solver.log_flat_prior_without_rows(block.points)
         importance = prior - log_normal(block.residual, block.variance)
 
         share = block.weights[:, None] / fit.learned.weights.max()
@@ -100,7 +100,7 @@ def reweighted(fit: Fit, with_z: bool) -> LeftOut:
     log_evidence = fit.learned.log_evidence
     if len(refits) and np.isnan(log_evidence):
         log_evidence = log_integral(fit.solver)
-    log_prior = fit.problem.mean.log_flat_prior(fit.problem.split(fit.learned.points)) if len(refits) else 0.0
+    log_prior = fit.solver.log_flat_prior(fit.learned.points) if len(refits) else 0.0
     with Progress("Refitting", total=len(refits)) as progress:
         for row in refits:
             refitted = log_evidence + _log_ratio_without(fit, row, log_prior)
@@ -127,6 +127,6 @@ def _log_ratio_without(fit: Fit, row: int, log_prior: Array | float) -> float:
             log_evidence = log_integral(solver)
     except InputError:
         return np.nan
-    prior_change = solver.problem.mean.log_flat_prior(fit.problem.split(points)) - log_prior
+    prior_change = solver.log_flat_prior(points) - log_prior
     prior_change = np.nan_to_num(prior_change + np.zeros(len(points)), nan=-np.inf)
     return float(logsumexp(prior_change, b=fit.learned.weights) - log_evidence)

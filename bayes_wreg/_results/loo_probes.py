@@ -120,7 +120,7 @@ def _probe_steps(space: Space, n_rows: int) -> Array:
 
 def _log_row_factors(fit: Fit, points: Array, residual: Array, variance: Array) -> Array:
     """(B, N): the log of the factor that each row contributes to the posterior density at these points."""
-    return log_normal(residual, variance) - fit.problem.mean.log_flat_prior_without_rows(fit.problem.split(points))
+    return log_normal(residual, variance) - fit.solver.log_flat_prior_without_rows(points)
 
 
 def _solved_probes(fit: Fit, points: Array) -> Iterator[_Solved]:

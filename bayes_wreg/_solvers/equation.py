@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from bayes_wreg._common import Array, require_memory, slices
+from bayes_wreg._common import EPS, Array, require_memory, slices
+from bayes_wreg._gaussian.arrow import Arrow
 from bayes_wreg._gaussian.at_parameters import AtParameters, Linearised
 from bayes_wreg._gaussian.frame import Frame
 from bayes_wreg._gaussian.linear_gaussian import Gaussians
@@ -201,6 +202,34 @@ class EquationSolver(Solver):
         variance = self._factor(points) ** 2
         logdet_noise = self.equation.reference.logdet - n_rows * np.log(variance)
         return log_marginal(-n_coefs * np.log(variance), logdet_noise, 0.0, chi2, n_rows - n_coefs)
+
+    # Jeffreys' prior, which changes when a row is left out.
+
+    def _flat_arrows(self, points: Array) -> Iterator[Arrow]:
+        layout = self._layout
+        for part in self._batches(len(points), layout):
+            columns = self.equation.jeffreys_columns(self.problem.split(points[part]))
+            yield layout.flat_arrow(columns.table(layout.slots))
+
+    @np.errstate(all="ignore")
+    def log_flat_prior(self, points: Array) -> Array | float:
+        if not (self.problem.coefficients.flat.any() and self.equation.theta):
+            return 0.0
+        return np.concatenate([arrow.logdet / 2 for arrow in self._flat_arrows(points)])
+
+    @np.errstate(all="ignore")
+    def log_flat_prior_without_rows(self, points: Array, rows: slice | Array = slice(None)) -> Array | float:
+        """Leaving a row out multiplies the determinant by one less the row's leverage."""
+        if not (self.problem.coefficients.flat.any() and self.equation.theta):
+            return 0.0
+        reference = self.equation.reference
+        changes = []
+        for arrow in self._flat_arrows(points):
+            basis = arrow.table[:, :-1]
+            weighted = reference.root_transposed(basis.reshape(-1, basis.shape[-1]).T).T.reshape(basis.shape)
+            leverage = np.sum(weighted**2, axis=1) / reference.diagonal
+            changes.append(np.log(np.maximum(1 - leverage[:, rows], EPS)) / 2)
+        return np.concatenate(changes)
 
     # The Gaussians at the learned points.
 

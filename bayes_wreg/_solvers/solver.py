@@ -170,6 +170,14 @@ class Solver:
         """Each row's residual from the others and its variance, (B, N), if all points can give them at once."""
         return None
 
+    def log_flat_prior(self, points: Array) -> Array | float:
+        """(B,): `Mean.log_flat_prior`, at the cost that the structure allows."""
+        return 0.0
+
+    def log_flat_prior_without_rows(self, points: Array, rows: slice | Array = slice(None)) -> Array | float:
+        """(B, N): how that changes when each of the rows is left out."""
+        return 0.0
+
     def conditional(self, point: Array) -> Conditional:
         """The problem given its rows' unknowns, in a form that suits the posterior near `point`."""
         raise NotImplementedError
