@@ -48,8 +48,6 @@ class View:
         is known and differs from the population's curve.
     allows_outliers
         Whether the noise has heavy tails.
-    spread
-        What `noise_spread` is called: "sd", unless the noise has heavier tails.
     is_linear
         Whether the curve is the design matrix times the coefficients, plus any offset.
     """
@@ -66,7 +64,6 @@ class View:
         self.is_linear = problem.is_linear
 
         self.noise_is_learned = likelihood.is_learned
-        self.spread = likelihood.spread
         self.states_noise = problem.data.noise.argument is not None
         self.has_extra_sd = likelihood.noise._adds_variance
         self.is_gaussian = problem.is_gaussian
@@ -276,11 +273,6 @@ class View:
     def centre(distribution: Distribution) -> Array:
         """Its mean, also where the tails are too heavy for one to exist."""
         return distribution._mean
-
-    @staticmethod
-    def width(distribution: Distribution) -> Array:
-        """Its sd, or a finite stand-in where the tails are too heavy for one to exist."""
-        return distribution._sd
 
     @staticmethod
     def notes(inverted: Distribution) -> list[str]:

@@ -36,8 +36,12 @@ _MOST_DILUTIONS = 24
 """A series has at most a plate's row of doses. With more distinct values, x was measured and not chosen."""
 _STEADY_RATIO = 1.5
 """The steps in log x of a series differ by less than this factor. Those of 1, 2, 5, 10 differ by 1.3."""
-_SPAN_OF_STEADY, _SPAN_OF_CHOSEN, _SPAN_OF_MEASURED = 30, 100, 1000
-"""The least ratio of the largest x to the smallest for a logarithmic axis, in each of those three cases."""
+_SPAN_OF_STEADY = 30
+"""The least ratio of the largest x to the smallest for a logarithmic axis, if the steps are steady: five halvings."""
+_SPAN_OF_CHOSEN = 100
+"""That for uneven doses. The days of a study often span less."""
+_SPAN_OF_MEASURED = 1000
+"""That for a measured x, whose smallest value may be near zero by chance."""
 _HIGHEST_MEDIAN = 0.65
 """On a logarithmic axis, the median of a series is near the middle. That of evenly spaced x is above 0.8."""
 _BLANK_GAP = 0.1

@@ -148,7 +148,11 @@ def legend_above(figure: Any, keys: list[Any]) -> None:
 @measuring_text()
 def legend(ax: Axes, keys: list[Any] | None = None) -> None:
     """Put a legend at the top of the axes, and raise the y limit so that it covers nothing."""
-    lay_out(ax)
+    figure = ax.figure.figure
+    engine = figure.get_layout_engine()
+    if engine:  # The size of the axes is known only once the figure is laid out.
+        engine.execute(figure)
+
     box = _widest_legend(ax, keys or keys_of([ax]), loc="upper center")
     box.set_in_layout(False)
 
@@ -156,14 +160,6 @@ def legend(ax: Axes, keys: list[Any] | None = None) -> None:
     scale = ax.yaxis.get_transform()
     bottom, top = scale.transform(ax.get_ylim())
     ax.set_ylim(*scale.inverted().transform([bottom, bottom + (top - bottom) / (1 - share_of_height)]))
-
-
-def lay_out(ax: Axes) -> None:
-    """Let the figure's layout engine, if it has one, settle the size of the axes."""
-    figure = ax.figure.figure
-    engine = figure.get_layout_engine()
-    if engine:
-        engine.execute(figure)
 
 
 def marker_size(n_rows: float) -> float:

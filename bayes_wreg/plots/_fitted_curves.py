@@ -51,10 +51,10 @@ class FittedCurves:
 
         groupings = [name for name in inputs.names if name in inputs.data.design.grouping_columns]
         of_levels = [name for name in groupings if name not in inputs.population_names]
-        given = () if section.grid is None else section.grid.columns
-        self.unshown = [name for name in of_levels if name in section.held and name not in given]
+        in_grid = () if section.grid is None else section.grid.columns
+        self.unshown = [name for name in of_levels if name in section.held and name not in in_grid]
         shows_some = any(name in inputs.varying and name not in self.unshown for name in of_levels)
-        holds_any = any(name in section.held and name not in given for name in groupings)
+        holds_any = any(name in section.held and name not in in_grid for name in groupings)
         self.effects = shows_some or not holds_any
 
         used = set(inputs.names) - set(self.unshown) if self.effects else inputs.population_names

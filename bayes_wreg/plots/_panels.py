@@ -17,8 +17,12 @@ _STRIP = 0.3
 """The height of a strip of residuals, as a share of its panel's."""
 _ASPECT = 0.7
 """A small panel's height over its width."""
-_TITLE, _TALLEST, _STACKED = 0.25, 2.4, 1.9
-"""In inches: a panel's title, the tallest small panel, and a panel of the full width."""
+_TITLE = 0.25
+"""The inches that a small panel's title adds."""
+_TALLEST = 2.4
+"""The most inches for a small panel."""
+_STACKED = 1.9
+"""The inches for each of several panels of the full width."""
 _MARGINS = 1.0
 """The inches that the legend and the labels add to the height of small multiples."""
 _MOST_LABELLED = 3
