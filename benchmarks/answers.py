@@ -5,6 +5,7 @@ time plus a second, and is starred if it does not. The others give the memory of
 readings. Arguments: the names of any kinds, "export" or "invert". By default all are run.
 """
 
+import copy
 import sys
 import time
 import warnings
@@ -21,6 +22,8 @@ import bayes_wreg as bw
 SD = 0.2
 ALLOWANCE = 1.0
 """The seconds by which a question may outlast the fit."""
+QUICK_FIT = 3.0
+"""A fit of fewer seconds is timed twice, since the first of its kind may have something to load."""
 DECAY = "y = base + a * exp(-t / tau)"
 TAU = {"tau": bw.LogUniform(0.2, 20)}
 POOLED = "y = a[1 | subject] * exp(-k[1 | subject] * t)"
@@ -87,6 +90,7 @@ INPUT_SD = {"input_sd": {"t": 0.1}}
 PEAKS = "y = base + a1 * gaussian(t, c1, sd1) + a2 * gaussian(t, c2, sd2)"
 PEAK_RANGES = {"c1": bw.Uniform(0, 5), "c2": bw.Uniform(5, 10)} | dict.fromkeys(("sd1", "sd2"), bw.LogUniform(0.1, 3))
 SUBJECTS = measured(decay_by_subject, 120, 12)
+FEW_SUBJECTS = with_limits(measured(decay_by_subject, 32, 4))
 
 KINDS = {
     "fixed": kind(measured(line, 1000), "y ~ t"),
@@ -97,6 +101,7 @@ KINDS = {
     "errors-in-x": kind(with_errors_in_t(measured(line, 200)), "y ~ t", INPUT_SD),
     "relative": kind(measured(line, 200), "y ~ t", noise=bw.Noise(relative_sd=bw.HalfNormal(0.1))),
     "groups": kind(measured(line, 200, 20), "y ~ t + (t | subject)", noise=LEARNED),
+    "long-groups": kind(measured(line, 5000, 500), "y ~ t + (t | subject)", noise=LEARNED),
     "smooth": kind(measured(wave, 200), "y ~ s(t)", noise=LEARNED),
     "kernel": kind(measured(wave, 100), "y ~ 1", kernel=MATERN, noise=LEARNED),
     "series": kind(measured(wave, 1000), "y ~ 1", kernel=MATERN, noise=LEARNED),
@@ -108,7 +113,8 @@ KINDS = {
     "decay+errors-in-x+student": kind(
         with_errors_in_t(with_outliers(measured(decay, 30))), DECAY, INPUT_SD, parameters=TAU, noise=bw.Noise(dof=4)
     ),
-    "pooled+limits": kind(with_limits(measured(decay_by_subject, 48, 6)), POOLED, LIMITS, parameters=RATE),
+    "pooled-amplitude+limits": kind(FEW_SUBJECTS, "y = a[1 | subject] * exp(-k * t)", LIMITS, parameters=RATE),
+    "pooled+limits": kind(FEW_SUBJECTS, POOLED, LIMITS, parameters=RATE),
     "kernel+limits": kind(with_limits(measured(wave, 40)), "y ~ 1", LIMITS, kernel=MATERN),
     "kernel+student": kind(with_outliers(measured(wave, 40)), "y ~ 1", kernel=MATERN, noise=bw.Noise(dof=4)),
 }
@@ -138,21 +144,20 @@ def timed(job, *arguments):
 
 def warm_up():
     """Import and compile all that the first fits and questions would."""
-    for table, fit in (KINDS[name] for name in ("student", "groups", "series")):
-        post = fit(method="auto" if fit is KINDS["student"][1] else "reml")
+    for name, method in {"student": "auto", "groups": "reml", "series": "reml"}.items():
+        table, fit = KINDS[name]
+        post = fit(method=method)
         for question in QUESTIONS.values():
             question(post, table)
 
 
 def beside_the_fit(name):
-    """Each question has a fit of its own, so that none gains from what another has worked out."""
+    """Each question has its own copy of a fit that was never asked anything, so that none gains from another's work."""
     table, fit = KINDS[name]
-    fit_seconds = np.inf
-    question_seconds = []
-    for question in QUESTIONS.values():
-        seconds, post = timed(fit)
-        fit_seconds = min(fit_seconds, seconds)
-        question_seconds.append(timed(question, post, table)[0])
+    fit_seconds, post = timed(fit)
+    if fit_seconds < QUICK_FIT:
+        fit_seconds = min(fit_seconds, timed(fit)[0])
+    question_seconds = [timed(question, copy.deepcopy(post), table)[0] for question in QUESTIONS.values()]
 
     cells = [f"{seconds:.2f}" + (r"\*" if seconds > fit_seconds + ALLOWANCE else "") for seconds in question_seconds]
     return name, len(table), f"{fit_seconds:.2f}", *cells
@@ -161,8 +166,8 @@ def beside_the_fit(name):
 def export_memory():
     exported = {
         "a long decay": kind(measured(decay, 10_000), DECAY, parameters=TAU, noise=LEARNED),
-        "groups": kind(measured(line, 5000, 500), "y ~ t + (t | subject)", noise=LEARNED),
-        "a series": kind(measured(wave, 2000), "y ~ 1", kernel=MATERN, noise=LEARNED),
+        "groups": KINDS["long-groups"],
+        "a series": KINDS["series"],
     }
     for name, (table, fit) in exported.items():
         post = fit()
