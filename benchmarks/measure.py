@@ -1,5 +1,6 @@
 """Timing, memory and tables, shared by the benchmarks."""
 
+import itertools
 import time
 import tracemalloc
 
@@ -32,6 +33,6 @@ def peak_bytes(job):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print(flush=True)
