@@ -311,9 +311,14 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
     rng = np.random.default_rng(_SEED)  # A mean takes nothing from it.
     of_likelihood = joint.of_likelihood
     noise_axes = np.tile(np.eye(space.size)[:, of_likelihood] / 4, (len(starts.u), 1, 1))
-    other_axes = np.zeros((len(starts.u), space.size, np.count_nonzero(~of_likelihood)))
+
+    # A kernel can follow every row, so the residuals from its mean would lead the noise's size down to nothing.
+    # After one step, which gets away from any outliers, that size too is improved with the curve integrated out.
+    is_absorbed = space.of_noise & any(term.is_full_rank for term in problem.terms)
+    is_other = ~of_likelihood | is_absorbed
+    other_axes = np.zeros((len(starts.u), space.size, np.count_nonzero(is_other)))
     if other_axes.size:
-        other_axes[:, ~of_likelihood] = lower_root(starts.axes[:, ~of_likelihood])
+        other_axes[:, is_other] = lower_root(starts.axes[:, is_other])
 
     u = starts.u
     rows = starts.rows
@@ -329,7 +334,8 @@ def _reweighted(joint: Joint, starts: _Starts) -> list[tuple[JointMode, Array]]:
         if round_ == _ROUNDS - 1:
             break
         if is_stepping:
-            u = _improved(u, noise_axes, partial(joint.given_residuals, residuals=residuals), strides)
+            axes = noise_axes[..., ~is_absorbed[of_likelihood]] if round_ else noise_axes
+            u = _improved(u, axes, partial(joint.given_residuals, residuals=residuals), strides)
         rows = joint.completed(u, residuals, None)
 
     variance = problem.likelihood.variance(problem.split(space.natural(u)))
