@@ -1,6 +1,7 @@
-"""An equation's whole posterior, against one lmfit fit from good starting values, and against lmfit's emcee.
+"""From the table to the summary: a decay beside lmfit, two peaks beside differential evolution, and long decays.
 
-Usage: curves.py [fit] [emcee] [--cpu]. With --cpu the clock is the process's own, which suits a busy machine.
+Usage: curves.py [fit] [emcee] [peaks] [rows] [--cpu].
+With --cpu the clock is the process's own, which suits a busy machine.
 """
 
 import sys
@@ -9,7 +10,9 @@ import time
 import lmfit
 import numpy as np
 from arviz_stats.base import array_stats
+from many import TWO_PEAKS, spectrum
 from measure import print_table
+from scipy.optimize import differential_evolution
 
 import bayes_wreg as bw
 
@@ -26,13 +29,13 @@ def decay(t, base, a, tau):
 Y = decay(T, **TRUTH) + 1.3 * SD * np.random.default_rng(0).normal(size=len(T))
 
 
-def ours():
-    """The posterior, with the mean and sd of every unknown."""
+def ours(t=T, y=Y, sd=SD):
+    """The posterior, and its summary."""
     model = bw.Model(
         "y = base + a * exp(-t / tau)", parameters={"tau": bw.LogUniform(0.1, 100)}, noise=bw.Noise(scale=bw.LogFlat())
     )
-    post = model.fit({"t": T, "y": Y}, noise_sd=SD)
-    return post, [(part.mean, part.sd) for part in (post.coef, *post.hyper.values())]
+    post = model.fit({"t": t, "y": y}, noise_sd=sd)
+    return post, post.summary()
 
 
 def by_model():
@@ -100,6 +103,50 @@ def emcee():
     print_table(("200-row decay", "tau", "s", "least ESS", "ESS/s", "ours over it"), rows)
 
 
+def peaks():
+    """Differential evolution searches all seven unknowns, in ranges that are as wide as ours or narrower."""
+    x, y = spectrum(np.random.default_rng(0))
+
+    def peak(centre, sd):
+        return np.exp(-0.5 * ((x - centre) / sd) ** 2) / (np.sqrt(2 * np.pi) * sd)
+
+    def squares(unknowns):
+        base, a1, a2, c1, c2, sd1, sd2 = unknowns[..., None]
+        return np.sum((y - base - a1 * peak(c1, sd1) - a2 * peak(c2, sd2)) ** 2, axis=-1)
+
+    def by_ours():
+        summary = TWO_PEAKS.fit({"x": x, "y": y}, method="reml").summary()
+        return squares(summary["mean"][["base", "a1", "a2", "c1", "c2", "sd1", "sd2"]].to_numpy())
+
+    bounds = [(-5, 5), (0, 20), (0, 20), (0, 5), (5, 10), (0.1, 3), (0.1, 3)]
+    jobs = {
+        "bayes_wreg, optimised": by_ours,
+        "differential_evolution, by default": lambda: differential_evolution(squares, bounds, rng=0).fun,
+        "the same, vectorised": lambda: (
+            differential_evolution(squares, bounds, rng=0, vectorized=True, updating="deferred").fun
+        ),
+    }
+    np.testing.assert_allclose([job() for job in jobs.values()], by_ours(), rtol=1e-6)
+    seconds = np.median([[timed(job)[0] for job in jobs.values()] for _ in range(9)], axis=0)
+    rows = [
+        (name, f"{1e3 * spent:.0f}", f"{spent / seconds[0]:.1f}") for name, spent in zip(jobs, seconds, strict=True)
+    ]
+    print_table(("two peaks on 250 rows", "ms", "its time over ours"), rows)
+
+
+def rows():
+    def seconds(n_rows):
+        t = np.linspace(0, 15, n_rows)
+        sd = 0.2 + 0.02 * t
+        y = decay(t, **TRUTH) + 1.3 * sd * np.random.default_rng(0).normal(size=n_rows)
+        return np.median([timed(lambda: ours(t, y, sd))[0] for _ in range(3)])
+
+    times = {n_rows: seconds(n_rows) for n_rows in (10**2, 10**3, 10**4, 10**5, 10**6)}
+    table = [(f"{n:,}", f"{times[n]:.2f}", f"{times[n] / times[n // 10]:.1f}") for n in list(times)[1:]]
+    print_table(("rows of a decay", "s", "over a tenth of the rows"), table)
+
+
 if __name__ == "__main__":
-    for name in [word for word in sys.argv[1:] if word != "--cpu"] or ("fit", "emcee"):
-        {"fit": fit, "emcee": emcee}[name]()
+    sections = {"fit": fit, "emcee": emcee, "peaks": peaks, "rows": rows}
+    for name in [word for word in sys.argv[1:] if word != "--cpu"] or sections:
+        sections[name]()

@@ -13,6 +13,12 @@ from measure import print_table
 
 import bayes_wreg as bw
 
+WIDTH = bw.LogUniform(0.1, 3)
+TWO_PEAKS = bw.Model(
+    "y = base + a1 * gaussian(x, c1, sd1) + a2 * gaussian(x, c2, sd2)",
+    parameters={"c1": bw.Uniform(0, 5), "c2": bw.Uniform(5, 10), "sd1": WIDTH, "sd2": WIDTH},
+)
+
 
 def seconds(job):
     get_reusable_executor().shutdown()
@@ -34,18 +40,17 @@ def lines(count=2000):
     return f"{count:,} lines of 12 rows, full posteriors", ours, "a loop over statsmodels", seconds(by_statsmodels)
 
 
+def spectrum(rng):
+    x = np.linspace(0, 10, 250)
+    return x, 0.5 + 3 * np.exp(-((x - 4) ** 2) / 0.5) + 2 * np.exp(-((x - 6) ** 2) / 1.3) + rng.normal(0, 0.1, len(x))
+
+
 def spectra(count=500):
     rng = np.random.default_rng(0)
-    x = np.tile(np.linspace(0, 10, 250), count)
-    y = 0.5 + 3 * np.exp(-((x - 4) ** 2) / 0.5) + 2 * np.exp(-((x - 6) ** 2) / 1.3) + rng.normal(0, 0.1, len(x))
+    x, y = np.hstack([spectrum(rng) for _ in range(count)])
     table = pd.DataFrame({"level": np.repeat(np.arange(count), 250), "x": x, "y": y})
-    widths = dict.fromkeys(("sd1", "sd2"), bw.LogUniform(0.1, 3))
-    model = bw.Model(
-        "y = base + a1 * gaussian(x, c1, sd1) + a2 * gaussian(x, c2, sd2)",
-        parameters={"c1": bw.Uniform(0, 5), "c2": bw.Uniform(5, 10), **widths},
-    )
-    ours = seconds(lambda: model.fit_each(table, by="level", method="reml").summary())
-    loop = seconds(lambda: [model.fit(rows, method="reml").summary() for _, rows in table.groupby("level")])
+    ours = seconds(lambda: TWO_PEAKS.fit_each(table, by="level", method="reml").summary())
+    loop = seconds(lambda: [TWO_PEAKS.fit(rows, method="reml").summary() for _, rows in table.groupby("level")])
     return f"{count:,} spectra of two peaks, optimised", ours, "a loop over fit", loop
 
 
