@@ -117,7 +117,8 @@ class Likelihood(ABC):
         """The same noise model, over other rows."""
         if stated.argument is None:
             stated = replace(stated, values=np.full(len(stated.values), self.noise._unstated_sd))
-        return replace(self, stated=stated, plugged_in=PluggedIn(float(np.median(self.plugged_in.mean))))
+        mean = self.plugged_in.mean
+        return replace(self, stated=stated, plugged_in=PluggedIn(float(np.median(mean) if np.ndim(mean) else mean)))
 
     # The size of the noise.
 

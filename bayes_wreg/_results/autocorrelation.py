@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -54,13 +53,14 @@ def _numerical_inputs(data: Observations, has_formula: bool) -> dict[str, Array]
     if len(names) >= data.n_rows:  # So wide a table is no series.
         return {}
     step = 1 + data.n_rows // _ROWS_FOR_ORDER
-    if hasattr(data.inputs, "iloc"):
-        sample = {name: data.inputs[name].to_numpy()[::step] for name in names}
-    else:
-        sample = dict(zip(names, np.atleast_2d(data.inputs[::step].T), strict=True))
+    tested = names
     if len(names) > (_MOST_INPUTS if has_formula else _MOST_COLUMNS):
-        sample = dict(islice(((name, x) for name, x in sample.items() if _is_sorted(x)), _MOST_INPUTS))
-    inputs = {name: _column(data.inputs, name, names.index(name)) for name in sample}
+        if hasattr(data.inputs, "iloc"):
+            samples = [data.inputs[name].to_numpy()[::step] for name in names]
+        else:
+            samples = data.inputs[::step].T
+        tested = [name for name, x in zip(names, samples, strict=True) if _is_sorted(x)][:_MOST_INPUTS]
+    inputs = {name: _column(data.inputs, name, names.index(name)) for name in tested}
 
     # Evenly spaced rows may fall in step with a cycle, and consecutive rows may share one value, so both are counted.
     return {

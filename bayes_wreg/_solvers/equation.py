@@ -145,7 +145,12 @@ class EquationSolver(Solver):
 
     @np.errstate(all="ignore")
     def _in_batches(self, points: Array, result: Callable[[Projection], tuple[Array, ...]]) -> list[Array]:
-        parts = [result(self._projection(points[part])) for part in self._batches(len(points), self._layout)]
+        parts = []
+        for part in self._batches(len(points), self._layout):
+            # Each projection lives until the next is made. Otherwise its memory goes back to the operating system,
+            # and on long tables half the time is spent in getting it again.
+            fitted = self._projection(points[part])
+            parts.append(result(fitted))
         return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     def chi2(self, points: Array) -> Array:
@@ -165,7 +170,9 @@ class EquationSolver(Solver):
         """(B,): about how many radians the fit turns, from each point to the other."""
         turns = np.empty(len(points))
         for part in self._batches(len(points), self._layout):
-            turns[part] = self._projection(points[part]).turn_to(self._projection(others[part]))
+            start = self._projection(points[part])
+            end = self._projection(others[part])
+            turns[part] = start.turn_to(end)
         return turns
 
     def gradient(self, points: Array) -> tuple[Array, Array]:
