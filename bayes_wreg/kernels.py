@@ -137,7 +137,7 @@ class Kernel:
     def _paired(self, A: Array, B: Array) -> Array:
         """k between each row of A and the same row of B."""
         blocks = (np.array_split(rows, len(A) // _DIAGONAL_BLOCK_ROWS + 1) for rows in (A, B))
-        return np.concatenate([np.diagonal(self._matrix(a, b, np)) for a, b in zip(*blocks, strict=True)])
+        return np.concatenate([self._matrix(a, b, np).diagonal(0, -2, -1) for a, b in zip(*blocks, strict=True)], -1)
 
     def _diagonal(self, A: Array) -> Array:
         """k(x, x) for each row."""
@@ -313,7 +313,7 @@ class _Leaf(Kernel):
     def _paired(self, A: Array, B: Array) -> Array:
         if not self._is_stationary:
             return super()._paired(A, B)
-        return self._matrix(np.zeros((1, A.shape[1])), A - B, np)[0]
+        return self._matrix(np.zeros((1, A.shape[1])), A - B, np)[..., 0, :]
 
     def _n_features(self, n_inputs: int) -> float:
         return self._n_own_features(n_inputs) if self.by is None else math.inf

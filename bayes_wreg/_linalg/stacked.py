@@ -6,6 +6,8 @@ step of the algorithm for all the matrices at once, several times faster.
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from bayes_wreg._common import Array
@@ -13,6 +15,41 @@ from bayes_wreg._common import Array
 _LARGEST_SIZE = 64
 _FEWEST_MATRICES = 48
 """LAPACK is the faster for matrices above that size, and for stacks shorter than this."""
+
+
+class Padded:
+    """Rows in blocks, by their `labels` from 0 up. Each block is padded to the `size` of the largest, for stacking."""
+
+    def __init__(self, labels: Array) -> None:
+        self._labels = labels
+        self._counts = np.bincount(labels)
+        self.size = int(self._counts.max())
+        self.n_pairs = len(self._counts) * self.size**2
+
+    @cached_property
+    def is_real(self) -> Array:
+        """(L, m): whether each place holds a row of its block, and not padding."""
+        return np.arange(self.size) < self._counts[:, None]
+
+    @cached_property
+    def is_real_pair(self) -> Array:
+        """(L, m, m)."""
+        return self.is_real[:, :, None] & self.is_real[:, None]
+
+    @cached_property
+    def rows(self) -> Array:
+        """(L, m): the row in each place. Padding has the row 0."""
+        rows = np.zeros(self.is_real.shape, np.intp)
+        rows[self.is_real] = np.argsort(self._labels, kind="stable")
+        return rows
+
+    @cached_property
+    def _places(self) -> Array:
+        return np.flatnonzero(self.is_real)[np.argsort(self.rows[self.is_real])]
+
+    def in_rows(self, in_blocks: Array) -> Array:
+        """(…, N), from values (…, L, m) in the blocks."""
+        return in_blocks.reshape(*in_blocks.shape[:-2], -1).take(self._places, axis=-1)
 
 
 def _is_vectorised(count: int, size: float) -> bool:
@@ -55,6 +92,18 @@ def _cholesky_by_columns(matrices: Array) -> Array:
             column /= np.sqrt(column[0])
             L[j, j + 1 :] = 0
     return L.transpose(2, 0, 1)
+
+
+def invert_lower(lower: Array) -> Array:
+    """The inverse of each lower triangle."""
+    if not _is_vectorised(*lower.shape[:2]):
+        return np.linalg.inv(lower)
+    L = lower.transpose(1, 2, 0)
+    inverse = np.zeros(L.shape)
+    for j in range(len(L)):
+        inverse[j, j] = 1 / L[j, j]
+        inverse[j, :j] = -inverse[j, j] * np.einsum("kb,kib->ib", L[j, :j], inverse[:j, :j])
+    return np.ascontiguousarray(inverse.transpose(2, 0, 1))
 
 
 def back_substitute(lower: Array, rhs: Array, which: Array | None = None) -> Array:

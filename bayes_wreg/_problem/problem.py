@@ -18,6 +18,7 @@ from bayes_wreg._errors import InputError
 from bayes_wreg._likelihoods.likelihood import Completed, Likelihood
 from bayes_wreg._likelihoods.noise import Noise
 from bayes_wreg._likelihoods.normal import Normal
+from bayes_wreg._linalg.stacked import Padded
 from bayes_wreg._means.mean import LINEAR, Mean
 from bayes_wreg._means.pooling import Pool
 from bayes_wreg._priors.coefficients import Coefficients
@@ -167,6 +168,19 @@ class Problem:
                 f"{what} needs the rows, and a fit from summaries does not keep them.", cure="Fit rows in memory."
             )
         return self.data
+
+    @cached_property
+    def blocks(self) -> Padded:
+        """The sets of rows that no term ties to one another."""
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        rows = np.arange(self.data.n_rows)
+        partitions = [rows, *(codes for term in self.terms for codes in term.partitions)]
+        numberings = [np.unique(codes, return_index=True, return_inverse=True) for codes in partitions]
+        first_of_level = np.concatenate([first[level] for _, first, level in numberings])
+        ties = np.ones(len(first_of_level), bool), (np.tile(rows, len(partitions)), first_of_level)
+        return Padded(connected_components(coo_array(ties, shape=(len(rows),) * 2), directed=False)[1])
 
     def require_learnable(self, integrated: bool) -> None:
         """Before inference, refuse or warn of what the rows cannot tell of the terms."""

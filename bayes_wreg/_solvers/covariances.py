@@ -17,7 +17,7 @@ from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._linalg.covariance import Independent
 from bayes_wreg._linalg.kalman import NotDefiniteError
 from bayes_wreg._linalg.precision import Diagonal, Precision
-from bayes_wreg._linalg.stacked import cholesky_each
+from bayes_wreg._linalg.stacked import Padded, cholesky_each, invert_lower
 from bayes_wreg._means.columns import times_root
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
@@ -29,7 +29,10 @@ _UNFACTORED = (InputError, NotDefiniteError)
 """What says that float64 cannot factor C at a point, which then has no density."""
 _FEW_ROWS = 32
 _FEW_COMPLETED_ROWS = 64
-"""The Gibbs sampler's chains each have their own C, so that its structure saves less."""
+"""In a block. The Gibbs sampler's chains each have their own C, so that its structure saves less."""
+_MOST_ROWS_IN_BLOCKS = 2**11
+_MOST_PAIRS = 2**13
+"""Within all blocks. With more, one point's arithmetic outweighs the calls that ask for it."""
 _MOST_STACKED = 2**21
 """The entries of all the matrices in one batch."""
 _LEAST_PIVOT = 1e-6
@@ -40,10 +43,13 @@ _NUGGET = 1e-13
 """This share of a kernel's variance lets it be factored for a draw. It is far below any noise that is allowed."""
 
 
-def has_few_rows(problem: Problem, most: int = _FEW_ROWS) -> bool:
-    """Whether C, with its terms, is quicker to factor whole and in a batch than by its structure."""
+def small_blocks(problem: Problem, most_rows: int = _FEW_ROWS) -> Padded | None:
+    """The blocks of C, if it is quicker to factor those of a batch together than to go by its structure."""
     is_independent = isinstance(problem.data.noise.covariance, Independent)
-    return bool(problem.terms) and is_independent and problem.data.n_rows <= most
+    if not (problem.terms and is_independent and problem.data.n_rows <= _MOST_ROWS_IN_BLOCKS):
+        return None
+    blocks = problem.blocks
+    return blocks if blocks.size <= most_rows and blocks.n_pairs <= _MOST_PAIRS else None
 
 
 class Covariances(Protocol):
@@ -199,47 +205,62 @@ class EachPoint(_WithTerms):
         return solved
 
 
-class FewRows(_WithTerms):
-    """C is so small that Python's own work on it would cost more than the arithmetic. So all B are factored at once."""
+class SmallBlocks(_WithTerms):
+    """C has blocks so small that Python's own work on them would cost more than the arithmetic, or is one such block.
 
-    def __init__(self, source: CovarianceSource, points: Array) -> None:
+    So all the blocks of all B points are factored at once.
+    """
+
+    def __init__(self, source: CovarianceSource, points: Array, padded: Padded) -> None:
         super().__init__(source, points)
-        rows = source.problem.rows
-        self._terms = {term: term.covariances(self.values, rows) for term in source.problem.terms}
-        variances = np.ones((len(points), rows.n_rows)) / source.precisions(self.values)
-        C = sum(self._terms.values(), variances[..., None] * np.eye(rows.n_rows))
+        self._padded = padded
+        self._terms = {
+            term: term.covariances(self.values, padded.rows) * padded.is_real_pair for term in source.problem.terms
+        }
+        variances = np.ones((len(points), source.problem.data.n_rows)) / source.precisions(self.values)
+        diagonals = np.where(padded.is_real, variances[:, padded.rows], 1.0)
+        C = sum(self._terms.values(), diagonals[..., None] * np.eye(padded.size))
 
-        self._lower = cholesky_each(C.copy())
-        pivots = self._lower.diagonal(axis1=1, axis2=2) ** 2
-        self.logdet = -np.log(pivots).sum(axis=1)
+        self._lower = self._factored(C.copy())
+        pivots = self._lower.diagonal(0, -2, -1) ** 2
+        self.logdet = -np.log(pivots).sum(axis=(1, 2))
         least_pivot = _LEAST_PIVOT if source.completed is None else _LEAST_SAMPLED_PIVOT
-        self.is_accurate = bool((pivots > least_pivot * C.diagonal(axis1=1, axis2=2)).all())
+        self.is_accurate = bool((pivots > least_pivot * C.diagonal(0, -2, -1)).all())
+
+    @staticmethod
+    def _factored(matrices: Array) -> Array:
+        return cholesky_each(matrices.reshape(-1, *matrices.shape[-2:])).reshape(matrices.shape)
 
     @cached_property
     def _roots(self) -> Array:
-        """(B, N, N): R with C⁻¹ = RᵀR."""
-        return np.linalg.inv(self._lower)
+        """(B, L, m, m): R with C⁻¹ = RᵀR in each block."""
+        return invert_lower(self._lower.reshape(-1, *self._lower.shape[-2:])).reshape(self._lower.shape)
+
+    def _whitened_blocks(self, tables: Array) -> Array:
+        """(B, L, m, C), from columns (…, C, N). Rows of padding are zero."""
+        return (self._roots * self._padded.is_real[:, None]) @ tables.mT[..., self._padded.rows, :]
 
     def whiten(self, tables: Array) -> tuple[Array, Any]:
-        return tables @ self._roots.mT, self.logdet
+        return self._padded.in_rows(np.moveaxis(self._whitened_blocks(tables), -1, 1)), self.logdet
 
     def forms(self, table: RowForms) -> tuple[Array, Any]:
-        tables = np.tile(table.rows.T, (len(self.points), 1, 1))
+        whitened = self._whitened_blocks(table.rows.T)
         if self.source.shifts is not None:
-            tables[:, -1] += self.source.shifts
-        whitened, logdet = self.whiten(tables)
-        return (whitened @ whitened.mT).reshape(len(tables), -1), logdet
+            whitened[..., -1:] += self._whitened_blocks(self.source.shifts[:, None])
+        whitened = whitened.reshape(len(self.points), -1, table.rows.shape[1])
+        return (whitened.mT @ whitened).reshape(len(self.points), -1), self.logdet
 
     def draw_process(self, size: int, rng: np.random.Generator) -> Array:
-        draws = np.zeros((size, *self._lower.shape[:2]))
+        draws = np.zeros((size, *self._lower.shape[:-1]))
         for covariance in (covariance for term, covariance in self._terms.items() if not term.has_levels):
             nugget = _NUGGET * covariance.max(axis=(-2, -1), keepdims=True) + 1e-300
-            lower = cholesky_each((covariance + nugget * np.eye(draws.shape[-1])).reshape(-1, *self._lower.shape[1:]))
+            lower = self._factored(covariance + nugget * np.eye(self._padded.size))
             draws += np.vecdot(lower, rng.standard_normal(draws.shape)[..., None, :])
-        return draws
+        return self._padded.in_rows(draws)
 
     def solve(self, vectors: Array) -> Array:
-        return (vectors[..., None, :] @ self._roots.mT @ self._roots)[..., 0, :]
+        in_blocks = vectors[..., self._padded.rows] * self._padded.is_real
+        return self._padded.in_rows((in_blocks[..., None, :] @ self._roots.mT @ self._roots)[..., 0, :])
 
 
 class CovarianceSource:
@@ -259,7 +280,7 @@ class CovarianceSource:
         self.shifts = None if completed is None else completed.shifts
         self.is_diagonal = not problem.terms and isinstance(problem.data.noise.covariance, Independent)
 
-        self._has_few_rows = has_few_rows(problem, _FEW_ROWS if completed is None else _FEW_COMPLETED_ROWS)
+        self._blocks = small_blocks(problem, _FEW_ROWS if completed is None else _FEW_COMPLETED_ROWS)
 
         parameters = [*problem.likelihood.parameters, *(p for term in problem.terms for p in term.parameters)]
         self._entries = np.r_[(np.empty(0, int), *(problem.entries[parameter.name] for parameter in parameters))]
@@ -268,9 +289,11 @@ class CovarianceSource:
 
     def __call__(self, points: Array) -> Covariances:
         if not self.is_diagonal:
-            is_small = self._has_few_rows and len(points) * self.problem.data.n_rows**2 <= _MOST_STACKED
-            if is_small and (stacked := FewRows(self, points)).is_accurate:
-                return stacked
+            blocks = self._blocks
+            if blocks is not None and len(points) * blocks.n_pairs <= _MOST_STACKED:
+                stacked = SmallBlocks(self, points, blocks)
+                if stacked.is_accurate:
+                    return stacked
             return EachPoint(self, points)
         sizes = points[:, self._entries]
         latest = self._latest

@@ -15,7 +15,7 @@ from bayes_wreg._gaussian.linear_gaussian import LinearGaussian, draw_coordinate
 from bayes_wreg._likelihoods.likelihood import Completed
 from bayes_wreg._problem.problem import Problem
 from bayes_wreg._solvers.conditional import Conditional, Conditioned, Drawn
-from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, has_few_rows
+from bayes_wreg._solvers.covariances import Covariances, CovarianceSource, small_blocks
 from bayes_wreg._structures.structure import Structure
 
 _CHEAP_ENTRIES = 2000
@@ -63,7 +63,7 @@ class TableConditional(Conditional):
         self.frame = frame
         self.prior = PriorForms(problem.coefficients, frame)
         is_small = problem.data.n_rows * frame.matrix.shape[1] <= _CHEAP_ENTRIES
-        self.is_cheap = is_small and (self.is_explicit or has_few_rows(problem))
+        self.is_cheap = is_small and (self.is_explicit or small_blocks(problem) is not None)
 
     @abstractmethod
     def reduce(self, points: Array, covariances: Covariances, shifts: Array | None) -> Reduced:

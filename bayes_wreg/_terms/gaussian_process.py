@@ -217,8 +217,19 @@ class Process(Term):
     def covariance(self, values: Values, data: Observations, xp: Any = np) -> Any:
         return self.at(values)._matrix(self.fitted, self.fitted, xp)
 
-    def covariances(self, values: Values, data: Observations) -> Array:
-        return self.covariance({p.name: values[p.name][:, None, None] for p in self.parameters}, data)
+    def covariances(self, values: Values, blocks: Array) -> Array:
+        kernel = self.at({parameter.name: values[parameter.name][:, None, None] for parameter in self.parameters})
+        n_blocks, size = blocks.shape
+        if n_blocks == 1:
+            entries = kernel._matrix(self.fitted[blocks[0]], self.fitted[blocks[0]], np)
+        else:
+            entries = kernel._paired(self.fitted[blocks.repeat(size)], self.fitted[np.tile(blocks, size).ravel()])
+        return entries.reshape(-1, n_blocks, size, size)
+
+    @property
+    def partitions(self) -> list[Array]:
+        by = self.kernel._level_input()
+        return [np.zeros(len(self.fitted), np.intp) if by is None else self.fitted[:, by].astype(np.intp)]
 
     def nearest_correlations(self, values: Values, data: Observations) -> Array:
         kernel = self.at(values)

@@ -141,13 +141,17 @@ class Groups(Term):
             total = total + xp.dot(xp.dot(Z, prior.covariance(values, xp)), Z.T) * (codes[:, None] == codes)
         return total
 
-    def covariances(self, values: Values, data: Observations) -> Array:
-        total = np.zeros((1, 1, 1))
+    def covariances(self, values: Values, blocks: Array) -> Array:
+        total = np.zeros((1, 1, 1, 1))
         for prior in self.effects:
-            codes = prior.grouping.codes
-            loadings = prior.grouping.matrix @ prior.root(values)
-            total = total + (loadings @ loadings.mT) * (codes[:, None] == codes)
+            codes = prior.grouping.codes[blocks]
+            loadings = (prior.grouping.matrix @ prior.root(values))[..., blocks, :]
+            total = total + (loadings @ loadings.mT) * (codes[:, :, None] == codes[:, None])
         return total
+
+    @property
+    def partitions(self) -> list[Array]:
+        return [prior.grouping.codes for prior in self.effects]
 
     def level_variance(self, values: Values) -> Array:
         """The diagonal of `covariance`."""

@@ -81,8 +81,13 @@ class Term(ABC):
         """Its N×N prior covariance at the rows, as an array or a tensor."""
 
     @abstractmethod
-    def covariances(self, values: Values, data: Observations) -> Array:
-        """`covariance` for a batch of values. It broadcasts to (B, N, N)."""
+    def covariances(self, values: Values, blocks: Array) -> Array:
+        """`covariance` within blocks (L, m) of the rows, for a batch of values. It broadcasts to (B, L, m, m)."""
+
+    @property
+    @abstractmethod
+    def partitions(self) -> list[Array]:
+        """Codes of the fitted rows, for each of its summands: rows whose codes differ are independent in it."""
 
     def nearest_correlations(self, values: Values, data: Observations) -> Array:
         """If it `is_full_rank`: each row's highest prior correlation with any other, or that of a fair sample."""
