@@ -90,7 +90,9 @@ INPUT_SD = {"input_sd": {"t": 0.1}}
 PEAKS = "y = base + a1 * gaussian(t, c1, sd1) + a2 * gaussian(t, c2, sd2)"
 PEAK_RANGES = {"c1": bw.Uniform(0, 5), "c2": bw.Uniform(5, 10)} | dict.fromkeys(("sd1", "sd2"), bw.LogUniform(0.1, 3))
 SUBJECTS = measured(decay_by_subject, 120, 12)
-FEW_SUBJECTS = with_limits(measured(decay_by_subject, 32, 4))
+ONE_RATE = measured(lambda t, effect: (10 + 2 * effect) * np.exp(-0.4 * t), 48, 6)
+DENSER = measured(decay_by_subject, 96, 6).drop(index=[1, 2]).reset_index(drop=True)
+"""The first subject lacks two early rows, so that `loo` has one row to refit. Each costs about as much as the fit."""
 
 KINDS = {
     "fixed": kind(measured(line, 1000), "y ~ t"),
@@ -113,8 +115,8 @@ KINDS = {
     "decay+errors-in-x+student": kind(
         with_errors_in_t(with_outliers(measured(decay, 30))), DECAY, INPUT_SD, parameters=TAU, noise=bw.Noise(dof=4)
     ),
-    "pooled-amplitude+limits": kind(FEW_SUBJECTS, "y = a[1 | subject] * exp(-k * t)", LIMITS, parameters=RATE),
-    "pooled+limits": kind(FEW_SUBJECTS, POOLED, LIMITS, parameters=RATE),
+    "pooled-amplitude+limits": kind(with_limits(ONE_RATE), "y = a[1 | subject] * exp(-k * t)", LIMITS, parameters=RATE),
+    "pooled+limits": kind(with_limits(DENSER), POOLED, LIMITS, parameters=RATE),
     "kernel+limits": kind(with_limits(measured(wave, 40)), "y ~ 1", LIMITS, kernel=MATERN),
     "kernel+student": kind(with_outliers(measured(wave, 40)), "y ~ 1", kernel=MATERN, noise=bw.Noise(dof=4)),
 }
