@@ -12,15 +12,16 @@ from bayes_wreg._common import Array
 from bayes_wreg._priors.coefficients import Coefficients
 from bayes_wreg._priors.parameter import Values
 from bayes_wreg._problem.problem import Problem
-from bayes_wreg.pymc._centring import pinned_by_data
+from bayes_wreg.pymc._centring import information, pinned_by_data
 from bayes_wreg.pymc._unknowns import tensor
 
 
 def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
     """Add w to the current model.
 
-    Columns with a learned prior sd are written in the non-centred form, mean + sd · w_raw, unless the data show that
-    their sd is far from zero.
+    Columns with a learned prior sd are written as mean + unit · w_raw, unless the data show that their sd is far from
+    zero. The unit is about the posterior sd given the prior's. So the form is non-centred where the prior sd is small,
+    and centred where it is large.
     """
     prior = problem.coefficients.first(problem.data.design.n_shown)
     if prior.values.ndim == 2:
@@ -45,8 +46,10 @@ def coefficients(problem: Problem, values: Values, fixed: Values) -> Any:
 
     if not non_centred.any():
         return independent(problem.w_name, prior.mean, sd, flat)
-    raw = independent("w_raw", np.where(non_centred, 0.0, prior.mean), pt.where(non_centred, 1.0, sd), flat)
-    w = np.where(non_centred, prior.mean, 0.0) + pt.where(non_centred, sd, 1.0) * raw
+    proper_sd = pt.where(non_centred, sd, 1.0)
+    raw_sd = pt.sqrt(1 + information(problem)[: len(flat)] * non_centred * proper_sd**2)
+    raw = independent("w_raw", np.where(non_centred, 0.0, prior.mean), pt.where(non_centred, raw_sd, sd), flat)
+    w = np.where(non_centred, prior.mean, 0.0) + proper_sd / raw_sd * raw
     return pm.Deterministic(problem.w_name, w, dims="coef")
 
 

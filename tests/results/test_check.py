@@ -181,6 +181,17 @@ def test_two_crews_with_prior_and_noise_learned():
 
 
 @pytest.mark.slow
+def test_ridge_whose_data_neither_need_nor_rule_out_its_slopes():
+    """The prior sd may be far below or far above the slopes' standard errors, so each textbook form has a funnel."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(48, 2)), columns=["x", "z"])
+    table["y"] = 1 + 0.3 * table.x + rng.normal(0, 0.6, 48)
+    check = bw.Model("y ~ x + z", prior_sd=bw.Auto()).fit(table).check(rng=0)
+    assert_status(check, "pass", "confirms the MAP.")
+    assert "w_raw" in check.trace["posterior"]
+
+
+@pytest.mark.slow
 def test_bcg_with_extra_scatter():
     post = bw.Model("y ~ ablat", noise=bw.Noise(extra_sd=bw.Auto())).fit(bw.datasets.bcg(), noise_sd="sd")
     check = post.check(rng=0)
