@@ -349,9 +349,10 @@ class Model(Description):
           fitted rows, all are constants.
         - `w_raw`, `f_raw`: the variables that are sampled where `w` or `f` is non-centred.
 
-        Coefficients with a learned prior are non-centred, unless an F test on all the rows, or on one noise group,
-        shows that their prior sd cannot be near zero. The posterior is the same either way. `f` is a square root of K
-        times standard normal variables. The root comes from K's eigenvalues, so a singular K needs no jitter.
+        Coefficients with a learned prior are sampled in units of about their posterior sd given the prior's, unless an
+        F test on all the rows, or on one noise group, shows that their prior sd cannot be near zero. The posterior is
+        the same either way, but the joint mode that `pm.find_MAP` seeks is not. `f` is a square root of K times
+        standard normal variables. The root comes from K's eigenvalues, so a singular K needs no jitter.
 
         The marginal model has only the learned values and `y`, a `MarginalRegression` whose noise covariance includes
         any kernel. `recover_coef` adds the coefficients as `y_coef`. `fit(method="nuts")` samples this model.

@@ -485,6 +485,8 @@ class Posterior(Generic[Described]):
 
         With learned values:
 
+        - The MAP is the estimate of `method="optimize"`, which optimisers on the PyMC model confirm. `Check` says which
+          mode that is.
         - Under `method="optimize"` they are held at their estimates, so the check covers the coefficients given those
           values.
         - Otherwise PyMC samples them with the coefficients. Where the fit is itself made of draws, z counts both
