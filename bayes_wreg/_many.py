@@ -67,7 +67,9 @@ class Fits(Mapping[Hashable, Posterior[Any]]):
     def __init__(self, by: str | Sequence[str], outcomes: Mapping[Hashable, _Outcome]) -> None:
         self._by = by
         self._outcomes = outcomes
-        self._posteriors = {label: each.posterior for label, each in outcomes.items() if each.posterior is not None}
+        self._posteriors = {
+            label: outcome.posterior for label, outcome in outcomes.items() if outcome.posterior is not None
+        }
 
     def __getitem__(self, label: Hashable) -> Posterior[Any]:
         if label in self._posteriors:
@@ -85,7 +87,7 @@ class Fits(Mapping[Hashable, Posterior[Any]]):
     @property
     def failed(self) -> dict[Hashable, InputError | FitError]:
         """The error of each level whose fit failed, by its label. The rows that it names are the whole table's."""
-        return {label: each.error for label, each in self._outcomes.items() if each.posterior is None}
+        return {label: outcome.error for label, outcome in self._outcomes.items() if outcome.posterior is None}
 
     @shows_progress("Summarising")
     def summary(self, prob: float = _USUAL_PROBABILITY) -> pd.DataFrame:
@@ -189,7 +191,7 @@ def fit_each(model: Any, table: Any, by: Any, n_jobs: int | None, arguments: dic
             outcomes.append(outcome)
             progress.advance()
 
-    if all(each.posterior is None and each.error._is_like(outcomes[0].error) for each in outcomes):
+    if all(outcome.posterior is None and outcome.error._is_like(outcomes[0].error) for outcome in outcomes):
         raise outcomes[0].error
     return Fits(by, dict(zip(levels, outcomes, strict=True)))
 

@@ -51,8 +51,8 @@ class Frame:
 
     def moved_to(self, coordinates: Array, lower: Array) -> Frame:
         """The frame that suits the Gaussian with this mean and this root of its precision."""
-        turned = self.T if self.is_shift else self.T @ np.triu(np.linalg.inv(lower).T)
-        return Frame(np.column_stack([turned, self.origin + self.T @ coordinates]))
+        basis = self.T if self.is_shift else self.T @ np.triu(np.linalg.inv(lower).T)
+        return Frame(np.column_stack([basis, self.origin + self.T @ coordinates]))
 
     def _apply(self, X: Any) -> tuple[Array, Double]:
         """XT and X·origin."""

@@ -89,10 +89,10 @@ class _PoleSearch:
         yield from ((point, everywhere) for point in points[np.unique(extremes[plain])])
 
         for slot in (slot for slot in design.parameter_slots if slot.index is not None and not slot.holds_effects):
-            own = np.array([other.unknown for other in flat if other.index == slot.index])
+            level_parts = np.array([other.unknown for other in flat if other.index == slot.index])
             codes = design.codes(equation.fitted)[slot.index]  # type: ignore[index]
-            for level in range(slot.size) if len(own) else ():
-                in_level = _Flat(own, np.flatnonzero(codes == level))
+            for level in range(slot.size) if len(level_parts) else ():
+                in_level = _Flat(level_parts, np.flatnonzero(codes == level))
                 yield from ((point, in_level) for point in points[extremes[slot.first + level]])
 
     def log_density(self, points: Array) -> Array:

@@ -52,8 +52,8 @@ class OverInputs(Wrapping):
     @staticmethod
     def _at_nodes(values: Values) -> Iterator[tuple[slice, Nodes, Values]]:
         for points, nodes in values[TRUE_INPUTS]:
-            own = {name: value[points] for name, value in values.items() if name not in (TRUE_INPUTS, MEAN)}
-            yield points, nodes, {**own, MEAN: nodes.means, ADDED_VARIANCE: nodes.variance}
+            at_points = {name: value[points] for name, value in values.items() if name not in (TRUE_INPUTS, MEAN)}
+            yield points, nodes, {**at_points, MEAN: nodes.means, ADDED_VARIANCE: nodes.variance}
 
     def _averaged(self, log_term: Callable[[Values, Array], Array], values: Values, residuals: Array) -> Array:
         if TRUE_INPUTS not in values:

@@ -254,7 +254,8 @@ class EquationSolver(Solver):
             triangles = np.full((len(learned.points), width, width), np.nan)
             if self.is_least_squares and self.problem.is_gaussian and not self._layout.slots:
                 # The integration has solved these points, and its others will not be needed again.
-                remembered, self._remembered = self._remembered, self._nothing_remembered()
+                remembered = self._remembered
+                self._remembered = self._nothing_remembered()
                 triangles = self._scaled_triangles(learned.points, remembered)
             kept = self._kept = learned.points, triangles
 

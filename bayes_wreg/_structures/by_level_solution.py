@@ -129,7 +129,7 @@ class ByLevelSolution(KernelSolution):
 
         codes = [local.inputs[:, self.pairs.by].astype(np.intp) for local in (left, right)]
         n_levels = max(map(np.max, codes)) + 1
-        in_left, in_right = (sparse.eye_array(n_levels, format="csr")[each] for each in codes)
+        in_left, in_right = (sparse.eye_array(n_levels, format="csr")[of_side] for of_side in codes)
         i, j = (in_left @ in_right.T).nonzero()
         entries = right.kernel._paired(left.inputs[i], right.inputs[j])
         rows = i + covariance.shape[0] - len(left.inputs)

@@ -108,7 +108,7 @@ class GroupSolution(RowSolution):
     @property
     def by_columns(self) -> Array:
         """ΣXᵀC⁻¹ is the covariance of w with the fitted values, times G. Only the last D standard normals move w."""
-        n_coefs = len(self.system.turned)
+        n_coefs = len(self.system.is_whitened)
         width = self.system.fitted.rows.shape[1]
         unit_draws = np.eye(n_coefs + 1, width, width - n_coefs)  # The last is all zeros, and gives the mean.
         first = np.zeros(n_coefs + 1, int)

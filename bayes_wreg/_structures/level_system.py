@@ -73,46 +73,46 @@ class GroupSystem:
             )
 
         # Left as they are, coefficients stay exact as their learned prior sd goes to zero.
-        self.turned: Array = np.ones(len(prior.mean), bool)
+        self.is_whitened: Array = np.ones(len(prior.mean), bool)
         for term in prior.learned:
-            self.turned[term.columns] = False
+            self.is_whitened[term.columns] = False
         self.plain = self._without_groups()
         basis, origin = self._coordinates(np.eye(len(prior.mean)))
         self.prior_rows: Array = np.column_stack([basis, prior.mean - origin])
 
     def _without_groups(self) -> Primal:
-        """The fit of the turned coefficients, at the noise where a search starts."""
+        """The fit of the whitened coefficients, at the noise where a search starts."""
         data = self.problem.rows
         prior = self.problem.coefficients
         likelihood = self.problem.likelihood
         start = {p.name: p.values(np.zeros(p.size)).reshape(p.shape) for p in likelihood.parameters}
         X = data.dense_X
         return Primal(
-            X[:, self.turned] if prior.learned else X,
-            data.y - X[:, ~self.turned] @ prior.mean[~self.turned],
+            X[:, self.is_whitened] if prior.learned else X,
+            data.y - X[:, ~self.is_whitened] @ prior.mean[~self.is_whitened],
             likelihood.precision(start),
-            Diagonal(prior.values[self.turned]) if prior.learned else prior.fixed,
-            prior.mean[self.turned],
-            np.array(data.design.coef_names)[self.turned].tolist(),
+            Diagonal(prior.values[self.is_whitened]) if prior.learned else prior.fixed,
+            prior.mean[self.is_whitened],
+            np.array(data.design.coef_names)[self.is_whitened].tolist(),
         )
 
     # Queries and rows in the system's coordinates z.
 
     def _coordinates(self, X: Array, with_origin: bool = True) -> tuple[Array, Any]:
         """Rows over the coefficients as rows over their coordinates, and their values where those are 0."""
-        turned = X if self.turned.all() else X[:, self.turned]
-        unturned = X[:, ~self.turned]
-        matrix = self.plain.factor.right(turned)
-        if unturned.size:
-            matrix = np.hstack([matrix, unturned])
+        to_whiten = X if self.is_whitened.all() else X[:, self.is_whitened]
+        plain_columns = X[:, ~self.is_whitened]
+        matrix = self.plain.factor.right(to_whiten)
+        if plain_columns.size:
+            matrix = np.hstack([matrix, plain_columns])
         if not with_origin:
             return matrix.reshape(X.shape), None
-        origin = self.plain.mean(Query(turned)) + unturned @ self.problem.coefficients.mean[~self.turned]
+        origin = self.plain.mean(Query(to_whiten)) + plain_columns @ self.problem.coefficients.mean[~self.is_whitened]
         return matrix.reshape(X.shape), origin
 
     def _matrix(self, query: Query, y: Array | None = None) -> tuple[sparse.csr_array, Any, dict[int, Any]]:
         """The last three fields of `Located`. `y` is a further column."""
-        X = query.matrix(len(self.turned))
+        X = query.matrix(len(self.is_whitened))
         loadings = query.inputs.get(Groups.name, Loadings(0, {})).as_last_of(len(X))
         spans = [span for span in self.pattern.spans if self.effects[span.which].grouping.name in loadings.parts]
         per_row = sum(span.size for span in spans) + X.shape[1] + (0 if y is None else 1)
@@ -149,7 +149,7 @@ class GroupSystem:
         sums = query.inputs.get(Groups.name)
         if isinstance(sums, Sums):
             A = sparse.csr_array(sums.A)
-            no_coefs = np.broadcast_to(0.0, (len(sums.loadings), len(self.turned)))
+            no_coefs = np.broadcast_to(0.0, (len(sums.loadings), len(self.is_whitened)))
             effects, _, unseen = self._matrix(Query(no_coefs, {Groups.name: sums.loadings}))
             coefficients, origin, _ = self._matrix(Query(query.X))
             rows = coefficients + A @ effects

@@ -179,8 +179,8 @@ class FormulaDesign:
     def component_columns(self, inputs: Any, rows: Array, X: Any) -> Iterator[tuple[str, Array, Array | float]]:
         positions = np.arange(len(self.coef_names))
         columns: dict[str, Any] = {**self.terms, **{smooth.name: positions[smooth.entries] for smooth in self.smooths}}
-        for name, own in columns.items():
-            yield name, np.where(np.isin(positions, own), X, 0.0), 0.0
+        for name, of_term in columns.items():
+            yield name, np.where(np.isin(positions, of_term), X, 0.0), 0.0
         for name in self.parsed.offsets:
             yield (
                 name,

@@ -75,8 +75,8 @@ def check_smooths(formula: Formula) -> None:
             raise formula_error(fault, cure=f"Leave it out for {_USUAL_KNOTS}.")
 
         x = _text(call.arguments[0])
-        twin = earlier.setdefault(x, name)
-        repeated = [twin] if twin != name else _lines_within(formula, x, _by(call))
+        first_name = earlier.setdefault(x, name)
+        repeated = [first_name] if first_name != name else _lines_within(formula, x, _by(call))
         if repeated:
             fault = f"{name} and {repeated[0]} say the same twice, since a smooth includes its straight line."
             raise formula_error(fault, cure="Keep one of them.")

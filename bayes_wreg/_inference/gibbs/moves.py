@@ -227,8 +227,8 @@ class MoveLevels(Move):
         log_density = problem.likelihood.log_density(values, residuals)
         for term in state.local_terms():
             angles = np.pi / 2 * self._SMALLEST_TURN ** rng.random((len(residuals), term.codes.max() + 1))
-            turned = np.cos(angles)[:, term.codes] * term.values + np.sin(angles)[:, term.codes] * term.redraw(rng)
-            trial = residuals + term.values - turned
+            rotated = np.cos(angles)[:, term.codes] * term.values + np.sin(angles)[:, term.codes] * term.redraw(rng)
+            trial = residuals + term.values - rotated
             trial_density = problem.likelihood.log_density(values, trial)
             is_accepted = accepts(level_sums(term.codes, trial_density - log_density, angles.shape[1]), rng)[
                 :, term.codes

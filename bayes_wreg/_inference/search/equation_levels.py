@@ -117,12 +117,14 @@ def minima_by_level(cost: ProjectedCost, theta: Array | None) -> Quadratics:
         previous_cost = minima.cost[0]
         levels = _Levels(cost, starts[0] if theta is None else minima.u[0])
         alternatives = levels.alternatives(frees_all=theta is None)
-        best_of_each = combined(levels.theta, [each._replace(costs=each.costs[:1]) for each in alternatives], 1)
+        best_of_each = combined(
+            levels.theta, [of_level._replace(costs=of_level.costs[:1]) for of_level in alternatives], 1
+        )
         minima = descend(cost, np.vstack([minima.u[:1], levels.coordinates(best_of_each)]))
         if previous_cost - minima.cost[0] < _WORTHWHILE_GAIN:
             break
 
-    if theta is not None and any(len(each.costs) > 1 for each in alternatives):
+    if theta is not None and any(len(of_level.costs) > 1 for of_level in alternatives):
         combinations = combined(levels.theta, alternatives, _MOST_COMBINATIONS)
         minima = descend(cost, np.vstack([minima.u[:1], levels.coordinates(combinations)]))
     return minima.distinct()
@@ -162,16 +164,16 @@ class _Levels:
         """The minima in each level, as values of its entries of θ."""
         design = self.equation.design
         by_level = [slot for slot in design.parameter_slots if slot.index is not None and self._can_differ(slot)]
-        found = []
+        minima = []
         for column in dict.fromkeys(_column_of(slot) for slot in by_level):
             slots = [slot for slot in by_level if _column_of(slot) == column]
             codes = design.codes(self.equation.fitted)[slots[0].index]  # type: ignore[index]
             for level in np.unique(codes):
                 try:
-                    found.append(self._searched(slots, level, np.flatnonzero(codes == level), frees_all))
+                    minima.append(self._searched(slots, level, np.flatnonzero(codes == level), frees_all))
                 except InputError:  # These rows alone cannot be fitted, so their parameters stay as they are.
                     continue
-        return found
+        return minima
 
     def _can_differ(self, slot: Any) -> bool:
         """Whether its levels have room to differ. The estimate of a pooled parameter's sd may be zero."""
@@ -195,12 +197,12 @@ class _Levels:
         prior = self.equation.prior
         precisions = prior.precision(self.values).diagonal
         slots = self.equation.design.coefficient_slots
-        own = {}
+        priors = {}
         for slot in (slot for slot in slots if slot.index is not None and _column_of(slot) == column):
             entry = slot.first + level
             mean = self.w[slots[slot.unknown].first] if slot.holds_effects else prior.mean[entry]
-            own[slot.name] = mean, precisions[entry]
-        return own
+            priors[slot.name] = mean, precisions[entry]
+        return priors
 
     def _shape(self, slot: Any) -> Shape:
         """A level's own value of a parameter, under its prior or about the population's value."""
