@@ -23,7 +23,10 @@ def test_the_demo_checks_both_examples_and_writes_the_figures(tmp_path, capsys):
     for code, table in re.findall(r"((?:^    \w+ = .*\n)+)(?s:.*?)primal_mean.*\n(.*)", printed, re.MULTILINE)[:2]:
         scope = {"bw": bw}
         exec(code.replace("\n    ", "\n").strip(), scope)
-        assert float(table.split()[1]) == pytest.approx(scope["post"].coef.mean[0], rel=1e-4)
+        mean = table.split()[1]
+        decimals = len(mean.partition(".")[2])
+        assert decimals >= 3
+        assert mean == f"{scope['post'].coef.mean[0]:.{decimals}f}"
     assert scope["post"].n_rows == 13
 
 
