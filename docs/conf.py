@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import matplotlib.font_manager  # noqa: F401  On a new machine it builds a cache, and would say so in the first cell.
 from docutils import nodes
 from jupyter_client import KernelManager
 from sphinx.application import Sphinx
@@ -27,6 +28,7 @@ exclude_patterns = ["**/.ipynb_checkpoints"]
 
 myst_enable_extensions = ["colon_fence", "dollarmath"]
 myst_heading_anchors = 4
+smartquotes = False  # Quoted values can then be copied into code.
 
 
 # Running the examples
@@ -56,6 +58,8 @@ nb_execution_in_temp = True
 nb_execution_timeout = 900
 nb_execution_show_tb = True
 nb_merge_streams = True
+nb_code_prompt_show = "Show the code"
+nb_code_prompt_hide = "Hide the code"
 # Python prints a warning with the path of the file that caused it, which means nothing to a reader.
 nb_output_stderr = "error"
 
