@@ -36,7 +36,7 @@ docs: $(VENV)/.dev
 
 # Stores fresh outputs in the tutorials, for those who read them outside the site, and draws the README's figure.
 figures: $(VENV)/.dev
-	$(JUPYTER_ENV) jupyter execute --inplace --timeout 900 --NotebookClient.record_timing=False docs/tutorials/*.ipynb
+	$(JUPYTER_ENV) jupyter execute --inplace --timeout 900 docs/tutorials/*.ipynb
 	$(BIN)/python docs/readme_figure.py
 
 # The two variables pin OpenBLAS to an older, slower kernel where they are set.
