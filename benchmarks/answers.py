@@ -117,7 +117,7 @@ KINDS = {
     ),
     "pooled-amplitude+limits": kind(with_limits(ONE_RATE), "y = a[1 | subject] * exp(-k * t)", LIMITS, parameters=RATE),
     "pooled+limits": kind(with_limits(DENSER), POOLED, LIMITS, parameters=RATE),
-    "kernel+limits": kind(with_limits(measured(wave, 40)), "y ~ 1", LIMITS, kernel=MATERN),
+    "kernel+limits": kind(with_limits(measured(wave, 30)), "y ~ 1", LIMITS, kernel=MATERN),
     "kernel+student": kind(with_outliers(measured(wave, 40)), "y ~ 1", kernel=MATERN, noise=bw.Noise(dof=4)),
 }
 

@@ -45,9 +45,9 @@ _BLOCK_SIZE = 2**21
 """How many pairs of a draw and a row are held at once."""
 _SILENCED = 1e3
 """The error that silences a row, in ranges of y."""
-_CHAINS = 4
-_DRAWS = 1600
-"""Of a refit. The sampler itself runs more and shorter chains, where those cost less."""
+_CHAINS = 16
+"""The chains of a refit. They advance together, so many short ones cost less than a few long ones."""
+_DRAWS = 400
 _BRACKET_MARGIN = 50
 """The log ratio of two evidences is sought this far beyond the log ratios of the densities at the draws."""
 _LEAST_ONE_LESS_LEVERAGE = 1e-6
