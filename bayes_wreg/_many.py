@@ -165,7 +165,7 @@ def _outcome_of(fit: Callable[..., Posterior[Any]], rows: Array, table: Any, arg
 
 def fit_each(model: Any, table: Any, by: Any, n_jobs: int | None, arguments: dict[str, Any]) -> Fits:
     """The result of `Model.fit_each`."""
-    from bayes_wreg._data.split import at_rows, require_per_row, rows_by_level
+    from bayes_wreg._data.split import at_rows, require_no_precision_between, require_per_row, rows_by_level
 
     if model.formula is None:
         cure = "Write one, such as bw.Model('y ~ x')."
@@ -178,6 +178,7 @@ def fit_each(model: Any, table: Any, by: Any, n_jobs: int | None, arguments: dic
         shared["rng"] = int(generator(shared["rng"]).integers(2**63))
     levels, n_rows = rows_by_level(table, by, shared.get("missing") == "drop")
     require_per_row(arguments, table, n_rows)
+    require_no_precision_between(levels.values(), arguments.get("noise_precision"), n_rows)
 
     def task(rows: Array) -> Callable[[], _Outcome]:
         of_level = {name: at_rows(value, rows, name) for name, value in arguments.items()}

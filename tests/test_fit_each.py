@@ -181,3 +181,15 @@ def test_ctrl_c_stops_it_and_its_workers():
         assert "KeyboardInterrupt" in run.communicate(timeout=60)[1]
     alive = psutil.wait_procs(children, timeout=30)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, pd.DataFrame])
+def test_a_precision_that_ties_the_levels_is_refused(form):
+    table = {"well": list("AABB"), "y": [1.0, 1.2, 2.0, 2.1]}
+    covariance = 0.04 * np.eye(4) + 1
+    with pytest.raises(bw.InputError, match=r"noise_precision ties rows 0, 1, 2, 3 .*noise_cov"):
+        bw.Model("y ~ 1").fit_each(table, by="well", noise_precision=form(np.linalg.inv(covariance)))
+
+    within = np.linalg.inv(covariance * np.kron(np.eye(2), np.ones((2, 2))))
+    for errors in ({"noise_cov": covariance}, {"noise_precision": within}):
+        assert_allclose(bw.Model("y ~ 1").fit_each(table, by="well", **errors)["A"].coef.sd, np.sqrt(1.02))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
@@ -66,6 +66,25 @@ def require_per_row(arguments: Mapping[str, Any], table: Any, n_rows: int) -> No
         ):
             fault = f"The table and {name} have different pandas indexes, so their rows may not match."
             raise InputError(fault, cure="Align them, or pass .to_numpy() to match rows by position.", argument=name)
+
+
+def require_no_precision_between(levels: Iterable[Array], precision: Any, n_rows: int) -> None:
+    """Refuse a precision matrix that ties levels together. A block of it would take the others' errors for known."""
+    if not (sparse.issparse(precision) or np.ndim(precision) == 2) or np.shape(precision) != (n_rows, n_rows):
+        return
+    codes = np.full(n_rows, -1)
+    for code, rows in enumerate(levels):
+        codes[rows] = code
+    first, second = sparse.coo_array(precision if sparse.issparse(precision) else np.asarray(precision)).nonzero()
+    is_between = codes[first] != codes[second]
+    if is_between.any():
+        raise InputError(
+            Argument("noise_precision"),
+            " ties ",
+            Rows(np.unique(first[is_between])),
+            " to rows of other levels, so its blocks are not the precisions of the levels alone.",
+            cure=("Pass its inverse as ", Argument("noise_cov"), "."),
+        )
 
 
 def _length(value: Any) -> int | None:
