@@ -55,7 +55,7 @@ def forest(
     ax
         Where to draw; by default a new figure.
     subgroups
-        The name of an input, or a label for each row. Each subgroup gets a heading and a diamond.
+        The name of an input, or a label for each row. Each subgroup gets a heading, and a diamond if it has one value.
     transform
         A function for the axis and the printed figures, such as `numpy.exp` for log ratios.
     true_values
@@ -71,9 +71,9 @@ def forest(
     sum of the inverse covariance, at the variances' medians. Under REML, the pooled estimate is the mean with those
     weights. The area of its square grows with it.
 
-    A subgroup's diamond is the model's mean over its rows, with the subgroup's own effect if it is a level of a
-    grouping. If the model has no moderator and no such grouping, it is fitted again to each subgroup alone, under the
-    same priors.
+    A subgroup's diamond is the model's value for it, where the subgroups are the levels of the moderators or of a
+    grouping. A model without moderators is otherwise fitted again to each subgroup alone, under the same priors. One
+    with other moderators has no one value for a subgroup, so each row gets a mark in place of the diamonds.
 
     A transform is applied to each estimate and to the ends of its interval. An exponential gets a logarithmic axis.
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bayes_wreg._common import Array
+from bayes_wreg._data.groupings import Grouping
 from bayes_wreg._errors import FitError, InputError, warn
 from bayes_wreg._results.distribution import Distribution
 from bayes_wreg._view import view
@@ -54,13 +55,24 @@ class Forest:
     @property
     def shows_fitted_values(self) -> bool:
         """Whether the rows have moderators that no subgroup's diamond stands for."""
-        return self.inputs.has_moderators and not self._subgroups_settle_moderators
+        return self.inputs.has_moderators and not self._has_value_for_each_subgroup
 
     @cached_property
-    def _subgroups_settle_moderators(self) -> bool:
+    def _settled_groupings(self) -> list[Grouping]:
+        """Those in which each subgroup lies within one level."""
+        subgroups = self.subgroups
+        return [grouping for grouping in self.inputs.data.groupings if subgroups and subgroups.settles(grouping.codes)]
+
+    @cached_property
+    def _has_value_for_each_subgroup(self) -> bool:
+        """Whether the moderators are constant within the subgroups, and they or a grouping tell all those apart."""
         inputs = self.inputs
-        moderators = inputs.population_names.intersection(inputs.varying)
-        return self.subgroups is not None and all(self.subgroups.settles(inputs.table[name]) for name in moderators)
+        if self.subgroups is None:
+            return False
+        columns = [np.asarray(inputs.table[name]) for name in inputs.population_names.intersection(inputs.varying)]
+        columns += [grouping.codes for grouping in self._settled_groupings]
+        distinct = {tuple(column[row] for column in columns) for row in self.subgroups.first_rows}
+        return len(distinct) == len(self.subgroups) and all(map(self.subgroups.settles, columns))
 
     def lines(self) -> Iterator[Line]:
         """From top to bottom."""
@@ -93,15 +105,14 @@ class Forest:
         return np.column_stack([self.inputs.view.centre(values), interval])
 
     def _subgroup_estimates(self, subgroups: Categories) -> list[Array | None]:
-        """The model's mean over each subgroup's rows. Subgroups that the model knows nothing of are fitted alone."""
+        """The model's value for each subgroup, if it has one. Without moderators they can also be fitted alone."""
         inputs = self.inputs
-        groupings = [grouping.name for grouping in inputs.data.groupings if subgroups.settles(grouping.codes)]
-        if not (groupings or inputs.has_moderators or len(subgroups) == 1):
-            return [self._fitted_alone(subgroups, code) for code in range(len(subgroups))]
-
-        is_member = subgroups.codes == np.arange(len(subgroups))[:, None]
-        averaging = is_member / is_member.sum(axis=1, keepdims=True)
-        return list(self._figures(inputs.view.fitted_in(groupings).linear(averaging)))
+        if self._has_value_for_each_subgroup:
+            fitted = inputs.view.fitted_in([grouping.name for grouping in self._settled_groupings])
+            return list(self._figures(fitted[subgroups.first_rows]))
+        if inputs.has_moderators:
+            return [None] * len(subgroups)
+        return [self._fitted_alone(subgroups, code) for code in range(len(subgroups))]
 
     def _fitted_alone(self, subgroups: Categories, code: int) -> Array | None:
         """The pooled estimate from one subgroup's rows. A single row has nothing to be pooled with."""

@@ -131,3 +131,16 @@ def test_exp_undoes_a_logged_response_also_for_the_effects():
 def test_bad_arguments_name_themselves(arguments, message):
     with pytest.raises(bw.InputError, match=message):
         bw.plots.forest(fitted(), **arguments)
+
+
+def test_subgroups_that_the_model_has_no_value_for_get_no_diamond():
+    table = TABLE.assign(year=np.arange(56) % 5)
+    for formula, subgroups in [
+        ("y ~ year + (1 | study)", TABLE["setting"]),
+        ("y ~ year + setting + (1 | study)", "setting"),
+        ("y ~ setting + (1 | study)", STUDY % 4),
+    ]:
+        ax = bw.plots.forest(fitted(formula, table), subgroups=subgroups)
+        assert "Subgroup estimate" not in [label.get_text().strip() for label in ax.get_yticklabels()]
+    ax = bw.plots.forest(fitted("y ~ setting + (1 | study)"), subgroups="setting")
+    assert [label.get_text().strip() for label in ax.get_yticklabels()].count("Subgroup estimate") == 2
