@@ -11,7 +11,7 @@ from copy import copy
 
 import numpy as np
 
-from bayes_wreg._common import Array, slices
+from bayes_wreg._common import Array, require_memory, slices
 from bayes_wreg._errors import listed
 from bayes_wreg._gaussian.coefficients import NEAR_ZERO
 from bayes_wreg._gaussian.solution import (
@@ -36,6 +36,9 @@ _ROUNDING = 2e-16
 
 _INVOLVED = 1e-12
 """A row takes part in a near dependence if its inflation factor is above this share of the largest."""
+
+_MOST_SIGNAL_TO_NOISE = 1e22
+"""In variance, under the prior. Up to this, the rounding of a draw from the prior is 10⁻⁵ of the noise's sd."""
 
 # Each loop below works on blocks of about this many numbers, which bounds its memory for any N and D.
 _ROOT_ENTRIES = 2**19
@@ -226,6 +229,10 @@ class Dual(RowSolution):
         return covariance
 
     def draw(self, query: Query, size: int, rng: np.random.Generator) -> Array:
+        variances_of_y = self.factor.inflation / self.factor.inverse.diagonal()
+        if (variances_of_y * self.G.diagonal).max() > _MOST_SIGNAL_TO_NOISE:
+            return self._draw_by_root(query, size, rng)
+
         # Standard normals stand for the coefficients and the noise under their priors. The data fix N orthonormal
         # combinations of them, `basis`, and what is left after projecting those out has the posterior's covariance.
         basis = np.vstack([self.prior_cov.root(self.factor.right(self.Xt)), self.noise_cov.root(self.factor.T.hi)])
@@ -242,6 +249,15 @@ class Dual(RowSolution):
                 deviations = times(query.X, Double(deviations), precise=False).hi
             draws[part] = mean + deviations.T
         return draws
+
+    def _draw_by_root(self, query: Query, size: int, rng: np.random.Generator) -> Array:
+        """`draw`, where the posterior is so much narrower than the prior that a projection would be mere rounding."""
+        mean = self.mean(query)
+        n_normals = self.n_rows + len(self.prior_mean)
+        require_memory(6.0 * n_normals * len(mean), f"Drawing {len(mean):,} values in the dual", "Draw fewer at once.")
+        root = self._posterior_root(query.matrix(len(self.prior_mean)).T)
+        triangle = np.asarray(np.linalg.qr(root, mode="r"))
+        return mean + rng.standard_normal((size, len(triangle))) @ triangle
 
     @property
     def chi2(self) -> float:

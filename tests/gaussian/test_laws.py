@@ -210,3 +210,14 @@ def test_the_two_crews_do_not_warn():
     data, model = bw.datasets.two_crews(), bw.Model(basis=bw.basis.Polynomial(5), prior_precision=0.1)
     for precision in (data["sd"] ** -2, 1 / data["sd"], 1, 1.0 * (data["sd"] < 1)):
         assert np.isfinite(model.fit(data["x"], data["y"], noise_precision=precision).log_evidence)
+
+
+@pytest.mark.filterwarnings("ignore:The scalar prior overrules")
+@pytest.mark.parametrize("formula", ["y ~ x + z", "y ~ 0 + x + z"])
+def test_draws_of_the_dual_under_a_vastly_wider_prior(formula):
+    x, z, noise = np.random.default_rng(0).normal(size=(3, 12))
+    table = pd.DataFrame({"x": 1e12 * x, "z": z, "y": 1e-9 * (2 * x + z + noise)})
+    primal, dual = (bw.Model(formula, prior_sd=0.3).fit(table, noise_sd=1e-9, form=form) for form in ("primal", "dual"))
+    for exact, drawn in [(primal.coef, dual.coef), (primal.predict(table), dual.predict(table))]:
+        scores = (drawn.sample(10_000, rng=0) - exact.mean) / exact.sd
+        assert_allclose(scores.T @ scores / 10_000, exact.cov / np.outer(exact.sd, exact.sd), atol=0.06)
