@@ -50,7 +50,8 @@ def map_estimate(fit: Fit, compared: Compared) -> Findings:
     findings = Findings({"map": np.concatenate(parts, axis=None)})
 
     if not fit.learned.is_single:
-        findings.notes += [*_distance(findings.columns["map"], compared), *_boundary(at_map), _which_mode(fit)]
+        modes = findings.columns["map"]
+        findings.notes += [*_distance(modes, compared), *_skewed(modes, compared), *_boundary(at_map), _which_mode(fit)]
         findings.footer += [f'Under "optimize": {warning._without_cure}' for warning in at_map.notices.issued]
     _confirm(fit, at_map, compared, findings)
     return findings
@@ -91,6 +92,27 @@ def _distance(map_column: Array, compared: Compared) -> list[str]:
         f"The MAP of {compared.rows[row]!r} lies furthest from its mean, {abs(distances[row]):.2f} sds "
         f"{'below' if distances[row] < 0 else 'above'}. That fails no check."
     ]
+
+
+def _skewed(map_column: Array, compared: Compared) -> list[str]:
+    """Where an sd rests on a far tail, or does not exist, the MAP's place is told by the posterior's share below it."""
+    notes = []
+    ends = np.cumsum([len(variable.rows) for variable in compared.variables])[:-1]
+    by_variable = zip(np.split(map_column, ends), np.split(compared.sd, ends), strict=True)
+    for variable, distribution, (modes, sds) in zip(
+        compared.variables, compared.distributions, by_variable, strict=True
+    ):
+        if variable.is_gaussian:
+            continue
+        is_skewed = ~(sds < np.diff(distribution.interval()).ravel()) & np.isfinite(modes)
+        if is_skewed.any():
+            shares = np.ravel(distribution.cdf(np.nan_to_num(modes).reshape(distribution._shape)))
+            notes += [
+                f"Sds mislead for {variable.rows[entry]!r}, which has a long tail: {shares[entry]:.1%} of its "
+                "posterior lies below the MAP."
+                for entry in np.flatnonzero(is_skewed).tolist()
+            ]
+    return notes
 
 
 def _which_mode(fit: Fit) -> str:

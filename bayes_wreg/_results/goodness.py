@@ -166,6 +166,8 @@ class GoodnessOfFit:
         figures = f"χ² = {self.chi2:{',.0f' if 1e3 <= self.chi2 < 1e12 else '.4g'}} on {self.dof:,} degrees of freedom"
         if np.isnan(self.p_value):
             return figures
+        if self.p_value > 0.99:
+            return f"{figures} (p > 0.99)"
         return f"{figures} (p = {self.p_value:.2g})" if self.p_value > 1e-300 else f"{figures} (p < 1e-300)"
 
     def _warning(self) -> FitWarning | None:

@@ -236,3 +236,13 @@ def test_any_other_model_says_which_form_it_lacks(kind):
     assert_map_is_the_optimum(check, model, {"noise_sd": "sd"})
     assert list(check.table.columns[check.table.isna().all()]) == [f"{form}_mean", f"{form}_sd"]
     assert f"The {form} form is left out." in words(check)
+
+
+@pytest.mark.slow
+def test_the_map_of_a_precision_with_a_long_tail_is_placed_by_its_probability():
+    x, z, noise = np.random.default_rng(0).normal(size=(3, 20))
+    model = bw.Model("y ~ x + z", prior_precision=bw.Auto())
+    table = {"x": x, "z": z, "y": 5 + 0.7 * x + noise}
+    post = model.fit(table)
+    share = post["prior_precision"].cdf(model.fit(table, method="optimize")["prior_precision"].mean)
+    assert f"'prior_precision', which has a long tail: {share:.1%} of its posterior lies below" in words(checked(post))

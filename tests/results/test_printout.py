@@ -244,3 +244,12 @@ def test_the_ends_of_a_long_table_are_those_of_the_whole(formula, arguments):
     whole = answer.to_frame().iloc[list(shown)]
     assert list(shown) == [0, 1, 2, 3, 4, 65, 66, 67, 68, 69]
     assert (np.abs(whole - np.array(list(shown.values()))).max(axis=1) <= whole["sd"] / 200).all()
+
+
+def test_a_mean_keeps_its_digits_beside_an_sd_that_rests_on_a_far_tail():
+    x, z, noise = np.random.default_rng(0).normal(size=(3, 20))
+    post = bw.Model("y ~ x + z", prior_precision=bw.Auto()).fit({"x": x, "z": z, "y": 5 + 0.7 * x + noise})
+    precision = post["prior_precision"]
+    assert precision.sd > 100 * precision.mean
+    printed = next(line for line in str(post).splitlines() if line.startswith("prior_precision")).split()[1]
+    assert float(printed) == pytest.approx(precision.mean, rel=0.05)

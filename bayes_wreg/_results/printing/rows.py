@@ -96,7 +96,9 @@ def rows_of(distribution: Any, positions: Sequence[int], labels: Sequence[tuple[
 
         # What was plugged in has no spread to miss, so its cells stay empty.
         absent = "" if _PLUGGED_IN in remarks else _ABSENT
-        texts = [to_place(mean, place), to_place(sd, place), quantile_text(lower, place), quantile_text(upper, place)]
+        # An sd that rests on a far tail is no measure of the digits that the mean needs.
+        mean_text = quantile_text(mean, place) if sd > upper - lower else to_place(mean, place)
+        texts = [mean_text, to_place(sd, place), quantile_text(lower, place), quantile_text(upper, place)]
         cells = [absent if np.isnan(value) else text for value, text in zip(values, texts, strict=True)]
         rows.append(Row(labels[entry], cells, remarks))
     return rows
