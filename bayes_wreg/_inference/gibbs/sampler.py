@@ -45,9 +45,9 @@ _ADAPT_AFTER = (100, 250)
 """The sweeps after which the moves learn from the last two thirds of the warm-up so far."""
 _THINNINGS = (2, 12)
 _THINNINGS_BEHIND_LIMITS = (2, 7)
-_LATENT_THINNINGS = (1, 6)
-"""The sweeps for each draw: at first, and then if that proves too few. A sweep does more where an equation has limits,
-and more still with latent terms."""
+_LATENT_THINNINGS = (1, 2, 6)
+"""The sweeps for each draw: at first, and then each time that proves too few. A sweep does more where an equation
+has limits, and more still with latent terms."""
 _MOST_RUNS = 32
 """Where several states cost hardly more than one, the chains are joined from up to so many shorter runs."""
 _STARTING_MASS = 16.0
@@ -218,7 +218,7 @@ class Gibbs:
         return state, np.argsort(mean**2 - mean_square)[:n_watched]
 
     @property
-    def _thinnings(self) -> tuple[int, int]:
+    def _thinnings(self) -> tuple[int, ...]:
         if not self.model.is_explicit:
             return _LATENT_THINNINGS
         return _THINNINGS_BEHIND_LIMITS if self._has_equation_and_limits else _THINNINGS
