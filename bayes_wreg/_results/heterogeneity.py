@@ -46,13 +46,15 @@ class Heterogeneity:
     shares: dict[str, Distribution]
 
     def __repr__(self) -> str:
-        low, high = self.i2.interval()
-        interval = "" if np.isnan(low) else f" (95% interval {low:.1%} to {high:.1%})"
         p = f"p = {self.p_value:.2g}" if self.p_value > 1e-300 else "p < 1e-300"
         q = f"Q = {self.q:.5g} on {self.dof:,} degrees of freedom ({p})"
-        shares = " and ".join(f"{name} has {share.mean:.1%}" for name, share in self.shares.items())
-        of_which = f", of which {shares}" if len(self.shares) > 1 else ""
-        return for_stdout(f"{q}; I² = {self.i2.mean:.1%}{interval}{of_which}")
+        shares = [f"\n  of which {name} has {_percentage(share)}" for name, share in self.shares.items()]
+        return for_stdout(f"{q}; I² = {_percentage(self.i2)}{''.join(shares) if len(shares) > 1 else ''}")
+
+
+def _percentage(share: Distribution) -> str:
+    low, high = share.interval()
+    return f"{share.mean:.1%}" if np.isnan(low) else f"{share.mean:.1%} (95% interval {low:.1%} to {high:.1%})"
 
 
 def _require_meta_analysis(problem: Problem) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.scale import SymmetricalLogTransform
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
 
 from bayes_wreg._common import Array, choice
 from bayes_wreg._errors import Argument, InputError
@@ -48,6 +48,8 @@ _BLANK_GAP = 0.1
 """The room between the blanks and the lowest dose, as a share of the doses' range."""
 _MARGIN_BELOW_DOSES = 1.3
 """The scale is logarithmic down to the lowest dose over this factor, and from there linear to zero."""
+_LONGEST_WHOLE_TICK = 1e7
+"""Ticks of more digits than this would run into each other."""
 
 
 def is_dilution_series(x: Array) -> bool:
@@ -192,6 +194,14 @@ class Axis:
         elif self.log_range is not None:
             ax.set_xscale("log")
             label_logarithmically(ax, self._decades)
+        elif isinstance(formatter := ax.xaxis.get_major_formatter(), ScalarFormatter) and self._is_short_in_full:
+            formatter.set_useOffset(False)
+            formatter.set_scientific(False)
+
+    @property
+    def _is_short_in_full(self) -> bool:
+        """Whether ticks far from zero, such as Julian dates, read better whole than beside an offset."""
+        return bool(np.ptp(self.position) >= 1 and np.abs(self.position).max() < _LONGEST_WHOLE_TICK)
 
     @staticmethod
     def _set_up_slots(ax: Axes, categories: Categories) -> None:

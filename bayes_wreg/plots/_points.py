@@ -84,9 +84,7 @@ class Points:
         """Draw the limits as arrows and the other rows as points. Many rows are averaged in bins that suit `curves`."""
         x = self.axis.position
         limits = self.inputs.limits
-        for subset in subsets:
-            rows = subset.rows
-            draw_limits(ax, x[rows], self.y[rows], limits[rows], subset.look["color"], self._size)
+        draw_limits(ax, x, self.y, limits, subsets, self._size)
 
         measured = [subset._replace(rows=subset.rows[limits[subset.rows] == 0]) for subset in subsets]
         rows = np.concatenate([subset.rows for subset in measured])

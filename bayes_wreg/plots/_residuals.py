@@ -114,10 +114,9 @@ def _draw_rows(ax: Axes, inputs: Inputs, axis: Axis, z: Array, subsets: list[Sub
     if is_crowded:
         density(ax, x[is_measured], z[is_measured], axis.even_steps(DENSITY_BINS[0] + 1))
 
+    draw_limits(ax, x, z, inputs.limits, subsets, marker_size(len(z)))
     for index, subset in enumerate(subsets):
-        rows = subset.rows
-        draw_limits(ax, x[rows], z[rows], inputs.limits[rows], subset.look["color"], marker_size(len(z)))
-        rows = rows[is_measured[rows]]
+        rows = subset.rows[is_measured[subset.rows]]
         if not len(rows):
             continue
         label = subset.label or "residuals"

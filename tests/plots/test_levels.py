@@ -168,9 +168,19 @@ def test_limits_stay_limits_among_the_residuals():
     post = bw.Model("y ~ x").fit(table, noise_sd=0.2, below="low", rng=0)
     strip = bw.plots.fit(post, residuals=True).figure.axes[1]
     residuals = np.array([table["x"], table["y"] - post.predict(table).mean])
-    (arrows,) = (line for line in strip.lines if line.get_label() == "upper limit")
+    (arrows,) = (line for line in strip.lines if line.get_label() == "below the limit")
     assert_allclose(arrows.get_xydata().T, residuals[:, :2])
     assert_allclose(points(strip)[0], residuals[:, 2:])
+
+
+def test_limits_at_one_point_stand_side_by_side_and_julian_dates_are_whole():
+    table = {"x": 2459300 + np.array([0, 0, 0, 20, 30, 40.0]), "y": [0.5, 0.5, 0.5, 1.6, 2.1, 3.2]}
+    ax = bw.plots.fit(bw.Model("y ~ x").fit(table, noise_sd=0.2, below=np.arange(6) < 3, rng=0))
+    arrows = [line for line in ax.lines if np.array_equal(line.get_xydata(), [[2459300, 0.5]])]
+    shifts = [line._marker.get_transform().transform([0, 0])[0] for line in arrows]
+    assert len(shifts) == 3 and shifts[0] < shifts[1] == 0 < shifts[2]
+    ax.figure.draw_without_rendering()
+    assert "2459320" in [label.get_text() for label in ax.get_xticklabels()]
 
 
 def test_correlated_errors_are_ellipses_of_one_sd():

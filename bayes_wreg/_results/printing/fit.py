@@ -217,7 +217,11 @@ def _chi2_notes(fit: Fit, with_warnings: bool) -> list[str]:
     if with_warnings and (warning := unsaid_chi2_warning(fit)):
         return [str(warning)]
     goodness = GoodnessOfFit._of(fit)
-    return [] if np.isnan(goodness.p_value) else [f"{goodness._figures}."]
+    if np.isnan(goodness.p_value):
+        return []
+    if fit.problem.likelihood.allows_outliers:
+        return [f"{goodness._figures}. It sums the residuals' normal scores, in which an outlier counts for less."]
+    return [f"{goodness._figures}."]
 
 
 def printout_of_fit(
