@@ -176,7 +176,7 @@ def test_update_joins_limits_to_rows_without_any(table):
 @pytest.mark.slow
 def test_plots_draw_limits_as_arrows(table, post):
     for plot in (bw.plots.fit, bw.plots.residuals):
-        (arrows,) = [line for line in plot(post, ax=Figure().subplots()).lines if line.get_label() == "upper limit"]
+        (arrows,) = [line for line in plot(post, ax=Figure().subplots()).lines if line.get_label() == "below the limit"]
         np.testing.assert_array_equal(arrows.get_xdata(), table["x"][table["below"]])
         assert arrows.get_marker().vertices[:, 1].max() == 0
     for plot in (bw.plots.forest, bw.plots.funnel):
