@@ -72,7 +72,7 @@ def test_a_sample_holds_little_more_than_its_result(long_line):
     assert peak < 1.5 * draws.nbytes
 
     assert len(np.unique(draws[:, 0])) == len(draws)
-    assert stats.kstest(draws[:, 0], "norm", (measurements.mean[0], measurements.sd[0])).pvalue > 1e-3
+    assert stats.kstest(draws[:, 0], stats.norm(measurements.mean[0], measurements.sd[0]).cdf).pvalue > 1e-3
 
 
 def test_an_export_of_prior_predictions_holds_little_more_than_its_result(long_line):
@@ -87,4 +87,4 @@ def test_very_many_draws_of_one_value_are_all_different(long_line):
     slope = long_line[0].coef["t"]
     draws = slope.sample(600_000, rng=0)
     assert len(np.unique(draws)) == len(draws) == 600_000
-    assert stats.kstest(draws, "norm", (slope.mean, slope.sd)).pvalue > 1e-3
+    assert stats.kstest(draws, stats.norm(slope.mean, slope.sd).cdf).pvalue > 1e-3
