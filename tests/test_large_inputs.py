@@ -61,6 +61,17 @@ def test_the_dual_builds_nothing_square_in_the_columns():
         _ = coef.cov
 
 
+def test_a_wide_fit_does_not_list_the_kinds_of_all_columns_for_each(monkeypatch):
+    rng = np.random.default_rng(1)
+    X, y = rng.normal(size=(30, 500)), rng.normal(size=30)
+    design = type(bw.Model(prior_sd=1).fit(X, y, noise_sd=1)._fit.problem.data.design)
+    calls = []
+    kinds = design.kinds.fget
+    monkeypatch.setattr(design, "kinds", property(lambda self: calls.append(1) or kinds(self)))
+    bw.Model(prior_sd=1).fit(X, y, noise_sd=1)
+    assert 0 < len(calls) < 10
+
+
 def test_requests_beyond_memory_are_refused():
     x = np.linspace(0, 1, 1_000_000)
     with pytest.raises(bw.InputError, match=r'1,000,000 rows needs about .* GB.*form="primal"'):

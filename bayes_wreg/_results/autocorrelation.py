@@ -49,7 +49,8 @@ def _middle(length: int, enough: int) -> Array:
 def _numerical_inputs(data: Observations, has_formula: bool) -> dict[str, Array]:
     """The values of each numerical input that has enough of them to be tested, by its name."""
     design = data.design
-    names = [name for name in design.input_names if design.kinds.get(name, "number") == "number"]
+    kinds = design.kinds
+    names = [name for name in design.input_names if kinds.get(name, "number") == "number"]
     if len(names) >= data.n_rows:  # So wide a table is no series.
         return {}
     step = 1 + data.n_rows // _ROWS_FOR_ORDER
