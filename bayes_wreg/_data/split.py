@@ -70,7 +70,7 @@ def require_per_row(arguments: Mapping[str, Any], table: Any, n_rows: int) -> No
 
 def require_no_precision_between(levels: Iterable[Array], precision: Any, n_rows: int) -> None:
     """Refuse a precision matrix that ties levels together. A block of it would take the others' errors for known."""
-    if not (sparse.issparse(precision) or np.ndim(precision) == 2) or np.shape(precision) != (n_rows, n_rows):
+    if np.shape(precision) != (n_rows, n_rows):
         return
     codes = np.full(n_rows, -1)
     for code, rows in enumerate(levels):

@@ -31,6 +31,7 @@ _FEW_ROWS = 32
 _FEW_COMPLETED_ROWS = 64
 """In a block. The Gibbs sampler's chains each have their own C, so that its structure saves less."""
 _MOST_ROWS_IN_BLOCKS = 2**11
+"""With more rows the blocks are not even sought, since only the tiniest could keep within the next limit."""
 _MOST_PAIRS = 2**13
 """Within all blocks. With more, one point's arithmetic outweighs the calls that ask for it."""
 _MOST_STACKED = 2**21
@@ -233,12 +234,13 @@ class SmallBlocks(_WithTerms):
 
     @cached_property
     def _roots(self) -> Array:
-        """(B, L, m, m): R with C⁻¹ = RᵀR in each block."""
-        return invert_lower(self._lower.reshape(-1, *self._lower.shape[-2:])).reshape(self._lower.shape)
+        """(B, L, m, m): R with C⁻¹ = RᵀR in each block. It is zero on the padding, whatever values stand there."""
+        roots = invert_lower(self._lower.reshape(-1, *self._lower.shape[-2:])).reshape(self._lower.shape)
+        return roots * self._padded.is_real[:, None]
 
     def _whitened_blocks(self, tables: Array) -> Array:
         """(B, L, m, C), from columns (…, C, N). Rows of padding are zero."""
-        return (self._roots * self._padded.is_real[:, None]) @ tables.mT[..., self._padded.rows, :]
+        return self._roots @ tables.mT[..., self._padded.rows, :]
 
     def whiten(self, tables: Array) -> tuple[Array, Any]:
         return self._padded.in_rows(np.moveaxis(self._whitened_blocks(tables), -1, 1)), self.logdet
@@ -259,7 +261,7 @@ class SmallBlocks(_WithTerms):
         return self._padded.in_rows(draws)
 
     def solve(self, vectors: Array) -> Array:
-        in_blocks = vectors[..., self._padded.rows] * self._padded.is_real
+        in_blocks = vectors[..., self._padded.rows]
         return self._padded.in_rows((in_blocks[..., None, :] @ self._roots.mT @ self._roots)[..., 0, :])
 
 
